@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+SOURCE := client common deploy server strategies
+
+.PHONY: demo test lint setup
+
+demo: setup
+	rm -rf runs/demo
+	$(BIN)/fewfed run examples/demo/recipe.toml --out runs/demo
+	$(BIN)/fewfed predict runs/demo --input examples/demo/new.csv
+
+test: lint
+	$(BIN)/pytest
+
+# mypy and import-linter need the root folders laid out as they are installed.
+lint: setup
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	rm -rf .typing && mkdir .typing && cp -Rp api .typing/fewfed && cp -Rp $(SOURCE) .typing/fewfed
+	$(BIN)/mypy --package fewfed
+	PYTHONPATH=.typing $(BIN)/lint-imports
+
+setup: .venv/installed
+
+# On Linux the default torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own
+# sources if they have it, else from PyTorch's, which uv knows.
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fewfed needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
+		$(BIN)/pip install --quiet '$(TORCH)+cpu' 2>/dev/null || { \
+			$(BIN)/pip install --quiet uv && \
+			$(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu '$(TORCH)'; }; \
+	fi
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""The device: its store, its learning, its worker and the ClientApp. Private: any release may change it."""

@@ -1,0 +1,1 @@
+"""Which examples get pseudo labels."""

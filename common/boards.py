@@ -1,0 +1,30 @@
+"""Board profiles, which turn counted work into modelled time and energy. See docs/meters.md for sources."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Board:
+    flops_per_s: float
+    busy_w: float
+    idle_w: float
+    link_bytes_per_s: float = 1e6
+
+    def compute_s(self, flops: float) -> float:
+        return flops / self.flops_per_s
+
+    def transfer_s(self, size_bytes: float) -> float:
+        return size_bytes / self.link_bytes_per_s
+
+    def time_s(self, flops: float, size_bytes: float = 0) -> float:
+        return self.compute_s(flops) + self.transfer_s(size_bytes)
+
+    def energy_j(self, flops: float, size_bytes: float = 0) -> float:
+        return self.compute_s(flops) * self.busy_w + self.transfer_s(size_bytes) * self.idle_w
+
+
+BOARDS = {
+    "pi4": Board(flops_per_s=24e9, busy_w=7.2, idle_w=1.6),
+    "pi5": Board(flops_per_s=75e9, busy_w=13.8, idle_w=2.8),
+    "tx2": Board(flops_per_s=24e9, busy_w=7.5, idle_w=2.0),  # on its CPU
+}

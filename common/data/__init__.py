@@ -1,0 +1,1 @@
+"""Data files, and the examples read from them."""

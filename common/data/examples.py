@@ -1,0 +1,55 @@
+"""From a table to examples, with labels matched to classes however they were typed."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fewfed.common.data.table import Table
+from fewfed.common.errors import InputError, listed, suggest
+
+Inputs = tuple[str, ...]  # the cells that the model reads, in the order of the task's columns
+
+
+@dataclass(frozen=True)
+class Example:
+    inputs: Inputs
+    label: str | None = None
+
+
+def label_key(label: str) -> str:
+    """Equal for spellings of one class: another letter case, stray spaces, `1` and `1.0`."""
+    key = " ".join(unicodedata.normalize("NFC", label).split()).casefold()
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", key)
+
+
+def classes_in(labels: Iterable[str]) -> list[str]:
+    """The classes among `labels`, sorted, each in its commonest spelling."""
+    spellings: dict[str, str] = {}
+    for label, _ in Counter(label.strip() for label in labels if label.strip()).most_common():
+        key = label_key(label)
+        spellings.setdefault(key, key if key.lstrip("-").isdigit() else label)
+    return [spellings[key] for key in sorted(spellings)]
+
+
+def inputs_of(table: Table, columns: Sequence[str]) -> list[Inputs]:
+    return [tuple(cell.strip() for cell in row) for row in zip(*map(table.column, columns), strict=True)]
+
+
+def examples_of(table: Table, columns: Sequence[str], label_column: str, classes: Sequence[str]) -> list[Example]:
+    known = {label_key(name): name for name in classes}
+    if len(known) < len(classes):
+        twins = [name for name in classes if sum(label_key(name) == label_key(other) for other in classes) > 1]
+        raise InputError(f"The classes {listed(twins)} differ only in spelling. Keep one in [task.labels].")
+    examples = []
+    cells = table.column(label_column)
+    for number, inputs, cell in zip(table.numbers, inputs_of(table, columns), cells, strict=True):
+        key = label_key(cell)
+        if key and key not in known:
+            raise InputError(
+                f"{table.source}, row {number}: unknown label {cell.strip()[:60]!r}. {suggest(cell, classes)} "
+                "Correct the cell, empty it, or add the class to [task.labels]."
+            )
+        examples.append(Example(inputs, known.get(key)))
+    return examples

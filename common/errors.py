@@ -1,0 +1,25 @@
+"""The two ways in which a command fails, and help in wording them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A recipe, file or argument is wrong. The message names the cause and the remedy. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run started and could not finish. Exit status 1."""
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    quoted = [repr(str(name)[:60]) for name in names]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    by_spelling = {name.casefold(): name for name in known}
+    if nearest := difflib.get_close_matches(wrong.casefold(), by_spelling, n=1):
+        return f"Did you mean {by_spelling[nearest[0]]!r}?"
+    return f"Use one of {listed(by_spelling.values(), most=24)}."

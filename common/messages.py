@@ -1,0 +1,36 @@
+"""What travels between the server and a device: a few JSON fields and named arrays."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+Arrays = dict[str, np.ndarray]
+
+SERVER = "server"  # the worker that holds the server's labels
+_FIELDS = "__fields__"
+
+
+@dataclass(frozen=True)
+class Packet:
+    fields: dict[str, Any] = field(default_factory=dict)
+    arrays: Arrays = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        """A safetensors file, with the fields as one more array of bytes."""
+        arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
+        return safetensors.numpy.save({**arrays, _FIELDS: np.frombuffer(self._json(), np.uint8)})
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Packet":
+        arrays = safetensors.numpy.load(content)
+        return cls(json.loads(arrays.pop(_FIELDS).tobytes()), dict(sorted(arrays.items())))
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self._json()) + sum(array.nbytes for array in self.arrays.values())
+
+    def _json(self) -> bytes:
+        return json.dumps(self.fields, separators=(",", ":")).encode()

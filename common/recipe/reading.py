@@ -1,0 +1,120 @@
+"""From a TOML file, its preset and `--set` overrides to a checked recipe."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import BaseModel, ValidationError
+
+from fewfed.common.errors import InputError, suggest
+from fewfed.common.files import FORMAT, check_format
+from fewfed.common.recipe.schema import Recipe
+
+Table = dict[str, Any]
+HUB_PREFIX = "hf:"
+_PATH_KEYS = [("data", "train"), ("data", "test"), ("data", "server"), ("cache", "folder")]
+
+
+def presets() -> dict[str, Table]:
+    files = sorted((resources.files("fewfed.common") / "presets").iterdir(), key=lambda file: file.name)
+    return {file.name.removesuffix(".toml"): tomllib.loads(file.read_text("utf-8")) for file in files}
+
+
+def read_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
+    """Paths in the file are relative to it; those in `overrides`, to the working directory."""
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"The recipe {path} is not valid TOML: {error}. Correct that line.") from None
+    if isinstance(version := table.pop("format", FORMAT), int):
+        check_format(version, path)
+    return build_recipe(_anchored(table, path.parent), overrides)
+
+
+def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Recipe:
+    for override in overrides:
+        table = _merged(table, _parse_override(override))
+    known = presets()
+    method = str(table.get("method", Recipe.model_fields["method"].default))
+    if method not in known:
+        raise InputError(f"Unknown method {method!r}. {suggest(method, known)}")
+    try:
+        return Recipe.model_validate(_anchored(_merged(known[method], table), Path.cwd()))
+    except ValidationError as error:
+        # A misspelt key also shows up as a missing one, and the spelling is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise InputError(_explain(first)) from None
+
+
+def recipe_text(recipe: Recipe) -> str:
+    return tomli_w.dumps({"format": FORMAT, **recipe.model_dump(exclude_none=True)})
+
+
+def _parse_override(override: str) -> Table:
+    key, equals, value = override.partition("=")
+    if not equals:
+        raise InputError(f"--set {override} has no value. Write KEY=VALUE, as in --set split.devices=4.")
+    for spelling in (override, f"{key} = {tomli_w.dumps({'': value.strip()}).partition('=')[2]}"):
+        try:
+            return tomllib.loads(spelling)
+        except tomllib.TOMLDecodeError:
+            continue  # a bare word is a string
+    raise InputError(f"--set {override} has no valid key. Write a dotted one, as in --set split.devices=4.")
+
+
+def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> Table:
+    merged = dict(base)
+    for key, value in top.items():
+        below = merged.get(key)
+        merged[key] = _merged(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+    return merged
+
+
+def _anchored(table: Table, folder: Path) -> Table:
+    """`table` with its paths made absolute."""
+
+    def absolute(path: str) -> Path:
+        return (folder / Path(path).expanduser()).resolve()
+
+    for section, key in _PATH_KEYS:
+        value = table[section].get(key) if isinstance(table.get(section), dict) else None
+        if isinstance(value, str) and not value.startswith(HUB_PREFIX):
+            table = _merged(table, {section: {key: str(absolute(value))}})
+    model = table.get("model")
+    if isinstance(model, str) and (absolute(model).is_dir() or model.startswith((".", "~"))):
+        table = {**table, "model": str(absolute(model))}
+    return table
+
+
+def _known_keys(model: type[BaseModel] = Recipe, prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in model.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys += _known_keys(field.annotation, f"{name}.")
+    return keys
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    path = [str(part) for part in problem["loc"]]
+    known = _known_keys()
+    if problem["type"] == "extra_forbidden":
+        key = ".".join(path)
+        misplaced = [other for other in known if other.rpartition(".")[2] == path[-1]]
+        siblings = [other for other in known if other.split(".")[:-1] == path[:-1]]
+        hint = f"Did you mean {' or '.join(map(repr, misplaced))}?" if misplaced else suggest(key, siblings)
+        return f"Unknown key {key!r} in the recipe. {hint}"
+    key = ".".join(path[:2] if ".".join(path[:2]) in known else path[:1])
+    if problem["type"] == "missing":
+        return f"The recipe lacks {key!r}. Add it; docs/recipes.md lists the keys."
+    if problem["type"] == "value_error":
+        return f"In the recipe{f' under [{key}]' if key else ''}: {problem['ctx']['error']}."
+    wanted = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
+    return f"The recipe's {key} cannot be {problem['input']!r}. {wanted.replace('Input', 'It', 1)}."

@@ -1,0 +1,192 @@
+"""Every key of a recipe, with its type, default and meaning."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from fewfed.common.text.template import Template
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(gt=0, le=1)]
+OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+Names = Annotated[list[str], OneOrMore, Field(min_length=1)]
+BoardName = Literal["pi4", "pi5", "tx2"]
+
+MOST_CLASSES = 1000
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True)
+
+
+class Task(Section):
+    template: str | None = None
+    """The prompt: `{mask}` once; any other name in braces is a column."""
+    inputs: Names | None = None
+    """The columns that the model reads, where there is no template."""
+    label_column: str = "label"
+    """An empty cell means unlabelled."""
+    labels: dict[str, Names] = {}
+    """Each class's name and its label word or words. Default: the labels in the data, as their own words."""
+    prompt: bool = True
+    """False reads the template's columns with a new classification head."""
+    max_length: Annotated[int, Field(ge=8)] = 128
+    """Tokens per example. The end of the longest column is cut, never the template."""
+
+    @model_validator(mode="after")
+    def _reads_something(self) -> Self:
+        if self.template is None and self.inputs is None:
+            raise ValueError('give a template, such as "{text} It is about {mask}.", or inputs = ["text"]')
+        if self.label_column.casefold() in map(str.casefold, self.columns):
+            raise ValueError(f"the model would read the label column {self.label_column!r}; leave it out")
+        return self
+
+    @property
+    def prompted(self) -> bool:
+        return self.prompt and self.template is not None
+
+    @property
+    def columns(self) -> list[str]:
+        return Template.parse(self.template).columns if self.template is not None else self.inputs or []
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.labels)
+
+
+class Data(Section):
+    train: str
+    """CSV, TSV, JSON Lines, Parquet, `.xlsx`, a folder per class, or `hf:owner/name[:config[:split]]`."""
+    test: str | None = None
+    """Held by the server, and only ever reported."""
+    test_rows: Count | None = None
+    """A seeded sample of `test`."""
+    test_every: Whole | None = None
+    """Score `test` every so many rounds; 0: only as a stage ends. Default: within a third of the time."""
+    server: str | None = None
+    """Labelled rows that the server holds."""
+    encoding: str = "utf-8"
+    """Of the text files."""
+
+
+class Split(Section):
+    devices: Count | None = None
+    """Emulated devices that `train` is dealt out to. Default: 1, or as many as `by` gives."""
+    rows: Count | None = None
+    """A seeded sample of `train`."""
+    labels: Whole | None = None
+    """Gold labels in the whole federation. Default: those that the file has."""
+    labels_at: Literal["devices", "server"] = "devices"
+    """Who holds the gold labels."""
+    balanced: bool = False
+    """Equally many gold labels per class."""
+    class_skew: Positive | None = None
+    """Dirichlet concentration of each device's class mix. Default: IID."""
+    label_skew: Positive | None = None
+    """Dirichlet concentration of who holds the labels: 100 is even, 0.001 nearly one device."""
+    by: str | None = None
+    """One device per value of this column."""
+    board: Annotated[list[BoardName], OneOrMore, Field(min_length=1)] = ["pi4"]
+    """The profile behind modelled time and energy; a list is dealt out in turn."""
+
+    @model_validator(mode="after")
+    def _deals_one_way(self) -> Self:
+        if self.by and (self.class_skew or self.label_skew):
+            raise ValueError("`by` decides which device holds each row; remove class_skew and label_skew")
+        if self.balanced and self.labels is None:
+            raise ValueError("`balanced` needs the number of gold labels; set split.labels")
+        return self
+
+
+class Round(Section):
+    devices: Count = 5
+    """Sampled for training in each round."""
+    deadline_s: Positive = 3600
+    """The longest wait for the replies to one exchange."""
+    gold_rounds: Whole = 12
+    """Caps the gold stage where another stage follows it."""
+
+
+class Keep(Section):
+    rule: Literal["all"] = "all"
+    """Which unlabelled examples a device considers."""
+
+
+class Label(Section):
+    rule: Literal["none", "top"] = "none"
+    """Which examples get pseudo labels."""
+    count: Count = 100
+    """Pseudo labels per device."""
+
+
+class Tune(Section):
+    rule: Literal["all", "bias", "lora"] = "bias"
+    """Which parameters move."""
+    layers: Count | Literal["all"] = "all"
+    """How many layers, from the top. The rest are frozen and cached."""
+    rank: Count = 8
+    """Of LoRA's matrices."""
+
+
+class Update(Section):
+    rate: Positive | None = None
+    """AdamW's learning rate. Default: 3e-3 for biases, 1e-3 for LoRA and a new head, 2e-5 for weights."""
+    batch: Count = 4
+    """Examples per step."""
+    epochs: Count = 1
+    """Passes over a device's labelled examples in a round."""
+
+
+class Merge(Section):
+    rule: Literal["mean"] = "mean"
+    """How updates are combined."""
+    weights: Literal["count", "uniform"] = "count"
+    """Each update's share: by its number of examples, or equal."""
+
+
+class Cache(Section):
+    folder: str | None = None
+    """A cache that runs share and that outlives them. Default: one per device, deleted at the end."""
+    limit_bytes: Whole = 2_000_000_000
+    """Of each cache. What does not fit is computed again."""
+
+
+class Recipe(Section):
+    method: str = "fedavg"
+    """The preset that every other key overrides."""
+    stages: Annotated[list[Literal["gold", "pseudo"]], Field(min_length=1)]
+    """What runs, in order. Set by the preset."""
+    model: str = "FacebookAI/roberta-base"
+    """A Hub name or a folder."""
+    seed: int = 0
+    """Of the split and of all training."""
+    rounds: Whole = 10
+    """Caps the last stage; 0 skips it."""
+    threads: Count | None = None
+    """Per worker. Default: its machine's cores, up to 4."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of devices' matrix products. `auto`: bf16 where the processor has it in hardware."""
+    task: Task
+    data: Data
+    split: Split = Split()
+    round: Round = Round()
+    keep: Keep = Keep()
+    label: Label = Label()
+    tune: Tune = Tune()
+    update: Update = Update()
+    merge: Merge = Merge()
+    cache: Cache = Cache()
+
+    @model_validator(mode="after")
+    def _mix_makes_sense(self) -> Self:
+        if self.label.rule != "none" and "pseudo" not in self.stages:
+            raise ValueError(
+                f"method {self.method!r} has no stage that uses pseudo labels; "
+                'remove label.rule, or choose a method such as "fedfsl-bias"'
+            )
+        return self
+
+    def changed(self, **keys: Any) -> Self:
+        return self.model_copy(update=keys)

@@ -1,0 +1,1 @@
+"""Text classifiers on Hugging Face encoders."""

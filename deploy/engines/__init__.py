@@ -1,0 +1,1 @@
+"""What stands behind the Flower grid that the driver sees."""

@@ -1,0 +1,1 @@
+"""The driver, its checkpoint and the run folder. Private: any release may change it."""
