@@ -34,3 +34,8 @@ class Packet:
 
     def _json(self) -> bytes:
         return json.dumps(self.fields, separators=(",", ":")).encode()
+
+    @property
+    def finite(self) -> bool:
+        numbers = [value for value in self.fields.values() if isinstance(value, float)]
+        return all(np.isfinite(values).all() for values in [numbers, *self.arrays.values()])

@@ -37,7 +37,9 @@ def load_dataset(recipe: Recipe) -> Dataset:
 
     if not task.labels:
         cells = [cell for table in (train, server) if table for cell in table.column(task.label_column)]
-        task = task.model_copy(update={"labels": {name: [name.replace("_", " ")] for name in classes_in(cells)}})
+        task = task.model_copy(
+            update={"labels": {name: [name.replace("_", " ")] for name in classes_in(cells)}}
+        )
     if not 2 <= len(task.classes) <= MOST_CLASSES:
         raise InputError(
             f"A classifier needs 2 to {MOST_CLASSES} classes, and this recipe has {len(task.classes)} "
@@ -57,6 +59,8 @@ def load_dataset(recipe: Recipe) -> Dataset:
         table = read_table(data.test, needed, encoding=data.encoding, hub_split="test")
         test = examples(table)
         if blank := [number for number, row in zip(table.numbers, test, strict=True) if row.label is None]:
-            raise InputError(f"{data.test}, row {blank[0]} has no label. Label or remove every such test row.")
+            raise InputError(
+                f"{data.test}, row {blank[0]} has no label. Label or remove every such test row."
+            )
         test = [test[row] for row in sample(len(test), data.test_rows, recipe.seed, "test")]
     return Dataset(recipe.changed(task=task), shares, test)

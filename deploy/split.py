@@ -29,7 +29,11 @@ def deal(
     gold = _draw_gold(examples, rows, split, seed)
     at_server = sorted(gold) if split.labels_at == "server" else []
     rows = sorted(set(rows) - set(at_server))
-    hands = _by_owner(rows, owners, split) if owners is not None else _by_chance(examples, rows, gold, split, seed)
+    hands = (
+        _by_owner(rows, owners, split)
+        if owners is not None
+        else _by_chance(examples, rows, gold, split, seed)
+    )
     if at_server:
         hands[SERVER] = at_server
     return {
@@ -68,7 +72,9 @@ def _by_owner(rows: list[int], owners: Sequence[str], split: Split) -> dict[str,
     for row in rows:
         groups.setdefault(label_key(owners[row]), []).append(row)
     if "" in groups:
-        raise InputError(f"{len(groups[''])} rows have nothing in the column {split.by!r}. Name their device.")
+        raise InputError(
+            f"{len(groups[''])} rows have nothing in the column {split.by!r}. Name their device."
+        )
     if split.devices not in (None, len(groups)):
         raise InputError(
             f"The column {split.by!r} names {len(groups)} devices, and split.devices says {split.devices}. "

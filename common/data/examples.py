@@ -37,10 +37,14 @@ def inputs_of(table: Table, columns: Sequence[str]) -> list[Inputs]:
     return [tuple(cell.strip() for cell in row) for row in zip(*map(table.column, columns), strict=True)]
 
 
-def examples_of(table: Table, columns: Sequence[str], label_column: str, classes: Sequence[str]) -> list[Example]:
+def examples_of(
+    table: Table, columns: Sequence[str], label_column: str, classes: Sequence[str]
+) -> list[Example]:
     known = {label_key(name): name for name in classes}
     if len(known) < len(classes):
-        twins = [name for name in classes if sum(label_key(name) == label_key(other) for other in classes) > 1]
+        twins = [
+            name for name in classes if sum(label_key(name) == label_key(other) for other in classes) > 1
+        ]
         raise InputError(f"The classes {listed(twins)} differ only in spelling. Keep one in [task.labels].")
     examples = []
     cells = table.column(label_column)

@@ -6,7 +6,7 @@ import io
 import json
 import math
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -49,14 +49,14 @@ def read_table(
     path = Path(source)
     try:
         if source.startswith(HUB_PREFIX):
-            return _from_records(source, _hub_records(source, hub_split), needed)
+            return table_of_records(source, _hub_records(source, hub_split), needed)
         if path.is_dir():
-            return _from_records(source, _folder_records(path, encoding), needed)
+            return table_of_records(source, _folder_records(path, encoding), needed)
         match path.suffix.casefold():
             case ".parquet":
-                return _from_records(source, _parquet_records(path), needed)
+                return table_of_records(source, _parquet_records(path), needed)
             case ".jsonl" | ".ndjson":
-                return _from_records(source, _json_records(path, encoding), needed)
+                return table_of_records(source, _json_records(path, encoding), needed)
             case ".xlsx":
                 return _from_grid(source, _sheet_rows(path), needed)
             case ".csv" | ".tsv" | ".txt" | "":
@@ -116,7 +116,9 @@ def _from_delimited(source: str, text: str, needed: Sequence[str]) -> Table:
 
 def _delimited_rows(source: str, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(MOST_CELL_CHARACTERS)
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, strict=True, skipinitialspace=True)
+    reader = csv.reader(
+        io.StringIO(text, newline=None), delimiter=separator, strict=True, skipinitialspace=True
+    )
     line = 1
     try:
         for cells in reader:
@@ -172,7 +174,9 @@ def _require(source: str, header: Sequence[str], needed: Sequence[str]) -> None:
             raise _missing_column(source, name, header)
 
 
-def _from_records(source: str, records: Iterable[tuple[int, dict[str, Any]]], needed: Sequence[str]) -> Table:
+def table_of_records(
+    source: str, records: Iterable[tuple[int, Mapping[str, Any]]], needed: Sequence[str]
+) -> Table:
     numbered = list(records)
     if not numbered:
         raise InputError(f"{source} has no rows. Add some, or check the path.")
@@ -200,7 +204,9 @@ def _json_records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, An
         except json.JSONDecodeError:
             record = None
         if not isinstance(record, dict):
-            raise InputError(f'{path}, row {number} is not a JSON object. Write one per line: {{"text": "..."}}')
+            raise InputError(
+                f'{path}, row {number} is not a JSON object. Write one per line: {{"text": "..."}}'
+            )
         yield number, record
 
 

@@ -101,8 +101,8 @@ class Split(Section):
 
 
 class Round(Section):
-    devices: Count = 5
-    """Sampled for training in each round."""
+    devices: Count | None = None
+    """Sampled for training in each round. Default: 32 in the gold stage, else 5."""
     deadline_s: Positive = 3600
     """The longest wait for the replies to one exchange."""
     gold_rounds: Whole = 12
@@ -137,6 +137,8 @@ class Update(Section):
     """Examples per step."""
     epochs: Count = 1
     """Passes over a device's labelled examples in a round."""
+    gold_epochs: Count = 2
+    """The same, in the gold stage."""
 
 
 class Merge(Section):

@@ -1,0 +1,22 @@
+"""The Flower ClientApp. Flower starts it afresh for every message, so it only relays bytes to the worker."""
+
+import os
+from pathlib import Path
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+
+from fewfed.client.link import SOCKET_VARIABLE, call
+from fewfed.common.flower import unwrap, wrap
+from fewfed.common.messages import Packet
+
+app = ClientApp()
+
+
+@app.train()
+def relay(message: Message, context: Context) -> Message:
+    try:
+        reply = call(Path(os.environ[SOCKET_VARIABLE]), unwrap(message.content), message.metadata.ttl)
+    except ConnectionError as error:
+        reply = Packet({"error": str(error)}).to_bytes()
+    return Message(wrap(reply), reply_to=message)

@@ -1,0 +1,21 @@
+"""The resident process that does a device's learning: `python -m fewfed.client.worker SETTINGS SOCKET`."""
+
+import logging
+import sys
+from pathlib import Path
+
+from fewfed.client.device import Device, DeviceSettings, Shelf
+from fewfed.client.link import serve
+from fewfed.client.meter import PeakMemory
+
+
+def main(settings_file: str, socket: str) -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    device = Device(
+        DeviceSettings.model_validate_json(Path(settings_file).read_bytes()), Shelf(), PeakMemory()
+    )
+    serve(Path(socket), device.answer).wait_for_termination()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

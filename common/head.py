@@ -1,0 +1,21 @@
+"""The last step from a classifier's outputs to the model's logits, which the server sets in closed form."""
+
+import torch
+from torch import Tensor
+
+from fewfed.common.messages import Arrays
+
+
+def apply_head(model: Arrays, logits: Tensor, features: Tensor) -> Tensor:
+    """`prompt_weight * logits + features @ head_weight.T + head_bias`, with whichever of them `model` has."""
+
+    def array(name: str) -> Tensor:
+        return torch.tensor(model[name], dtype=torch.float32, device=logits.device)
+
+    if "prompt_weight" in model:
+        logits = logits * array("prompt_weight")
+    if "head_weight" in model:
+        logits = logits + features @ array("head_weight").T
+    if "head_bias" in model:
+        logits = logits + array("head_bias")
+    return logits

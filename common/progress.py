@@ -1,0 +1,47 @@
+"""How far a long piece of work has got, in a small file that the launcher shows."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+_EVERY_S = 0.5
+
+
+@dataclass(frozen=True)
+class Step:
+    activity: str
+    done: int
+    total: int
+    remaining_s: float | None
+
+
+class ProgressFile:
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path = path
+        self._activity = ""
+        self._began = self._written = 0.0
+
+    def begin(self, activity: str) -> None:
+        self._activity, self._began = activity, time.monotonic()
+
+    def advance(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        if done >= total:
+            self.end()
+            self._began = now
+        elif now - self._written >= _EVERY_S:
+            self._written = now
+            remaining_s = (now - self._began) * (total - done) / done if done else None
+            self._path.write_text(json.dumps(asdict(Step(self._activity, done, total, remaining_s))))
+
+    def end(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+
+def read_step(path: Path) -> Step | None:
+    try:
+        return Step(**json.loads(path.read_text()))
+    except (FileNotFoundError, json.JSONDecodeError):  # finished, or being written
+        return None

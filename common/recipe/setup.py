@@ -1,0 +1,19 @@
+"""The part of a recipe that devices are sent. It names no path."""
+
+from fewfed.common.recipe.schema import Keep, Label, Recipe, Section, Task, Tune, Update
+
+
+class Setup(Section):
+    fingerprint: str  # of the pretrained model, which the device must already have
+    seed: int
+    precision: str
+    task: Task
+    keep: Keep
+    label: Label
+    tune: Tune
+    update: Update
+
+    @classmethod
+    def of(cls, recipe: Recipe, fingerprint: str) -> "Setup":
+        sections = {name: getattr(recipe, name) for name in cls.model_fields if name != "fingerprint"}
+        return cls(fingerprint=fingerprint, **sections)

@@ -1,0 +1,140 @@
+"""The fast path: a BERT-like model's own submodules, run on texts laid end to end.
+
+With no padding, each linear layer is one matrix product and only attention is per text. Under a prompt, the
+last layer computes keys and values for every token and the rest at the mask alone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fewfed.common.text.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class Family:
+    """Where a family of models keeps its parts."""
+
+    projections: tuple[str, str, str]  # query, key, value
+    after_attention: tuple[str, str]  # dense, norm
+    feed_forward: tuple[str, str, str, str]  # dense, activation, dense, norm
+    mask_head: tuple[str, ...]  # the language-model head before its output matrix
+    dropouts: tuple[str | None, str, str]  # in the config: after attention, of attention, elsewhere
+    positions_follow_padding: bool = False
+
+
+def _bert_like(mask_head: tuple[str, ...], positions_follow_padding: bool) -> Family:
+    return Family(
+        ("attention.self.query", "attention.self.key", "attention.self.value"),
+        ("attention.output.dense", "attention.output.LayerNorm"),
+        ("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense", "output.LayerNorm"),
+        mask_head,
+        ("hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropout_prob"),
+        positions_follow_padding,
+    )
+
+
+_GELU = "gelu"  # RoBERTa's head calls it as a function
+_ROBERTA = _bert_like(("lm_head.dense", _GELU, "lm_head.layer_norm"), positions_follow_padding=True)
+_FAMILIES = {
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "bert": _bert_like(("cls.predictions.transform",), positions_follow_padding=False),
+    "distilbert": Family(
+        ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+        ("attention.out_lin", "sa_layer_norm"),
+        ("ffn.lin1", "ffn.activation", "ffn.lin2", "output_layer_norm"),
+        ("vocab_transform", "activation", "vocab_layer_norm"),
+        (None, "attention_dropout", "dropout"),
+    ),
+}
+
+
+def family_of(config: Any) -> Family | None:
+    ordinary = getattr(config, "position_embedding_type", "absolute") == "absolute"
+    return _FAMILIES.get(config.model_type) if ordinary and not getattr(config, "is_decoder", False) else None
+
+
+class PackedEncoder:
+    """`model` stays in evaluation mode: dropout is applied here, and never in the `cut` frozen layers."""
+
+    def __init__(self, model: Any, layers: Sequence[Any], family: Family, cut: int) -> None:
+        self.cut = cut
+        self._model, self._layers, self._family = model, list(layers), family
+        self._dropouts = [getattr(model.config, name) if name else 0.0 for name in family.dropouts]
+        self._first_position = model.config.pad_token_id + 1 if family.positions_follow_padding else 0
+
+    def lower(self, batch: Sequence[Tokens]) -> Tensor:
+        """The frozen layers' output: [tokens of all texts, width]."""
+        hidden, lengths = self._embed(batch), [len(text.ids) for text in batch]
+        for layer in self._layers[: self.cut]:
+            hidden = self._layer(layer, hidden, lengths, training=False)
+        return hidden
+
+    def upper(
+        self, batch: Sequence[Tokens], hidden: Tensor | None, token_ids: Tensor | None, training: bool
+    ) -> tuple[Tensor | None, Tensor]:
+        """From the frozen layers' output, if there are any, to the logits of `token_ids` and the features."""
+        if hidden is None:
+            hidden = functional.dropout(self._embed(batch), self._dropouts[2], training)
+        lengths = [len(text.ids) for text in batch]
+        *middle, last = self._layers[self.cut :]
+        for layer in middle:
+            hidden = self._layer(layer, hidden, lengths, training)
+        if token_ids is None:
+            return None, _means(self._layer(last, hidden, lengths, training), lengths)
+
+        starts = torch.tensor([0, *lengths[:-1]]).cumsum(0)
+        masks = (starts + torch.tensor([text.mask_at for text in batch])).to(hidden.device)
+        at_mask = self._layer(last, hidden, lengths, training, only=masks)
+        with torch.autocast(hidden.device.type, enabled=False):  # few rows, and logits need every bit
+            for name in self._family.mask_head:
+                at_mask = (functional.gelu if name == _GELU else attrgetter(name)(self._model))(at_mask)
+            output = self._model.get_output_embeddings()
+            logits = functional.linear(at_mask, output.weight[token_ids], output.bias[token_ids])
+        return logits, torch.cat([at_mask, _means(hidden, lengths)], dim=1)
+
+    def _embed(self, batch: Sequence[Tokens]) -> Tensor:
+        device = self._model.device
+        ids = torch.tensor([[token for text in batch for token in text.ids]], device=device)
+        positions = torch.cat([torch.arange(len(text.ids), device=device) for text in batch])[None]
+        return self._model.base_model.embeddings(
+            input_ids=ids, position_ids=positions + self._first_position
+        )[0]
+
+    def _layer(
+        self, layer: Any, hidden: Tensor, lengths: list[int], training: bool, only: Tensor | None = None
+    ) -> Tensor:
+        """One post-norm layer. `only` holds the one position per text whose output is wanted."""
+        query, key, value = attrgetter(*self._family.projections)(layer)
+        merge, first_norm = attrgetter(*self._family.after_attention)(layer)
+        widen, activation, narrow, second_norm = attrgetter(*self._family.feed_forward)(layer)
+        after_attention, of_attention, elsewhere = self._dropouts if training else (0.0, 0.0, 0.0)
+        heads = self._model.config.num_attention_heads
+
+        def per_text(projected: Tensor, sizes: list[int]) -> list[Tensor]:
+            return [part.unflatten(1, (heads, -1)).transpose(0, 1)[None] for part in projected.split(sizes)]
+
+        wanted, asking = (hidden, lengths) if only is None else (hidden[only], [1] * len(lengths))
+        triples = (
+            per_text(query(wanted), asking),
+            per_text(key(hidden), lengths),
+            per_text(value(hidden), lengths),
+        )
+        attended = [
+            functional.scaled_dot_product_attention(q, k, v, dropout_p=of_attention)[0]
+            .transpose(0, 1)
+            .flatten(1)
+            for q, k, v in zip(*triples, strict=True)
+        ]
+        wanted = first_norm(wanted + functional.dropout(merge(torch.cat(attended)), after_attention))
+        return second_norm(wanted + functional.dropout(narrow(activation(widen(wanted))), elsewhere))
+
+
+def _means(hidden: Tensor, lengths: list[int]) -> Tensor:
+    return torch.stack([text.mean(0) for text in hidden.split(lengths)])

@@ -1,0 +1,123 @@
+"""The command line. Each command imports what it needs, so that `--help` answers at once."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fewfed.common.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Train a classifier across small devices from a few dozen labels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+@app.command()
+def run(
+    recipe: Annotated[Path, Argument(help="A TOML recipe.")],
+    out: Annotated[Path, Option(metavar="RUN", help="The run folder to write.")],
+    engine: Annotated[str, Option(help="local: real Flower processes. inline: one process.")] = "local",
+    overrides: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in RUN from its last round.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model."""
+    from fewfed.common.recipe.reading import read_recipe
+    from fewfed.deploy.display import Display, result_text
+    from fewfed.deploy.launch import launch
+    from fewfed.server.folder import RunFolder
+
+    try:
+        summary = launch(read_recipe(recipe, overrides or ()), out, engine, resume=resume, display=Display())
+    except (RunError, KeyboardInterrupt) as error:
+        folder = RunFolder(out)
+        if not folder.checkpoint.exists():
+            raise
+        again = shlex.join(
+            [_program(), "run", str(folder.recipe), "--out", str(out), "--engine", engine, "--resume"]
+        )
+        raise RunError(
+            f"{error if isinstance(error, RunError) else 'Interrupted.'}\n"
+            f"The model so far is in {folder.model}, and the logs in {folder.logs}. To continue:\n  {again}"
+        ) from None
+    print(json.dumps(summary, indent=2) if as_json else result_text(summary, out, _program()))
+
+
+@app.command()
+def predict(
+    run: Annotated[Path, Argument(help="A run folder.")],
+    source: Annotated[str, Option("--input", metavar="FILE", help="The rows to classify.")],
+    output: Annotated[Path | None, Option(metavar="FILE", help="Default: standard output.")] = None,
+    encoding: Annotated[str, Option(help="Of the input, if it is a text file.")] = "utf-8",
+) -> None:
+    """Classify a file's rows, as CSV: its columns, then prediction and confidence."""
+    if output and output.resolve() == Path(source).resolve():
+        raise InputError(f"--output would overwrite the input {source}. Name another file.")
+    if output and (output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir()):
+        raise InputError(f"Cannot write {output}. Give --output a file in a folder that exists.")
+
+    from fewfed.deploy.predict import predict_csv
+
+    content = predict_csv(run, source, encoding).encode()
+    if output:
+        output.write_bytes(content)
+    else:
+        sys.stdout.buffer.write(content)
+
+
+@app.command()
+def smoke(
+    out: Annotated[
+        Path | None, Option(help="Where to keep the run and its logs. Default: a new folder.")
+    ] = None,
+    devices: Annotated[int, Option(min=1, max=12, help="How many SuperNodes and workers.")] = 2,
+    limit: Annotated[int, Option(min=1, help="Fail after this many seconds.")] = 240,
+    as_json: AsJson = False,
+) -> None:
+    """Check this installation: real Flower processes, a tiny generated model, no network."""
+    from fewfed.deploy.smoke import smoke as run_smoke
+
+    try:
+        if out:
+            out.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="fewfed-smoke-", dir=out))
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Give --out another folder.") from None
+    logs = folder / "run" / "logs"
+    try:
+        summary = run_smoke(folder, devices, limit)
+    except RunError as error:
+        raise RunError(f"{error}\nLogs: {logs}") from None
+    passed = f"Passed: {devices} of {devices} devices contributed in {summary['wall_s']:.0f} s. Logs: {logs}"
+    print(json.dumps({**summary, "logs": str(logs)}, indent=2) if as_json else passed)
+
+
+def _program() -> str:
+    """This command, as the user can type it again."""
+    on_path = shutil.which("fewfed")
+    return "fewfed" if on_path and Path(on_path) == Path(sys.argv[0]) else sys.argv[0]
+
+
+def main() -> None:
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads would be metered as work
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="fewfed")
+    except (InputError, RunError) as error:
+        print(f"fewfed: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,145 @@
+"""What a person sees of a run: progress on standard error, and the result."""
+
+import json
+import shlex
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.text import Text
+
+from fewfed.common.messages import SERVER
+from fewfed.common.progress import read_step
+from fewfed.deploy.dataset import Dataset
+from fewfed.server.folder import RunFolder
+
+_POLL_S = 0.25
+_PLAIN_EVERY_S = 10  # between progress lines where they cannot overwrite each other
+_ACTIVITIES = {"train": "training, step", "test": "scoring test row"}
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+class Display:
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(
+            stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def introduce(self, dataset: Dataset, engine: str, *, fast: bool) -> None:
+        recipe, examples = dataset.recipe, [example for share in dataset.shares.values() for example in share]
+        gold = sum(example.label is not None for example in examples)
+        devices = _counted(len(dataset.shares.keys() - {SERVER}), "device")
+        self.say(
+            f"{recipe.method} with {recipe.model} on {devices}, engine {engine}: "
+            f"{_counted(len(examples), 'text')}, {gold:,} labelled, {len(recipe.task.classes)} classes"
+        )
+        if not fast:
+            self.say(
+                "Notice: this model runs through its stock forward pass, with no cache. "
+                "RoBERTa, XLM-R, BERT and DistilBERT models are several times faster."
+            )
+
+    @contextmanager
+    def following(self, folder: RunFolder) -> Iterator[None]:
+        """Show rounds and progress from the run folder, whichever process writes them."""
+        over = threading.Event()
+        offset = folder.rounds.read_bytes().rfind(b"\n") + 1
+        thread = threading.Thread(target=self._follow, args=(folder, offset, over), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+
+    def _follow(self, folder: RunFolder, offset: int, over: threading.Event) -> None:
+        idle, quiet_since, ending = "starting", time.monotonic(), False
+        with self._console.status(idle) as status:
+            while not ending:
+                ending = over.wait(_POLL_S)
+                with folder.rounds.open("rb") as rounds:
+                    offset = min(offset, rounds.seek(0, 2))  # a resumed run may drop its last line
+                    rounds.seek(offset)
+                    lines = rounds.read().split(b"\n")[:-1]
+                for line in lines:
+                    offset += len(line) + 1
+                    self.say(round_text(json.loads(line)))
+                    idle, quiet_since = "waiting for devices", time.monotonic()
+                activity = _activity(folder) or idle
+                status.update(Text(activity))
+                if not self._console.is_terminal and time.monotonic() - quiet_since > _PLAIN_EVERY_S:
+                    self.say(f"  {activity}")
+                    quiet_since = time.monotonic()
+
+
+def _activity(folder: RunFolder) -> str | None:
+    """Of those at work, the one that will take longest."""
+    steps = {path.name: step for path in folder.progress.glob("*") if (step := read_step(path))}
+    if not steps:
+        return None
+    name, step = max(steps.items(), key=lambda item: item[1].remaining_s or 0)
+    others = f" ({len(steps) - 1} more at work)" if len(steps) > 1 else ""
+    left = f", about {duration(step.remaining_s)} left" if step.remaining_s is not None else ""
+    return f"{name}: {_ACTIVITIES.get(step.activity, 'reading text')} {step.done:,} of {step.total:,}{left}{others}"
+
+
+def round_text(line: Mapping[str, Any]) -> str:
+    rounds_left = line["most_rounds"] - line["stage_round"]
+    parts = [
+        f"round {line['round']:>2}",
+        f"{line['stage']} {line['stage_round']}/{line['most_rounds']}",
+        _counted(sum(record["contributed"] for record in line["devices"]), "device"),
+        f"loss {line['loss']:.3f}" if line["loss"] is not None else "",
+        f"accuracy {line['accuracy']:.1%}" if line["accuracy"] is not None else "",
+        f"{decimal(line['bytes_up'])} up",
+        duration(line["wall_s"]),
+        f"(up to {duration(rounds_left * line['wall_s'])} left in this stage)" if rounds_left > 0 else "",
+    ]
+    records = filter(None, [*line["devices"], line["server"]])
+    faults = [
+        f"\n  {record['name']} did not count: {record['excluded']}"
+        for record in records
+        if record["excluded"]
+    ]
+    return "  ".join(filter(None, parts)) + "".join(faults)
+
+
+def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
+    if summary["accuracy"] is None:
+        accuracy = "not measured; set data.test to a labelled file"
+    else:
+        references = {
+            "zero-shot": summary["zero_shot_accuracy"],
+            "gold labels alone": summary["gold_only_accuracy"],
+        }
+        beside = "".join(f"; {name} {value:.1%}" for name, value in references.items() if value is not None)
+        accuracy = f"{summary['accuracy']:.1%} on {_counted(summary['test_rows'], 'test row')}{beside}"
+    peak = f", peak memory {decimal(summary['peak_rss_bytes'])}" if summary["peak_rss_bytes"] else ""
+    rows = {
+        "Accuracy": accuracy,
+        "Run": f"{_counted(summary['rounds'], 'round')} in {duration(summary['wall_s'])}; "
+        f"{summary['devices_contributed']} of {_counted(summary['devices_joined'], 'device')} contributed",
+        "Devices": f"{duration(summary['device_cpu_s'])} of CPU, {decimal(summary['bytes_up'])} up, "
+        f"{decimal(summary['bytes_down'])} down{peak}",
+        "On boards": f"{duration(summary['modelled_s'])} and {summary['energy_j']:,.0f} J (modelled)",
+        "Model": str(out / "model"),
+        "Next": f"{shlex.join([program, 'predict', str(out)])} --input FILE",
+    }
+    return "\n".join(f"{name:<11}{text}" for name, text in rows.items())

@@ -1,0 +1,79 @@
+"""Engine `inline`: the same devices and the same bytes, in this process."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from typing import Any, NoReturn
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fewfed.client.device import Device, DeviceSettings, Shelf
+from fewfed.common.flower import act_as_server, unwrap, with_id, wrap
+from fewfed.common.text.classifier import TextClassifier
+from fewfed.server.driver import Driver
+from fewfed.server.folder import RunFolder
+from fewfed.server.job import Job
+
+Node = Callable[[Message], Message | None]  # None: it never replies
+
+
+class InlineGrid(Grid):
+    """Each node answers as its message is pushed."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        act_as_server()
+        self.nodes = dict(enumerate(nodes, 2))  # 1 is the SuperLink's own id
+        self._ids = map(str, count())
+        self._replies: dict[str, Message] = {}
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self.nodes)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        ids = []
+        for message in messages:
+            ids.append(next(self._ids))
+            if reply := self.nodes[message.metadata.dst_node_id](with_id(message, ids[-1])):
+                self._replies[ids[-1]] = reply
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [self._replies.pop(sent) for sent in message_ids if sent in self._replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+    def _unsupported(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("an inline grid belongs to no Flower run")
+
+    create_message = set_run = _unsupported
+    run = property(_unsupported)
+
+
+def node_of(device: Device) -> Node:
+    """Devices take turns here, so each one's deadline counts from its own start."""
+
+    def answer(message: Message) -> Message:
+        give_up = time.monotonic() + message.metadata.ttl
+        reply = device.answer(unwrap(message.content), lambda: time.monotonic() < give_up)
+        return Message(wrap(reply), reply_to=message)
+
+    return answer
+
+
+def run_inline(
+    folder: RunFolder, job: Job, devices: Sequence[DeviceSettings], classifier: TextClassifier
+) -> None:
+    shelf, log = Shelf(), logging.getLogger("fewfed.client")
+    grid = InlineGrid([node_of(Device(settings, shelf, memory=None)) for settings in devices])
+    handler = logging.FileHandler(folder.logs / "devices.log")
+    log.addHandler(handler)
+    try:
+        Driver(folder, job, grid, classifier).run()
+    finally:
+        log.removeHandler(handler)
+        handler.close()

@@ -1,0 +1,42 @@
+"""Where a run has got to, saved whole after each round."""
+
+import json
+import os
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from fewfed.common.files import FORMAT, check_format, write_atomically
+from fewfed.common.messages import Packet
+from fewfed.server.folder import RunFolder
+from fewfed.strategies.state import State
+
+
+@dataclass
+class Checkpoint:
+    state: State
+    stage: int = 0  # its position in the recipe's stages
+    lines: int = 0  # of rounds.jsonl
+    wall_s: float = 0.0
+    results: dict[str, Any] = field(default_factory=dict)  # the summary's figures that are known so far
+
+    def save(self, folder: RunFolder, line: dict[str, Any] | None = None) -> None:
+        """The line goes first: `load` drops one that no checkpoint vouches for."""
+        if line is not None:
+            with folder.rounds.open("a") as rounds:
+                rounds.write(json.dumps(line) + "\n")
+                rounds.flush()
+                os.fsync(rounds.fileno())
+            self.lines += 1
+        state = self.state.packed()
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        stored = Packet({**values, "format": FORMAT, "state": state.fields}, state.arrays)
+        write_atomically(folder.checkpoint, stored.to_bytes())
+
+    @classmethod
+    def load(cls, folder: RunFolder) -> "Checkpoint":
+        stored = Packet.from_bytes(folder.checkpoint.read_bytes())
+        check_format(stored.fields.pop("format"), folder.checkpoint)
+        checkpoint = cls(State.unpacked(stored.fields.pop("state"), stored.arrays), **stored.fields)
+        kept = folder.read_rounds()[: checkpoint.lines]
+        write_atomically(folder.rounds, "".join(json.dumps(line) + "\n" for line in kept).encode())
+        return checkpoint

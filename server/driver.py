@@ -1,0 +1,147 @@
+"""The one loop that runs every stage. It owns metering, evaluation and checkpoints."""
+
+import time
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fewfed.common.cache import Cache
+from fewfed.common.files import FORMAT
+from fewfed.common.messages import SERVER
+from fewfed.common.progress import ProgressFile
+from fewfed.common.recipe.setup import Setup
+from fewfed.common.text.classifier import TextClassifier
+from fewfed.server.checkpoint import Checkpoint
+from fewfed.server.costs import Ledger, totals
+from fewfed.server.evaluation import Evaluator
+from fewfed.server.fleet import Fleet
+from fewfed.server.folder import RunFolder
+from fewfed.server.job import Job
+from fewfed.server.model import model_sha256, save_model
+from fewfed.strategies.exchange import Replies
+from fewfed.strategies.method import stages_of
+from fewfed.strategies.stage import Stage
+from fewfed.strategies.state import State
+
+_SCORES = ("accuracy", "macro_f1")
+
+
+def begin(folder: RunFolder, classifier: TextClassifier) -> None:
+    """Save the untrained model and the first checkpoint, so that a run has both however it ends."""
+    state = State({"weights": classifier.weights()})
+    save_model(folder.model, classifier, state.model)
+    Checkpoint(state).save(folder)
+
+
+class Driver:
+    def __init__(self, folder: RunFolder, job: Job, grid: Grid, classifier: TextClassifier) -> None:
+        recipe = job.recipe
+        self._folder, self._job, self._classifier = folder, job, classifier
+        self._fleet = Fleet(grid, Setup.of(recipe, job.source.fingerprint), recipe.round.deadline_s)
+        self._cache = Cache(Path(recipe.cache.folder or folder.work / "cache"), recipe.cache.limit_bytes)
+        self._evaluate = Evaluator(
+            classifier, job.test, self._cache, ProgressFile(folder.progress / "the server")
+        )
+        self._now = Checkpoint.load(folder)
+        self._earlier_wall_s = self._now.wall_s
+        self._ledger = Ledger()
+        self._test_again_at = 0.0
+
+    def run(self) -> None:
+        """Continue from the checkpoint, and write the summary."""
+        now = self._now
+        with closing(self._cache):
+            if not now.lines and self._job.recipe.task.prompted:
+                self._record("zero_shot_")
+            self._fleet.wait_for(len(self._job.holders))
+            self._welcome()
+            for stage in stages_of(self._job.recipe)[now.stage :]:
+                while not stage.finished(now.state):
+                    self._play(stage)
+                    self._welcome()
+                if stage.gold_only:
+                    self._record("gold_only_")
+                now.stage, now.state = now.stage + 1, now.state.but(round=0, done=False, notes={})
+                self._save()
+            self._folder.write_summary(self._summary())
+
+    def _welcome(self) -> None:
+        self._now.state = self._now.state.accepting(self._fleet.greet(self._ledger))
+
+    def _play(self, stage: Stage) -> None:
+        before, began = self._now.state, time.monotonic()
+        after = self._round(stage, before).but(round=before.round + 1)
+        line = {
+            "format": FORMAT,
+            "round": self._now.lines + 1,
+            "stage": stage.name,
+            "stage_round": after.round,
+        }
+        line |= {"most_rounds": stage.most_rounds, "loss": after.notes.get("loss")}
+        line |= dict.fromkeys(_SCORES) | self._test(after, last=stage.finished(after))
+        line |= {"wall_s": time.monotonic() - began, **self._ledger.line()}
+        self._now.state, self._ledger = after, Ledger()
+        self._save(line)
+
+    def _round(self, stage: Stage, state: State) -> State:
+        steps = stage.round(state)
+        made: dict[str, list[str]] = {}  # snapshots of this round, which no checkpoint names yet
+
+        def keep(name: str) -> list[str]:
+            return [*state.snapshots(name), *made.get(name, [])]
+
+        replies: Replies | None = None
+        numbers = count()
+        while True:
+            try:
+                exchange = next(steps) if replies is None else steps.send(replies)
+            except StopIteration as end:
+                return end.value
+            replies = self._fleet.exchange(
+                exchange, [stage.name, state.round, next(numbers)], keep, self._ledger
+            )
+            for name, reply in replies.items():
+                made.setdefault(name, []).extend(filter(None, [reply.fields["snapshot"]]))
+
+    def _test(self, state: State, *, last: bool) -> dict[str, float]:
+        every, began = self._job.recipe.data.test_every, time.monotonic()
+        due = began >= self._test_again_at if every is None else every and state.round % every == 0
+        if not (last or due):
+            return {}
+        scores = self._evaluate(state.model)
+        self._test_again_at = began + 3 * (time.monotonic() - began)
+        return scores
+
+    def _record(self, prefix: str) -> None:
+        scores = self._evaluate(self._now.state.model)
+        self._now.results |= {prefix + name: scores.get(name) for name in _SCORES}
+
+    def _save(self, line: dict[str, Any] | None = None) -> None:
+        self._now.wall_s = self._earlier_wall_s + time.time() - self._job.began_at
+        save_model(self._folder.model, self._classifier, self._now.state.model)
+        self._now.save(self._folder, line)
+
+    def _summary(self) -> dict[str, Any]:
+        state, lines = self._now.state, self._folder.read_rounds()
+        unknown = [prefix + name for prefix in ("", "zero_shot_", "gold_only_") for name in _SCORES]
+        contributed = {
+            record["name"] for line in lines for record in line["devices"] if record["contributed"]
+        }
+        return {
+            "format": FORMAT,
+            "method": self._job.recipe.method,
+            **dict.fromkeys([*unknown, "calibration_error"]),
+            **self._now.results,
+            **self._evaluate(state.model),
+            "test_rows": len(self._job.test),
+            "rounds": len(lines),
+            "wall_s": self._earlier_wall_s + time.time() - self._job.began_at,
+            "devices_joined": len(state.holders.keys() - {SERVER}),
+            "devices_contributed": len(contributed),
+            **totals(lines),
+            "model_sha256": model_sha256(state.model),
+            "levels": None,
+        }

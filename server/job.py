@@ -1,0 +1,16 @@
+"""What the launcher hands to the driver, which may be in another process."""
+
+from pydantic import BaseModel
+
+from fewfed.common.data.examples import Example
+from fewfed.common.recipe.schema import Recipe
+from fewfed.common.text.source import Source
+
+
+class Job(BaseModel, frozen=True):
+    recipe: Recipe
+    source: Source
+    holders: list[str]  # whom to wait for
+    test: list[Example]
+    data_digest: str
+    began_at: float  # this launch, in seconds since the epoch

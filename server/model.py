@@ -1,0 +1,112 @@
+"""A run's saved model: what was trained, and the name of the pretrained model under it."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from fewfed.common.data.examples import Inputs, inputs_of
+from fewfed.common.data.table import table_of_records
+from fewfed.common.errors import InputError
+from fewfed.common.features import Features, Watcher
+from fewfed.common.files import FORMAT, check_format, write_atomically
+from fewfed.common.head import apply_head
+from fewfed.common.messages import Arrays
+from fewfed.common.recipe.schema import Task, Tune
+from fewfed.common.text.classifier import TextClassifier
+from fewfed.common.text.source import find_model
+
+_DESCRIPTION, _TENSORS = "model.json", "trained.safetensors"
+
+
+def save_model(folder: Path, classifier: TextClassifier, model: Arrays) -> None:
+    source = classifier.source
+    description = {
+        "format": FORMAT,
+        "pretrained": {"name": source.name, "revision": source.revision, "fingerprint": source.fingerprint},
+        "task": classifier.task.model_dump(),
+        "tune": classifier.tune.model_dump(),
+    }
+    head = {name: np.asarray(array, order="C") for name, array in model.items() if name != "weights"}
+    write_atomically(folder / _TENSORS, safetensors.numpy.save(classifier.named(model["weights"]) | head))
+    write_atomically(folder / _DESCRIPTION, json.dumps(description, indent=2).encode() + b"\n")
+
+
+def model_sha256(model: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(model):
+        digest.update(model[name].tobytes())
+    return digest.hexdigest()
+
+
+def probabilities(features: Features, model: Arrays) -> np.ndarray:
+    """[texts, classes], under the weights that the classifier holds and `model`'s head."""
+    blocks = [apply_head(model, block.logits, block.features).softmax(dim=1) for block in features.outputs()]
+    return torch.cat(blocks).numpy() if blocks else np.empty((0, len(features.classifier.task.classes)))
+
+
+def read_task(run: Path) -> Task:
+    return Task.model_validate(_description(run)["task"])
+
+
+def _description(run: Path) -> dict[str, Any]:
+    path = run / "model" / _DESCRIPTION
+    try:
+        description = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        raise InputError(
+            f"{run} holds no fewfed model. Give the folder that `fewfed run --out` wrote."
+        ) from None
+    check_format(description["format"], path)
+    return description
+
+
+class Model:
+    """A trained classifier, as `fewfed.load` returns it."""
+
+    def __init__(self, run: Path) -> None:
+        description = _description(run)
+        pretrained = description["pretrained"]
+        try:
+            tensors = safetensors.numpy.load_file(run / "model" / _TENSORS)
+        except (OSError, safetensors.SafetensorError):
+            raise InputError(f"{run / 'model' / _TENSORS} is missing or damaged. Copy it again.") from None
+        source = find_model(pretrained["name"], pretrained["revision"])
+        if source.fingerprint != pretrained["fingerprint"]:
+            raise InputError(
+                f"{source.name} has changed since {run} was trained on it. Restore it, or retrain."
+            )
+        task, tune = Task.model_validate(description["task"]), Tune.model_validate(description["tune"])
+        self._classifier = TextClassifier(source, task, tune)
+        self._classifier.set_weights(
+            np.concatenate([tensors.pop(name).ravel() for name in self._classifier.trainable])
+        )
+        self._head = tensors
+
+    @property
+    def classes(self) -> list[str]:
+        return self._classifier.task.classes
+
+    def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Each row's own keys, then `prediction`, a class name, and `confidence`, its probability."""
+        rows = list(rows)
+        if not all(isinstance(row, Mapping) for row in rows):
+            raise InputError('predict takes a list of dicts, such as [{"text": "..."}].')
+        if not rows:
+            return []
+        columns = self._classifier.task.columns
+        table = table_of_records("The input", enumerate(rows, 1), columns)
+        answers = self._classify(inputs_of(table, columns))
+        return [
+            {**row, "prediction": name, "confidence": confidence}
+            for row, (name, confidence) in zip(rows, answers, strict=True)
+        ]
+
+    def _classify(self, texts: Sequence[Inputs], watcher: Watcher | None = None) -> list[tuple[str, float]]:
+        chances = probabilities(Features(self._classifier, texts, watcher=watcher), self._head)
+        return [(self.classes[row.argmax()], float(row.max())) for row in chances]

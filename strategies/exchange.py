@@ -1,0 +1,52 @@
+"""One verb sent to named holders, and what a stage gets back."""
+
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fewfed.common.messages import SERVER, Arrays, Packet
+from fewfed.strategies.state import State
+
+
+@dataclass(frozen=True)
+class Exchange:
+    verb: str
+    snapshots: dict[str, str | None]  # who is asked, and the snapshot that each starts from
+    request: Packet
+    shapes: Mapping[str, tuple[int, ...]] = field(
+        default_factory=dict
+    )  # of the arrays that a reply must have
+
+
+Replies = dict[str, Packet]  # the sound ones, in name order
+Result = TypeVar("Result")
+Steps = Generator[Exchange, Replies, Result]
+
+
+def ask(
+    state: State,
+    verb: str,
+    names: Iterable[str],
+    fields: Mapping[str, Any] | None = None,
+    arrays: Arrays | None = None,
+    shapes: Mapping[str, tuple[int, ...]] | None = None,
+) -> Steps[Replies]:
+    """Send the state's model, and `arrays` beside it. With nobody to ask, there is no exchange."""
+    snapshots = {name: state.holders[name].snapshot for name in sorted(names)}
+    if not snapshots:
+        return {}
+    return (
+        yield Exchange(
+            verb, snapshots, Packet(dict(fields or {}), state.model | (arrays or {})), shapes or {}
+        )
+    )
+
+
+def sample(names: Iterable[str], count: int, random: np.random.Generator) -> list[str]:
+    """Uniformly without replacement. The server's own worker is never sampled: it always takes part."""
+    names = sorted(names)
+    devices = [name for name in names if name != SERVER]
+    chosen = [devices[at] for at in random.permutation(len(devices))[:count]]
+    return chosen + [SERVER] * (SERVER in names)

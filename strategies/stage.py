@@ -1,0 +1,108 @@
+"""A stage says what a round is. This base class presents it as a Flower strategy."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterable
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fewfed.common.messages import Packet
+from fewfed.strategies.exchange import Exchange, Steps
+from fewfed.strategies.state import Holder, State
+
+log = logging.getLogger("flwr")
+
+
+class Stage(Strategy):
+    """fewfed's driver calls `round`. Under stock `Strategy.start`, each Flower round carries one exchange.
+
+    There, an ordinary ClientApp is sent "arrays" and "config", which includes the `verb`, and answers with
+    "arrays" and "metrics", which includes `num-examples`.
+    """
+
+    name: str
+    gold_only = False  # whether its model has learnt from gold labels alone
+
+    def __init__(self, most_rounds: int) -> None:
+        self.most_rounds = most_rounds
+        self._state = State({})
+        self._steps: Steps[State] | None = None
+        self._exchange: Exchange | None = None
+        self._layout = ArrayRecord()
+
+    @abstractmethod
+    def round(self, state: State) -> Steps[State]:
+        """Yield exchanges, receive their replies, and return the next state. Keep nothing on `self`."""
+
+    def finished(self, state: State) -> bool:
+        return state.done or state.round >= self.most_rounds
+
+    def summary(self) -> None:
+        log.info("\t└──> fewfed stage %r, at most %d rounds", self.name, self.most_rounds)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if self._exchange is None:
+            known = self._state if server_round > 1 else State({})
+            holders = {
+                str(node): known.holders.get(str(node), Holder(gold=1)) for node in grid.get_node_ids()
+            }
+            self._layout = arrays
+            self._state = known.but(model=known.model | {"weights": _flat(arrays)}, holders=holders)
+            self._steps = self.round(self._state)
+            self._advance(None)
+        if self._exchange is None:
+            return []
+        exchange = self._exchange
+        settings = {**config, **exchange.request.fields, "verb": exchange.verb, "server-round": server_round}
+        weights = self._shaped(exchange.request.arrays["weights"])
+        content = RecordDict({"arrays": weights, "config": ConfigRecord(settings)})
+        return [Message(content, int(name), "train") for name in exchange.snapshots]
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if self._exchange is not None:
+            packets = {
+                str(reply.metadata.src_node_id): _packet(reply) for reply in replies if reply.has_content()
+            }
+            self._advance({name: packets[name] for name in sorted(packets) if packets[name].finite})
+        return self._shaped(self._state.model["weights"]), None
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return []
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        return None
+
+    def _advance(self, replies: dict[str, Packet] | None) -> None:
+        assert self._steps is not None
+        try:
+            self._exchange = next(self._steps) if replies is None else self._steps.send(replies)
+        except StopIteration as end:
+            self._exchange, self._state = None, end.value.but(round=self._state.round + 1)
+
+    def _shaped(self, weights: np.ndarray) -> ArrayRecord:
+        ends = np.cumsum([np.prod(array.shape, dtype=int) for array in self._layout.values()])
+        parts = zip(self._layout.items(), np.split(weights, ends[:-1]), strict=True)
+        return ArrayRecord(
+            {name: Array(part.reshape(like.shape).astype(like.dtype)) for (name, like), part in parts}
+        )
+
+
+def _flat(arrays: ArrayRecord) -> np.ndarray:
+    return np.concatenate([array.numpy().ravel() for array in arrays.values()])
+
+
+def _packet(reply: Message) -> Packet:
+    metrics = {
+        key: value for record in reply.content.metric_records.values() for key, value in record.items()
+    }
+    arrays = {"weights": _flat(record) for record in reply.content.array_records.values()}
+    return Packet({**metrics, "count": metrics.get("num-examples", 1)}, arrays)

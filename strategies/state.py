@@ -1,0 +1,74 @@
+"""The one value that holds all that the server has learnt."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from fewfed.common.messages import Arrays, Packet
+
+
+@dataclass(frozen=True)
+class Holder:
+    """What the server knows of a device, or of its own labels."""
+
+    gold: int = 0
+    pool: int = 0
+    pseudo: int = 0
+    snapshot: str | None = None
+
+
+@dataclass(frozen=True)
+class State:
+    model: Arrays  # "weights", the flat trainable tensors; and the head, if a stage has set one
+    holders: dict[str, Holder] = field(default_factory=dict)
+    round: int = 0  # rounds of this stage that are finished
+    done: bool = False  # this stage needs no more
+    notes: dict[str, Any] = field(default_factory=dict)  # the stage's own memory, as JSON
+    forks: dict[str, "State"] = field(default_factory=dict)  # states that the stage may return to
+
+    def but(self, **changes: Any) -> "State":
+        return replace(self, **changes)
+
+    def noting(self, **notes: Any) -> "State":
+        return self.but(notes=self.notes | notes)
+
+    def accepting(self, replies: Mapping[str, Packet]) -> "State":
+        """With the counts and snapshots that these replies report."""
+        holders = dict(self.holders)
+        for name, reply in replies.items():
+            known = asdict(holders.get(name, Holder()))
+            holders[name] = Holder(**{key: reply.fields.get(key, value) for key, value in known.items()})
+        return self.but(holders=dict(sorted(holders.items())))
+
+    def snapshots(self, name: str) -> Iterator[str]:
+        """Those of one holder that this state or a fork of it still needs."""
+        if name in self.holders and (snapshot := self.holders[name].snapshot):
+            yield snapshot
+        for fork in self.forks.values():
+            yield from fork.snapshots(name)
+
+    def packed(self, prefix: str = "") -> Packet:
+        forks = {name: fork.packed(f"{prefix}{name}/") for name, fork in self.forks.items()}
+        fields = {
+            "model": list(self.model),
+            "holders": {name: asdict(holder) for name, holder in self.holders.items()},
+            "round": self.round,
+            "done": self.done,
+            "notes": self.notes,
+            "forks": {name: fork.fields for name, fork in forks.items()},
+        }
+        arrays = {prefix + name: array for name, array in self.model.items()}
+        return Packet(
+            fields, arrays | {name: array for fork in forks.values() for name, array in fork.arrays.items()}
+        )
+
+    @classmethod
+    def unpacked(cls, fields: dict[str, Any], arrays: Arrays, prefix: str = "") -> "State":
+        return cls(
+            {name: arrays[prefix + name] for name in fields["model"]},
+            {name: Holder(**holder) for name, holder in fields["holders"].items()},
+            fields["round"],
+            fields["done"],
+            fields["notes"],
+            {name: cls.unpacked(fork, arrays, f"{prefix}{name}/") for name, fork in fields["forks"].items()},
+        )
