@@ -19,7 +19,7 @@ lint: setup
 	$(BIN)/ruff check .
 	rm -rf .typing && mkdir .typing && cp -Rp api .typing/fewfed && cp -Rp $(SOURCE) .typing/fewfed
 	$(BIN)/mypy --package fewfed
-	PYTHONPATH=.typing $(BIN)/lint-imports
+	PYTHONPATH=.typing $(BIN)/lint-imports --no-logo
 
 setup: .venv/installed
 

@@ -87,6 +87,6 @@ def _parameter_groups(classifier: TextClassifier, rate: float | None) -> list[di
         elif classifier.tune.rule == "all" or name.removesuffix("bias") + "weight" in tensors:
             default = 2e-5  # a whole module, bias included
         else:
-            default = 3e-3
+            default = 2e-3
         groups.setdefault((rate or default, _WEIGHT_DECAY if tensor.ndim > 1 else 0), []).append(tensor)
     return [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in groups.items()]

@@ -37,7 +37,7 @@ def with_id(message: Message, message_id: str) -> Message:
     sent = message.metadata
     route = sent.run_id, message_id, sent.src_node_id, sent.dst_node_id
     metadata = Metadata(*route, "", sent.group_id, time.time(), sent.ttl, sent.message_type)
-    return Message(message.content, metadata=metadata)
+    return Message(message.content, metadata=metadata)  # type: ignore[call-overload]
 
 
 def superlink_command(fleet_port: int, control_port: int) -> list[str]:

@@ -37,5 +37,5 @@ class Packet:
 
     @property
     def finite(self) -> bool:
-        numbers = [value for value in self.fields.values() if isinstance(value, float)]
+        numbers = np.array([value for value in self.fields.values() if isinstance(value, float)])
         return all(np.isfinite(values).all() for values in [numbers, *self.arrays.values()])

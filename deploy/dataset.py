@@ -43,7 +43,8 @@ def load_dataset(recipe: Recipe) -> Dataset:
     if not 2 <= len(task.classes) <= MOST_CLASSES:
         raise InputError(
             f"A classifier needs 2 to {MOST_CLASSES} classes, and this recipe has {len(task.classes)} "
-            f"({listed(task.classes, most=3) or 'no labels'}). Check task.label_column, or list them in [task.labels]."
+            f"({listed(task.classes, most=3) or 'no labels'}). "
+            "Check task.label_column, or list them in [task.labels]."
         )
 
     def examples(table: Table) -> list[Example]:

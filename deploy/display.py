@@ -97,7 +97,8 @@ def _activity(folder: RunFolder) -> str | None:
     name, step = max(steps.items(), key=lambda item: item[1].remaining_s or 0)
     others = f" ({len(steps) - 1} more at work)" if len(steps) > 1 else ""
     left = f", about {duration(step.remaining_s)} left" if step.remaining_s is not None else ""
-    return f"{name}: {_ACTIVITIES.get(step.activity, 'reading text')} {step.done:,} of {step.total:,}{left}{others}"
+    doing = _ACTIVITIES.get(step.activity, "reading text")
+    return f"{name}: {doing} {step.done:,} of {step.total:,}{left}{others}"
 
 
 def round_text(line: Mapping[str, Any]) -> str:

@@ -104,7 +104,7 @@ def _check_folder(folder: RunFolder, dataset: Dataset, resume: bool) -> None:
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         section = isinstance(value, dict) and not prefix
         flat |= (

@@ -49,6 +49,7 @@ class Evaluator:
         self._features = Features(classifier, texts, EXACT, cache, _Watcher(progress), shared_cache=True)
         self._truth = np.array([classifier.task.classes.index(str(example.label)) for example in test])
         self._progress = progress
+        self._untrained = classifier.weights()
         self._known: dict[str, dict[str, float]] = {}
 
     def __call__(self, model: Arrays) -> dict[str, float]:
@@ -58,5 +59,7 @@ class Evaluator:
         if (key := model_sha256(model)) not in self._known:
             self._progress.begin("test")
             self._features.classifier.set_weights(model["weights"])
-            self._known[key] = scores(probabilities(self._features, model), self._truth)
+            # Any number of heads may be scored on the pretrained weights, so their outputs are worth keeping.
+            remember = np.array_equal(model["weights"], self._untrained)
+            self._known[key] = scores(probabilities(self._features, model, remember=remember), self._truth)
         return self._known[key]

@@ -44,9 +44,12 @@ def model_sha256(model: Arrays) -> str:
     return digest.hexdigest()
 
 
-def probabilities(features: Features, model: Arrays) -> np.ndarray:
+def probabilities(features: Features, model: Arrays, *, remember: bool = False) -> np.ndarray:
     """[texts, classes], under the weights that the classifier holds and `model`'s head."""
-    blocks = [apply_head(model, block.logits, block.features).softmax(dim=1) for block in features.outputs()]
+    blocks = [
+        apply_head(model, block.logits, block.features).softmax(dim=1)
+        for block in features.outputs(remember=remember)
+    ]
     return torch.cat(blocks).numpy() if blocks else np.empty((0, len(features.classifier.task.classes)))
 
 
@@ -100,8 +103,10 @@ class Model:
         if not rows:
             return []
         columns = self._classifier.task.columns
-        table = table_of_records("The input", enumerate(rows, 1), columns)
-        answers = self._classify(inputs_of(table, columns))
+        tables = (
+            table_of_records(f"The input's row {at}", [(at, row)], columns) for at, row in enumerate(rows, 1)
+        )
+        answers = self._classify([inputs_of(table, columns)[0] for table in tables])
         return [
             {**row, "prediction": name, "confidence": confidence}
             for row, (name, confidence) in zip(rows, answers, strict=True)

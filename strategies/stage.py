@@ -104,5 +104,5 @@ def _packet(reply: Message) -> Packet:
     metrics = {
         key: value for record in reply.content.metric_records.values() for key, value in record.items()
     }
-    arrays = {"weights": _flat(record) for record in reply.content.array_records.values()}
+    arrays = {"weights": _flat(*reply.content.array_records.values())} if reply.content.array_records else {}
     return Packet({**metrics, "count": metrics.get("num-examples", 1)}, arrays)

@@ -45,15 +45,15 @@ def examples_of(
         twins = [
             name for name in classes if sum(label_key(name) == label_key(other) for other in classes) > 1
         ]
-        raise InputError(f"The classes {listed(twins)} differ only in spelling. Keep one in [task.labels].")
+        raise InputError(f"The classes {listed(twins)} are one name. Keep one in [task.labels].")
     examples = []
     cells = table.column(label_column)
     for number, inputs, cell in zip(table.numbers, inputs_of(table, columns), cells, strict=True):
         key = label_key(cell)
         if key and key not in known:
             raise InputError(
-                f"{table.source}, row {number}: unknown label {cell.strip()[:60]!r}. {suggest(cell, classes)} "
-                "Correct the cell, empty it, or add the class to [task.labels]."
+                f"{table.source}, row {number}: unknown label {cell.strip()[:60]!r}. "
+                f"{suggest(cell, classes)} Correct the cell, empty it, or add the class to [task.labels]."
             )
         examples.append(Example(inputs, known.get(key)))
     return examples

@@ -93,18 +93,18 @@ def _anchored(table: Table, folder: Path) -> Table:
     return table
 
 
-def _known_keys(model: type[BaseModel] = Recipe, prefix: str = "") -> list[str]:
+def known_keys(model: type[BaseModel] = Recipe, prefix: str = "") -> list[str]:
     keys = []
     for name, field in model.model_fields.items():
         keys.append(prefix + name)
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            keys += _known_keys(field.annotation, f"{name}.")
+            keys += known_keys(field.annotation, f"{name}.")
     return keys
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
     path = [str(part) for part in problem["loc"]]
-    known = _known_keys()
+    known = known_keys()
     if problem["type"] == "extra_forbidden":
         key = ".".join(path)
         misplaced = [other for other in known if other.rpartition(".")[2] == path[-1]]

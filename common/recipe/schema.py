@@ -132,7 +132,7 @@ class Tune(Section):
 
 class Update(Section):
     rate: Positive | None = None
-    """AdamW's learning rate. Default: 3e-3 for biases, 1e-3 for LoRA and a new head, 2e-5 for weights."""
+    """AdamW's learning rate. Default: 2e-3 for biases, 1e-3 for LoRA and a new head, 2e-5 for weights."""
     batch: Count = 4
     """Examples per step."""
     epochs: Count = 1

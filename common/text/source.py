@@ -1,8 +1,10 @@
 """Where a pretrained model's files are, and which weights they hold."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fewfed.common.errors import InputError
 
@@ -41,19 +43,22 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _download(name: str, revision: str | None) -> Path:
+    """A model that is already in the Hub's cache is used as it is, without the network."""
     from huggingface_hub import snapshot_download
 
+    def fetch(weights: str, offline: bool) -> Path:
+        files: dict[str, Any] = {"allow_patterns": [*_DESCRIPTIONS, weights], "ignore_patterns": ["*/*"]}
+        return Path(snapshot_download(name, revision=revision, local_files_only=offline, **files))
+
+    with suppress(OSError, ValueError):
+        folder = fetch(_WEIGHTS[0], offline=True)
+        if _weight_files(folder) and any(folder.glob("tokenizer*")):
+            return folder
     try:
-        for weights in _WEIGHTS:
-            patterns = [*_DESCRIPTIONS, weights]
-            folder = Path(
-                snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
-            )
-            if _weight_files(folder):
-                break
+        folder = fetch(_WEIGHTS[0], offline=False)
+        return folder if _weight_files(folder) else fetch(_WEIGHTS[1], offline=False)
     except Exception as error:  # the Hub client has no common base for its errors
         raise InputError(
             f"The model {name!r} is not a folder, and the Hub did not supply it ({type(error).__name__}). "
             "Check the name, such as FacebookAI/roberta-base, and your connection."
         ) from None
-    return folder

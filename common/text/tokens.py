@@ -27,7 +27,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Verbalizer:
-    """Class logits are `token_logits @ shares.T`: the mean over a class's words of the mean over their tokens."""
+    """Class logits are `token_logits @ shares.T`: a mean over words of the mean over their tokens."""
 
     token_ids: list[int]
     shares: np.ndarray  # [classes, tokens]

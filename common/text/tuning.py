@@ -24,7 +24,7 @@ def frozen_depth(tune: Tune, depth: int) -> int:
 
 
 def choose_trainable(model: Any, layers: Sequence[nn.Module], tune: Tune) -> None:
-    """Set `requires_grad`. The output bias never moves: the classifier trains the label words' share of it."""
+    """Set `requires_grad`. The output bias stays put: the classifier trains the label words' share."""
     top = layers[frozen_depth(tune, len(layers)) :]
     model.requires_grad_(False)
     if tune.rule == "lora":

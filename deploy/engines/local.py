@@ -35,8 +35,8 @@ def check_memory(holders: int, classifier: TextClassifier) -> None:
     needed = frozen + (holders + 1) * (_FLOWER_BYTES + _TORCH_BYTES + _COPIES_OF_TRAINED * trained)
     if needed > (available := psutil.virtual_memory().available):
         raise InputError(
-            f"Engine local needs about {needed / 1e9:.1f} GB for {holders} devices, and {available / 1e9:.1f} GB "
-            "is free. Use --engine inline, which gives the same model, or fewer devices."
+            f"Engine local needs about {needed / 1e9:.1f} GB for {holders} devices, and "
+            f"{available / 1e9:.1f} GB is free. Use --engine inline, which gives the same model."
         )
 
 

@@ -1,0 +1,82 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+from helpers import classifier_of
+
+from fewfed.client.device import Device, DeviceSettings, Shelf
+from fewfed.client.store import Store
+from fewfed.common.data.examples import Example
+from fewfed.common.messages import Packet
+from fewfed.common.recipe.reading import build_recipe
+from fewfed.common.recipe.setup import Setup
+
+EXAMPLES = [Example(("apple fig",), "fruit"), Example(("cat owl",), "animal")]
+EXAMPLES += [
+    Example((f"{first} {second}",)) for first in ["red", "hen", "pear"] for second in ["dog", "lime"]
+]
+
+
+@pytest.fixture
+def ask(tiny_model, tmp_path):
+    classifier = classifier_of(tiny_model)
+    table = {"task": classifier.task.model_dump(), "data": {"train": "-"}, "tune": {"layers": 2}}
+    setup = Setup.of(build_recipe(table, ["method=fedfsl-bias"]), classifier.source.fingerprint).model_dump()
+    with closing(Store(tmp_path)) as store:
+        store.add(["text"], EXAMPLES)
+    settings = DeviceSettings(
+        name="a",
+        folder=tmp_path,
+        model=classifier.source,
+        board="pi4",
+        threads=1,
+        cache_folder=None,
+        cache_limit_bytes=10**8,
+        progress_file=tmp_path / "progress",
+    )
+    device = Device(settings, Shelf(), None)
+
+    def ask(verb, wanted=True, fingerprint=setup["fingerprint"], **fields):
+        known = {
+            "verb": verb,
+            "setup": setup | {"fingerprint": fingerprint},
+            "turn": 0,
+            "snapshot": None,
+            "keep": [],
+        }
+        request = Packet(known | {"epochs": 1} | fields, {"weights": classifier.weights()})
+        return Packet.from_bytes(device.answer(request.to_bytes(), lambda: wanted))
+
+    return ask
+
+
+def test_a_repeated_request_gives_the_same_reply_and_another_turn_does_not(ask):
+    first, again, other = (ask("train", turn=turn).arrays["weights"] for turn in (0, 0, 1))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+
+
+def test_pseudo_labels_count_only_once_their_snapshot_is_named(ask, tmp_path):
+    snapshot = ask("label", count=4).fields["snapshot"]
+    assert ask("train", snapshot=snapshot, keep=[snapshot]).fields["count"] == 6
+    assert ask("train").fields["count"] == 2
+    assert list((tmp_path / "snapshots").iterdir()) == []
+
+
+def test_new_pseudo_labels_replace_the_old(ask):
+    snapshot = ask("label", count=100).fields["snapshot"]
+    snapshot = ask("label", count=1, snapshot=snapshot, keep=[snapshot]).fields["snapshot"]
+    assert ask("train", snapshot=snapshot, keep=[snapshot]).fields["count"] == 3
+
+
+def test_the_model_is_loaded_once_and_that_is_metered(ask):
+    first, second = (ask("train").fields["phases"] for _ in range(2))
+    assert set(first) == {"load", "first_pass", "train"}
+    assert set(second) == {"train"}
+    assert first["train"]["flops"] == second["train"]["flops"] > 0
+
+
+def test_failures_become_replies(ask):
+    assert "differs from the server's" in ask("train", fingerprint="other").fields["error"]
+    assert "deadline" in ask("label", count=1, wanted=False).fields["error"]
+    assert "ValueError" in ask("train", snapshot="../examples.db").fields["error"]

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import fewfed
+from fewfed.deploy.tiny import write_model, write_project
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    """A tiny model, 120 texts of 3 classes, 24 labels and 2 devices."""
+    return write_project(tmp_path, method="fedavg", rounds=2)
+
+
+@pytest.fixture
+def run(recipe, tmp_path):
+    """Run the tiny recipe inline, with overrides."""
+
+    def run(*overrides, out="run", **options):
+        return fewfed.run(recipe, tmp_path / out, engine="inline", overrides=overrides, quiet=True, **options)
+
+    return run

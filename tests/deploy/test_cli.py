@@ -1,0 +1,97 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import lines_of
+
+from fewfed.common.errors import RunError
+from fewfed.deploy.cli import main
+from fewfed.deploy.smoke import check_contributions
+from fewfed.server.folder import RunFolder
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def cli(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fewfed", *map(str, arguments)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code, *capsys.readouterr()
+
+    return cli
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("data.train=absent.csv", "absent.csv"),
+        ("tune.layer=2", "'tune.layers'"),
+        ("task.label_column=text_class", "no column 'text_class'"),
+        ("task.template={body} {mask}", "no column 'body'"),
+        ("task.template={text}", "has no {mask}"),
+        ("task.labels.fruit=kiwi", "'kiwi' of class 'fruit' is not in the model's vocabulary"),
+        ("model=./absent", "has no config.json"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message_and_writes_nothing(cli, recipe, tmp_path, override, cause):
+    status, out, error = cli("run", recipe, "--out", tmp_path / "run", "--set", override)
+    assert (status, out, error.count("\n")) == (2, "", 1)
+    assert cause in error
+    assert not (tmp_path / "run").exists()
+
+
+def test_run_then_predict(cli, recipe, tmp_path):
+    status, out, error = cli("run", recipe, "--out", tmp_path / "run", "--engine", "inline")
+    assert status == 0
+    assert "zero-shot" in out and "(modelled)" in out and f"predict {tmp_path / 'run'} --input" in out
+    assert "round  2" in error
+
+    (tmp_path / "new.csv").write_text("id;Text\n-1;=cat()\n007;red, blue\n")
+    status, out, _ = cli("predict", tmp_path / "run", "--input", tmp_path / "new.csv")
+    header, *rows = csv.reader(out.splitlines())
+    assert header == ["id", "Text", "prediction", "confidence"]
+    assert [row[:2] for row in rows] == [["-1", "'=cat()"], ["007", "red, blue"]]
+    assert cli("predict", tmp_path, "--input", tmp_path / "new.csv")[0] == 2
+    assert (
+        cli("predict", tmp_path / "run", "--input", tmp_path / "new.csv", "--output", tmp_path / "new.csv")[0]
+        == 2
+    )
+
+
+def test_an_interrupted_run_prints_a_command_that_resumes_it(cli, recipe, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("fewfed.client.training.train", interrupt)
+        status, _, error = cli(
+            "run", recipe, "--out", tmp_path / "run", "--engine", "inline", "--set", "seed=5"
+        )
+    assert status == 1
+    status, out, _ = cli(*error.splitlines()[-1].split()[1:], "--json")
+    assert (status, json.loads(out)["rounds"]) == (0, 2)
+
+
+def test_smoke_fails_if_a_device_did(run, tmp_path):
+    run()
+    folder = RunFolder(tmp_path / "run")
+    check_contributions(folder, 2)
+    with pytest.raises(RunError, match="2 of 3"):
+        check_contributions(folder, 3)
+    line = lines_of(folder.path)[0]
+    line["devices"][1]["excluded"] = "no reply"
+    folder.rounds.write_text(json.dumps(line) + "\n")
+    with pytest.raises(RunError, match="device-2 failed in round 1"):
+        check_contributions(folder, 2)
+
+
+@pytest.mark.parametrize(
+    ("module", "heavy"), [("deploy.cli", "numpy"), ("client.app", "torch"), ("client.worker", "pyarrow")]
+)
+def test_light_entry_points_stay_light(module, heavy):
+    script = f"import sys, fewfed.{module}; sys.exit({heavy!r} in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,0 +1,65 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import TEXTS, classifier_of
+
+import fewfed
+from fewfed.common.features import Features
+from fewfed.deploy.tiny import write_model
+from fewfed.server.evaluation import scores
+from fewfed.server.model import probabilities, save_model
+
+ROWS = [{"text": text} for (text,) in TEXTS]
+
+
+def test_every_trained_tensor_survives_saving_in_a_new_process(tiny_model, tmp_path):
+    expected, random = {}, np.random.default_rng(0)
+    for name, task in {"bias": {}, "lora": {}, "all": {}, "head": {"prompt": False}}.items():
+        classifier = classifier_of(tiny_model, {"rule": name.replace("head", "bias")}, **task)
+        weights = classifier.weights()
+        model = {
+            "weights": weights + random.normal(0, 0.1, len(weights)).astype(np.float32),
+            "head_bias": np.arange(3.0),
+        }
+        classifier.set_weights(model["weights"])
+        expected[name] = probabilities(Features(classifier, TEXTS), model).max(axis=1)
+        save_model(tmp_path / name / "model", classifier, model)
+    answers = f"{{name: fewfed.load(name).predict({ROWS}) for name in {list(expected)}}}"
+    script = f"import fewfed, json; print(json.dumps({answers}))"
+    loaded = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
+    for name, confidences in expected.items():
+        assert [row["confidence"] for row in loaded[name]] == pytest.approx(confidences, abs=1e-6)
+
+
+def test_a_moved_run_predicts_what_its_summary_scored(run, tmp_path):
+    summary = run("rounds=4", "update.rate=0.03")
+    model = fewfed.load((tmp_path / "run").rename(tmp_path / "moved"))
+    rows = [
+        dict(zip(["Text", "label"], line.split(","), strict=True))
+        for line in (tmp_path / "test.csv").read_text().splitlines()[1:]
+    ]
+    answers = model.predict(rows)
+    assert list(answers[0]) == ["Text", "label", "prediction", "confidence"]
+    assert np.mean([row["prediction"] == row["label"] for row in answers]) == summary["accuracy"]
+    assert model.predict([]) == []
+    with pytest.raises(fewfed.InputError, match="no column 'text'"):
+        model.predict([{"body": "a"}])
+    with pytest.raises(fewfed.InputError, match="row 2"):
+        model.predict([{"text": "a"}, {"body": "a"}])
+
+
+def test_a_changed_pretrained_model_is_noticed(run, tmp_path):
+    run("rounds=0")
+    write_model(tmp_path / "tiny-model", initializer_range=0.2)
+    with pytest.raises(fewfed.InputError, match="has changed"):
+        fewfed.load(tmp_path / "run")
+
+
+def test_scores_by_hand():
+    chances = np.array([[0.95, 0.05, 0], [0.95, 0.05, 0], [0.35, 0.65, 0], [0.35, 0.65, 0]])
+    assert scores(chances, np.array([0, 1, 1, 1])) == pytest.approx(
+        {"accuracy": 0.75, "macro_f1": (2 / 3 + 4 / 5) / 2, "calibration_error": (0.9 + 0.7) / 4}
+    )

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from helpers import play
+
+from fewfed.common.messages import Packet
+from fewfed.common.recipe.schema import Merge
+from fewfed.deploy.engines.inline import InlineGrid
+from fewfed.strategies.state import Holder, State
+from fewfed.strategies.training import Averaging, Gold
+
+STATE = State(
+    {"weights": np.zeros(1, np.float32)}, {"a": Holder(gold=1), "b": Holder(gold=3), "c": Holder(pool=9)}
+)
+
+
+def update(value, count, loss=1.0):
+    return Packet({"count": count, "loss": loss}, {"weights": np.float32([value])})
+
+
+@pytest.mark.parametrize(("weights", "expected"), [("count", 7), ("uniform", 6)])
+def test_holders_of_labels_are_averaged(weights, expected):
+    stage = Gold(1, Averaging(merge=Merge(weights=weights)))
+    state, _ = play(stage.round(STATE), lambda _, name: {"a": update(4, 1), "b": update(8, 3)}[name])
+    assert state.model["weights"] == [expected]
+
+
+def test_a_round_with_no_reply_changes_nothing():
+    state, _ = play(Gold(1, Averaging()).round(STATE), lambda *_: None)
+    assert (state.model, state.holders) == (STATE.model, STATE.holders)
+
+
+def test_the_servers_labels_always_train_and_take_no_devices_place():
+    state = STATE.but(holders=STATE.holders | {"server": Holder(gold=2)})
+    _, [exchange] = play(Gold(1, Averaging(devices=1)).round(state), lambda *_: update(0, 1))
+    assert len(exchange.snapshots) == 2 and "server" in exchange.snapshots
+
+
+@pytest.mark.parametrize(("losses", "rounds"), [([1, 0.5, 0.05, 9], 3), ([1, 0.8, 0.9, 0.8, 0.85, 0.2], 5)])
+def test_a_warm_up_ends_at_its_plateau(losses, rounds):
+    stage, state = Gold(20, Averaging(), warm_up=True), STATE
+    while not stage.finished(state):
+        state, _ = play(stage.round(state), lambda *_: update(0, 1, losses[state.round]))  # noqa: B023
+        state = state.but(round=state.round + 1)
+    assert state.round == rounds
+
+
+def test_a_state_survives_packing():
+    fork = STATE.but(model={"weights": np.ones(1)}, holders={"a": Holder(snapshot="s1")})
+    packed = Packet.from_bytes(STATE.but(round=2, forks={"best": fork}).noting(x=[1]).packed().to_bytes())
+    state = State.unpacked(packed.fields, packed.arrays)
+    assert (state.round, state.notes, state.holders) == (2, {"x": [1]}, STATE.holders)
+    assert (state.model["weights"], state.forks["best"].model["weights"]) == (0, 1)
+    assert list(state.snapshots("a")) == ["s1"]
+
+
+def test_a_stage_runs_under_stock_start_with_an_ordinary_client_app():
+    app = ClientApp()
+
+    @app.train()
+    def train(message, context):
+        arrays = [array + context.node_id for array in message.content["arrays"].to_numpy_ndarrays()]
+        metrics = MetricRecord({"num-examples": 3 if context.node_id == 3 else 1})
+        return Message(RecordDict({"arrays": ArrayRecord(arrays), "metrics": metrics}), reply_to=message)
+
+    grid = InlineGrid(
+        [lambda sent: app(sent, Context(1, sent.metadata.dst_node_id, {}, RecordDict(), {}))] * 2
+    )
+    result = Gold(2, Averaging()).start(grid, ArrayRecord([np.zeros((2, 2)), np.ones(1)]), num_rounds=2)
+    matrix, vector = result.arrays.to_numpy_ndarrays()
+    assert matrix.tolist() == [[5.5] * 2] * 2  # twice (2 + 3 * 3) / 4
+    assert vector.tolist() == [6.5]

@@ -1,0 +1,120 @@
+"""Real SuperLinks, SuperNodes and workers."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import FEWFED, ROOT, lines_of
+
+from fewfed.deploy.engines.processes import alive
+
+pytestmark = pytest.mark.system
+SETTINGS = ["method=fedfsl-bias", "round.gold_rounds=1", "rounds=2"]
+
+
+def wait_until(ready, limit_s=240):
+    give_up = time.monotonic() + limit_s
+    while not ready():
+        assert time.monotonic() < give_up
+        time.sleep(0.1)
+
+
+@pytest.fixture
+def start(recipe, tmp_path):
+    """Start or resume a local run, and return it and its processes once `rounds` are done."""
+    launchers, rounds_file = [], tmp_path / "local" / "rounds.jsonl"
+
+    def start(rounds):
+        options = [word for setting in SETTINGS for word in ("--set", setting)]
+        command = [FEWFED, "run", recipe, "--out", tmp_path / "local", "--resume", *options]
+        launchers.append(launcher := subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        wait_until(lambda: rounds_file.exists() and rounds_file.read_text().count("\n") >= rounds)
+        return launcher, psutil.Process(launcher.pid).children(recursive=True)
+
+    yield start
+    for launcher in launchers:
+        launcher.kill()
+        launcher.communicate()
+
+
+def test_a_killed_local_run_leaves_no_process_and_resumes_to_the_inline_model(start, run, tmp_path):
+    for rounds, ending, status in [(1, signal.SIGKILL, -9), (2, signal.SIGTERM, 1)]:
+        launcher, processes = start(rounds)
+        commands = " ".join(" ".join(process.cmdline()) for process in processes if alive(process.pid))
+        assert "flower-superlink" in commands and "flower-supernode" in commands
+        launcher.send_signal(ending)
+        assert launcher.wait(30) == status
+        wait_until(lambda: not any(alive(process.pid) for process in processes), 10)  # noqa: B023
+    launcher, _ = start(2)
+    assert launcher.wait(240) == 0
+
+    local, inline = json.loads((tmp_path / "local" / "summary.json").read_text()), run(*SETTINGS)
+    assert local["model_sha256"] == inline["model_sha256"]
+    assert local["peak_rss_bytes"] > 10**8 or sys.platform != "linux"
+
+
+def test_a_run_outlives_one_worker_and_fails_with_the_last(start, tmp_path):
+    launcher, processes = start(1)
+    workers = [
+        process for process in processes if alive(process.pid) and "fewfed.client.worker" in process.cmdline()
+    ]
+    workers[0].kill()
+    wait_until(lambda: len(lines_of(tmp_path / "local")) == 2)
+    workers[1].kill()
+    _, error = launcher.communicate(timeout=120)
+    assert launcher.returncode == 1
+    assert "did not count: its worker did not answer" in error
+    assert "Every device has failed" in error and "--resume" in error
+    assert not any(alive(process.pid) for process in processes)
+
+
+def test_two_smoke_runs_at_once_one_of_them_from_a_wheel(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
+    )
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source], check=True)
+    shutil.rmtree(source)
+    # The new environment borrows our dependencies. A path named in a .pth file has its own .pth files
+    # ignored, so the editable fewfed is not among them.
+    environment = tmp_path / "environment"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    install = ["install", "--no-deps", "--no-index", *tmp_path.glob("*.whl")]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", environment / "bin" / "python", *install], check=True
+    )
+    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    for script in [*Path(FEWFED).parent.glob("flower-*"), *Path(FEWFED).parent.glob("flwr*")]:
+        body = script.read_text().replace(str(Path(FEWFED).parent), str(environment / "bin"))
+        (environment / "bin" / script.name).write_text(body)
+        (environment / "bin" / script.name).chmod(0o755)
+
+    runs = [
+        subprocess.Popen(
+            [program, "smoke", "--out", tmp_path, "--limit", "400", "--json"],
+            stdout=subprocess.PIPE,
+            cwd=tmp_path,
+            env={"PATH": os.defpath, "HOME": str(tmp_path)},
+        )
+        for program in (FEWFED, environment / "bin" / "fewfed")
+    ]
+    outputs = [run.communicate()[0] for run in runs]
+    assert [run.returncode for run in runs] == [0, 0]
+    for summary in map(json.loads, outputs):
+        assert summary["devices_contributed"] == 2
+        assert (Path(summary["logs"]) / "superlink.log").stat().st_size
+
+
+def test_smoke_keeps_to_its_time_limit(tmp_path):
+    result = subprocess.run(
+        [FEWFED, "smoke", "--out", tmp_path, "--limit", "1"], capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert "more than 1 s" in result.stderr
