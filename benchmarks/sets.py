@@ -1,4 +1,4 @@
-"""The public data sets, as folders of `train.parquet` and `test.parquet` with `text`, `text_b` and `label`."""
+"""The public data sets, as folders of `{train,test}.parquet` with `text`, `text_b` and `label`."""
 
 import tomllib
 from collections.abc import Callable

@@ -23,7 +23,7 @@ from fewfed.common.messages import Packet
 from fewfed.common.progress import ProgressFile
 from fewfed.common.recipe.setup import Setup
 from fewfed.common.seeds import generator
-from fewfed.common.text.classifier import TextClassifier
+from fewfed.common.text.classifier import TextClassifier, sentence_encoder
 from fewfed.common.text.source import Source
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ class DeviceSettings(BaseModel, frozen=True):
     name: str
     folder: Path
     model: Source
+    encoder: Source | None = None  # for the representative filter
     board: str
     threads: int | None
     cache_folder: Path | None  # one that others share
@@ -64,7 +65,7 @@ class Shelf:
         return self._classifier
 
     def flops(self) -> int:
-        return self._classifier.flops if self._classifier else 0
+        return self._classifier.work.flops if self._classifier else 0
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,8 @@ class _Watcher(Watcher):
     progress: ProgressFile
     wanted: Callable[[], bool]
 
-    def first_pass(self) -> AbstractContextManager[None]:
-        return self.meter.phase("first_pass")
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        return self.meter.phase(name)
 
     def advance(self, done: int, total: int) -> None:
         if not self.wanted():
@@ -134,6 +135,7 @@ class Device:
                 request.arrays,
                 snapshot,
                 classifier,
+                lambda: self._encoder(setup),
                 store,
                 self._cache,
                 shared,
@@ -147,6 +149,12 @@ class Device:
                 else self._snapshots.save(visit.snapshot)
             )
         return Packet({**reply.fields, **counts, "snapshot": name}, reply.arrays)
+
+    def _encoder(self, setup: Setup) -> TextClassifier:
+        source = self._settings.encoder
+        if source is None or source.fingerprint != setup.keep.encoder:
+            raise InputError("it does not have the server's keep.encoder; install the same one")
+        return sentence_encoder(source, setup.task)
 
 
 def default_threads() -> int:

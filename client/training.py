@@ -15,7 +15,7 @@ from fewfed.common.recipe.schema import Update
 from fewfed.common.text.classifier import TextClassifier
 
 # Activations kept for the backward pass grow with tokens times tuned layers. Larger batches go in parts.
-_MOST_TOKEN_LAYERS = 2048
+MOST_TOKEN_LAYERS = 2048
 _WEIGHT_DECAY = 0.01
 
 
@@ -49,7 +49,7 @@ def train(
         batches = np.array_split(random.permutation(len(examples)), steps_per_epoch)
         for step, positions in enumerate(batches, epoch * steps_per_epoch + 1):
             batch = [examples[at] for at in positions]
-            for part, texts in _parts(batch, _MOST_TOKEN_LAYERS // classifier.tuned_depth):
+            for part, texts in _parts(batch, MOST_TOKEN_LAYERS // classifier.tuned_depth):
                 logits = apply_head(model, *part[0].features.forward(texts))
                 labels = torch.tensor([example.label for example in part], device=logits.device)
                 losses = functional.cross_entropy(logits, labels, reduction="none")

@@ -1,5 +1,6 @@
 """One request's view of a device: its examples under the server's model."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from fewfed.client.keep.pool import kept_count, kept_positions
 from fewfed.client.store import Store, StoredTexts
 from fewfed.common.cache import Cache
+from fewfed.common.data.examples import fold_of
 from fewfed.common.features import Features, Precision, Watcher
 from fewfed.common.head import apply_head
 from fewfed.common.messages import Arrays
@@ -21,8 +24,9 @@ class Visit:
     setup: Setup
     fields: dict[str, Any]
     arrays: Arrays
-    snapshot: Arrays  # a verb that changes the device's learning state replaces this
+    snapshot: Arrays  # replaced, never changed in place, when the device's learning state changes
     classifier: TextClassifier
+    load_encoder: Callable[[], TextClassifier]  # the filter's own model
     store: Store
     cache: Cache
     shared_cache: bool
@@ -30,30 +34,61 @@ class Visit:
     watcher: Watcher
 
     @cached_property
+    def gold_ids(self) -> np.ndarray:
+        return np.array(list(self.store.gold()), np.int64)
+
+    @cached_property
     def gold_labels(self) -> np.ndarray:
         classes = self.setup.task.classes
         return np.array([classes.index(label) for label in self.store.gold().values()], np.int64)
 
     @cached_property
+    def gold_folds(self) -> np.ndarray:
+        return np.array([fold_of(text, self.setup.seed) for text in self._texts(self.gold_ids)], np.int64)
+
+    @cached_property
     def gold(self) -> Features:
-        return self._features(np.array(list(self.store.gold()), np.int64))
+        return self.features(self.gold_ids)
 
     @cached_property
     def pool_ids(self) -> np.ndarray:
-        return self.store.pool()
+        """The unlabelled examples that this device considers. The filter runs once, when first needed."""
+        if "kept_ids" in self.snapshot:
+            return self.snapshot["kept_ids"]
+        ids = self.store.pool()
+        if kept_count(len(ids), self.setup.keep) < len(ids):
+            with self.watcher.phase("filter"):
+                ids = ids[kept_positions(self._vectors(ids), len(ids), self.setup.keep)]
+            self.snapshot = self.snapshot | {"kept_ids": ids}
+        return ids
 
     @cached_property
     def pool(self) -> Features:
-        return self._features(self.pool_ids)
+        return self.features(self.pool_ids)
 
-    def logits(self, features: Features) -> torch.Tensor:
+    def logits(self, features: Features, *, remember: bool = False) -> torch.Tensor:
         """The server's model on every text: [texts, classes]."""
-        blocks = [apply_head(self.arrays, block.logits, block.features) for block in features.outputs()]
+        outputs = features.outputs(remember=remember)
+        blocks = [apply_head(self.arrays, block.logits, block.features) for block in outputs]
         return torch.cat(blocks) if blocks else torch.empty(0, len(self.setup.task.classes))
 
-    def _features(self, ids: np.ndarray) -> Features:
-        texts = StoredTexts(self.store, ids, self.setup.task.columns)
-        precision = Precision.on_device(self.setup.precision, self.classifier.device)
+    def features(self, ids: np.ndarray) -> Features:
+        texts = self._texts(ids)
         return Features(
-            self.classifier, texts, precision, self.cache, self.watcher, shared_cache=self.shared_cache
+            self.classifier, texts, self._precision, self.cache, self.watcher, shared_cache=self.shared_cache
         )
+
+    @property
+    def _precision(self) -> Precision:
+        return Precision.on_device(self.setup.precision, self.classifier.device)
+
+    def _texts(self, ids: np.ndarray) -> StoredTexts:
+        return StoredTexts(self.store, ids, self.setup.task.columns)
+
+    def _vectors(self, ids: np.ndarray) -> Iterator[np.ndarray]:
+        if self.setup.keep.encoder is None:
+            return self.features(ids).vectors()
+        encoder = self.load_encoder()
+        encoder.work = self.classifier.work  # so that the meter counts it
+        outputs = Features(encoder, self._texts(ids), self._precision, watcher=self.watcher).outputs()
+        return (vector for block in outputs for vector in block.features.numpy())

@@ -18,7 +18,7 @@ from fewfed.common.data.examples import Inputs
 from fewfed.common.text.classifier import TextClassifier
 from fewfed.common.text.tokens import Tokens
 
-_BLOCK_TOKENS = 2048
+BLOCK_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def _has_bf16(device: torch.device) -> bool:
 class Watcher:
     """Told how a pass is going. This one ignores it."""
 
-    def first_pass(self) -> AbstractContextManager[object]:
+    def phase(self, name: str) -> AbstractContextManager[object]:
         return nullcontext()
 
     def advance(self, done: int, total: int) -> None:
@@ -74,7 +74,7 @@ class Features:
         """A shared cache holds parts of other runs' blocks, so there a miss computes only what is missing."""
         self.classifier, self._texts, self._precision = classifier, texts, precision
         self._cache, self._shared_cache, self._watcher = cache, shared_cache, watcher or Watcher()
-        self._block_size = max(1, _BLOCK_TOKENS // classifier.text.max_length)
+        self._block_size = max(1, BLOCK_TOKENS // classifier.text.max_length)
         self._space = f"{classifier.source.fingerprint} {classifier.encoder.cut} {precision}"
 
     def __len__(self) -> int:
@@ -99,6 +99,21 @@ class Features:
             rows = torch.tensor(np.stack([np.frombuffer(row, np.float32) for row in stored]))
             self._watcher.advance(start + len(block), len(self))
             yield Outputs(start, rows[:, :classes], rows[:, classes:])
+
+    def vectors(self) -> Iterator[np.ndarray]:
+        """One per text: the mean of the frozen layers' output, or its features where nothing is frozen."""
+        if not self.classifier.encoder.cut:
+            yield from (vector for block in self.outputs() for vector in block.features.numpy())
+            return
+        for start in range(0, len(self), self._block_size):
+            block = self._block(start)
+            for text, frozen in zip(block, self._frozen(block), strict=True):
+                yield (
+                    np.frombuffer(frozen, self._precision.stored)
+                    .reshape(len(text.ids), -1)
+                    .mean(0, np.float32)
+                )
+            self._watcher.advance(start + len(block), len(self))
 
     def prepared(self, position: int) -> "Prepared":
         """One text, ready for `forward`."""
@@ -130,7 +145,7 @@ class Features:
 
     def _frozen(self, block: list[Tokens]) -> list[bytes]:
         def compute(batch: list[Tokens]) -> list[bytes]:
-            with self._watcher.first_pass(), self._precision.applied(self.classifier.device):
+            with self._watcher.phase("first_pass"), self._precision.applied(self.classifier.device):
                 texts = self.classifier.frozen(batch)
                 return [text.cpu().numpy().astype(self._precision.stored).tobytes() for text in texts]
 

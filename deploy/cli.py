@@ -22,6 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe's key.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -30,9 +31,7 @@ def run(
     recipe: Annotated[Path, Argument(help="A TOML recipe.")],
     out: Annotated[Path, Option(metavar="RUN", help="The run folder to write.")],
     engine: Annotated[str, Option(help="local: real Flower processes. inline: one process.")] = "local",
-    overrides: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe.")
-    ] = None,
+    overrides: Overrides = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in RUN from its last round.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -78,6 +77,25 @@ def predict(
         output.write_bytes(content)
     else:
         sys.stdout.buffer.write(content)
+
+
+@app.command()
+def plan(
+    recipe: Annotated[Path, Argument(help="A recipe for a public task like yours, with data.test.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the trial runs go.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search for the layers to freeze, tune and fully train on a board, and print them as recipe keys."""
+    from dataclasses import asdict
+
+    from fewfed.common.recipe.reading import read_recipe
+    from fewfed.deploy import planning
+    from fewfed.deploy.display import Display
+
+    chosen, tried = planning.plan(read_recipe(recipe, overrides or ()), out, Display())
+    table = {"chosen": asdict(chosen), "tried": list(map(asdict, tried))}
+    print(json.dumps(table, indent=2) if as_json else planning.plan_text(chosen, tried))
 
 
 @app.command()

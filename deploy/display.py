@@ -106,8 +106,10 @@ def round_text(line: Mapping[str, Any]) -> str:
     parts = [
         f"round {line['round']:>2}",
         f"{line['stage']} {line['stage_round']}/{line['most_rounds']}",
+        f"trial of pace {line['trial']}" if line["trial"] else "",
         _counted(sum(record["contributed"] for record in line["devices"]), "device"),
         f"loss {line['loss']:.3f}" if line["loss"] is not None else "",
+        f"held out {line['held_out_score']:.2f}" if line["held_out_score"] is not None else "",
         f"accuracy {line['accuracy']:.1%}" if line["accuracy"] is not None else "",
         f"{decimal(line['bytes_up'])} up",
         duration(line["wall_s"]),
@@ -136,7 +138,8 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
     rows = {
         "Accuracy": accuracy,
         "Run": f"{_counted(summary['rounds'], 'round')} in {duration(summary['wall_s'])}; "
-        f"{summary['devices_contributed']} of {_counted(summary['devices_joined'], 'device')} contributed",
+        f"{summary['devices_contributed']} of {_counted(summary['devices_joined'], 'device')} contributed"
+        + (f"; stopped by the {summary['stopped_by']}" if summary["stopped_by"] else ""),
         "Devices": f"{duration(summary['device_cpu_s'])} of CPU, {decimal(summary['bytes_up'])} up, "
         f"{decimal(summary['bytes_down'])} down{peak}",
         "On boards": f"{duration(summary['modelled_s'])} and {summary['energy_j']:,.0f} J (modelled)",

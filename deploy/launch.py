@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,25 +36,33 @@ def launch(recipe: Recipe, out: Path, engine: str, *, resume: bool, display: Dis
         raise InputError(f"Unknown engine {engine!r}. {suggest(engine, ENGINES)}")
     folder = RunFolder(out.resolve())
     dataset = load_dataset(recipe)
+    if recipe.budget.memory_bytes:
+        from fewfed.deploy.memory import within_budget
+
+        dataset = replace(dataset, recipe=within_budget(dataset.recipe, find_model(recipe.model)))
     recipe = dataset.recipe
     _check_folder(folder, dataset, resume)
     if folder.summary.exists():
         return folder.read_summary()
     source = find_model(recipe.model)
+    encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
 
     # Only now, so that a mistake is reported without the wait for torch.
-    from fewfed.common.text.classifier import TextClassifier
+    from fewfed.common.text.classifier import TextClassifier, sentence_encoder
     from fewfed.deploy.engines.inline import run_inline
     from fewfed.deploy.engines.local import check_memory, run_local
     from fewfed.server.driver import begin
 
     classifier = TextClassifier(source, recipe.task, recipe.tune)
+    if encoder:
+        sentence_encoder(encoder, recipe.task)  # refuses one that devices could not load
     if engine == "local":
         check_memory(len(dataset.shares), classifier)
     holders = sorted(dataset.shares)
     job = Job(
         recipe=recipe,
         source=source,
+        encoder=encoder,
         holders=holders,
         test=dataset.test,
         data_digest=dataset.digest(),
@@ -159,11 +168,12 @@ def _devices(folder: RunFolder, job: Job) -> list["DeviceSettings"]:
             name=name,
             folder=folder.work / "devices" / name,
             model=job.source,
+            encoder=job.encoder,
             board=board,
             threads=recipe.threads,
             cache_folder=Path(recipe.cache.folder) if recipe.cache.folder else None,
             cache_limit_bytes=recipe.cache.limit_bytes,
             progress_file=folder.progress / name,
         )
-        for name, board in zip(names, cycle(recipe.split.board))
+        for name, board in zip(names, cycle(recipe.split.board or ["pi4"]))
     ]

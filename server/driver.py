@@ -14,6 +14,7 @@ from fewfed.common.messages import SERVER
 from fewfed.common.progress import ProgressFile
 from fewfed.common.recipe.setup import Setup
 from fewfed.common.text.classifier import TextClassifier
+from fewfed.server.budget import exhausted
 from fewfed.server.checkpoint import Checkpoint
 from fewfed.server.costs import Ledger, totals
 from fewfed.server.evaluation import Evaluator
@@ -40,7 +41,8 @@ class Driver:
     def __init__(self, folder: RunFolder, job: Job, grid: Grid, classifier: TextClassifier) -> None:
         recipe = job.recipe
         self._folder, self._job, self._classifier = folder, job, classifier
-        self._fleet = Fleet(grid, Setup.of(recipe, job.source.fingerprint), recipe.round.deadline_s)
+        setup = Setup.of(recipe, job.source.fingerprint, job.encoder.fingerprint if job.encoder else None)
+        self._fleet = Fleet(grid, setup, recipe.round.deadline_s)
         self._cache = Cache(Path(recipe.cache.folder or folder.work / "cache"), recipe.cache.limit_bytes)
         self._evaluate = Evaluator(
             classifier, job.test, self._cache, ProgressFile(folder.progress / "the server")
@@ -59,32 +61,46 @@ class Driver:
             self._fleet.wait_for(len(self._job.holders))
             self._welcome()
             for stage in stages_of(self._job.recipe)[now.stage :]:
-                while not stage.finished(now.state):
-                    self._play(stage)
-                    self._welcome()
-                if stage.gold_only:
-                    self._record("gold_only_")
-                now.stage, now.state = now.stage + 1, now.state.but(round=0, done=False, notes={})
-                self._save()
+                if not now.results.get("stopped_by"):
+                    self._run_stage(stage)
             self._folder.write_summary(self._summary())
+
+    def _run_stage(self, stage: Stage) -> None:
+        now, lines = self._now, self._folder.read_rounds()
+        while not stage.finished(now.state):
+            if spent := exhausted(self._job.recipe, lines, self._wall_s(), stage.name):
+                now.state, now.results["stopped_by"] = stage.best(now.state), spent
+                break
+            line = self._play(stage)
+            lines.append({key: line[key] for key in ("stage", "wall_s", "modelled_s", "energy_j")})
+            self._welcome()
+        else:
+            if stage.gold_only:
+                self._record("gold_only_")
+        now.stage, now.state = now.stage + 1, now.state.but(round=0, done=False, notes={})
+        self._save()
 
     def _welcome(self) -> None:
         self._now.state = self._now.state.accepting(self._fleet.greet(self._ledger))
 
-    def _play(self, stage: Stage) -> None:
+    def _play(self, stage: Stage) -> dict[str, Any]:
         before, began = self._now.state, time.monotonic()
-        after = self._round(stage, before).but(round=before.round + 1)
-        line = {
-            "format": FORMAT,
-            "round": self._now.lines + 1,
-            "stage": stage.name,
-            "stage_round": after.round,
-        }
-        line |= {"most_rounds": stage.most_rounds, "loss": after.notes.get("loss")}
-        line |= dict.fromkeys(_SCORES) | self._test(after, last=stage.finished(after))
+        if before.round == 0 and not before.notes:
+            before = stage.begin(before)
+        after = self._round(stage, before)
+        line = {"format": FORMAT, "round": self._now.lines + 1, "stage": stage.name}
+        line |= {"stage_round": after.round, "most_rounds": stage.most_rounds}
+        line |= {name: after.notes.get(name) for name in ("loss", "held_out_score", "trial")}
+        line |= dict.fromkeys(_SCORES)
+        if after.round > before.round:
+            line |= self._test(after, last=stage.finished(after))
         line |= {"wall_s": time.monotonic() - began, **self._ledger.line()}
         self._now.state, self._ledger = after, Ledger()
         self._save(line)
+        return line
+
+    def _wall_s(self) -> float:
+        return self._earlier_wall_s + time.time() - self._job.began_at
 
     def _round(self, stage: Stage, state: State) -> State:
         steps = stage.round(state)
@@ -120,7 +136,7 @@ class Driver:
         self._now.results |= {prefix + name: scores.get(name) for name in _SCORES}
 
     def _save(self, line: dict[str, Any] | None = None) -> None:
-        self._now.wall_s = self._earlier_wall_s + time.time() - self._job.began_at
+        self._now.wall_s = self._wall_s()
         save_model(self._folder.model, self._classifier, self._now.state.model)
         self._now.save(self._folder, line)
 
@@ -133,12 +149,12 @@ class Driver:
         return {
             "format": FORMAT,
             "method": self._job.recipe.method,
-            **dict.fromkeys([*unknown, "calibration_error"]),
+            **dict.fromkeys([*unknown, "calibration_error", "stopped_by"]),
             **self._now.results,
             **self._evaluate(state.model),
             "test_rows": len(self._job.test),
             "rounds": len(lines),
-            "wall_s": self._earlier_wall_s + time.time() - self._job.began_at,
+            "wall_s": self._wall_s(),
             "devices_joined": len(state.holders.keys() - {SERVER}),
             "devices_contributed": len(contributed),
             **totals(lines),

@@ -10,6 +10,7 @@ from fewfed.common.text.source import Source
 class Job(BaseModel, frozen=True):
     recipe: Recipe
     source: Source
+    encoder: Source | None
     holders: list[str]  # whom to wait for
     test: list[Example]
     data_digest: str

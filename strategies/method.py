@@ -3,24 +3,62 @@
 from dataclasses import replace
 
 from fewfed.common.recipe.schema import Recipe
+from fewfed.strategies.pacing import Pace, PaceSearch, Search
 from fewfed.strategies.stage import Stage
-from fewfed.strategies.training import Averaging, Gold, Pseudo
+from fewfed.strategies.training import Averaging, Gold, Pseudo, WarmUp
+from fewfed.strategies.validation import EarlyStopping
 
-# Gold labels are so few that all who hold some can train in each round.
-_GOLD_DEVICES, _PSEUDO_DEVICES = 32, 5
+_GOLD_DEVICES = 32  # gold labels are so few that all who hold some can train in each round
+_PSEUDO_DEVICES = 5
+_ROUNDS_WORTH_A_SEARCH = 60  # ten times what the quick search adds
 
 
 def stages_of(recipe: Recipe) -> list[Stage]:
-    return [_stage(recipe, name, last=at == len(recipe.stages)) for at, name in enumerate(recipe.stages, 1)]
+    return [_BUILDERS[name](recipe) for name in recipe.stages]
 
 
-def _stage(recipe: Recipe, name: str, *, last: bool) -> Stage:
-    averaging = Averaging(
-        recipe.round.devices or _PSEUDO_DEVICES, recipe.update.epochs, recipe.seed, recipe.merge
+def _gold(recipe: Recipe) -> Stage:
+    devices = recipe.round.devices or _GOLD_DEVICES
+    averaging = Averaging(devices, recipe.update.gold_epochs, recipe.seed, recipe.merge)
+    if recipe.stages[-1] != "gold":
+        return WarmUp(recipe.round.gold_rounds, replace(averaging, hold_out=_holds_out(recipe)))
+    whole = Gold(recipe.rounds, averaging)
+    if not _stops_early(recipe):
+        return whole
+    return EarlyStopping(
+        Gold(recipe.rounds - 1, replace(averaging, hold_out=True)), whole, recipe.stop.patience
     )
-    if name == "gold":
-        averaging = replace(
-            averaging, devices=recipe.round.devices or _GOLD_DEVICES, epochs=recipe.update.gold_epochs
-        )
-        return Gold(recipe.rounds if last else recipe.round.gold_rounds, averaging, warm_up=not last)
-    return Pseudo(recipe.rounds, averaging, recipe.label)
+
+
+def _pseudo(recipe: Recipe) -> Stage:
+    devices, label = recipe.round.devices or _PSEUDO_DEVICES, recipe.label
+    averaging = Averaging(
+        devices, recipe.update.epochs, recipe.seed, recipe.merge, gold_weight=label.gold_weight
+    )
+    whole = Pseudo(recipe.rounds, averaging, label)
+    if not _holds_out(recipe):
+        return whole
+    inner: Stage = Pseudo(recipe.rounds - 1, replace(averaging, hold_out=True), label)
+    if search := _search(recipe):
+        inner = PaceSearch(inner, search)
+    return EarlyStopping(inner, whole, recipe.stop.patience or recipe.rounds)
+
+
+def _stops_early(recipe: Recipe) -> bool:
+    """Labels are too scarce to hold out for a rule that could not end the stage before its last round."""
+    return 0 < recipe.stop.patience < recipe.rounds - 1
+
+
+def _holds_out(recipe: Recipe) -> bool:
+    return _stops_early(recipe) or (_search(recipe) is not None and recipe.rounds > 1)
+
+
+def _search(recipe: Recipe) -> Search | None:
+    label, training_cost = recipe.label, 3 if recipe.tune.rule == "all" else 2
+    if label.search == "published":
+        return Search.published(training_cost)
+    wanted = label.search == "quick" or (label.search == "auto" and recipe.rounds >= _ROUNDS_WORTH_A_SEARCH)
+    return Search.quick(Pace(*label.pace), training_cost) if wanted and label.pace else None
+
+
+_BUILDERS = {"gold": _gold, "pseudo": _pseudo}

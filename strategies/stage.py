@@ -37,6 +37,14 @@ class Stage(Strategy):
     def round(self, state: State) -> Steps[State]:
         """Yield exchanges, receive their replies, and return the next state. Keep nothing on `self`."""
 
+    def begin(self, state: State) -> State:
+        """The state to start from, given the one that the stage before left."""
+        return state
+
+    def best(self, state: State) -> State:
+        """The state to keep if the run must end now."""
+        return state
+
     def finished(self, state: State) -> bool:
         return state.done or state.round >= self.most_rounds
 
@@ -86,7 +94,7 @@ class Stage(Strategy):
         try:
             self._exchange = next(self._steps) if replies is None else self._steps.send(replies)
         except StopIteration as end:
-            self._exchange, self._state = None, end.value.but(round=self._state.round + 1)
+            self._exchange, self._state = None, end.value
 
     def _shaped(self, weights: np.ndarray) -> ArrayRecord:
         ends = np.cumsum([np.prod(array.shape, dtype=int) for array in self._layout.values()])

@@ -21,7 +21,7 @@ class Holder:
 class State:
     model: Arrays  # "weights", the flat trainable tensors; and the head, if a stage has set one
     holders: dict[str, Holder] = field(default_factory=dict)
-    round: int = 0  # rounds of this stage that are finished
+    round: int = 0  # rounds of this stage that have shaped the model
     done: bool = False  # this stage needs no more
     notes: dict[str, Any] = field(default_factory=dict)  # the stage's own memory, as JSON
     forks: dict[str, "State"] = field(default_factory=dict)  # states that the stage may return to
@@ -31,6 +31,10 @@ class State:
 
     def noting(self, **notes: Any) -> "State":
         return self.but(notes=self.notes | notes)
+
+    def bare(self) -> "State":
+        """Without its forks, to be kept as one."""
+        return self.but(forks={})
 
     def accepting(self, replies: Mapping[str, Packet]) -> "State":
         """With the counts and snapshots that these replies report."""

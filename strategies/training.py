@@ -1,11 +1,14 @@
 """The stages that train: on gold labels alone, then with pseudo labels too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from fewfed.common.recipe.schema import Label, Merge
 from fewfed.common.seeds import generator
 from fewfed.strategies.exchange import Steps, ask, sample
 from fewfed.strategies.merge import weighted_mean
+from fewfed.strategies.pacing import Pace
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
 
@@ -21,13 +24,18 @@ class Averaging:
     epochs: int = 1
     seed: int = 0
     merge: Merge = Merge()  # noqa: RUF009 (immutable)
+    hold_out: bool = False  # leave the validation fold out
+    gold_weight: float = 1
 
     def step(self, state: State, stage: str) -> Steps[State]:
-        """Notes the mean `loss` that the holders met. With no sound reply the model is unchanged."""
+        """Ends the round, and notes the holders' mean `loss`. With no sound reply the model is unchanged."""
         labelled = [name for name, holder in state.holders.items() if holder.gold + holder.pseudo]
         trainers = sample(labelled, self.devices, generator(self.seed, stage, state.round, "train"))
-        shapes = {"weights": state.model["weights"].shape}
-        replies = yield from ask(state, "train", trainers, {"epochs": self.epochs}, shapes=shapes)
+        fields = {"epochs": self.epochs, "hold_out": self.hold_out, "gold_weight": self.gold_weight}
+        replies = yield from ask(
+            state, "train", trainers, fields, shapes={"weights": state.model["weights"].shape}
+        )
+        state = state.accepting(replies).but(round=state.round + 1)
         updates = [reply for reply in replies.values() if reply.fields["count"] > 0]
         if not updates:
             return state.noting(loss=None)
@@ -35,34 +43,48 @@ class Averaging:
         shares = counts if self.merge.weights == "count" else [1] * len(counts)
         weights = weighted_mean([reply.arrays["weights"] for reply in updates], shares)
         loss = sum(reply.fields.get("loss", 0) * reply.fields["count"] for reply in updates) / sum(counts)
-        return state.accepting(replies).but(model=state.model | {"weights": weights}).noting(loss=loss)
+        return state.but(model=state.model | {"weights": weights}).noting(loss=loss)
 
 
 class Gold(Stage):
-    """FedAvg on the gold labels. As a warm-up it ends once their loss is low or has stopped falling."""
+    """FedAvg on the gold labels."""
 
     name = "gold"
     gold_only = True
 
-    def __init__(self, most_rounds: int, averaging: Averaging, *, warm_up: bool = False) -> None:
+    def __init__(self, most_rounds: int, averaging: Averaging) -> None:
         super().__init__(most_rounds)
-        self._averaging, self._warm_up = averaging, warm_up
+        self._averaging = averaging
 
     def finished(self, state: State) -> bool:
         return super().finished(state) or not any(holder.gold for holder in state.holders.values())
 
     def round(self, state: State) -> Steps[State]:
-        state = yield from self._averaging.step(state, self.name)
-        if not self._warm_up or state.notes["loss"] is None:
+        return (yield from self._averaging.step(state, self.name))
+
+
+class WarmUp(Gold):
+    """Gold labels alone, until their loss is low or has stopped falling.
+
+    If labels are held out, a last round fits them too, so that this stage's model is the fair baseline. The
+    state from before that round is handed on as the fork "unfitted".
+    """
+
+    def round(self, state: State) -> Steps[State]:
+        if self._averaging.hold_out and (state.notes.get("level") or state.round + 1 >= self.most_rounds):
+            fitted = yield from replace(self._averaging, hold_out=False).step(state, self.name)
+            return fitted.but(done=True, forks={"unfitted": state.bare()})
+        state = yield from super().round(state)
+        if state.notes["loss"] is None:
             return state
         losses = [*state.notes.get("losses", []), state.notes["loss"]]
         earlier, recent = losses[:-_PLATEAU_ROUNDS], losses[-_PLATEAU_ROUNDS:]
-        level = bool(earlier) and min(recent) >= min(earlier)
-        return state.noting(losses=losses).but(done=level or losses[-1] < _FITTED_LOSS)
+        level = losses[-1] < _FITTED_LOSS or (bool(earlier) and min(recent) >= min(earlier))
+        return state.noting(losses=losses, level=level).but(done=level and not self._averaging.hold_out)
 
 
 class Pseudo(Stage):
-    """FedFSL's round: sampled devices relabel their pools, then holders of any labels train."""
+    """FeS's round: sampled devices relabel their pools if the pace says so; then holders of labels train."""
 
     name = "pseudo"
 
@@ -70,10 +92,40 @@ class Pseudo(Stage):
         super().__init__(most_rounds)
         self._averaging, self._label = averaging, label
 
+    def begin(self, state: State) -> State:
+        unfitted = state.forks.get("unfitted", state) if self._averaging.hold_out else state
+        return state.but(model=unfitted.model, forks={})
+
     def round(self, state: State) -> Steps[State]:
-        if self._label.rule != "none":
-            pooled = [name for name, holder in state.holders.items() if holder.pool]
-            random = generator(self._averaging.seed, self.name, state.round, "label")
-            labellers = sample(pooled, self._averaging.devices, random)
-            state = state.accepting((yield from ask(state, "label", labellers, {"count": self._label.count})))
+        paced = state.notes.get("pace", self._label.pace)
+        pace = Pace(*paced) if paced else Pace(1, self._averaging.devices, 0)
+        if self._label.rule != "none" and state.round % pace.every == 0:
+            if paced:
+                state = state.noting(
+                    percent=min(self._label.most_percent, state.notes.get("percent", 0) + pace.percent)
+                )
+            state = yield from self._relabel(state, pace.devices)
         return (yield from self._averaging.step(state, self.name))
+
+    def _relabel(self, state: State, devices: int) -> Steps[State]:
+        pooled = [name for name, holder in state.holders.items() if holder.pool]
+        labellers = sample(pooled, devices, generator(self._averaging.seed, self.name, state.round, "label"))
+        if self._label.centred:
+            state = yield from centred(state, labellers)
+        return state.accepting(
+            (yield from ask(state, "label", labellers, {"percent": state.notes.get("percent")}))
+        )
+
+
+def centred(state: State, names: list[str]) -> Steps[State]:
+    """Offset the logits so that no class is favoured over these pools.
+
+    The mean is taken within each predicted class first, so a skewed sample of devices hardly moves it.
+    """
+    replies = yield from ask(state, "centre", names)
+    if not replies:
+        return state
+    counts, sums = (sum(reply.arrays[name] for reply in replies.values()) for name in ("counts", "sums"))
+    mean = np.mean(sums / np.maximum(counts, 1e-9)[:, None], axis=0)
+    bias = state.model.get("head_bias", 0) - (mean - mean.mean())
+    return state.accepting(replies).but(model=state.model | {"head_bias": bias.astype(np.float32)})

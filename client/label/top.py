@@ -3,6 +3,7 @@
 import numpy as np
 
 
-def most_confident(probabilities: np.ndarray, count: int) -> np.ndarray:
-    """Positions of the chosen rows of [examples, classes]. Ties go to the lowest."""
-    return np.argsort(-probabilities.max(axis=1), kind="stable")[:count]
+def most_confident(probabilities: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Positions of the chosen rows of [examples, classes], and their labels. Ties go to the lowest."""
+    chosen = np.argsort(-probabilities.max(axis=1), kind="stable")[:count]
+    return chosen, probabilities[chosen].argmax(axis=1)

@@ -8,14 +8,23 @@ from dataclasses import dataclass
 
 from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, listed, suggest
+from fewfed.common.seeds import seed_of
 
 Inputs = tuple[str, ...]  # the cells that the model reads, in the order of the task's columns
+
+FOLDS = 8
+HELD_OUT_FOLDS = 2  # the first so many are the validation fold
 
 
 @dataclass(frozen=True)
 class Example:
     inputs: Inputs
     label: str | None = None
+
+
+def fold_of(inputs: Inputs, seed: int) -> int:
+    """From the text itself, so that it is the same wherever the example is, and for its duplicates."""
+    return seed_of(seed, "fold", inputs) % FOLDS
 
 
 def label_key(label: str) -> str:

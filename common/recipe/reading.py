@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import tomli_w
 from pydantic import BaseModel, ValidationError
@@ -87,9 +87,14 @@ def _anchored(table: Table, folder: Path) -> Table:
         value = table[section].get(key) if isinstance(table.get(section), dict) else None
         if isinstance(value, str) and not value.startswith(HUB_PREFIX):
             table = _merged(table, {section: {key: str(absolute(value))}})
-    model = table.get("model")
-    if isinstance(model, str) and (absolute(model).is_dir() or model.startswith((".", "~"))):
+
+    def is_folder(model: object) -> TypeGuard[str]:
+        return isinstance(model, str) and (absolute(model).is_dir() or model.startswith((".", "~")))
+
+    if is_folder(model := table.get("model")):
         table = {**table, "model": str(absolute(model))}
+    if isinstance(table.get("keep"), dict) and is_folder(encoder := table["keep"].get("encoder")):
+        table = _merged(table, {"keep": {"encoder": str(absolute(encoder))}})
     return table
 
 

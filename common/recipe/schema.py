@@ -88,8 +88,8 @@ class Split(Section):
     """Dirichlet concentration of who holds the labels: 100 is even, 0.001 nearly one device."""
     by: str | None = None
     """One device per value of this column."""
-    board: Annotated[list[BoardName], OneOrMore, Field(min_length=1)] = ["pi4"]
-    """The profile behind modelled time and energy; a list is dealt out in turn."""
+    board: Annotated[list[BoardName], OneOrMore, Field(min_length=1)] | None = None
+    """The profile behind modelled time and energy; a list is dealt out in turn. Default: `pi4`."""
 
     @model_validator(mode="after")
     def _deals_one_way(self) -> Self:
@@ -110,24 +110,60 @@ class Round(Section):
 
 
 class Keep(Section):
-    rule: Literal["all"] = "all"
+    rule: Literal["all", "representative"] = "all"
     """Which unlabelled examples a device considers."""
+    share: Share = 0.2
+    """Of the pool, that the filter keeps."""
+    minimum: Count = 100
+    """Texts that a device keeps however small that share is."""
+    neighbours: Count = 150
+    """That each text votes for; at most a quarter of the pool."""
+    encoder: str | None = None
+    """A sentence encoder for the filter. Default: the frozen layers' cached output."""
 
 
 class Label(Section):
-    rule: Literal["none", "top"] = "none"
+    rule: Literal["none", "top", "balanced"] = "none"
     """Which examples get pseudo labels."""
     count: Count = 100
-    """Pseudo labels per device."""
+    """Pseudo labels per device, where there is no pace."""
+    pace: Annotated[list[Count], Field(max_length=3)] = []
+    """`[f, n, k]`: every `f` rounds, `n` devices label `k` percent more of their pools. `[]`: none."""
+    most_percent: Annotated[int, Field(ge=1, le=100)] = 100
+    """Where the pace stops growing."""
+    search: Literal["none", "auto", "quick", "published"] = "none"
+    """For a better pace. `auto`: the quick search, in runs of 60 rounds or more."""
+    centred: bool = False
+    """Remove the model's preference between classes before each labelling."""
+    gold_weight: Positive = 1
+    """Of a gold example, where a pseudo-labelled one weighs 1."""
+
+    @model_validator(mode="after")
+    def _pace_is_whole(self) -> Self:
+        if len(self.pace) not in (0, 3) or (self.search in ("quick", "published") and not self.pace):
+            raise ValueError("give the pace as three numbers, such as pace = [1, 5, 15]")
+        if self.search in ("quick", "published") and self.rule == "none":
+            raise ValueError('there is no pace to search without pseudo labels; set rule = "balanced"')
+        return self
 
 
 class Tune(Section):
-    rule: Literal["all", "bias", "lora"] = "bias"
+    rule: Literal["all", "bias", "plan", "lora"] = "bias"
     """Which parameters move."""
     layers: Count | Literal["all"] = "all"
     """How many layers, from the top. The rest are frozen and cached."""
+    full_layers: Whole = 0
+    """Under `plan`: how many of those, from the top, train every weight. The others train biases."""
     rank: Count = 8
     """Of LoRA's matrices."""
+
+    @model_validator(mode="after")
+    def _full_layers_are_planned(self) -> Self:
+        if self.full_layers and (
+            self.rule != "plan" or (self.layers != "all" and self.full_layers > self.layers)
+        ):
+            raise ValueError('full_layers needs rule = "plan", and at least as many layers')
+        return self
 
 
 class Update(Section):
@@ -146,6 +182,20 @@ class Merge(Section):
     """How updates are combined."""
     weights: Literal["count", "uniform"] = "count"
     """Each update's share: by its number of examples, or equal."""
+
+
+class Stop(Section):
+    patience: Whole = 0
+    """End the last stage after so many rounds with no gain on held-out gold labels. 0: never."""
+
+
+class Budget(Section):
+    time_s: Positive | None = None
+    """Ends the run: modelled time if `split.board` is set, else elapsed time."""
+    energy_j: Positive | None = None
+    """Ends the run: summed over devices."""
+    memory_bytes: Annotated[Count, Field(strict=False)] | None = None
+    """Of a worker. `plan` tunes fewer layers to fit; a run that cannot fit is refused."""
 
 
 class Cache(Section):
@@ -179,6 +229,8 @@ class Recipe(Section):
     tune: Tune = Tune()
     update: Update = Update()
     merge: Merge = Merge()
+    stop: Stop = Stop()
+    budget: Budget = Budget()
     cache: Cache = Cache()
 
     @model_validator(mode="after")
@@ -187,6 +239,10 @@ class Recipe(Section):
             raise ValueError(
                 f"method {self.method!r} has no stage that uses pseudo labels; "
                 'remove label.rule, or choose a method such as "fedfsl-bias"'
+            )
+        if self.keep.rule != "all" and "pseudo" not in self.stages:
+            raise ValueError(
+                f"method {self.method!r} labels no pool, so there is nothing to filter; remove keep.rule"
             )
         return self
 

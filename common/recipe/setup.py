@@ -14,6 +14,7 @@ class Setup(Section):
     update: Update
 
     @classmethod
-    def of(cls, recipe: Recipe, fingerprint: str) -> "Setup":
+    def of(cls, recipe: Recipe, fingerprint: str, encoder_fingerprint: str | None = None) -> "Setup":
         sections = {name: getattr(recipe, name) for name in cls.model_fields if name != "fingerprint"}
+        sections["keep"] = recipe.keep.model_copy(update={"encoder": encoder_fingerprint})
         return cls(fingerprint=fingerprint, **sections)

@@ -54,8 +54,8 @@ class TextClassifier(nn.Module):
             name: tensor for name, tensor in sorted(self.named_parameters()) if tensor.requires_grad
         }
         self.tuned_depth = len(layers) - frozen
-        self.flops = 0  # counted so far
-        self._work = [work.LayerWork.of(layer, config.hidden_size) for layer in layers]
+        self.work = work.Counter()
+        self._layer_work = [work.LayerWork.of(layer, config.hidden_size) for layer in layers]
 
     @property
     def fast(self) -> bool:
@@ -66,7 +66,9 @@ class TextClassifier(nn.Module):
         """Each text's [tokens, width] output of the layers below `encoder.cut`."""
         assert isinstance(self.encoder, PackedEncoder)
         lengths = [len(text.ids) for text in batch]
-        self.flops += work.flops(self._work[: self.encoder.cut], lengths, backward=False, ends_at_mask=False)
+        self.work.flops += work.flops(
+            self._layer_work[: self.encoder.cut], lengths, backward=False, ends_at_mask=False
+        )
         return list(self.encoder.lower(batch).split(lengths))
 
     def forward(self, batch: Sequence[Tokens], frozen: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -75,8 +77,8 @@ class TextClassifier(nn.Module):
         Dropout is on whenever gradients are.
         """
         training = torch.is_grad_enabled()
-        self.flops += work.flops(
-            self._work[self.encoder.cut :],
+        self.work.flops += work.flops(
+            self._layer_work[self.encoder.cut :],
             [len(text.ids) for text in batch],
             backward=training,
             ends_at_mask=self.fast and self.task.prompted,
@@ -100,6 +102,11 @@ class TextClassifier(nn.Module):
     def set_weights(self, weights: np.ndarray) -> None:
         for name, values in self.named(weights).items():
             self.trainable[name].copy_(torch.tensor(values))
+
+
+def sentence_encoder(source: Source, task: Task) -> TextClassifier:
+    """A model whose features are the mean vector of the task's columns."""
+    return TextClassifier(source, task.model_copy(update={"prompt": False}), Tune(rule="all"))
 
 
 def _load(source: Source, masked: bool) -> tuple[Any, Any]:

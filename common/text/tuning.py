@@ -38,11 +38,16 @@ def choose_trainable(model: Any, layers: Sequence[nn.Module], tune: Tune) -> Non
         moving = set(model.parameters())
     else:
         named = [item for layer in top for item in layer.named_parameters()]
-        if tune.rule == "bias" and not any(name.endswith("bias") for name, _ in named):
+        if (
+            tune.rule != "all"
+            and not tune.full_layers
+            and not any(name.endswith("bias") for name, _ in named)
+        ):
             raise InputError('This model\'s layers have no biases. Set tune.rule = "lora".')
         moving = {
             tensor for name, tensor in [*named, *head.items()] if tune.rule == "all" or name.endswith("bias")
         }
+        moving.update(tensor for layer in top[::-1][: tune.full_layers] for tensor in layer.parameters())
     for tensor in moving - per_token:
         tensor.requires_grad_(True)
 

@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from torch import nn
 
 
+@dataclass
+class Counter:
+    flops: int = 0
+
+
 @dataclass(frozen=True)
 class LayerWork:
     width: int

@@ -44,7 +44,7 @@ def ask(tiny_model, tmp_path):
             "snapshot": None,
             "keep": [],
         }
-        request = Packet(known | {"epochs": 1} | fields, {"weights": classifier.weights()})
+        request = Packet(known | {"epochs": 1, "hold_out": False} | fields, {"weights": classifier.weights()})
         return Packet.from_bytes(device.answer(request.to_bytes(), lambda: wanted))
 
     return ask
@@ -57,15 +57,15 @@ def test_a_repeated_request_gives_the_same_reply_and_another_turn_does_not(ask):
 
 
 def test_pseudo_labels_count_only_once_their_snapshot_is_named(ask, tmp_path):
-    snapshot = ask("label", count=4).fields["snapshot"]
+    snapshot = ask("label", percent=70).fields["snapshot"]
     assert ask("train", snapshot=snapshot, keep=[snapshot]).fields["count"] == 6
     assert ask("train").fields["count"] == 2
     assert list((tmp_path / "snapshots").iterdir()) == []
 
 
 def test_new_pseudo_labels_replace_the_old(ask):
-    snapshot = ask("label", count=100).fields["snapshot"]
-    snapshot = ask("label", count=1, snapshot=snapshot, keep=[snapshot]).fields["snapshot"]
+    snapshot = ask("label", percent=100).fields["snapshot"]
+    snapshot = ask("label", percent=20, snapshot=snapshot, keep=[snapshot]).fields["snapshot"]
     assert ask("train", snapshot=snapshot, keep=[snapshot]).fields["count"] == 3
 
 
@@ -78,5 +78,5 @@ def test_the_model_is_loaded_once_and_that_is_metered(ask):
 
 def test_failures_become_replies(ask):
     assert "differs from the server's" in ask("train", fingerprint="other").fields["error"]
-    assert "deadline" in ask("label", count=1, wanted=False).fields["error"]
+    assert "deadline" in ask("label", percent=20, wanted=False).fields["error"]
     assert "ValueError" in ask("train", snapshot="../examples.db").fields["error"]

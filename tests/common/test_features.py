@@ -17,9 +17,9 @@ def logits(features, **options):
 
 
 def work_of(classifier, action):
-    before = classifier.flops
+    before = classifier.work.flops
     action()
-    return classifier.flops - before
+    return classifier.work.flops - before
 
 
 @pytest.mark.parametrize("limit_bytes", [0, 100_000, 10**9])

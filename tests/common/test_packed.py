@@ -89,4 +89,4 @@ def test_counted_work_agrees_with_torchs_counter(tmp_path):
     classifier = classifier_of(write_model(tmp_path, hidden_size=128, intermediate_size=512))
     with FlopCounterMode(display=False) as counter:
         list(Features(classifier, TEXTS).outputs())
-    assert classifier.flops == pytest.approx(counter.get_total_flops(), rel=0.05)
+    assert classifier.work.flops == pytest.approx(counter.get_total_flops(), rel=0.05)

@@ -1,12 +1,14 @@
 """Whole runs on engine inline."""
 
 import csv
+import itertools
 import random
 
 import pytest
 from helpers import lines_of
 
 import fewfed
+from fewfed.client import training
 from fewfed.client.device import Device
 from fewfed.common.recipe.reading import presets, read_recipe
 from fewfed.deploy.dataset import load_dataset
@@ -16,9 +18,9 @@ from fewfed.server import checkpoint
 SHORT = ["round.gold_rounds=2", "rounds=3"]
 
 
-@pytest.mark.parametrize("settings", [["tune.rule=bias"], ["tune.rule=lora"], ["method=fedcls"]], ids=str)
+@pytest.mark.parametrize("settings", [["tune.rule=lora"], ["task.prompt=false"], ["method=fedcls"]], ids=str)
 def test_it_learns(run, settings):
-    summary = run("rounds=8", "split.labels=120", "update.rate=0.02", "tune.layers=3", *settings)
+    summary = run("rounds=5", "split.labels=120", "update.rate=0.01", *settings)
     assert summary["accuracy"] > 0.7 > 0.45 > (summary["zero_shot_accuracy"] or 0)
 
 
@@ -59,11 +61,9 @@ def test_the_servers_labels_cost_the_devices_nothing(run):
     assert (summary["device_cpu_s"], summary["devices_joined"], summary["devices_contributed"]) == (0, 2, 0)
 
 
-@pytest.mark.parametrize("method", presets())
-def test_a_run_cut_off_during_any_save_resumes_to_the_same_model(run, tmp_path, monkeypatch, method):
-    settings = [f"method={method}", *SHORT]
-    whole = run(*settings, out="whole")
-    write, saves = checkpoint.write_atomically, iter(range(10**6))
+def run_with_cuts(run, tmp_path, monkeypatch, settings):
+    """Interrupt every other save of the checkpoint, and resume until the run ends."""
+    write, saves, cuts = checkpoint.write_atomically, itertools.count(), 0
 
     def fail_every_other_save(path, content):
         if path.suffix == ".safetensors" and next(saves) % 2:
@@ -71,14 +71,21 @@ def test_a_run_cut_off_during_any_save_resumes_to_the_same_model(run, tmp_path, 
         write(path, content)
 
     monkeypatch.setattr(checkpoint, "write_atomically", fail_every_other_save)
-    cuts = 0
-    while not (tmp_path / "run" / "summary.json").exists():
+    while True:
         try:
-            resumed = run(*settings, resume=True)
+            summary = run(*settings, resume=True)
         except KeyboardInterrupt:
             cuts += 1
             assert len(fewfed.load(tmp_path / "run").predict([{"text": "cat"}])) == 1
-    assert cuts >= 3
+        else:
+            assert cuts >= 3
+            return summary
+
+
+@pytest.mark.parametrize("method", presets())
+def test_a_run_cut_off_during_any_save_resumes_to_the_same_model(run, tmp_path, monkeypatch, method):
+    settings = [f"method={method}", *SHORT]
+    whole, resumed = run(*settings, out="whole"), run_with_cuts(run, tmp_path, monkeypatch, settings)
     assert (resumed["model_sha256"], resumed["rounds"]) == (whole["model_sha256"], whole["rounds"])
 
 
@@ -157,3 +164,42 @@ def test_local_refuses_what_would_not_fit_in_memory(recipe, tmp_path, monkeypatc
     with pytest.raises(fewfed.InputError, match="--engine inline"):
         fewfed.run(recipe, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_paces_count_grows_until_it_covers_the_pool(run, tmp_path, monkeypatch):
+    counts, train = [], training.train
+    monkeypatch.setattr(
+        training,
+        "train",
+        lambda model, examples, *rest: counts.append(len(examples)) or train(model, examples[:1], *rest),
+    )
+    run("method=fedfsl-bias", "split.devices=1", "split.labels=0", "label.pace=[1, 1, 5]", "rounds=21")
+    assert counts == [*range(6, 121, 6), 120]
+
+
+@pytest.mark.parametrize("encoder", [False, True])
+def test_the_filter_runs_once_and_spares_the_rest_of_the_pool(run, tmp_path, encoder):
+    settings = [
+        "method=fes",
+        *SHORT,
+        "keep.minimum=10",
+        *[f"keep.encoder={tmp_path / 'tiny-model'}"] * encoder,
+    ]
+    run(*settings)
+    run(*settings, "keep.rule=all", out="unfiltered")
+    first, second, unfiltered = (
+        lines_of(tmp_path / out)[at]["devices"][0]["phases"]
+        for out, at in [("run", 2), ("run", 3), ("unfiltered", 3)]
+    )
+    assert "filter" in first and "filter" not in second
+    assert (first["filter"]["flops"] > 0) == encoder
+    assert 0 < second["centre"]["flops"] < unfiltered["centre"]["flops"] / 3
+    assert second["label"]["flops"] == 0  # it reuses the pass
+
+
+def test_trials_are_metered_and_resume_like_any_round(run, tmp_path, monkeypatch):
+    settings = ["method=fes", "round.gold_rounds=2", "rounds=5", "label.search=quick", "keep.minimum=20"]
+    whole = run(*settings, out="whole")
+    trials = [line for line in lines_of(tmp_path / "whole") if line["trial"]]
+    assert len(trials) == 9 and all(line["flops"] > 0 for line in trials)
+    assert run_with_cuts(run, tmp_path, monkeypatch, settings)["model_sha256"] == whole["model_sha256"]

@@ -8,7 +8,7 @@ from fewfed.common.messages import Packet
 from fewfed.common.recipe.schema import Merge
 from fewfed.deploy.engines.inline import InlineGrid
 from fewfed.strategies.state import Holder, State
-from fewfed.strategies.training import Averaging, Gold
+from fewfed.strategies.training import Averaging, Gold, WarmUp
 
 STATE = State(
     {"weights": np.zeros(1, np.float32)}, {"a": Holder(gold=1), "b": Holder(gold=3), "c": Holder(pool=9)}
@@ -39,10 +39,9 @@ def test_the_servers_labels_always_train_and_take_no_devices_place():
 
 @pytest.mark.parametrize(("losses", "rounds"), [([1, 0.5, 0.05, 9], 3), ([1, 0.8, 0.9, 0.8, 0.85, 0.2], 5)])
 def test_a_warm_up_ends_at_its_plateau(losses, rounds):
-    stage, state = Gold(20, Averaging(), warm_up=True), STATE
+    stage, state = WarmUp(20, Averaging()), STATE
     while not stage.finished(state):
         state, _ = play(stage.round(state), lambda *_: update(0, 1, losses[state.round]))  # noqa: B023
-        state = state.but(round=state.round + 1)
     assert state.round == rounds
 
 

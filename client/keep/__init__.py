@@ -1,0 +1,1 @@
+"""Which unlabelled examples a device considers."""
