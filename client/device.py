@@ -130,6 +130,7 @@ class Device:
             random = generator(setup.seed, settings.name, request.fields["turn"])
             shared = settings.cache_folder is not None
             visit = Visit(
+                settings.name,
                 setup,
                 request.fields,
                 request.arrays,

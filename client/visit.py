@@ -21,6 +21,7 @@ from fewfed.common.text.classifier import TextClassifier
 
 @dataclass
 class Visit:
+    name: str
     setup: Setup
     fields: dict[str, Any]
     arrays: Arrays

@@ -5,10 +5,9 @@ from dataclasses import replace
 from fewfed.common.recipe.schema import Recipe
 from fewfed.strategies.pacing import Pace, PaceSearch, Search
 from fewfed.strategies.stage import Stage
-from fewfed.strategies.training import Averaging, Gold, Pseudo, WarmUp
+from fewfed.strategies.training import GOLD_DEVICES, Averaging, Gold, Pseudo, WarmUp
 from fewfed.strategies.validation import EarlyStopping
 
-_GOLD_DEVICES = 32  # gold labels are so few that all who hold some can train in each round
 _PSEUDO_DEVICES = 5
 _ROUNDS_WORTH_A_SEARCH = 60  # ten times what the quick search adds
 
@@ -18,7 +17,7 @@ def stages_of(recipe: Recipe) -> list[Stage]:
 
 
 def _gold(recipe: Recipe) -> Stage:
-    devices = recipe.round.devices or _GOLD_DEVICES
+    devices = recipe.round.devices or GOLD_DEVICES
     averaging = Averaging(devices, recipe.update.gold_epochs, recipe.seed, recipe.merge)
     if recipe.stages[-1] != "gold":
         return WarmUp(recipe.round.gold_rounds, replace(averaging, hold_out=_holds_out(recipe)))

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from fewfed.common.recipe.schema import Label, Merge
 from fewfed.common.seeds import generator
+from fewfed.strategies.centring import centred
 from fewfed.strategies.exchange import Steps, ask, sample
 from fewfed.strategies.merge import weighted_mean
 from fewfed.strategies.pacing import Pace
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
 
+GOLD_DEVICES = 32  # gold labels are so few that all who hold some can take part in each round
 _FITTED_LOSS = 0.1
 _PLATEAU_ROUNDS = 3
 
@@ -101,31 +101,25 @@ class Pseudo(Stage):
         pace = Pace(*paced) if paced else Pace(1, self._averaging.devices, 0)
         if self._label.rule != "none" and state.round % pace.every == 0:
             if paced:
-                state = state.noting(
-                    percent=min(self._label.most_percent, state.notes.get("percent", 0) + pace.percent)
-                )
-            state = yield from self._relabel(state, pace.devices)
-        return (yield from self._averaging.step(state, self.name))
-
-    def _relabel(self, state: State, devices: int) -> Steps[State]:
-        pooled = [name for name, holder in state.holders.items() if holder.pool]
-        labellers = sample(pooled, devices, generator(self._averaging.seed, self.name, state.round, "label"))
-        if self._label.centred:
-            state = yield from centred(state, labellers)
-        return state.accepting(
-            (yield from ask(state, "label", labellers, {"percent": state.notes.get("percent")}))
-        )
-
-
-def centred(state: State, names: list[str]) -> Steps[State]:
-    """Offset the logits so that no class is favoured over these pools.
-
-    The mean is taken within each predicted class first, so a skewed sample of devices hardly moves it.
-    """
-    replies = yield from ask(state, "centre", names)
-    if not replies:
+                percent = state.notes.get("percent", 0) + pace.percent
+                state = state.noting(percent=min(self._label.most_percent, percent))
+            state, labellers = yield from self._centre(state, pace.devices)
+            replies = yield from ask(state, "label", labellers, {"percent": state.notes.get("percent")})
+            state = state.accepting(replies)
+        state = yield from self._averaging.step(state, self.name)
+        if state.round == self.most_rounds and not self._averaging.hold_out:
+            state, _ = yield from self._centre(state, pace.devices)  # the head should fit the final weights
         return state
-    counts, sums = (sum(reply.arrays[name] for reply in replies.values()) for name in ("counts", "sums"))
-    mean = np.mean(sums / np.maximum(counts, 1e-9)[:, None], axis=0)
-    bias = state.model.get("head_bias", 0) - (mean - mean.mean())
-    return state.accepting(replies).but(model=state.model | {"head_bias": bias.astype(np.float32)})
+
+    def _centre(self, state: State, devices: int) -> Steps[tuple[State, list[str]]]:
+        """Sample this round's labellers and, if the recipe says so, centre the model on their pools."""
+        random = generator(self._averaging.seed, self.name, state.round, "label")
+        labellers = sample([name for name, holder in state.holders.items() if holder.pool], devices, random)
+        if self._label.centred and labellers:
+            judges = sample(
+                [name for name, holder in state.holders.items() if holder.gold], GOLD_DEVICES, random
+            )
+            # The first and last heads are refined once more. Devices remember their pass, so it costs little.
+            for _ in range(2 if state.round in (0, self.most_rounds) else 1):
+                state = yield from centred(state, labellers, judges, hold_out=self._averaging.hold_out)
+        return state, labellers

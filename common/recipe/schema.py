@@ -105,7 +105,7 @@ class Round(Section):
     """Sampled for training in each round. Default: 32 in the gold stage, else 5."""
     deadline_s: Positive = 3600
     """The longest wait for the replies to one exchange."""
-    gold_rounds: Whole = 12
+    gold_rounds: Whole = 6
     """Caps the gold stage where another stage follows it."""
 
 
@@ -114,7 +114,7 @@ class Keep(Section):
     """Which unlabelled examples a device considers."""
     share: Share = 0.2
     """Of the pool, that the filter keeps."""
-    minimum: Count = 100
+    minimum: Count = 200
     """Texts that a device keeps however small that share is."""
     neighbours: Count = 150
     """That each text votes for; at most a quarter of the pool."""
@@ -134,7 +134,7 @@ class Label(Section):
     search: Literal["none", "auto", "quick", "published"] = "none"
     """For a better pace. `auto`: the quick search, in runs of 60 rounds or more."""
     centred: bool = False
-    """Remove the model's preference between classes before each labelling."""
+    """Before each labelling, centre the logits and add nearness to the classes' mean features."""
     gold_weight: Positive = 1
     """Of a gold example, where a pseudo-labelled one weighs 1."""
 

@@ -54,6 +54,7 @@ class TextClassifier(nn.Module):
             name: tensor for name, tensor in sorted(self.named_parameters()) if tensor.requires_grad
         }
         self.tuned_depth = len(layers) - frozen
+        self.feature_width = config.hidden_size * (2 if task.prompted else 1)
         self.work = work.Counter()
         self._layer_work = [work.LayerWork.of(layer, config.hidden_size) for layer in layers]
 

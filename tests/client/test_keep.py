@@ -36,7 +36,7 @@ def test_a_small_pool_is_still_covered_when_neighbours_exceed_it():
     assert sorted(representatives(clusters, 4, neighbours=150) // 10) == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize(("size", "kept"), [(60, 60), (200, 100), (1009, 201)])
+@pytest.mark.parametrize(("size", "kept"), [(60, 60), (500, 200), (1009, 201)])
 def test_small_pools_keep_a_minimum(size, kept):
     assert kept_count(size, Keep(rule="representative")) == kept
 

@@ -9,7 +9,6 @@ from fewfed.common.recipe.reading import build_recipe
 from fewfed.strategies.method import stages_of
 from fewfed.strategies.pacing import Pace, Search, aug_e
 from fewfed.strategies.state import Holder, State
-from fewfed.strategies.training import centred
 
 START = State({"weights": np.zeros(1)}, {name: Holder(gold=4, pool=120) for name in "abcd"})
 
@@ -86,7 +85,7 @@ def test_the_preset_searches_only_in_long_runs(rounds, searches):
 
 
 def test_a_plateau_ends_the_stage_restores_the_best_model_and_refits_on_every_label():
-    steps = {15: 0.1, 30: -0.02, 45: -0.02, 60: 0.001}
+    steps = {20: 0.1, 40: -0.02, 60: -0.02, 80: 0.001}
     state, rounds = run("rounds=20", "stop.patience=2", step=steps.get)
     assert [exchanges["train"].request.fields["hold_out"] for _, exchanges in rounds] == [True] * 3 + [False]
     assert rounds[-1][1]["train"].request.arrays["weights"] == pytest.approx(0.1)
@@ -97,13 +96,3 @@ def test_the_gold_baseline_fits_every_label_and_hands_on_a_model_that_has_not():
     state, rounds = run("rounds=20", "round.gold_rounds=3", stage=0)
     assert [exchanges["train"].request.fields["hold_out"] for _, exchanges in rounds] == [True, True, False]
     assert (state.model["weights"], state.forks["unfitted"].model["weights"]) == pytest.approx((0.03, 0.02))
-
-
-def test_centring_removes_a_preference_however_skewed_the_pools():
-    class_means, counts = (
-        np.array([[7.0, 0.0], [3.0, 4.0]]),
-        np.array([90.0, 10.0]),
-    )  # class 0 is favoured by 3
-    reply = Packet({}, {"counts": counts, "sums": class_means * counts[:, None]})
-    state, _ = play(centred(START, ["a"]), lambda *_: reply)
-    assert state.model["head_bias"].tolist() == [-1.5, 1.5]

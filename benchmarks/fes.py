@@ -1,0 +1,233 @@
+"""FeS (Cai et al., MobiCom 2023): accuracy, cost and ablations.
+
+python -m benchmarks.fes [--data FOLDER] [--table NAME]...
+"""
+
+import json
+import subprocess
+import sys
+import time
+import tracemalloc
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.frame import Bench, main, percent, print_table
+from fewfed.client.keep.pool import kept_positions
+from fewfed.common.boards import BOARDS
+from fewfed.common.recipe.schema import Keep
+from fewfed.deploy.dataset import load_dataset
+from fewfed.server.folder import RunFolder
+
+# With roberta-large: gold labels with a prompt, and with pseudo labels too.
+PUBLISHED = {"agnews": (68.4, 90.2), "mnli": (42.4, 77.4), "yahoo": (41.8, 66.9), "yelp_full": (51.2, 58.2)}
+SCORES = ["zero_shot_accuracy", "gold_only_accuracy", "accuracy"]
+
+
+def setting(bench: Bench, task: str = "agnews", rows: int = 1000, devices: int = 10) -> list[str]:
+    common = ["method=fes", "split.labels=64", "split.label_skew=100"]
+    if not bench.paper_scale:
+        return [*common, f"split.rows={rows}", f"split.devices={devices}", "data.test_rows=500"]
+    fleet = ["split.devices=100", "split.class_skew=1.0"] if task == "agnews" else ["split.devices=1000"]
+    return [
+        *common,
+        *fleet,
+        "model=FacebookAI/roberta-large",
+        "task.max_length=256",
+        "tune.layers=8",
+        "rounds=60",
+    ]
+
+
+def labels(bench: Bench) -> None:
+    rows = []
+    for name, skew in {"even": 100, "skewed": 0.001}.items():
+        settings = [*setting(bench, rows=2000), f"split.label_skew={skew}"]
+        summaries = bench.over_seeds(f"fes-labels/{name}", "agnews", settings, usual=3)
+        rows.append([name, *(percent(summaries, key) for key in SCORES)])
+    print_table(["Gold labels", "Zero-shot", "Gold only", "`fes`"], rows)
+
+
+def tasks(bench: Bench) -> None:
+    rows = []
+    for task, published in PUBLISHED.items():
+        summaries = bench.over_seeds(f"fes-tasks/{task}", task, setting(bench, task))
+        rows.append([f"`{task}`", *(percent(summaries, key) for key in SCORES), *published])
+    print_table(["Task", "Zero-shot", "Gold only", "`fes`", "Published, gold only", "Published"], rows)
+
+
+def columns(bench: Bench) -> None:
+    """The paper's five columns, all tuning the preset's layers."""
+    base = setting(bench)
+    both = bench.over_seeds("fes-tasks/agnews", "agnews", base)
+    unprompted = bench.over_seeds("fes-columns/no-prompt", "agnews", [*base, "task.prompt=false"])
+    every_label = [each for each in base if not each.startswith("split.label")]
+    oracle = bench.over_seeds(
+        "fes-columns/all-labels",
+        "agnews",
+        [*every_label, "method=fedavg", "rounds=3", "update.gold_epochs=1"],
+    )
+    ours = [(oracle, 2), (unprompted, 1), (both, 1), (unprompted, 2), (both, 2)]
+    print_table(
+        ["", "All labels", "Neither", "Prompt only", "Pseudo labels only", "Both"],
+        [
+            ["Here", *(percent(runs, SCORES[at]) for runs, at in ours)],
+            ["Published", 93.0, 64.8, 68.4, 67.5, 90.2],
+        ],
+    )
+
+
+def ablation(bench: Bench) -> None:
+    """Pools this small are below the filter's minimum, so the filter is ablated by forcing it on."""
+    variants = {
+        "preset": [],
+        "no pacing": ["label.pace=[]"],
+        "filter to 40%": ["keep.share=0.4", "keep.minimum=1"],
+        "no plan": ["tune.layers=all"],
+        "published labelling": ["label.rule=top", "label.centred=false", "label.gold_weight=1"],
+    }
+    rows = []
+    for name, changes in variants.items():
+        folder = "fes-tasks/agnews" if name == "preset" else f"fes-ablation/{name.replace(' ', '-')}"
+        summaries = bench.over_seeds(folder, "agnews", [*setting(bench), *changes])
+        lines = RunFolder(bench.out / f"{folder}-0").read_rounds()
+        phases = [item for line in lines for record in line["devices"] for item in record["phases"].items()]
+        # The runs share a cache, so only what follows the first pass can be compared.
+        flops = sum(cost.get("flops", 0) for phase, cost in phases if phase != "first_pass")
+        rows.append(
+            [
+                name,
+                percent(summaries, "accuracy"),
+                f"{flops / 1e12:.0f}",
+                f"{summaries[0]['bytes_up'] / 1e6:.0f}",
+            ]
+        )
+    print_table(["", "Accuracy", "TFLOP after the first pass", "Upload, MB"], rows)
+
+
+def cost(bench: Bench) -> None:
+    """Each from an empty cache, in fp32 as on a board, on one thread."""
+    base = [*setting(bench, devices=20), "split.class_skew=1.0", "precision=fp32", "threads=1"]
+    few = [] if bench.paper_scale else ["rounds=1"]
+    curves = {
+        "stock, biases": _stock(bench, base, "bias", 8),
+        "stock, all weights": _stock(bench, base, "all", 8 if bench.paper_scale else 1),
+    }
+    for method, changes in {
+        "fes": ["data.test_every=1"],
+        "fedfsl-bias": few,
+        "fedfsl": few,
+        "fedcls": [],
+    }.items():
+        bench.run(f"fes-cost/{method}", "agnews", [*base, f"method={method}", *changes], cold=True)
+        curves[f"`{method}`"] = RunFolder(bench.out / "fes-cost" / method).read_rounds()
+    header = ["Round", "Accuracy", "Device CPU, s", "Upload, MB", "Pi 4, h", "Pi 4, kJ", "TX2, h", "TX2, kJ"]
+    print_table(["", *header], [[name, *row] for name, lines in curves.items() for row in _curve(lines)])
+
+    def cpu_s_to(accuracy: float, lines: list[dict]) -> float | None:
+        spent = accumulate(line["device_cpu_s"] for line in lines)
+        return next(
+            (cpu_s for line, cpu_s in zip(lines, spent, strict=True) if (line["accuracy"] or 0) >= accuracy),
+            None,
+        )
+
+    best = max(line["accuracy"] or 0 for line in curves["stock, biases"])
+    reached = {name: cpu_s_to(best, lines) for name, lines in curves.items()}
+    rows = [
+        [name, f"{cpu_s:.0f}", f"{reached['stock, biases'] / cpu_s:.1f}"]
+        for name, cpu_s in reached.items()
+        if cpu_s
+    ]
+    print_table([f"To {best:.1%}", "Device CPU, s", "Times less than stock"], rows)
+
+
+def _stock(bench: Bench, settings: list[str], tune: str, rounds: int) -> list[dict]:
+    """The stock baseline, on the same devices, labels and test rows."""
+    dataset, folder = load_dataset(bench.recipe("agnews", settings)), bench.out / "fes-cost"
+    recipe, task = dataset.recipe, dataset.recipe.task
+
+    def rows(examples: list) -> list[dict]:
+        return [dict(zip(task.columns, each.inputs, strict=True), label=each.label) for each in examples]
+
+    federation = {
+        "model": recipe.model,
+        "seed": recipe.seed,
+        **task.model_dump(include={"template", "labels", "max_length"}),
+    }
+    federation |= {
+        "devices": {name: rows(share) for name, share in dataset.shares.items()},
+        "test": rows(dataset.test),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "federation.json").write_text(json.dumps(federation))
+    out = RunFolder(folder / f"stock-{tune}")
+    if not out.summary.exists():
+        script = Path(__file__).with_name("stock_baseline.py")
+        options = ["--tune", tune, "--rounds", str(rounds), "--threads", "1", "--out", out.path]
+        subprocess.run([sys.executable, script, folder, *options], check=True, stdout=sys.stderr)
+    return out.read_rounds()
+
+
+def _curve(lines: list[dict]) -> list[list[str]]:
+    """Costs so far at each round that was scored. Hours and energy are modelled."""
+    rows, total = [], np.zeros(6)
+    for line in lines:
+        size, modelled = line["bytes_up"] + line["bytes_down"], []
+        for board in (BOARDS["pi4"], BOARDS["tx2"]):
+            # Both profiles have one speed, so our own runs' time holds for either.
+            time_s = line.get("modelled_s") or board.time_s(line["slowest_device_flops"], size / 5)
+            modelled += [time_s / 3600, board.energy_j(line["flops"], size) / 1000]
+        total += [line["device_cpu_s"], line["bytes_up"] / 1e6, *modelled]
+        if line["accuracy"] is not None:
+            figures = [
+                f"{value:,.{digits}f}" for value, digits in zip(total, [0, 0, 2, 1, 2, 1], strict=True)
+            ]
+            rows.append([f"{line['round']}, {line['stage']}", f"{100 * line['accuracy']:.1f}", *figures])
+    return rows
+
+
+def memory(bench: Bench) -> None:
+    """One real worker's peak under each method, on texts of the full length."""
+    base = [
+        "split.rows=48",
+        "split.labels=8",
+        "round.gold_rounds=1",
+        "rounds=1",
+        "data.test_rows=1",
+        "precision=fp32",
+    ]
+    rows = []
+    for method in ["fes", "fedfsl-bias", "fedfsl", "fedcls"]:
+        settings = [*base, f"method={method}", "label.count=4"]
+        summary = bench.run(f"fes-memory/{method}", "yelp_full", settings, cold=True, engine="local")
+        rows.append([f"`{method}`", f"{summary['peak_rss_bytes'] / 1e6:,.0f}"])
+    print_table(["", "Worker's peak, MB"], rows)
+
+
+def filtering(bench: Bench) -> None:
+    """The filter alone, on random vectors of roberta-base's width."""
+    rows = []
+    for size in (5_000, 50_000):
+        random = np.random.default_rng(0)
+        vectors = (random.standard_normal(768, np.float32) for _ in range(size))
+        tracemalloc.start()
+        began = time.process_time()
+        kept = kept_positions(vectors, size, Keep(rule="representative"))
+        rows.append(
+            [
+                size,
+                len(kept),
+                f"{time.process_time() - began:.0f}",
+                f"{tracemalloc.get_traced_memory()[1] / 1e6:.0f}",
+            ]
+        )
+        tracemalloc.stop()
+    print_table(["Texts", "Kept", "CPU, s", "Peak memory, MB"], rows)
+
+
+if __name__ == "__main__":
+    main(
+        __doc__,
+        {table.__name__: table for table in (labels, tasks, columns, ablation, cost, memory, filtering)},
+    )
