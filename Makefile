@@ -29,9 +29,9 @@ setup: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fewfed needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
-		$(BIN)/pip install --quiet '$(TORCH)+cpu' 2>/dev/null || { \
+		$(BIN)/pip install --quiet --no-compile '$(TORCH)+cpu' 2>/dev/null || { \
 			$(BIN)/pip install --quiet uv && \
 			$(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu '$(TORCH)'; }; \
 	fi
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
 	touch $@

@@ -34,7 +34,6 @@ def setting(bench: Bench, task: str = "agnews", rows: int = 1000, devices: int =
         *common,
         *fleet,
         "model=FacebookAI/roberta-large",
-        "task.max_length=256",
         "tune.layers=8",
         "rounds=60",
     ]
@@ -108,7 +107,13 @@ def ablation(bench: Bench) -> None:
 
 def cost(bench: Bench) -> None:
     """Each from an empty cache, in fp32 as on a board, on one thread."""
-    base = [*setting(bench, devices=20), "split.class_skew=1.0", "precision=fp32", "threads=1"]
+    base = [
+        *setting(bench, devices=20),
+        "split.class_skew=1.0",
+        "precision=fp32",
+        "threads=1",
+        "task.max_length=128",
+    ]
     few = [] if bench.paper_scale else ["rounds=1"]
     curves = {
         "stock, biases": _stock(bench, base, "bias", 8),

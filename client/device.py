@@ -118,11 +118,11 @@ class Device:
         if setup.fingerprint != settings.model.fingerprint:
             raise InputError("its pretrained model differs from the server's; install the same one")
         torch.set_num_threads(settings.threads or default_threads())
-        self._progress.begin(verb)
         classifier = self._shelf.holding(settings.model, setup)
         if classifier is None:
             with watcher.meter.phase("load"):
                 classifier = self._shelf.load(settings.model, setup)
+        self._progress.begin(verb)
         with watcher.meter.phase(verb):
             self._snapshots.keep_only(request.fields["keep"])
             snapshot = self._snapshots.load(request.fields["snapshot"])

@@ -1,14 +1,14 @@
 """Local training: a few epochs of AdamW over labelled examples."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from fewfed.common.features import Features, Prepared, Watcher
+from fewfed.common.features import Features, Watcher, in_parts
 from fewfed.common.head import apply_head
 from fewfed.common.messages import Arrays
 from fewfed.common.recipe.schema import Update
@@ -49,8 +49,12 @@ def train(
         batches = np.array_split(random.permutation(len(examples)), steps_per_epoch)
         for step, positions in enumerate(batches, epoch * steps_per_epoch + 1):
             batch = [examples[at] for at in positions]
-            for part, texts in _parts(batch, MOST_TOKEN_LAYERS // classifier.tuned_depth):
-                logits = apply_head(model, *part[0].features.forward(texts))
+            texts = [example.features.prepared(example.position) for example in batch]
+            for span in in_parts(
+                [text.tokens for text in texts], MOST_TOKEN_LAYERS // classifier.tuned_depth
+            ):
+                part = batch[span]
+                logits = apply_head(model, *part[0].features.forward(texts[span]))
                 labels = torch.tensor([example.label for example in part], device=logits.device)
                 losses = functional.cross_entropy(logits, labels, reduction="none")
                 weights = losses.new_tensor([example.weight for example in part])
@@ -62,19 +66,6 @@ def train(
             optimiser.zero_grad()
             watcher.advance(step, steps)
     return first_epoch_loss / len(examples)
-
-
-def _parts(batch: list[Labelled], most_tokens: int) -> Iterator[tuple[list[Labelled], list[Prepared]]]:
-    part: list[Labelled] = []
-    texts: list[Prepared] = []
-    for example in batch:
-        text = example.features.prepared(example.position)
-        if part and sum(len(each.tokens.ids) for each in [*texts, text]) > most_tokens:
-            yield part, texts
-            part, texts = [], []
-        part.append(example)
-        texts.append(text)
-    yield part, texts
 
 
 def _parameter_groups(classifier: TextClassifier, rate: float | None) -> list[dict[str, object]]:

@@ -1,7 +1,8 @@
 """What a device can be asked to do. Only numbers come back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from fewfed.client.label.balanced import by_quota
 from fewfed.client.label.top import most_confident
 from fewfed.client.training import Labelled
 from fewfed.client.visit import Visit
+from fewfed.common import moments
 from fewfed.common.data.examples import HELD_OUT_FOLDS
+from fewfed.common.features import Features
 from fewfed.common.head import apply_head
 from fewfed.common.messages import Packet
 
@@ -42,15 +45,38 @@ def centre(visit: Visit) -> Packet:
     return Packet({}, {name: array.astype(np.float32) for name, array in sums.items()})
 
 
-def label(visit: Visit) -> Packet:
+def sums(visit: Visit) -> Packet:
+    """The moment head's sums over every example. Only the first request costs a pass."""
+
+    def blocks(features: Features, labels: np.ndarray, folds: np.ndarray) -> Iterator[moments.Block]:
+        for block in features.outputs(remember=True):
+            rows = slice(block.start, block.start + len(block.features))
+            logits = block.logits.numpy() if visit.setup.task.prompted else None
+            yield moments.Block(block.features.numpy(), logits, labels[rows], folds[rows])
+
+    unlabelled = np.full(len(visit.pool), -1), np.zeros(len(visit.pool), int)
+    everything = chain(
+        blocks(visit.gold, visit.gold_labels, visit.gold_folds), blocks(visit.pool, *unlabelled)
+    )
+    return Packet({}, moments.sums(visit.arrays, everything))
+
+
+def label(visit: Visit, *, remember: bool = False) -> Packet:
     """Replace this device's pseudo labels, so that old mistakes do not last."""
     settings = visit.setup.label
-    probabilities = visit.logits(visit.pool, remember=settings.centred).double().softmax(dim=1).numpy()
+    logits = visit.logits(visit.pool, remember=remember or settings.centred)
     percent = visit.fields.get("percent")
-    count = settings.count if percent is None else math.floor(len(probabilities) * percent / 100)
-    chosen, labels = _LABEL_RULES[settings.rule](probabilities, count)
+    count = settings.count if percent is None else math.floor(len(logits) * percent / 100)
+    chosen, labels = _LABEL_RULES[settings.rule](logits.double().softmax(dim=1).numpy(), count)
     visit.snapshot = visit.snapshot | {"pseudo_ids": visit.pool_ids[chosen], "pseudo_labels": labels}
     return Packet({"pseudo": len(chosen)})
+
+
+def teach(visit: Visit) -> Packet:
+    """Label the pool with this model, and note how it does on the held-out labels, for `score` to compare."""
+    visit.snapshot = visit.snapshot | {"teacher_errors": _brier(*_held_out(visit, remember=True))}
+    teaching = visit.name in visit.fields["pools"] and visit.setup.label.rule != "none"
+    return label(visit, remember=True) if teaching else Packet()
 
 
 def train(visit: Visit) -> Packet:
@@ -81,11 +107,28 @@ def train(visit: Visit) -> Packet:
 
 
 def score(visit: Visit) -> Packet:
-    """Sums, over the held-out gold labels, of the probability that the model gives them."""
+    """Sums over the held-out gold labels: of their probability, or of the gain on the teacher."""
+    probabilities, truth = _held_out(visit)
+    if visit.fields["measure"] == "chance":
+        values = probabilities[truth]
+    elif len(visit.snapshot.get("teacher_errors", _NONE)) == len(truth):
+        values = visit.snapshot.get("teacher_errors", _NONE) - _brier(probabilities, truth)
+    else:  # it missed the teacher, or has gained labels since
+        values = np.empty(0)
+    return Packet({"count": len(values), "sum": float(values.sum()), "squares": float(values @ values)})
+
+
+def _held_out(visit: Visit, *, remember: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The model's probabilities on the validation fold, and a mask of the true classes."""
     held_out = np.flatnonzero(visit.gold_folds < HELD_OUT_FOLDS)
-    logits = visit.logits(visit.features(visit.gold_ids[held_out]))
-    chances = logits.double().softmax(dim=1).numpy()[np.arange(len(held_out)), visit.gold_labels[held_out]]
-    return Packet({"count": len(held_out), "sum": float(chances.sum()), "squares": float(chances @ chances)})
+    logits = visit.logits(visit.features(visit.gold_ids[held_out]), remember=remember)
+    return logits.double().softmax(dim=1).numpy(), visit.gold_labels[held_out, None] == np.arange(
+        logits.shape[1]
+    )
+
+
+def _brier(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    return ((probabilities - truth) ** 2).sum(axis=1)
 
 
 def _fitted(visit: Visit) -> np.ndarray:
@@ -94,8 +137,5 @@ def _fitted(visit: Visit) -> np.ndarray:
 
 
 VERBS: dict[str, Callable[[Visit], Packet]] = {
-    "centre": centre,
-    "label": label,
-    "train": train,
-    "score": score,
+    verb.__name__: verb for verb in (centre, sums, label, teach, train, score)
 }

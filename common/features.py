@@ -5,6 +5,7 @@ cache miss recomputes its whole block, and a first pass is rounded as the cache 
 """
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -18,7 +19,13 @@ from fewfed.common.data.examples import Inputs
 from fewfed.common.text.classifier import TextClassifier
 from fewfed.common.text.tokens import Tokens
 
-BLOCK_TOKENS = 2048
+_BLOCK_TEXTS = 16
+SCORING_TOKENS = 1024  # at once; a block of long texts goes in parts
+
+# bf16 kernels are compiled per shape, and packed batches seldom repeat one. Left alone, torch would keep
+# hundreds of megabytes of them.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "24")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "24")
 
 
 @dataclass(frozen=True)
@@ -74,14 +81,13 @@ class Features:
         """A shared cache holds parts of other runs' blocks, so there a miss computes only what is missing."""
         self.classifier, self._texts, self._precision = classifier, texts, precision
         self._cache, self._shared_cache, self._watcher = cache, shared_cache, watcher or Watcher()
-        self._block_size = max(1, BLOCK_TOKENS // classifier.text.max_length)
         self._space = f"{classifier.source.fingerprint} {classifier.encoder.cut} {precision}"
 
     def __len__(self) -> int:
         return len(self._texts)
 
     def outputs(self, *, remember: bool = False) -> Iterator[Outputs]:
-        """Every text under the current weights, a block at a time. `remember` caches these too."""
+        """Every text under the current weights, a block at a time. `remember` caches these too, first."""
         classifier, classes = self.classifier, len(self.classifier.task.classes)
         space = None
         if remember:
@@ -90,12 +96,13 @@ class Features:
 
         @torch.no_grad()
         def score(batch: list[Tokens]) -> list[bytes]:
-            rows = torch.cat(self._forward(batch, self._frozen(batch)), dim=1)
-            return [row.tobytes() for row in rows.cpu().numpy()]
+            frozen = self._frozen(batch)
+            parts = [self._forward(batch[part], frozen[part]) for part in in_parts(batch, SCORING_TOKENS)]
+            return [row.tobytes() for part in parts for row in torch.cat(part, dim=1).cpu().numpy()]
 
-        for start in range(0, len(self), self._block_size):
+        for start in range(0, len(self), _BLOCK_TEXTS):
             block = self._block(start)
-            stored = self._cached(space, block, score) if space else score(block)
+            stored = self._cached(space, block, score, urgent=True) if space else score(block)
             rows = torch.tensor(np.stack([np.frombuffer(row, np.float32) for row in stored]))
             self._watcher.advance(start + len(block), len(self))
             yield Outputs(start, rows[:, :classes], rows[:, classes:])
@@ -105,7 +112,7 @@ class Features:
         if not self.classifier.encoder.cut:
             yield from (vector for block in self.outputs() for vector in block.features.numpy())
             return
-        for start in range(0, len(self), self._block_size):
+        for start in range(0, len(self), _BLOCK_TEXTS):
             block = self._block(start)
             for text, frozen in zip(block, self._frozen(block), strict=True):
                 yield (
@@ -123,7 +130,7 @@ class Features:
         key = _key(self._space, tokens)
         if self._cache and (found := self._cache.get([key])):
             return Prepared(tokens, found[key])
-        offset = position % self._block_size
+        offset = position % _BLOCK_TEXTS
         frozen = self._frozen(self._block(position - offset))[offset]
         if self._cache and not self._cache.get([key]):
             self._cache.put({key: frozen}, urgent=True)  # or each epoch would pay for the whole block
@@ -141,18 +148,27 @@ class Features:
             return classifier(batch, hidden)
 
     def _block(self, start: int) -> list[Tokens]:
-        return [self.classifier.text.encode(text) for text in self._texts[start : start + self._block_size]]
+        return [self.classifier.text.encode(text) for text in self._texts[start : start + _BLOCK_TEXTS]]
 
     def _frozen(self, block: list[Tokens]) -> list[bytes]:
         def compute(batch: list[Tokens]) -> list[bytes]:
             with self._watcher.phase("first_pass"), self._precision.applied(self.classifier.device):
-                texts = self.classifier.frozen(batch)
+                texts = (
+                    text
+                    for part in in_parts(batch, SCORING_TOKENS)
+                    for text in self.classifier.frozen(batch[part])
+                )
                 return [text.cpu().numpy().astype(self._precision.stored).tobytes() for text in texts]
 
         return self._cached(self._space, block, compute) if self.classifier.encoder.cut else []
 
     def _cached(
-        self, space: str, block: list[Tokens], compute: Callable[[list[Tokens]], list[bytes]]
+        self,
+        space: str,
+        block: list[Tokens],
+        compute: Callable[[list[Tokens]], list[bytes]],
+        *,
+        urgent: bool = False,
     ) -> list[bytes]:
         if self._cache is None:
             return compute(block)
@@ -162,7 +178,7 @@ class Features:
             wanted = missing if self._shared_cache else list(range(len(block)))
             computed = zip(wanted, compute([block[at] for at in wanted]), strict=True)
             fresh = {keys[at]: value for at, value in computed if at in missing}
-            self._cache.put(fresh)
+            self._cache.put(fresh, urgent=urgent)
             found |= fresh
         return [found[key] for key in keys]
 
@@ -171,6 +187,17 @@ class Features:
 class Prepared:
     tokens: Tokens
     frozen: bytes
+
+
+def in_parts(batch: Sequence[Tokens], most_tokens: int) -> Iterator[slice]:
+    """Runs of texts with at most so many tokens, or of one longer text."""
+    start = tokens = 0
+    for at, text in enumerate(batch):
+        if at > start and tokens + len(text.ids) > most_tokens:
+            yield slice(start, at)
+            start, tokens = at, 0
+        tokens += len(text.ids)
+    yield slice(start, len(batch))
 
 
 def _key(space: str, text: Tokens) -> bytes:

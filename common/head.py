@@ -10,12 +10,13 @@ def apply_head(model: Arrays, logits: Tensor, features: Tensor) -> Tensor:
     """`prompt_weight * logits + features @ head_weight.T + head_bias`, with whichever of them `model` has."""
 
     def array(name: str) -> Tensor:
-        return torch.tensor(model[name], dtype=torch.float32, device=logits.device)
+        return torch.tensor(model[name], dtype=torch.float64, device=logits.device)
 
+    logits = logits.double()  # the bias cancels the features' offsets, which may be large
     if "prompt_weight" in model:
         logits = logits * array("prompt_weight")
     if "head_weight" in model:
-        logits = logits + features @ array("head_weight").T
+        logits = logits + features.double() @ array("head_weight").T
     if "head_bias" in model:
         logits = logits + array("head_bias")
     return logits

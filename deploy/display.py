@@ -20,6 +20,10 @@ from fewfed.server.folder import RunFolder
 
 _POLL_S = 0.25
 _PLAIN_EVERY_S = 10  # between progress lines where they cannot overwrite each other
+_TUNING = {
+    True: "kept: held-out gold labels support it",
+    False: "dropped: held-out gold labels showed no clear gain",
+}
 _ACTIVITIES = {"train": "training, step", "test": "scoring test row"}
 
 
@@ -70,7 +74,7 @@ class Display:
             thread.join()
 
     def _follow(self, folder: RunFolder, offset: int, over: threading.Event) -> None:
-        idle, quiet_since, ending = "starting", time.monotonic(), False
+        idle, said, quiet_since, ending = "starting", "", time.monotonic(), False
         with self._console.status(idle) as status:
             while not ending:
                 ending = over.wait(_POLL_S)
@@ -83,10 +87,12 @@ class Display:
                     self.say(round_text(json.loads(line)))
                     idle, quiet_since = "waiting for devices", time.monotonic()
                 activity = _activity(folder) or idle
+                idle = idle if activity == idle else "waiting for devices"
                 status.update(Text(activity))
-                if not self._console.is_terminal and time.monotonic() - quiet_since > _PLAIN_EVERY_S:
+                due = time.monotonic() - quiet_since > _PLAIN_EVERY_S
+                if due and activity != said and not self._console.is_terminal:
                     self.say(f"  {activity}")
-                    quiet_since = time.monotonic()
+                    said, quiet_since = activity, time.monotonic()
 
 
 def _activity(folder: RunFolder) -> str | None:
@@ -124,6 +130,14 @@ def round_text(line: Mapping[str, Any]) -> str:
     return "  ".join(filter(None, parts)) + "".join(faults)
 
 
+def _estimate_text(summary: Mapping[str, Any]) -> str | None:
+    if summary["estimated_accuracy"] is None:
+        return None
+    low, high = summary["estimated_accuracy_interval"]
+    interval = f"95% interval {low:.0%} to {high:.0%}"
+    return f"{summary['estimated_accuracy']:.0%} by cross-validation on the gold labels ({interval})"
+
+
 def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
     if summary["accuracy"] is None:
         accuracy = "not measured; set data.test to a labelled file"
@@ -134,9 +148,12 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
         }
         beside = "".join(f"; {name} {value:.1%}" for name, value in references.items() if value is not None)
         accuracy = f"{summary['accuracy']:.1%} on {_counted(summary['test_rows'], 'test row')}{beside}"
+        accuracy += f"; calibration error {summary['calibration_error']:.1%}"
     peak = f", peak memory {decimal(summary['peak_rss_bytes'])}" if summary["peak_rss_bytes"] else ""
     rows = {
         "Accuracy": accuracy,
+        "Estimate": _estimate_text(summary),
+        "Tuning": _TUNING.get(summary["tuning_kept"]),
         "Run": f"{_counted(summary['rounds'], 'round')} in {duration(summary['wall_s'])}; "
         f"{summary['devices_contributed']} of {_counted(summary['devices_joined'], 'device')} contributed"
         + (f"; stopped by the {summary['stopped_by']}" if summary["stopped_by"] else ""),
@@ -146,4 +163,4 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
         "Model": str(out / "model"),
         "Next": f"{shlex.join([program, 'predict', str(out)])} --input FILE",
     }
-    return "\n".join(f"{name:<11}{text}" for name, text in rows.items())
+    return "\n".join(f"{name:<11}{text}" for name, text in rows.items() if text)

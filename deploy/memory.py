@@ -4,7 +4,7 @@ from typing import Any
 
 from fewfed.client.training import MOST_TOKEN_LAYERS
 from fewfed.common.errors import InputError
-from fewfed.common.features import BLOCK_TOKENS
+from fewfed.common.features import SCORING_TOKENS
 from fewfed.common.recipe.schema import Recipe, Tune
 from fewfed.common.text.classifier import TextClassifier
 from fewfed.common.text.source import Source
@@ -23,7 +23,7 @@ def worker_bytes(classifier: TextClassifier, batch: int) -> int:
     length, depth = classifier.text.max_length, classifier.tuned_depth
     token_layers = max(length * depth, min(MOST_TOKEN_LAYERS, batch * length * depth))
     training = 4 * token_layers * (16 * config.hidden_size + 3 * config.num_attention_heads * length)
-    scoring = 4 * BLOCK_TOKENS * (14 * config.hidden_size + (0 if classifier.fast else config.vocab_size))
+    scoring = 4 * SCORING_TOKENS * (14 * config.hidden_size + (0 if classifier.fast else config.vocab_size))
     return round(_MARGIN * (_RUNTIME_BYTES + weights + _COPIES_OF_TRAINED * trained + max(training, scoring)))
 
 

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from fewfed.common.cache import Cache
 from fewfed.common.files import FORMAT
-from fewfed.common.messages import SERVER
+from fewfed.common.messages import SERVER, Arrays
 from fewfed.common.progress import ProgressFile
 from fewfed.common.recipe.setup import Setup
 from fewfed.common.text.classifier import TextClassifier
@@ -28,6 +28,14 @@ from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
 
 _SCORES = ("accuracy", "macro_f1")
+_OPTIONAL = (
+    "calibration_error",
+    "estimated_accuracy",
+    "estimated_accuracy_interval",
+    "class_shares",
+    "tuning_kept",
+    "stopped_by",
+)
 
 
 def begin(folder: RunFolder, classifier: TextClassifier) -> None:
@@ -57,7 +65,7 @@ class Driver:
         now = self._now
         with closing(self._cache):
             if not now.lines and self._job.recipe.task.prompted:
-                self._record("zero_shot_")
+                self._record("zero_shot_", now.state.model)
             self._fleet.wait_for(len(self._job.holders))
             self._welcome()
             for stage in stages_of(self._job.recipe)[now.stage :]:
@@ -75,9 +83,10 @@ class Driver:
             lines.append({key: line[key] for key in ("stage", "wall_s", "modelled_s", "energy_j")})
             self._welcome()
         else:
-            if stage.gold_only:
-                self._record("gold_only_")
-        now.stage, now.state = now.stage + 1, now.state.but(round=0, done=False, notes={})
+            if baseline := stage.gold_only(now.state):
+                self._record("gold_only_", baseline)
+        now.results |= stage.findings(now.state)
+        now.stage, now.state = now.stage + 1, now.state.but(round=0, done=False, notes={}, memory={})
         self._save()
 
     def _welcome(self) -> None:
@@ -131,8 +140,8 @@ class Driver:
         self._test_again_at = began + 3 * (time.monotonic() - began)
         return scores
 
-    def _record(self, prefix: str) -> None:
-        scores = self._evaluate(self._now.state.model)
+    def _record(self, prefix: str, model: Arrays) -> None:
+        scores = self._evaluate(model)
         self._now.results |= {prefix + name: scores.get(name) for name in _SCORES}
 
     def _save(self, line: dict[str, Any] | None = None) -> None:
@@ -149,7 +158,7 @@ class Driver:
         return {
             "format": FORMAT,
             "method": self._job.recipe.method,
-            **dict.fromkeys([*unknown, "calibration_error", "stopped_by"]),
+            **dict.fromkeys([*unknown, *_OPTIONAL]),
             **self._now.results,
             **self._evaluate(state.model),
             "test_rows": len(self._job.test),

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from fewfed.common.recipe.schema import Recipe
+from fewfed.strategies.moments.stage import Moments
 from fewfed.strategies.pacing import Pace, PaceSearch, Search
 from fewfed.strategies.stage import Stage
+from fewfed.strategies.teaching import Teaching
 from fewfed.strategies.training import GOLD_DEVICES, Averaging, Gold, Pseudo, WarmUp
 from fewfed.strategies.validation import EarlyStopping
 
@@ -30,10 +32,7 @@ def _gold(recipe: Recipe) -> Stage:
 
 
 def _pseudo(recipe: Recipe) -> Stage:
-    devices, label = recipe.round.devices or _PSEUDO_DEVICES, recipe.label
-    averaging = Averaging(
-        devices, recipe.update.epochs, recipe.seed, recipe.merge, gold_weight=label.gold_weight
-    )
+    averaging, label = _with_pseudo_labels(recipe), recipe.label
     whole = Pseudo(recipe.rounds, averaging, label)
     if not _holds_out(recipe):
         return whole
@@ -41,6 +40,21 @@ def _pseudo(recipe: Recipe) -> Stage:
     if search := _search(recipe):
         inner = PaceSearch(inner, search)
     return EarlyStopping(inner, whole, recipe.stop.patience or recipe.rounds)
+
+
+def _moments(recipe: Recipe) -> Stage:
+    return Moments(len(recipe.task.classes))
+
+
+def _teaching(recipe: Recipe) -> Stage:
+    return Teaching(recipe.rounds, _with_pseudo_labels(recipe))
+
+
+def _with_pseudo_labels(recipe: Recipe) -> Averaging:
+    devices = recipe.round.devices or _PSEUDO_DEVICES
+    return Averaging(
+        devices, recipe.update.epochs, recipe.seed, recipe.merge, gold_weight=recipe.label.gold_weight
+    )
 
 
 def _stops_early(recipe: Recipe) -> bool:
@@ -60,4 +74,4 @@ def _search(recipe: Recipe) -> Search | None:
     return Search.quick(Pace(*label.pace), training_cost) if wanted and label.pace else None
 
 
-_BUILDERS = {"gold": _gold, "pseudo": _pseudo}
+_BUILDERS = {"gold": _gold, "pseudo": _pseudo, "moments": _moments, "teaching": _teaching}

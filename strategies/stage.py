@@ -3,28 +3,29 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fewfed.common.messages import Packet
+from fewfed.common.messages import Arrays, Packet
 from fewfed.strategies.exchange import Exchange, Steps
 from fewfed.strategies.state import Holder, State
 
 log = logging.getLogger("flwr")
+_OTHERS = "others"
 
 
 class Stage(Strategy):
     """fewfed's driver calls `round`. Under stock `Strategy.start`, each Flower round carries one exchange.
 
     There, an ordinary ClientApp is sent "arrays" and "config", which includes the `verb`, and answers with
-    "arrays" and "metrics", which includes `num-examples`.
+    "arrays" and "metrics", which includes `num-examples`. Arrays that are not weights go in "others".
     """
 
     name: str
-    gold_only = False  # whether its model has learnt from gold labels alone
 
     def __init__(self, most_rounds: int) -> None:
         self.most_rounds = most_rounds
@@ -44,6 +45,14 @@ class Stage(Strategy):
     def best(self, state: State) -> State:
         """The state to keep if the run must end now."""
         return state
+
+    def gold_only(self, state: State) -> Arrays | None:
+        """From the finished stage, its model that has learnt from gold labels alone, if it has one."""
+        return None
+
+    def findings(self, state: State) -> dict[str, Any]:
+        """What the stage adds to the run's summary."""
+        return {}
 
     def finished(self, state: State) -> bool:
         return state.done or state.round >= self.most_rounds
@@ -67,8 +76,11 @@ class Stage(Strategy):
             return []
         exchange = self._exchange
         settings = {**config, **exchange.request.fields, "verb": exchange.verb, "server-round": server_round}
-        weights = self._shaped(exchange.request.arrays["weights"])
-        content = RecordDict({"arrays": weights, "config": ConfigRecord(settings)})
+        config = ConfigRecord({key: value for key, value in settings.items() if value is not None})
+        others = {name: Array(array) for name, array in exchange.request.arrays.items() if name != "weights"}
+        content = RecordDict({"arrays": self._shaped(exchange.request.arrays["weights"]), "config": config})
+        if others:
+            content[_OTHERS] = ArrayRecord(others)
         return [Message(content, int(name), "train") for name in exchange.snapshots]
 
     def aggregate_train(
@@ -112,5 +124,8 @@ def _packet(reply: Message) -> Packet:
     metrics = {
         key: value for record in reply.content.metric_records.values() for key, value in record.items()
     }
-    arrays = {"weights": _flat(*reply.content.array_records.values())} if reply.content.array_records else {}
+    records = dict(reply.content.array_records)
+    arrays = {name: array.numpy() for name, array in records.pop(_OTHERS, ArrayRecord()).items()}
+    if records:
+        arrays["weights"] = _flat(*records.values())
     return Packet({**metrics, "count": metrics.get("num-examples", 1)}, arrays)

@@ -24,6 +24,7 @@ class State:
     round: int = 0  # rounds of this stage that have shaped the model
     done: bool = False  # this stage needs no more
     notes: dict[str, Any] = field(default_factory=dict)  # the stage's own memory, as JSON
+    memory: Arrays = field(default_factory=dict)  # and as arrays
     forks: dict[str, "State"] = field(default_factory=dict)  # states that the stage may return to
 
     def but(self, **changes: Any) -> "State":
@@ -33,8 +34,8 @@ class State:
         return self.but(notes=self.notes | notes)
 
     def bare(self) -> "State":
-        """Without its forks, to be kept as one."""
-        return self.but(forks={})
+        """Without its forks and arrays of memory, to be kept as a fork."""
+        return self.but(memory={}, forks={})
 
     def accepting(self, replies: Mapping[str, Packet]) -> "State":
         """With the counts and snapshots that these replies report."""
@@ -59,9 +60,11 @@ class State:
             "round": self.round,
             "done": self.done,
             "notes": self.notes,
+            "memory": list(self.memory),
             "forks": {name: fork.fields for name, fork in forks.items()},
         }
         arrays = {prefix + name: array for name, array in self.model.items()}
+        arrays |= {f"{prefix}memory.{name}": array for name, array in self.memory.items()}
         return Packet(
             fields, arrays | {name: array for fork in forks.values() for name, array in fork.arrays.items()}
         )
@@ -74,5 +77,6 @@ class State:
             fields["round"],
             fields["done"],
             fields["notes"],
+            {name: arrays[f"{prefix}memory.{name}"] for name in fields["memory"]},
             {name: cls.unpacked(fork, arrays, f"{prefix}{name}/") for name, fork in fields["forks"].items()},
         )

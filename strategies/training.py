@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from fewfed.common.messages import Arrays
 from fewfed.common.recipe.schema import Label, Merge
 from fewfed.common.seeds import generator
 from fewfed.strategies.centring import centred
@@ -50,11 +51,13 @@ class Gold(Stage):
     """FedAvg on the gold labels."""
 
     name = "gold"
-    gold_only = True
 
     def __init__(self, most_rounds: int, averaging: Averaging) -> None:
         super().__init__(most_rounds)
         self._averaging = averaging
+
+    def gold_only(self, state: State) -> Arrays | None:
+        return state.model
 
     def finished(self, state: State) -> bool:
         return super().finished(state) or not any(holder.gold for holder in state.holders.values())

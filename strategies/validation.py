@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from fewfed.common.messages import Arrays
 from fewfed.strategies.exchange import Steps, ask
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
@@ -10,21 +11,31 @@ from fewfed.strategies.state import State
 
 @dataclass(frozen=True)
 class Score:
-    """The mean probability of the right class. Accuracy itself would move in steps of several points."""
-
     mean: float
     error: float  # standard
+    count: int
 
 
 def held_out_score(state: State) -> Steps[Score | None]:
+    """The mean probability of the right class. Accuracy itself would move in steps of several points."""
+    return _mean(state, "chance")
+
+
+def held_out_gain(state: State) -> Steps[Score | None]:
+    """How much lower the Brier score is than the teacher's, which mere confidence cannot achieve."""
+    return _mean(state, "gain")
+
+
+def _mean(state: State, measure: str) -> Steps[Score | None]:
     """None where fewer than two labels are held out."""
-    replies = yield from ask(state, "score", [name for name, holder in state.holders.items() if holder.gold])
+    judges = [name for name, holder in state.holders.items() if holder.gold]
+    replies = yield from ask(state, "score", judges, {"measure": measure})
     count, total, squares = (
         sum(reply.fields[key] for reply in replies.values()) for key in ("count", "sum", "squares")
     )
     if count < 2:
         return None
-    return Score(total / count, math.sqrt(max(0, squares - total**2 / count) / (count - 1) / count))
+    return Score(total / count, math.sqrt(max(0, squares - total**2 / count) / (count - 1) / count), count)
 
 
 class EarlyStopping(Stage):
@@ -36,7 +47,7 @@ class EarlyStopping(Stage):
 
     def __init__(self, inner: Stage, refit: Stage, patience: int) -> None:
         super().__init__(inner.most_rounds + 1)
-        self.name, self.gold_only = inner.name, inner.gold_only
+        self.name = inner.name
         self._inner, self._refit, self._patience = inner, refit, patience
 
     def begin(self, state: State) -> State:
@@ -44,6 +55,9 @@ class EarlyStopping(Stage):
 
     def finished(self, state: State) -> bool:
         return state.done or self._refit.finished(state)
+
+    def gold_only(self, state: State) -> Arrays | None:
+        return self._inner.gold_only(state)
 
     def best(self, state: State) -> State:
         if "best" not in state.forks or not state.notes.get("worse"):

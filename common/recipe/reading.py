@@ -15,6 +15,7 @@ from fewfed.common.recipe.schema import Recipe
 
 Table = dict[str, Any]
 HUB_PREFIX = "hf:"
+_MASKED_MODEL, _SENTENCE_ENCODER = "FacebookAI/roberta-base", "sentence-transformers/all-mpnet-base-v2"
 _PATH_KEYS = [("data", "train"), ("data", "test"), ("data", "server"), ("cache", "folder")]
 
 
@@ -45,8 +46,10 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
     method = str(table.get("method", Recipe.model_fields["method"].default))
     if method not in known:
         raise InputError(f"Unknown method {method!r}. {suggest(method, known)}")
+    templated = isinstance(table.get("task"), dict) and "template" in table["task"]
+    defaults = {**known[method], "model": _MASKED_MODEL if templated else _SENTENCE_ENCODER}
     try:
-        return Recipe.model_validate(_anchored(_merged(known[method], table), Path.cwd()))
+        return Recipe.model_validate(_anchored(_merged(defaults, table), Path.cwd()))
     except ValidationError as error:
         # A misspelt key also shows up as a missing one, and the spelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")

@@ -32,7 +32,7 @@ class Task(Section):
     """Each class's name and its label word or words. Default: the labels in the data, as their own words."""
     prompt: bool = True
     """False reads the template's columns with a new classification head."""
-    max_length: Annotated[int, Field(ge=8)] = 128
+    max_length: Annotated[int, Field(ge=8)] = 256
     """Tokens per example. The end of the longest column is cut, never the template."""
 
     @model_validator(mode="after")
@@ -148,7 +148,7 @@ class Label(Section):
 
 
 class Tune(Section):
-    rule: Literal["all", "bias", "plan", "lora"] = "bias"
+    rule: Literal["all", "bias", "plan", "lora", "head"] = "bias"
     """Which parameters move."""
     layers: Count | Literal["all"] = "all"
     """How many layers, from the top. The rest are frozen and cached."""
@@ -206,16 +206,16 @@ class Cache(Section):
 
 
 class Recipe(Section):
-    method: str = "fedavg"
+    method: str = "auto"
     """The preset that every other key overrides."""
-    stages: Annotated[list[Literal["gold", "pseudo"]], Field(min_length=1)]
+    stages: Annotated[list[Literal["gold", "pseudo", "moments", "teaching"]], Field(min_length=1)]
     """What runs, in order. Set by the preset."""
-    model: str = "FacebookAI/roberta-base"
-    """A Hub name or a folder."""
+    model: str
+    """A Hub name or a folder. Default: roberta-base with a template, else all-mpnet-base-v2."""
     seed: int = 0
     """Of the split and of all training."""
     rounds: Whole = 10
-    """Caps the last stage; 0 skips it."""
+    """Caps the last training stage; 0 skips it."""
     threads: Count | None = None
     """Per worker. Default: its machine's cores, up to 4."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -235,7 +235,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _mix_makes_sense(self) -> Self:
-        if self.label.rule != "none" and "pseudo" not in self.stages:
+        if self.label.rule != "none" and not {"pseudo", "teaching"} & set(self.stages):
             raise ValueError(
                 f"method {self.method!r} has no stage that uses pseudo labels; "
                 'remove label.rule, or choose a method such as "fedfsl-bias"'
@@ -243,6 +243,12 @@ class Recipe(Section):
         if self.keep.rule != "all" and "pseudo" not in self.stages:
             raise ValueError(
                 f"method {self.method!r} labels no pool, so there is nothing to filter; remove keep.rule"
+            )
+        if (
+            self.label.pace or self.label.centred or self.label.search != "none"
+        ) and "pseudo" not in self.stages:
+            raise ValueError(
+                f'method {self.method!r} does not relabel in rounds; for a pace or centring, choose "fes"'
             )
         return self
 

@@ -27,6 +27,8 @@ def choose_trainable(model: Any, layers: Sequence[nn.Module], tune: Tune) -> Non
     """Set `requires_grad`. The output bias stays put: the classifier trains the label words' share."""
     top = layers[frozen_depth(tune, len(layers)) :]
     model.requires_grad_(False)
+    if tune.rule == "head":
+        return
     if tune.rule == "lora":
         _add_lora(model, top, tune.rank)
         return

@@ -79,6 +79,7 @@ def _environment(home: Path) -> dict[str, str]:
         "NO_PROXY": flower.LOOPBACK,
         "OMP_WAIT_POLICY": "PASSIVE",  # workers share cores, so idle threads must not spin
         "MALLOC_ARENA_MAX": "1",
+        "MALLOC_MMAP_THRESHOLD_": str(2**21),  # or freed activations stay resident
         "TOKENIZERS_PARALLELISM": "false",
         "PYTHONUNBUFFERED": "1",
     }
