@@ -55,6 +55,16 @@ def load_dataset(recipe: Recipe) -> Dataset:
     shares = deal(examples(train), split, recipe.seed, train.column(split.by) if split.by else None)
     if server:
         shares[SERVER] = shares.get(SERVER, []) + examples(server)
+    teaches_itself = task.prompted and recipe.stages != ["gold"]
+    if (
+        recipe.rounds
+        and not teaches_itself
+        and not any(row.label for share in shares.values() for row in share)
+    ):
+        raise InputError(
+            "No row has a label, so there is nothing to learn from. Label some rows, "
+            'or use method "auto" with a template.'
+        )
     test = []
     if data.test:
         table = read_table(data.test, needed, encoding=data.encoding, hub_split="test")

@@ -64,7 +64,7 @@ class Display:
     def following(self, folder: RunFolder) -> Iterator[None]:
         """Show rounds and progress from the run folder, whichever process writes them."""
         over = threading.Event()
-        offset = folder.rounds.read_bytes().rfind(b"\n") + 1
+        offset = folder.rounds.stat().st_size
         thread = threading.Thread(target=self._follow, args=(folder, offset, over), daemon=True)
         thread.start()
         try:
@@ -79,7 +79,6 @@ class Display:
             while not ending:
                 ending = over.wait(_POLL_S)
                 with folder.rounds.open("rb") as rounds:
-                    offset = min(offset, rounds.seek(0, 2))  # a resumed run may drop its last line
                     rounds.seek(offset)
                     lines = rounds.read().split(b"\n")[:-1]
                 for line in lines:

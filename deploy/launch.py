@@ -51,6 +51,7 @@ def launch(recipe: Recipe, out: Path, engine: str, *, resume: bool, display: Dis
     from fewfed.common.text.classifier import TextClassifier, sentence_encoder
     from fewfed.deploy.engines.inline import run_inline
     from fewfed.deploy.engines.local import check_memory, run_local
+    from fewfed.server.checkpoint import Checkpoint
     from fewfed.server.driver import begin
 
     classifier = TextClassifier(source, recipe.task, recipe.tune)
@@ -79,7 +80,7 @@ def launch(recipe: Recipe, out: Path, engine: str, *, resume: bool, display: Dis
             begin(folder, classifier)
         shutil.rmtree(folder.progress, ignore_errors=True)
         folder.logs.mkdir(exist_ok=True)
-        folder.rounds.touch()
+        Checkpoint.load(folder).trim_rounds(folder)
         display.introduce(dataset, engine, fast=classifier.fast)
         try:
             with display.following(folder):

@@ -20,7 +20,7 @@ class Checkpoint:
     results: dict[str, Any] = field(default_factory=dict)  # the summary's figures that are known so far
 
     def save(self, folder: RunFolder, line: dict[str, Any] | None = None) -> None:
-        """The line goes first: `load` drops one that no checkpoint vouches for."""
+        """The line goes first: `trim_rounds` drops one that no checkpoint vouches for."""
         if line is not None:
             with folder.rounds.open("a") as rounds:
                 rounds.write(json.dumps(line) + "\n")
@@ -36,7 +36,8 @@ class Checkpoint:
     def load(cls, folder: RunFolder) -> "Checkpoint":
         stored = Packet.from_bytes(folder.checkpoint.read_bytes())
         check_format(stored.fields.pop("format"), folder.checkpoint)
-        checkpoint = cls(State.unpacked(stored.fields.pop("state"), stored.arrays), **stored.fields)
-        kept = folder.read_rounds()[: checkpoint.lines]
+        return cls(State.unpacked(stored.fields.pop("state"), stored.arrays), **stored.fields)
+
+    def trim_rounds(self, folder: RunFolder) -> None:
+        kept = folder.read_rounds()[: self.lines]
         write_atomically(folder.rounds, "".join(json.dumps(line) + "\n" for line in kept).encode())
-        return checkpoint

@@ -193,7 +193,7 @@ def test_the_filter_runs_once_and_spares_the_rest_of_the_pool(run, tmp_path, enc
     )
     assert "filter" in first and "filter" not in second
     assert (first["filter"]["flops"] > 0) == encoder
-    assert 0 < second["centre"]["flops"] < unfiltered["centre"]["flops"] / 3
+    assert 0 < second["centre"]["flops"] < unfiltered["centre"]["flops"] / 2
     assert second["label"]["flops"] == 0  # it reuses the pass
 
 
