@@ -50,7 +50,12 @@ def load_dataset(recipe: Recipe) -> Dataset:
     def examples(table: Table) -> list[Example]:
         if not table.rows:
             raise InputError(f"{table.source} has a header and no rows. Add some, or check the path.")
-        return examples_of(table, task.columns, task.label_column, task.classes)
+        read = examples_of(table, task.columns, task.label_column, task.classes)
+        if not any(any(example.inputs) for example in read):
+            raise InputError(
+                f"{table.source} has no text under {listed(task.columns)}. Name the right column."
+            )
+        return read
 
     shares = deal(examples(train), split, recipe.seed, train.column(split.by) if split.by else None)
     if server:

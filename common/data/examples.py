@@ -29,7 +29,7 @@ def fold_of(inputs: Inputs, seed: int) -> int:
 
 def label_key(label: str) -> str:
     """Equal for spellings of one class: another letter case, stray spaces, `1` and `1.0`."""
-    key = " ".join(unicodedata.normalize("NFC", label).split()).casefold()
+    key = " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", key)
 
 
@@ -43,7 +43,8 @@ def classes_in(labels: Iterable[str]) -> list[str]:
 
 
 def inputs_of(table: Table, columns: Sequence[str]) -> list[Inputs]:
-    return [tuple(cell.strip() for cell in row) for row in zip(*map(table.column, columns), strict=True)]
+    rows = zip(*map(table.column, columns), strict=True)
+    return [tuple(cell.replace("\N{NO-BREAK SPACE}", " ").strip() for cell in row) for row in rows]
 
 
 def examples_of(

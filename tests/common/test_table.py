@@ -22,6 +22,7 @@ def read(path, **options):
     [
         'text,label\n"Hi, you",yes\nNA,\n007,no\n',
         "text;label\nHi, you;yes\nNA;\n007;no",
+        "text;label\nHi,\xa0you;yes\nNA;\n007\xa0;no",
         "text\tlabel\nHi, you\tyes\nNA\t\n007\tno\n",
         '\ufefftext,label\r\n"Hi, you",yes\r\nNA,\r\n007,no\r\n',
         'text,label\r"Hi, you",yes\rNA,\r007,no\r',

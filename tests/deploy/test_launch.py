@@ -203,3 +203,9 @@ def test_trials_are_metered_and_resume_like_any_round(run, tmp_path, monkeypatch
     trials = [line for line in lines_of(tmp_path / "whole") if line["trial"]]
     assert len(trials) == 9 and all(line["flops"] > 0 for line in trials)
     assert run_with_cuts(run, tmp_path, monkeypatch, settings)["model_sha256"] == whole["model_sha256"]
+
+
+def test_a_text_column_with_nothing_in_it_is_refused(run, tmp_path):
+    (tmp_path / "train.csv").write_text("text,body,label\n,cat,animal\n,fig,fruit\n")
+    with pytest.raises(fewfed.InputError, match="no text under 'text'"):
+        run()
