@@ -24,7 +24,8 @@ lint: setup
 setup: .venv/installed
 
 # On Linux the default torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own
-# sources if they have it, else from PyTorch's, which uv knows.
+# sources if they have it, else from PyTorch's, which uv knows. Bytecode matters, since Flower starts a
+# process for every message; compileall makes it on every core, and trips over a few files that nothing imports.
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fewfed needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
@@ -34,4 +35,5 @@ setup: .venv/installed
 			$(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu '$(TORCH)'; }; \
 	fi
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@
