@@ -141,8 +141,7 @@ class PromptClassifier:
             optimizer.zero_grad()
 
     def accuracy(self, rows: list[Row]) -> float:
-        with torch.autocast("cpu", torch.bfloat16):
-            guesses = self.predict([self.encode(row) for row in rows], mask_only=True).argmax(dim=1)
+        guesses = self.predict([self.encode(row) for row in rows], mask_only=True).argmax(dim=1)
         return sum(self.classes[i] == row["label"] for i, row in zip(guesses, rows, strict=True)) / len(rows)
 
 

@@ -22,7 +22,7 @@ def centred(state: State, pools: Sequence[str], judges: Sequence[str], *, hold_o
     if not replies.keys() & set(pools):
         return state.accepting(replies)
     names = next(iter(replies.values())).arrays
-    sums = {name: sum(reply.arrays[name].astype(float) for reply in replies.values()) for name in names}
+    sums = {name: np.sum([reply.arrays[name] for reply in replies.values()], 0, float) for name in names}
     head = {name: array.astype(np.float32) for name, array in head_of(sums).items()}
     return state.accepting(replies).but(model={"weights": state.model["weights"], **head})
 
