@@ -16,9 +16,9 @@ import torch
 import fewfed
 from benchmarks.frame import Bench, main, percent, print_table
 from benchmarks.sets import folder_of
-from fewfed.common.features import Features, Precision
+from fewfed.common.models.features import Features, Precision
+from fewfed.common.models.source import find_model
 from fewfed.common.text.classifier import TextClassifier
-from fewfed.common.text.source import find_model
 from fewfed.deploy.dataset import load_dataset
 from fewfed.server.folder import RunFolder
 
@@ -127,8 +127,8 @@ def setfit(bench: Bench) -> None:
         packages = [f"torch=={torch.__version__}", "setfit", "transformers<5"]
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *packages], check=True)
         (environment / "ready").touch()
-    for task in TASKS:
-        [ours] = bench.over_seeds(f"auto/{task}", task, setting(bench))[:1]
+    for task in TASKS if bench.paper_scale else TASKS[:3]:
+        ours = bench.run(f"auto/{task}-0", task, [*setting(bench), "seed=0"])
         dataset, result = (
             load_dataset(bench.recipe(task, setting(bench))),
             bench.out / "auto" / f"setfit-{task}.json",

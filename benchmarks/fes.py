@@ -22,13 +22,15 @@ from fewfed.server.folder import RunFolder
 
 # With roberta-large: gold labels with a prompt, and with pseudo labels too.
 PUBLISHED = {"agnews": (68.4, 90.2), "mnli": (42.4, 77.4), "yahoo": (41.8, 66.9), "yelp_full": (51.2, 58.2)}
+COLUMNS = ["Zero-shot", "Opening", "Gold only", "`fes`"]
 SCORES = ["zero_shot_accuracy", "gold_only_accuracy", "accuracy"]
 
 
 def setting(bench: Bench, task: str = "agnews", rows: int = 1000, devices: int = 10) -> list[str]:
     common = ["method=fes", "split.labels=64", "split.label_skew=100"]
     if not bench.paper_scale:
-        return [*common, f"split.rows={rows}", f"split.devices={devices}", "data.test_rows=500"]
+        short = ["task.max_length=128"] if task == "yelp_full" else []
+        return [*common, *short, f"split.rows={rows}", f"split.devices={devices}", "data.test_rows=500"]
     fleet = ["split.devices=100", "split.class_skew=1.0"] if task == "agnews" else ["split.devices=1000"]
     return [
         *common,
@@ -39,32 +41,38 @@ def setting(bench: Bench, task: str = "agnews", rows: int = 1000, devices: int =
     ]
 
 
+def _scores(bench: Bench, name: str, summaries: list[dict]) -> list[str]:
+    openings = [RunFolder(bench.out / f"{name}-{seed}").read_rounds()[0] for seed in range(len(summaries))]
+    zero_shot, gold_only, final = (percent(summaries, key) for key in SCORES)
+    return [zero_shot, percent(openings, "accuracy"), gold_only, final]
+
+
 def labels(bench: Bench) -> None:
     rows = []
     for name, skew in {"even": 100, "skewed": 0.001}.items():
         settings = [*setting(bench, rows=2000), f"split.label_skew={skew}"]
         summaries = bench.over_seeds(f"fes-labels/{name}", "agnews", settings, usual=3)
-        rows.append([name, *(percent(summaries, key) for key in SCORES)])
-    print_table(["Gold labels", "Zero-shot", "Gold only", "`fes`"], rows)
+        rows.append([name, *_scores(bench, f"fes-labels/{name}", summaries)])
+    print_table(["Gold labels", *COLUMNS], rows)
 
 
 def tasks(bench: Bench) -> None:
     rows = []
     for task, published in PUBLISHED.items():
         summaries = bench.over_seeds(f"fes-tasks/{task}", task, setting(bench, task))
-        rows.append([f"`{task}`", *(percent(summaries, key) for key in SCORES), *published])
-    print_table(["Task", "Zero-shot", "Gold only", "`fes`", "Published, gold only", "Published"], rows)
+        rows.append([f"`{task}`", *_scores(bench, f"fes-tasks/{task}", summaries), *published])
+    print_table(["Task", *COLUMNS, "Published, gold only", "Published"], rows)
 
 
 def columns(bench: Bench) -> None:
-    """The paper's five columns, all tuning the preset's layers."""
-    base = setting(bench)
-    both = bench.over_seeds("fes-tasks/agnews", "agnews", base)
-    unprompted = bench.over_seeds("fes-columns/no-prompt", "agnews", [*base, "task.prompt=false"])
+    """The paper's five columns on `yahoo`, all tuning the preset's layers."""
+    base = setting(bench, "yahoo")
+    both = bench.over_seeds("fes-tasks/yahoo", "yahoo", base)
+    unprompted = bench.over_seeds("fes-columns/no-prompt", "yahoo", [*base, "task.prompt=false"])
     every_label = [each for each in base if not each.startswith("split.label")]
     oracle = bench.over_seeds(
         "fes-columns/all-labels",
-        "agnews",
+        "yahoo",
         [*every_label, "method=fedavg", "rounds=3", "update.gold_epochs=1"],
     )
     ours = [(oracle, 2), (unprompted, 1), (both, 1), (unprompted, 2), (both, 2)]
@@ -72,7 +80,7 @@ def columns(bench: Bench) -> None:
         ["", "All labels", "Neither", "Prompt only", "Pseudo labels only", "Both"],
         [
             ["Here", *(percent(runs, SCORES[at]) for runs, at in ours)],
-            ["Published", 93.0, 64.8, 68.4, 67.5, 90.2],
+            ["Published", 78.0, 24.4, 41.8, 31.0, 66.9],
         ],
     )
 
@@ -84,12 +92,11 @@ def ablation(bench: Bench) -> None:
         "no pacing": ["label.pace=[]"],
         "filter to 40%": ["keep.share=0.4", "keep.minimum=1"],
         "no plan": ["tune.layers=all"],
-        "published labelling": ["label.rule=top", "label.centred=false", "label.gold_weight=1"],
     }
     rows = []
     for name, changes in variants.items():
-        folder = "fes-tasks/agnews" if name == "preset" else f"fes-ablation/{name.replace(' ', '-')}"
-        summaries = bench.over_seeds(folder, "agnews", [*setting(bench), *changes])
+        folder = "fes-tasks/yahoo" if name == "preset" else f"fes-ablation/{name.replace(' ', '-')}"
+        summaries = bench.over_seeds(folder, "yahoo", [*setting(bench, "yahoo"), *changes])
         lines = RunFolder(bench.out / f"{folder}-0").read_rounds()
         phases = [item for line in lines for record in line["devices"] for item in record["phases"].items()]
         # The runs share a cache, so only what follows the first pass can be compared.
@@ -105,7 +112,7 @@ def ablation(bench: Bench) -> None:
     print_table(["", "Accuracy", "TFLOP after the first pass", "Upload, MB"], rows)
 
 
-def cost(bench: Bench) -> None:
+def cost(bench: Bench, stock_rounds: int = 8) -> None:
     """Each from an empty cache, in fp32 as on a board, on one thread."""
     base = [
         *setting(bench, devices=20),
@@ -114,16 +121,16 @@ def cost(bench: Bench) -> None:
         "threads=1",
         "task.max_length=128",
     ]
-    few = [] if bench.paper_scale else ["rounds=1"]
+    few = [] if bench.paper_scale else ["rounds=1", "round.gold_rounds=3"]
     curves = {
-        "stock, biases": _stock(bench, base, "bias", 8),
-        "stock, all weights": _stock(bench, base, "all", 8 if bench.paper_scale else 1),
+        "stock, biases": _stock(bench, base, "bias", stock_rounds),
+        "stock, all weights": _stock(bench, base, "all", 8 if bench.paper_scale else 0),
     }
     for method, changes in {
         "fes": ["data.test_every=1"],
         "fedfsl-bias": few,
         "fedfsl": few,
-        "fedcls": [],
+        "fedcls": [] if bench.paper_scale else ["rounds=6"],
     }.items():
         bench.run(f"fes-cost/{method}", "agnews", [*base, f"method={method}", *changes], cold=True)
         curves[f"`{method}`"] = RunFolder(bench.out / "fes-cost" / method).read_rounds()
@@ -147,6 +154,11 @@ def cost(bench: Bench) -> None:
     print_table([f"To {best:.1%}", "Device CPU, s", "Times less than stock"], rows)
 
 
+def short_cost(bench: Bench) -> None:
+    """`cost` in half the time: the stock baseline stops after one round with pseudo labels."""
+    cost(bench, stock_rounds=1)
+
+
 def _stock(bench: Bench, settings: list[str], tune: str, rounds: int) -> list[dict]:
     """The stock baseline, on the same devices, labels and test rows."""
     dataset, folder = load_dataset(bench.recipe("agnews", settings)), bench.out / "fes-cost"
@@ -167,9 +179,10 @@ def _stock(bench: Bench, settings: list[str], tune: str, rounds: int) -> list[di
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "federation.json").write_text(json.dumps(federation))
     out = RunFolder(folder / f"stock-{tune}")
-    if not out.summary.exists():
+    if sum(line["stage"] == "pseudo" for line in out.read_rounds()) < rounds or not out.summary.exists():
         script = Path(__file__).with_name("stock_baseline.py")
         options = ["--tune", tune, "--rounds", str(rounds), "--threads", "1", "--out", out.path]
+        options += ["--evaluate-every", "3" if tune == "bias" else "12"]
         subprocess.run([sys.executable, script, folder, *options], check=True, stdout=sys.stderr)
     return out.read_rounds()
 
@@ -234,5 +247,8 @@ def filtering(bench: Bench) -> None:
 if __name__ == "__main__":
     main(
         __doc__,
-        {table.__name__: table for table in (labels, tasks, columns, ablation, cost, memory, filtering)},
+        {
+            table.__name__: table
+            for table in (labels, tasks, columns, ablation, cost, short_cost, memory, filtering)
+        },
     )

@@ -14,11 +14,12 @@ import torch
 import transformers
 
 from benchmarks.frame import add_data_argument, print_table, recipe_for
-from fewfed.client import training
-from fewfed.common.cache import Cache
-from fewfed.common.features import Features, Precision, Watcher
+from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.client.update.loop import train
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.features import Features, Precision, Watcher
+from fewfed.common.models.source import find_model
 from fewfed.common.text.classifier import TextClassifier
-from fewfed.common.text.source import find_model
 from fewfed.deploy.dataset import load_dataset
 
 SCORING_BATCH = 16  # the fast path's block
@@ -79,11 +80,12 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     recipe = recipe_for("agnews", arguments.data, ["method=fedavg", f"split.rows={arguments.texts}"])
-    [examples] = load_dataset(recipe).shares.values()
+    dataset = load_dataset(recipe)
+    recipe, [examples] = dataset.recipe, dataset.shares.values()
     texts = [example.inputs for example in examples]
     labels = [recipe.task.classes.index(example.label) for example in examples]
     ours = TextClassifier(find_model(recipe.model), recipe.task, recipe.tune)
-    stock, untrained = Stock(ours), ours.weights()
+    stock, untrained = Stock(ours), ours.loaded()
     stock.score(texts[:2]), score(Features(ours, texts[:2]))  # page the weights in
 
     began = time.process_time()
@@ -99,13 +101,13 @@ def main() -> None:
     ]
 
     def measure(precision: Precision, folder: Path) -> list[str]:
-        ours.set_weights(untrained)
+        ours.load(untrained)
         features = Features(ours, texts, precision, Cache(folder, 10**10))
         first_s, logits = cpu_s(lambda: score(features)), []
         cached_s = cpu_s(lambda: logits.append(score(features)))
-        gold = [training.Labelled(features, at, label) for at, label in enumerate(labels)]
+        gold = [Labelled(features, at, label) for at, label in enumerate(labels)]
         training_s = cpu_s(
-            lambda: training.train(ours, gold, {}, recipe.update, np.random.default_rng(0), Watcher())
+            lambda: train(Lesson(ours, gold, recipe.update, np.random.default_rng(0)), Watcher())
         )
         pairs = [(first_s, stock_scoring_s), (cached_s, stock_scoring_s), (training_s, stock_training_s)]
         cells = [f"{1000 * mine / len(texts):.0f} ms, {theirs / mine:.1f}x" for mine, theirs in pairs]

@@ -16,15 +16,16 @@ from fewfed.client.snapshots import Snapshots
 from fewfed.client.store import Store
 from fewfed.client.verbs import VERBS
 from fewfed.client.visit import Visit
-from fewfed.common.cache import Cache
 from fewfed.common.errors import InputError
-from fewfed.common.features import Watcher
 from fewfed.common.messages import Packet
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.classifier import Classifier
+from fewfed.common.models.features import Watcher
+from fewfed.common.models.kinds import build_classifier, sentence_encoder
+from fewfed.common.models.source import Source
 from fewfed.common.progress import ProgressFile
 from fewfed.common.recipe.setup import Setup
 from fewfed.common.seeds import generator
-from fewfed.common.text.classifier import TextClassifier, sentence_encoder
-from fewfed.common.text.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -51,17 +52,17 @@ class Shelf:
     """Keeps the classifier loaded between requests. Devices in one process share one."""
 
     def __init__(self) -> None:
-        self._classifier: TextClassifier | None = None
+        self._classifier: Classifier | None = None
 
-    def holding(self, source: Source, setup: Setup) -> TextClassifier | None:
+    def holding(self, source: Source, setup: Setup) -> Classifier | None:
         held = self._classifier
         return (
             held if held and (held.source, held.task, held.tune) == (source, setup.task, setup.tune) else None
         )
 
-    def load(self, source: Source, setup: Setup) -> TextClassifier:
+    def load(self, source: Source, setup: Setup) -> Classifier:
         self._classifier = None  # so that two are never in memory
-        self._classifier = TextClassifier(source, setup.task, setup.tune)
+        self._classifier = build_classifier(source, setup.task, setup.tune)
         return self._classifier
 
     def flops(self) -> int:
@@ -126,7 +127,7 @@ class Device:
         with watcher.meter.phase(verb):
             self._snapshots.keep_only(request.fields["keep"])
             snapshot = self._snapshots.load(request.fields["snapshot"])
-            classifier.set_weights(request.arrays["weights"])
+            classifier.load(request.arrays)
             random = generator(setup.seed, settings.name, request.fields["turn"])
             shared = settings.cache_folder is not None
             visit = Visit(
@@ -151,7 +152,7 @@ class Device:
             )
         return Packet({**reply.fields, **counts, "snapshot": name}, reply.arrays)
 
-    def _encoder(self, setup: Setup) -> TextClassifier:
+    def _encoder(self, setup: Setup) -> Classifier:
         source = self._settings.encoder
         if source is None or source.fingerprint != setup.keep.encoder:
             raise InputError("it does not have the server's keep.encoder; install the same one")

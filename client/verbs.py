@@ -6,42 +6,48 @@ from itertools import chain
 
 import numpy as np
 
-from fewfed.client import training
-from fewfed.client.label.balanced import by_quota
-from fewfed.client.label.top import most_confident
-from fewfed.client.training import Labelled
+from fewfed.client.label.rules import RULES
+from fewfed.client.label.threshold import learning_status
+from fewfed.client.update import loop
+from fewfed.client.update.lesson import Labelled, Lesson
 from fewfed.client.visit import Visit
 from fewfed.common import moments
 from fewfed.common.data.examples import HELD_OUT_FOLDS
-from fewfed.common.features import Features
-from fewfed.common.head import apply_head
 from fewfed.common.messages import Packet
+from fewfed.common.models.features import Features, Outputs
+from fewfed.common.models.head import apply_head
+from fewfed.common.recipe.schema import View
 
 _NONE = np.empty(0, np.int64)
-_LABEL_RULES = {"top": most_confident, "balanced": by_quota}
+_MEASURED_EXAMPLES = 256  # for batch norm's statistics
 
 
 def centre(visit: Visit) -> Packet:
-    """The sums that `strategies.centring.head_of` describes. `label` reuses this pass over the pool."""
+    """The sums that `strategies.centring.head_of` describes. `label` reuses this pass over the pool.
+
+    If no pool is asked for, the gold examples stand in for the pools.
+    """
     classes, width = len(visit.setup.task.classes), visit.classifier.feature_width
     shapes = {"counts": classes, "logits": (classes, classes), "features": (classes, width), "squares": width}
+    shapes |= {"gold_counts": classes, "gold_features": (classes, width)}
     sums = {name: np.zeros(shape) for name, shape in shapes.items()}
-    for block in visit.pool.outputs(remember=True) if visit.name in visit.fields["pools"] else []:
-        posteriors = apply_head(visit.arrays, block.logits, block.features).double().softmax(dim=1).numpy()
+
+    def add(block: Outputs, posteriors: np.ndarray) -> None:
         features = block.features.double().numpy()
         sums["counts"] += posteriors.sum(axis=0)
         sums["logits"] += posteriors.T @ block.logits.numpy()
         sums["features"] += posteriors.T @ features
         sums["squares"] += (features**2).sum(axis=0)
 
-    fitted, gold_features = _fitted(visit), np.zeros((classes, width))
+    for block in visit.pool.outputs(remember=True) if visit.name in visit.fields["pools"] else []:
+        add(block, apply_head(visit.arrays, block.logits, block.features).softmax(dim=1).numpy())
+    fitted = _fitted(visit)
     for block in visit.features(visit.gold_ids[fitted]).outputs(remember=True):
-        labels = visit.gold_labels[fitted[block.start : block.start + len(block.features)]]
-        np.add.at(gold_features, labels, block.features.numpy())
-    sums |= {
-        "gold_counts": np.bincount(visit.gold_labels[fitted], minlength=classes),
-        "gold_features": gold_features,
-    }
+        truth = np.eye(classes)[visit.gold_labels[fitted[block.start : block.start + len(block.features)]]]
+        sums["gold_counts"] += truth.sum(axis=0)
+        sums["gold_features"] += truth.T @ block.features.numpy()
+        if not visit.fields["pools"]:
+            add(block, truth)
     return Packet({}, {name: array.astype(np.float32) for name, array in sums.items()})
 
 
@@ -63,13 +69,20 @@ def sums(visit: Visit) -> Packet:
 
 def label(visit: Visit, *, remember: bool = False) -> Packet:
     """Replace this device's pseudo labels, so that old mistakes do not last."""
-    settings = visit.setup.label
-    logits = visit.logits(visit.pool, remember=remember or settings.centred)
+    settings, remember = visit.setup.label, remember or visit.setup.label.centred
+    view: View = "none" if remember or visit.setup.update.view == "none" else "weak"
+    chances = visit.logits(visit.pool, remember=remember, view=view).double().softmax(dim=1).numpy()
+    if not len(chances):
+        return Packet({"pseudo": 0})
     percent = visit.fields.get("percent")
-    count = settings.count if percent is None else math.floor(len(logits) * percent / 100)
-    chosen, labels = _LABEL_RULES[settings.rule](logits.double().softmax(dim=1).numpy(), count)
-    visit.snapshot = visit.snapshot | {"pseudo_ids": visit.pool_ids[chosen], "pseudo_labels": labels}
-    return Packet({"pseudo": len(chosen)})
+    count = settings.count if percent is None else math.floor(len(chances) * percent / 100)
+    chosen, labels = RULES[settings.rule](chances, count, settings)
+    visit.snapshot = visit.snapshot | {
+        "pseudo_ids": visit.pool_ids[chosen],
+        "pseudo_labels": labels,
+        "pseudo_sure": chances[chosen].max(axis=1) >= settings.threshold,
+    }
+    return Packet({"pseudo": len(chosen), "status": learning_status(chances)})
 
 
 def teach(visit: Visit) -> Packet:
@@ -80,30 +93,46 @@ def teach(visit: Visit) -> Packet:
 
 
 def train(visit: Visit) -> Packet:
-    """Gold examples weigh more beside pseudo-labelled ones, and `count` says so."""
-    ids, labels = visit.snapshot.get("pseudo_ids", _NONE), visit.snapshot.get("pseudo_labels", _NONE)
-    weight = visit.fields.get("gold_weight", 1)
-    examples = [
-        Labelled(visit.gold, at, int(visit.gold_labels[at]), weight) for at in _fitted(visit).tolist()
-    ]
-    if len(ids):
-        positions = np.searchsorted(visit.pool_ids, ids).tolist()
-        examples += [
-            Labelled(visit.pool, at, label) for at, label in zip(positions, labels.tolist(), strict=True)
-        ]
-    model = visit.arrays
-    if visit.setup.label.centred and len(ids):
+    """On the `examples` that the request names: `gold`, a freshly labelled `pool`, or `all` that have labels.
+
+    Gold examples weigh more beside pseudo-labelled ones, and `count` says so.
+    """
+    setup, which, model = visit.setup, visit.fields["examples"], visit.arrays
+    figures = label(visit).fields if which == "pool" and setup.label.rule != "none" else {}
+    pseudo = [] if which == "gold" else _pseudo_labelled(visit)
+    gold = [] if which == "pool" else _fitted(visit).tolist()
+    weight = visit.fields["gold_weight"]
+    examples = [Labelled(visit.gold, at, int(visit.gold_labels[at]), weight) for at in gold] + pseudo
+    if not examples:
+        return Packet({**figures, "count": 0, "loss": 0}, visit.classifier.loaded())
+    if setup.label.centred and pseudo:
         # With this device's class shares already in the logits, training has no reason to learn them.
-        counts = np.bincount([example.label for example in examples], minlength=len(visit.setup.task.classes))
+        counts = np.bincount([example.label for example in examples], minlength=len(setup.task.classes))
         model = model | {"head_bias": model.get("head_bias", 0) + np.log(counts + 0.5)}
-    update = visit.setup.update.model_copy(update={"epochs": visit.fields["epochs"]})
-    loss = (
-        training.train(visit.classifier, examples, model, update, visit.random, visit.watcher)
-        if examples
-        else 0
-    )
+    changes = {"epochs": visit.fields["epochs"]}
+    if which == "gold":
+        changes |= {"view": setup.update.gold_view, "batch": setup.update.gold_batch or setup.update.batch}
+    update = setup.update.model_copy(update=changes)
+    lesson = Lesson(visit.classifier, examples, update, visit.random, model, visit.snapshot, gold=not pseudo)
+    outcome = loop.train(lesson, visit.watcher, visit.fields["progress"])
+    if outcome.memory:
+        visit.snapshot = visit.snapshot | outcome.memory
+    statistics = {}
+    if "statistics" in model and which != "pool":  # after a pool, the holders of gold labels measure them
+        drawn = visit.random.permutation(len(examples))[:_MEASURED_EXAMPLES]
+        statistics = visit.classifier.measure(lesson.whole([examples[at] for at in drawn], "none").batch)
     count = sum(example.weight for example in examples)
-    return Packet({"count": count, "loss": loss}, {"weights": visit.classifier.weights()})
+    return Packet({**figures, "count": count, "loss": outcome.loss}, outcome.shared | statistics)
+
+
+def _pseudo_labelled(visit: Visit) -> list[Labelled]:
+    if visit.fields["examples"] == "pool" and visit.setup.label.rule == "none":
+        return [Labelled(visit.pool, at, -1) for at in range(len(visit.pool))]  # for a loss without labels
+    ids, labels, sure = (visit.snapshot.get(f"pseudo_{name}", _NONE) for name in ("ids", "labels", "sure"))
+    if not len(ids):
+        return []
+    rows = zip(np.searchsorted(visit.pool_ids, ids).tolist(), labels.tolist(), sure.tolist(), strict=True)
+    return [Labelled(visit.pool, at, label, sure=certain) for at, label, certain in rows]
 
 
 def score(visit: Visit) -> Packet:

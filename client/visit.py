@@ -10,13 +10,14 @@ import torch
 
 from fewfed.client.keep.pool import kept_count, kept_positions
 from fewfed.client.store import Store, StoredTexts
-from fewfed.common.cache import Cache
 from fewfed.common.data.examples import fold_of
-from fewfed.common.features import Features, Precision, Watcher
-from fewfed.common.head import apply_head
 from fewfed.common.messages import Arrays
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.classifier import Classifier
+from fewfed.common.models.features import Features, Precision, Watcher
+from fewfed.common.models.head import apply_head
+from fewfed.common.recipe.schema import View
 from fewfed.common.recipe.setup import Setup
-from fewfed.common.text.classifier import TextClassifier
 
 
 @dataclass
@@ -26,8 +27,8 @@ class Visit:
     fields: dict[str, Any]
     arrays: Arrays
     snapshot: Arrays  # replaced, never changed in place, when the device's learning state changes
-    classifier: TextClassifier
-    load_encoder: Callable[[], TextClassifier]  # the filter's own model
+    classifier: Classifier
+    load_encoder: Callable[[], Classifier]  # the filter's own model
     store: Store
     cache: Cache
     shared_cache: bool
@@ -67,9 +68,9 @@ class Visit:
     def pool(self) -> Features:
         return self.features(self.pool_ids)
 
-    def logits(self, features: Features, *, remember: bool = False) -> torch.Tensor:
-        """The server's model on every text: [texts, classes]."""
-        outputs = features.outputs(remember=remember)
+    def logits(self, features: Features, *, remember: bool = False, view: View = "none") -> torch.Tensor:
+        """The server's model on every example: [examples, classes]."""
+        outputs = features.outputs(remember=remember, view=view, random=self.random)
         blocks = [apply_head(self.arrays, block.logits, block.features) for block in outputs]
         return torch.cat(blocks) if blocks else torch.empty(0, len(self.setup.task.classes))
 

@@ -9,6 +9,7 @@ import safetensors.numpy
 
 Arrays = dict[str, np.ndarray]
 
+HEAD = ("head_weight", "head_bias", "prompt_weight")  # the arrays of a model that `apply_head` reads
 SERVER = "server"  # the worker that holds the server's labels
 _FIELDS = "__fields__"
 

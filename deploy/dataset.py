@@ -2,25 +2,30 @@
 
 import hashlib
 import json
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from fewfed.common.data.examples import Example, classes_in, examples_of
+from fewfed.common.data.inputs import kind_of, stored_inputs
 from fewfed.common.data.table import Table, read_table
 from fewfed.common.errors import InputError, listed
 from fewfed.common.messages import SERVER
-from fewfed.common.recipe.schema import MOST_CLASSES, Recipe
+from fewfed.common.recipe.reading import settled
+from fewfed.common.recipe.schema import MOST_CLASSES, Recipe, Task
 from fewfed.deploy.split import deal, sample
 
 
 @dataclass(frozen=True)
 class Dataset:
-    recipe: Recipe  # with its classes filled in
+    recipe: Recipe  # with what the data decides filled in
     shares: dict[str, list[Example]]  # by holder, hidden labels blanked
     test: list[Example]
+    hidden: dict[str, list[int]]  # each share's true classes, -1 if unknown; only ever reported
+    skipped: list[str]  # a sentence on each broken file
 
     def digest(self) -> str:
         parts = {**self.shares, "": self.test}
-        plain = {name: [astuple(example) for example in examples] for name, examples in parts.items()}
+        plain = {name: [(each.inputs, each.label) for each in examples] for name, examples in parts.items()}
         return hashlib.sha256(json.dumps(plain).encode()).hexdigest()
 
 
@@ -34,49 +39,68 @@ def load_dataset(recipe: Recipe) -> Dataset:
         rows = [[*row, ""] for row in train.rows]
         train = Table(train.source, [*train.header, task.label_column], rows, train.numbers)
     server = read_table(data.server, needed, encoding=data.encoding) if data.server else None
+    recipe = settled(recipe, _labels(task, filter(None, [train, server])), kind_of(train, task.columns))
+    task, skipped = recipe.task, []
 
-    if not task.labels:
-        cells = [cell for table in (train, server) if table for cell in table.column(task.label_column)]
-        task = task.model_copy(
-            update={"labels": {name: [name.replace("_", " ")] for name in classes_in(cells)}}
-        )
-    if not 2 <= len(task.classes) <= MOST_CLASSES:
+    def examples(table: Table, most: int | None = None, purpose: str = "") -> dict[int, Example]:
+        usable, faults = _examples(table, task, sample(len(table.rows), most, recipe.seed, purpose))
+        skipped.extend(faults)
+        return usable
+
+    dealt = examples(train, split.rows, "rows")
+    owners = train.column(split.by) if split.by else None
+    shares = deal(list(dealt.values()), split, recipe.seed, owners and [owners[row] for row in dealt])
+    if server:
+        shares[SERVER] = [*shares.get(SERVER, []), *examples(server).values()]
+    _require_a_teacher(recipe, shares)
+    test = {}
+    if data.test:
+        table = read_table(data.test, needed, encoding=data.encoding, hub_split="test")
+        for number, cell in zip(table.numbers, table.column(task.label_column), strict=True):
+            if not cell.strip():
+                raise InputError(
+                    f"{data.test}, row {number} has no label. Label or remove every such test row."
+                )
+        test = examples(table, data.test_rows, "test")
+    numbers = {name: number for number, name in enumerate(task.classes)}
+    truth = {example.inputs: numbers.get(example.label or "", -1) for example in dealt.values()}
+    hidden = {name: [truth.get(example.inputs, -1) for example in share] for name, share in shares.items()}
+    return Dataset(recipe, shares, list(test.values()), hidden, skipped)
+
+
+def _labels(task: Task, tables: Iterable[Table]) -> dict[str, list[str]]:
+    cells = (cell for table in tables for cell in table.column(task.label_column))
+    labels = task.labels or {name: [name.replace("_", " ")] for name in classes_in(cells)}
+    if not 2 <= len(labels) <= MOST_CLASSES:
         raise InputError(
-            f"A classifier needs 2 to {MOST_CLASSES} classes, and this recipe has {len(task.classes)} "
-            f"({listed(task.classes, most=3) or 'no labels'}). "
+            f"A classifier needs 2 to {MOST_CLASSES} classes, and this recipe has {len(labels)} "
+            f"({listed(labels, most=3) or 'no labels'}). "
             "Check task.label_column, or list them in [task.labels]."
         )
+    return labels
 
-    def examples(table: Table) -> list[Example]:
-        if not table.rows:
-            raise InputError(f"{table.source} has a header and no rows. Add some, or check the path.")
-        read = examples_of(table, task.columns, task.label_column, task.classes)
-        if not any(any(example.inputs) for example in read):
-            raise InputError(
-                f"{table.source} has no text under {listed(task.columns)}. Name the right column."
-            )
-        return read
 
-    shares = deal(examples(train), split, recipe.seed, train.column(split.by) if split.by else None)
-    if server:
-        shares[SERVER] = shares.get(SERVER, []) + examples(server)
-    teaches_itself = task.prompted and recipe.stages != ["gold"]
+def _examples(table: Table, task: Task, rows: list[int]) -> tuple[dict[int, Example], list[str]]:
+    """Every row's label is checked, but only these rows' images are opened."""
+    if not table.rows:
+        raise InputError(f"{table.source} has a header and no rows. Add some, or check the path.")
+    read = examples_of(table, task.columns, task.label_column, task.classes)
+    if not any(any(example.inputs) for example in read):
+        raise InputError(f"{table.source} has no text under {listed(task.columns)}. Name the right column.")
+    usable, faults = stored_inputs(table, task, rows)
+    if not usable:
+        raise InputError(f"No image could be read. {faults[0]} Paths are relative to {table.folder}.")
+    return {row: Example(inputs, read[row].label) for row, inputs in usable.items()}, faults
+
+
+def _require_a_teacher(recipe: Recipe, shares: dict[str, list[Example]]) -> None:
+    teaches_itself = recipe.task.prompted and recipe.stages != ["gold"]
     if (
         recipe.rounds
         and not teaches_itself
-        and not any(row.label for share in shares.values() for row in share)
+        and not any(row.label for rows in shares.values() for row in rows)
     ):
         raise InputError(
             "No row has a label, so there is nothing to learn from. Label some rows, "
             'or use method "auto" with a template.'
         )
-    test = []
-    if data.test:
-        table = read_table(data.test, needed, encoding=data.encoding, hub_split="test")
-        test = examples(table)
-        if blank := [number for number, row in zip(table.numbers, test, strict=True) if row.label is None]:
-            raise InputError(
-                f"{data.test}, row {blank[0]} has no label. Label or remove every such test row."
-            )
-        test = [test[row] for row in sample(len(test), data.test_rows, recipe.seed, "test")]
-    return Dataset(recipe.changed(task=task), shares, test)

@@ -52,8 +52,10 @@ class Display:
         devices = _counted(len(dataset.shares.keys() - {SERVER}), "device")
         self.say(
             f"{recipe.method} with {recipe.model} on {devices}, engine {engine}: "
-            f"{_counted(len(examples), 'text')}, {gold:,} labelled, {len(recipe.task.classes)} classes"
+            f"{_counted(len(examples), 'example')}, {gold:,} labelled, {len(recipe.task.classes)} classes"
         )
+        for fault in dataset.skipped:
+            self.say(f"Skipped {fault}")
         if not fast:
             self.say(
                 "Notice: this model runs through its stock forward pass, with no cache. "
@@ -102,7 +104,7 @@ def _activity(folder: RunFolder) -> str | None:
     name, step = max(steps.items(), key=lambda item: item[1].remaining_s or 0)
     others = f" ({len(steps) - 1} more at work)" if len(steps) > 1 else ""
     left = f", about {duration(step.remaining_s)} left" if step.remaining_s is not None else ""
-    doing = _ACTIVITIES.get(step.activity, "reading text")
+    doing = _ACTIVITIES.get(step.activity, "reading example")
     return f"{name}: {doing} {step.done:,} of {step.total:,}{left}{others}"
 
 
@@ -115,6 +117,7 @@ def round_text(line: Mapping[str, Any]) -> str:
         _counted(sum(record["contributed"] for record in line["devices"]), "device"),
         f"loss {line['loss']:.3f}" if line["loss"] is not None else "",
         f"held out {line['held_out_score']:.2f}" if line["held_out_score"] is not None else "",
+        f"{line['pseudo_coverage']:.0%} labelled" if line["pseudo_coverage"] is not None else "",
         f"accuracy {line['accuracy']:.1%}" if line["accuracy"] is not None else "",
         f"{decimal(line['bytes_up'])} up",
         duration(line["wall_s"]),

@@ -14,9 +14,9 @@ from filelock import FileLock, Timeout
 from fewfed.common.errors import InputError, RunError, suggest
 from fewfed.common.files import write_atomically
 from fewfed.common.messages import SERVER
+from fewfed.common.models.source import find_model
 from fewfed.common.recipe.reading import read_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
-from fewfed.common.text.source import find_model
 from fewfed.deploy.dataset import Dataset, load_dataset
 from fewfed.deploy.display import Display
 from fewfed.server.folder import RunFolder
@@ -39,7 +39,7 @@ def launch(recipe: Recipe, out: Path, engine: str, *, resume: bool, display: Dis
     if recipe.budget.memory_bytes:
         from fewfed.deploy.memory import within_budget
 
-        dataset = replace(dataset, recipe=within_budget(dataset.recipe, find_model(recipe.model)))
+        dataset = replace(dataset, recipe=within_budget(dataset.recipe, find_model(dataset.recipe.model)))
     recipe = dataset.recipe
     _check_folder(folder, dataset, resume)
     if folder.summary.exists():
@@ -48,13 +48,13 @@ def launch(recipe: Recipe, out: Path, engine: str, *, resume: bool, display: Dis
     encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
 
     # Only now, so that a mistake is reported without the wait for torch.
-    from fewfed.common.text.classifier import TextClassifier, sentence_encoder
+    from fewfed.common.models.kinds import build_classifier, sentence_encoder
     from fewfed.deploy.engines.inline import run_inline
     from fewfed.deploy.engines.local import check_memory, run_local
     from fewfed.server.checkpoint import Checkpoint
     from fewfed.server.driver import begin
 
-    classifier = TextClassifier(source, recipe.task, recipe.tune)
+    classifier = build_classifier(source, recipe.task, recipe.tune, recipe.seed)
     if encoder:
         sentence_encoder(encoder, recipe.task)  # refuses one that devices could not load
     if engine == "local":
@@ -66,6 +66,7 @@ def launch(recipe: Recipe, out: Path, engine: str, *, resume: bool, display: Dis
         encoder=encoder,
         holders=holders,
         test=dataset.test,
+        hidden=dataset.hidden,
         data_digest=dataset.digest(),
         began_at=began_at,
     )
@@ -155,7 +156,7 @@ def _stock_devices(folder: RunFolder, dataset: Dataset) -> None:
 
     shutil.rmtree(folder.work, ignore_errors=True)
     for name, examples in dataset.shares.items():
-        with closing(Store(folder.work / "devices" / name)) as store:
+        with closing(Store(folder.device(name))) as store:
             store.add(dataset.recipe.task.columns, examples)
 
 
@@ -167,7 +168,7 @@ def _devices(folder: RunFolder, job: Job) -> list["DeviceSettings"]:
     return [
         DeviceSettings(
             name=name,
-            folder=folder.work / "devices" / name,
+            folder=folder.device(name),
             model=job.source,
             encoder=job.encoder,
             board=board,

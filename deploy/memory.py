@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from fewfed.client.training import MOST_TOKEN_LAYERS
+from fewfed.client.update.lesson import MOST_TOKEN_LAYERS
 from fewfed.common.errors import InputError
-from fewfed.common.features import SCORING_TOKENS
+from fewfed.common.models.features import SCORING_TOKENS
+from fewfed.common.models.source import Source
 from fewfed.common.recipe.schema import Recipe, Tune
 from fewfed.common.text.classifier import TextClassifier
-from fewfed.common.text.source import Source
 
 _RUNTIME_BYTES = 430e6  # Python, torch, transformers and a tokenizer
 _COPIES_OF_TRAINED = 9  # gradients, AdamW's two moments, and the messages in and out

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewfed.common.errors import InputError
+from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Budget, Cache, Recipe, Tune
 from fewfed.common.text.classifier import TextClassifier
-from fewfed.common.text.source import find_model
 from fewfed.deploy.dataset import load_dataset
 from fewfed.deploy.display import Display
 from fewfed.deploy.launch import launch
@@ -64,7 +64,10 @@ def plan(proxy: Recipe, out: Path, display: Display) -> tuple[Trial, list[Trial]
     """Each trial is an ordinary inline run of `proxy`, in a folder of its own, so the search resumes."""
     if proxy.data.test is None:
         raise InputError("Plans are compared on the proxy task's data.test. Set it to public labelled rows.")
-    task, source = load_dataset(proxy).recipe.task, find_model(proxy.model)
+    proxy = load_dataset(proxy).recipe
+    if proxy.task.kind != "text":
+        raise InputError("Plans can be searched for text models only. Set tune.layers yourself.")
+    task, source = proxy.task, find_model(proxy.model)
 
     def attempt(layers: int, full_layers: int) -> Trial:
         tune = Tune(rule="plan", layers=layers, full_layers=full_layers)

@@ -3,15 +3,18 @@
 import csv
 import io
 import re
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import Progress, TaskID
 
-from fewfed.common.data.examples import inputs_of
+from fewfed.common.data.inputs import stored_inputs
+from fewfed.common.data.pictures import is_embedded
 from fewfed.common.data.table import read_table
-from fewfed.common.features import Watcher
+from fewfed.common.models.features import Watcher
 from fewfed.server.model import Model, read_task
 
 _ADDED = ["prediction", "confidence"]
@@ -28,17 +31,27 @@ class _Bar(Watcher):
 
 
 def predict_csv(run: Path, source: str, encoding: str) -> str:
-    columns = read_task(run).columns
-    table = read_table(source, columns, encoding=encoding, hub_split="test")
-    texts, model, console = inputs_of(table, columns), Model(run), Console(stderr=True)
+    """A row whose image is broken is named on standard error, and gets no prediction."""
+    task, console = read_task(run), Console(stderr=True)
+    table = read_table(source, task.columns, encoding=encoding, hub_split="test")
+    usable, faults = stored_inputs(table, task)
+    for fault in faults:
+        print(f"Skipped {fault}", file=sys.stderr)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        answers = model._classify(texts, _Bar(progress, progress.add_task("predicting", total=len(texts))))
+        bar = _Bar(progress, progress.add_task("predicting", total=len(usable)))
+        answers = Model(run)._classify(list(usable.values()), bar)
+    added = {at: [name, f"{confidence:.4f}"] for at, (name, confidence) in zip(usable, answers, strict=True)}
     header = [f"input_{name}" if name in _ADDED else name for name in table.header]
-    rows = [
-        [*row, name, f"{confidence:.4f}"] for row, (name, confidence) in zip(table.rows, answers, strict=True)
-    ]
+    rows = (
+        ["(image)" if is_embedded(cell) else cell for cell in row] + added.get(at, ["", ""])
+        for at, row in enumerate(table.rows)
+    )
+    return csv_text([header + _ADDED, *rows])
+
+
+def csv_text(rows: Iterable[Iterable[str]]) -> str:
     output = io.StringIO()
-    csv.writer(output, lineterminator="\n").writerows(map(inert, row) for row in [header + _ADDED, *rows])
+    csv.writer(output, lineterminator="\n").writerows(map(inert, row) for row in rows)
     return output.getvalue()
 
 

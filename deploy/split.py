@@ -22,10 +22,10 @@ def deal(
 ) -> dict[str, list[Example]]:
     """Each holder's examples, with every label that is not gold blanked.
 
-    Rows and gold rows are drawn first, so they do not depend on how they are then dealt.
+    Gold rows are drawn first, so they do not depend on how the rows are then dealt.
     `owners` is the column that `split.by` names.
     """
-    rows = sample(len(examples), split.rows, seed, "rows")
+    rows = list(range(len(examples)))
     gold = _draw_gold(examples, rows, split, seed)
     at_server = sorted(gold) if split.labels_at == "server" else []
     rows = sorted(set(rows) - set(at_server))

@@ -28,9 +28,9 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _drive(folder: RunFolder, grid: Grid) -> None:
-    from fewfed.common.text.classifier import TextClassifier  # slow, so only once the launcher can watch us
+    from fewfed.common.models.kinds import build_classifier  # slow, so only once the launcher can watch us
     from fewfed.server.driver import Driver
     from fewfed.server.job import Job
 
     job = Job.model_validate_json(folder.job.read_bytes())
-    Driver(folder, job, grid, TextClassifier(job.source, job.recipe.task, job.recipe.tune)).run()
+    Driver(folder, job, grid, build_classifier(job.source, job.recipe.task, job.recipe.tune)).run()

@@ -40,8 +40,12 @@ class Ledger:
             slowest_s = max(slowest_s, 0 if name == SERVER else device_s)
         self._modelled_s += slowest_s
 
-    def accept(self, name: str) -> None:
-        self._record(name)["contributed"] = True
+    def accept(self, name: str, figures: Mapping[str, Any]) -> None:
+        """A reply to a labelling also says how it went."""
+        record = self._record(name)
+        record["contributed"] = True
+        if "status" in figures:
+            record |= {key: figures[key] for key in ("status", "pseudo", "pool", "snapshot")}
 
     def exclude(self, name: str, reason: str) -> None:
         self._record(name)["excluded"] = reason

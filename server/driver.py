@@ -8,12 +8,12 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fewfed.common.cache import Cache
 from fewfed.common.files import FORMAT
 from fewfed.common.messages import SERVER, Arrays
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.classifier import Classifier
 from fewfed.common.progress import ProgressFile
 from fewfed.common.recipe.setup import Setup
-from fewfed.common.text.classifier import TextClassifier
 from fewfed.server.budget import exhausted
 from fewfed.server.checkpoint import Checkpoint
 from fewfed.server.costs import Ledger, totals
@@ -21,6 +21,7 @@ from fewfed.server.evaluation import Evaluator
 from fewfed.server.fleet import Fleet
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
+from fewfed.server.labelling import labelling_figures
 from fewfed.server.model import model_sha256, save_model
 from fewfed.strategies.exchange import Replies
 from fewfed.strategies.method import stages_of
@@ -38,15 +39,15 @@ _OPTIONAL = (
 )
 
 
-def begin(folder: RunFolder, classifier: TextClassifier) -> None:
+def begin(folder: RunFolder, classifier: Classifier) -> None:
     """Save the untrained model and the first checkpoint, so that a run has both however it ends."""
-    state = State({"weights": classifier.weights()})
+    state = State(classifier.loaded())
     save_model(folder.model, classifier, state.model)
     Checkpoint(state).save(folder)
 
 
 class Driver:
-    def __init__(self, folder: RunFolder, job: Job, grid: Grid, classifier: TextClassifier) -> None:
+    def __init__(self, folder: RunFolder, job: Job, grid: Grid, classifier: Classifier) -> None:
         recipe = job.recipe
         self._folder, self._job, self._classifier = folder, job, classifier
         setup = Setup.of(recipe, job.source.fingerprint, job.encoder.fingerprint if job.encoder else None)
@@ -97,13 +98,14 @@ class Driver:
         if before.round == 0 and not before.notes:
             before = stage.begin(before)
         after = self._round(stage, before)
-        line = {"format": FORMAT, "round": self._now.lines + 1, "stage": stage.name}
+        line: dict[str, Any] = {"format": FORMAT, "round": self._now.lines + 1, "stage": stage.name}
         line |= {"stage_round": after.round, "most_rounds": stage.most_rounds}
         line |= {name: after.notes.get(name) for name in ("loss", "held_out_score", "trial")}
         line |= dict.fromkeys(_SCORES)
         if after.round > before.round:
             line |= self._test(after, last=stage.finished(after))
         line |= {"wall_s": time.monotonic() - began, **self._ledger.line()}
+        line |= labelling_figures(line["devices"], self._folder, self._job.hidden)
         self._now.state, self._ledger = after, Ledger()
         self._save(line)
         return line

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fewfed.common.cache import Cache
 from fewfed.common.data.examples import Example
-from fewfed.common.features import EXACT, Features, Watcher
 from fewfed.common.messages import Arrays
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.classifier import Classifier
+from fewfed.common.models.features import EXACT, Features, Watcher
 from fewfed.common.progress import ProgressFile
-from fewfed.common.text.classifier import TextClassifier
 from fewfed.server.model import model_sha256, probabilities
 
 _CALIBRATION_BINS = 10
@@ -43,7 +43,7 @@ class _Watcher(Watcher):
 
 class Evaluator:
     def __init__(
-        self, classifier: TextClassifier, test: Sequence[Example], cache: Cache, progress: ProgressFile
+        self, classifier: Classifier, test: Sequence[Example], cache: Cache, progress: ProgressFile
     ) -> None:
         texts = [example.inputs for example in test]
         self._features = Features(classifier, texts, EXACT, cache, _Watcher(progress), shared_cache=True)
@@ -58,7 +58,7 @@ class Evaluator:
             return {}
         if (key := model_sha256(model)) not in self._known:
             self._progress.begin("test")
-            self._features.classifier.set_weights(model["weights"])
+            self._features.classifier.load(model)
             # Any number of heads may be scored on the pretrained weights, so their outputs are worth keeping.
             remember = np.array_equal(model["weights"], self._untrained)
             self._known[key] = scores(probabilities(self._features, model, remember=remember), self._truth)

@@ -62,7 +62,7 @@ class Fleet:
         common = {**exchange.request.fields, "verb": exchange.verb, "turn": turn, "setup": self._setup}
         requests = {
             name: Packet(
-                {**common, "snapshot": snapshot, "keep": sorted(set(keep(name)))}, exchange.request.arrays
+                {**common, "snapshot": snapshot, "keep": sorted(set(keep(name)))}, exchange.arrays_for(name)
             )
             for name, snapshot in exchange.snapshots.items()
             if name in self._nodes
@@ -80,7 +80,7 @@ class Fleet:
                 ledger.exclude(name, fault)
             else:
                 self._failures.pop(name, None)
-                ledger.accept(name)
+                ledger.accept(name, reply.fields)
                 replies[name] = reply
         ledger.enter(self._boards, costs)
         self._require_life(exchange.snapshots)

@@ -57,6 +57,9 @@ class RunFolder:
     def failure(self) -> Path:
         return self.work / "failure.txt"
 
+    def device(self, name: str) -> Path:
+        return self.work / "devices" / name
+
     def read_rounds(self) -> list[dict[str, Any]]:
         """Every whole line; one that is being written, or was cut short, is left out."""
         lines = self.rounds.read_bytes().split(b"\n")[:-1] if self.rounds.exists() else []

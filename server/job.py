@@ -3,8 +3,8 @@
 from pydantic import BaseModel
 
 from fewfed.common.data.examples import Example
+from fewfed.common.models.source import Source
 from fewfed.common.recipe.schema import Recipe
-from fewfed.common.text.source import Source
 
 
 class Job(BaseModel, frozen=True):
@@ -13,5 +13,6 @@ class Job(BaseModel, frozen=True):
     encoder: Source | None
     holders: list[str]  # whom to wait for
     test: list[Example]
+    hidden: dict[str, list[int]]  # each emulated device's true classes, -1 if unknown; only ever reported
     data_digest: str
     began_at: float  # this launch, in seconds since the epoch

@@ -10,21 +10,23 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from fewfed.common.data.examples import Inputs, inputs_of
+from fewfed.common.data.examples import Inputs
+from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import table_of_records
 from fewfed.common.errors import InputError
-from fewfed.common.features import Features, Watcher
 from fewfed.common.files import FORMAT, check_format, write_atomically
-from fewfed.common.head import apply_head
 from fewfed.common.messages import Arrays
+from fewfed.common.models.classifier import Classifier
+from fewfed.common.models.features import Features, Watcher
+from fewfed.common.models.head import apply_head
+from fewfed.common.models.kinds import build_classifier
+from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Task, Tune
-from fewfed.common.text.classifier import TextClassifier
-from fewfed.common.text.source import find_model
 
 _DESCRIPTION, _TENSORS = "model.json", "trained.safetensors"
 
 
-def save_model(folder: Path, classifier: TextClassifier, model: Arrays) -> None:
+def save_model(folder: Path, classifier: Classifier, model: Arrays) -> None:
     source = classifier.source
     description = {
         "format": FORMAT,
@@ -85,11 +87,10 @@ class Model:
                 f"{source.name} has changed since {run} was trained on it. Restore it, or retrain."
             )
         task, tune = Task.model_validate(description["task"]), Tune.model_validate(description["tune"])
-        self._classifier = TextClassifier(source, task, tune)
-        self._classifier.set_weights(
-            np.concatenate([tensors.pop(name).ravel() for name in self._classifier.trainable])
-        )
-        self._head = tensors
+        self._classifier = build_classifier(source, task, tune)
+        weights = np.concatenate([tensors.pop(name).ravel() for name in self._classifier.trainable])
+        self._arrays = tensors | {"weights": weights}
+        self._classifier.load(self._arrays)
 
     @property
     def classes(self) -> list[str]:
@@ -102,16 +103,19 @@ class Model:
             raise InputError('predict takes a list of dicts, such as [{"text": "..."}].')
         if not rows:
             return []
-        columns = self._classifier.task.columns
-        tables = (
-            table_of_records(f"The input's row {at}", [(at, row)], columns) for at, row in enumerate(rows, 1)
-        )
-        answers = self._classify([inputs_of(table, columns)[0] for table in tables])
+        task, examples = self._classifier.task, []
+        for number, row in enumerate(rows, 1):
+            table = table_of_records(f"The input's row {number}", [(number, row)], task.columns)
+            usable, faults = stored_inputs(table, task)
+            if faults:
+                raise InputError(f"{faults[0]} Give an image's path, its bytes or a Pillow image.")
+            examples.append(usable[0])
+        answers = self._classify(examples)
         return [
             {**row, "prediction": name, "confidence": confidence}
             for row, (name, confidence) in zip(rows, answers, strict=True)
         ]
 
     def _classify(self, texts: Sequence[Inputs], watcher: Watcher | None = None) -> list[tuple[str, float]]:
-        chances = probabilities(Features(self._classifier, texts, watcher=watcher), self._head)
+        chances = probabilities(Features(self._classifier, texts, watcher=watcher), self._arrays)
         return [(self.classes[row.argmax()], float(row.max())) for row in chances]

@@ -1,7 +1,7 @@
 """One verb sent to named holders, and what a stage gets back."""
 
 from collections.abc import Generator, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,9 +15,11 @@ class Exchange:
     verb: str
     snapshots: dict[str, str | None]  # who is asked, and the snapshot that each starts from
     request: Packet
-    shapes: Mapping[str, tuple[int, ...]] = field(
-        default_factory=dict
-    )  # of the arrays that a reply must have
+    shapes: Mapping[str, tuple[int, ...]]  # of the arrays that a reply must have
+    personal: Mapping[str, Arrays]  # further arrays, by the holder that they are for
+
+    def arrays_for(self, name: str) -> Arrays:
+        return self.request.arrays | self.personal.get(name, {})
 
 
 Replies = dict[str, Packet]  # the sound ones, in name order
@@ -32,16 +34,14 @@ def ask(
     fields: Mapping[str, Any] | None = None,
     arrays: Arrays | None = None,
     shapes: Mapping[str, tuple[int, ...]] | None = None,
+    personal: Mapping[str, Arrays] | None = None,
 ) -> Steps[Replies]:
     """Send the state's model, and `arrays` beside it. With nobody to ask, there is no exchange."""
     snapshots = {name: state.holders[name].snapshot for name in sorted(names)}
     if not snapshots:
         return {}
-    return (
-        yield Exchange(
-            verb, snapshots, Packet(dict(fields or {}), state.model | (arrays or {})), shapes or {}
-        )
-    )
+    request = Packet(dict(fields or {}), state.model | (arrays or {}))
+    return (yield Exchange(verb, snapshots, request, shapes or {}, personal or {}))
 
 
 def sample(names: Iterable[str], count: int, random: np.random.Generator) -> list[str]:

@@ -1,13 +1,18 @@
 """From a recipe to its stages."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from fewfed.common.recipe.schema import Recipe
+from fewfed.common.recipe.schema import Merge, Recipe
+from fewfed.strategies.alternate import Alternate
+from fewfed.strategies.averaging import GOLD_DEVICES, Averaging
+from fewfed.strategies.centring import Opening
+from fewfed.strategies.fedmatch import FedMatch
 from fewfed.strategies.moments.stage import Moments
 from fewfed.strategies.pacing import Pace, PaceSearch, Search
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.teaching import Teaching
-from fewfed.strategies.training import GOLD_DEVICES, Averaging, Gold, Pseudo, WarmUp
+from fewfed.strategies.training import Gold, Pseudo, WarmUp
 from fewfed.strategies.validation import EarlyStopping
 
 _PSEUDO_DEVICES = 5
@@ -15,14 +20,18 @@ _ROUNDS_WORTH_A_SEARCH = 60  # ten times what the quick search adds
 
 
 def stages_of(recipe: Recipe) -> list[Stage]:
-    return [_BUILDERS[name](recipe) for name in recipe.stages]
+    """An opening corrects a prompt, so a task without one has none."""
+    return [_BUILDERS[name](recipe) for name in recipe.stages if name != "opening" or recipe.task.prompted]
 
 
 def _gold(recipe: Recipe) -> Stage:
     devices = recipe.round.devices or GOLD_DEVICES
-    averaging = Averaging(devices, recipe.update.gold_epochs, recipe.seed, recipe.merge)
+    averaging = Averaging(
+        devices, recipe.update.gold_epochs, recipe.seed, recipe.merge, "gold", rounds=recipe.rounds
+    )
     if recipe.stages[-1] != "gold":
-        return WarmUp(recipe.round.gold_rounds, replace(averaging, hold_out=_holds_out(recipe)))
+        rounds = recipe.round.gold_rounds
+        return WarmUp(rounds, replace(averaging, merge=Merge(), hold_out=_holds_out(recipe), rounds=rounds))
     whole = Gold(recipe.rounds, averaging)
     if not _stops_early(recipe):
         return whole
@@ -42,6 +51,12 @@ def _pseudo(recipe: Recipe) -> Stage:
     return EarlyStopping(inner, whole, recipe.stop.patience or recipe.rounds)
 
 
+def _alternate(recipe: Recipe) -> Stage:
+    kind = FedMatch if recipe.update.loss == "fedmatch" else Alternate
+    pools = replace(_with_pseudo_labels(recipe), examples="pool")
+    return kind(recipe.rounds, pools, recipe.update.gold_epochs, centre=recipe.label.centred)
+
+
 def _moments(recipe: Recipe) -> Stage:
     return Moments(len(recipe.task.classes))
 
@@ -53,7 +68,12 @@ def _teaching(recipe: Recipe) -> Stage:
 def _with_pseudo_labels(recipe: Recipe) -> Averaging:
     devices = recipe.round.devices or _PSEUDO_DEVICES
     return Averaging(
-        devices, recipe.update.epochs, recipe.seed, recipe.merge, gold_weight=recipe.label.gold_weight
+        devices,
+        recipe.update.epochs,
+        recipe.seed,
+        recipe.merge,
+        gold_weight=recipe.label.gold_weight,
+        rounds=recipe.rounds,
     )
 
 
@@ -74,4 +94,11 @@ def _search(recipe: Recipe) -> Search | None:
     return Search.quick(Pace(*label.pace), training_cost) if wanted and label.pace else None
 
 
-_BUILDERS = {"gold": _gold, "pseudo": _pseudo, "moments": _moments, "teaching": _teaching}
+_BUILDERS: dict[str, Callable[[Recipe], Stage]] = {
+    "opening": lambda recipe: Opening(recipe.seed),
+    "gold": _gold,
+    "pseudo": _pseudo,
+    "alternate": _alternate,
+    "moments": _moments,
+    "teaching": _teaching,
+}

@@ -113,7 +113,10 @@ class PaceSearch(Stage):
             return state.noting(waiting=ranked[:survivors], heat=state.notes["heat"] + 1, gains=[])
         winner = state.forks[str(ranked[0])]
         adopted = _without(state, ranked).but(
-            model=winner.model, holders=state.holders | winner.holders, round=winner.round
+            model=winner.model,
+            memory=winner.memory,
+            holders=state.holders | winner.holders,
+            round=winner.round,
         )
         baseline = state.notes["baseline"] + dict(gains)[ranked[0]]
         return adopted.noting(

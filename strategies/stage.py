@@ -26,6 +26,7 @@ class Stage(Strategy):
     """
 
     name: str
+    stranger = Holder(gold=1)  # what an ordinary ClientApp is taken to hold
 
     def __init__(self, most_rounds: int) -> None:
         self.most_rounds = most_rounds
@@ -65,9 +66,7 @@ class Stage(Strategy):
     ) -> Iterable[Message]:
         if self._exchange is None:
             known = self._state if server_round > 1 else State({})
-            holders = {
-                str(node): known.holders.get(str(node), Holder(gold=1)) for node in grid.get_node_ids()
-            }
+            holders = {str(node): known.holders.get(str(node), self.stranger) for node in grid.get_node_ids()}
             self._layout = arrays
             self._state = known.but(model=known.model | {"weights": _flat(arrays)}, holders=holders)
             self._steps = self.round(self._state)
@@ -77,11 +76,18 @@ class Stage(Strategy):
         exchange = self._exchange
         settings = {**config, **exchange.request.fields, "verb": exchange.verb, "server-round": server_round}
         config = ConfigRecord({key: value for key, value in settings.items() if value is not None})
-        others = {name: Array(array) for name, array in exchange.request.arrays.items() if name != "weights"}
-        content = RecordDict({"arrays": self._shaped(exchange.request.arrays["weights"]), "config": config})
-        if others:
-            content[_OTHERS] = ArrayRecord(others)
-        return [Message(content, int(name), "train") for name in exchange.snapshots]
+        shared: dict[str, Any] = {
+            "arrays": self._shaped(exchange.request.arrays["weights"]),
+            "config": config,
+        }
+
+        def content(name: str) -> RecordDict:
+            others = {
+                key: Array(array) for key, array in exchange.arrays_for(name).items() if key != "weights"
+            }
+            return RecordDict({**shared, _OTHERS: ArrayRecord(others)} if others else shared)
+
+        return [Message(content(name), int(name), "train") for name in exchange.snapshots]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

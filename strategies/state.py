@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from fewfed.common.messages import Arrays, Packet
+from fewfed.common.messages import HEAD, Arrays, Packet
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Holder:
 
 @dataclass(frozen=True)
 class State:
-    model: Arrays  # "weights", the flat trainable tensors; and the head, if a stage has set one
+    model: Arrays  # "weights", the flat trainable tensors; any statistics; the head, if a stage has set one
     holders: dict[str, Holder] = field(default_factory=dict)
     round: int = 0  # rounds of this stage that have shaped the model
     done: bool = False  # this stage needs no more
@@ -32,6 +32,10 @@ class State:
 
     def noting(self, **notes: Any) -> "State":
         return self.but(notes=self.notes | notes)
+
+    def with_head(self, head: Arrays) -> "State":
+        """In place of any that the model has."""
+        return self.but(model={name: array for name, array in self.model.items() if name not in HEAD} | head)
 
     def bare(self) -> "State":
         """Without its forks and arrays of memory, to be kept as a fork."""

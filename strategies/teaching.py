@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from fewfed.common.seeds import generator
+from fewfed.strategies.averaging import GOLD_DEVICES, Averaging
 from fewfed.strategies.exchange import Steps, ask, sample
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
-from fewfed.strategies.training import GOLD_DEVICES, Averaging
 from fewfed.strategies.validation import held_out_gain
 
 _FEWEST_HELD_OUT = 8

@@ -1,50 +1,19 @@
 """The stages that train: on gold labels alone, then with pseudo labels too."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fewfed.common.messages import Arrays
-from fewfed.common.recipe.schema import Label, Merge
+from fewfed.common.recipe.schema import Label
 from fewfed.common.seeds import generator
+from fewfed.strategies.averaging import GOLD_DEVICES, Averaging
 from fewfed.strategies.centring import centred
 from fewfed.strategies.exchange import Steps, ask, sample
-from fewfed.strategies.merge import weighted_mean
 from fewfed.strategies.pacing import Pace
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
 
-GOLD_DEVICES = 32  # gold labels are so few that all who hold some can take part in each round
 _FITTED_LOSS = 0.1
 _PLATEAU_ROUNDS = 3
-
-
-@dataclass(frozen=True)
-class Averaging:
-    """The exchange that ends every training round: sampled holders train, and their weights are merged."""
-
-    devices: int = 5
-    epochs: int = 1
-    seed: int = 0
-    merge: Merge = Merge()  # noqa: RUF009 (immutable)
-    hold_out: bool = False  # leave the validation fold out
-    gold_weight: float = 1
-
-    def step(self, state: State, stage: str) -> Steps[State]:
-        """Ends the round, and notes the holders' mean `loss`. With no sound reply the model is unchanged."""
-        labelled = [name for name, holder in state.holders.items() if holder.gold + holder.pseudo]
-        trainers = sample(labelled, self.devices, generator(self.seed, stage, state.round, "train"))
-        fields = {"epochs": self.epochs, "hold_out": self.hold_out, "gold_weight": self.gold_weight}
-        replies = yield from ask(
-            state, "train", trainers, fields, shapes={"weights": state.model["weights"].shape}
-        )
-        state = state.accepting(replies).but(round=state.round + 1)
-        updates = [reply for reply in replies.values() if reply.fields["count"] > 0]
-        if not updates:
-            return state.noting(loss=None)
-        counts = [reply.fields["count"] for reply in updates]
-        shares = counts if self.merge.weights == "count" else [1] * len(counts)
-        weights = weighted_mean([reply.arrays["weights"] for reply in updates], shares)
-        loss = sum(reply.fields.get("loss", 0) * reply.fields["count"] for reply in updates) / sum(counts)
-        return state.but(model=state.model | {"weights": weights}).noting(loss=loss)
 
 
 class Gold(Stage):
@@ -70,8 +39,16 @@ class WarmUp(Gold):
     """Gold labels alone, until their loss is low or has stopped falling.
 
     If labels are held out, a last round fits them too, so that this stage's model is the fair baseline. The
-    state from before that round is handed on as the fork "unfitted".
+    state from before that round is handed on as the fork "unfitted". A run cut short here keeps its opening.
     """
+
+    def begin(self, state: State) -> State:
+        """An opening's head would not fit the tuned weights, and has seen the validation fold."""
+        bare = state.with_head({})
+        return bare.but(forks={"opening": state.bare()}) if bare.model.keys() < state.model.keys() else state
+
+    def best(self, state: State) -> State:
+        return state.but(model=state.forks.get("opening", state).model)
 
     def round(self, state: State) -> Steps[State]:
         if self._averaging.hold_out and (state.notes.get("level") or state.round + 1 >= self.most_rounds):

@@ -2,9 +2,9 @@ import json
 import sys
 from pathlib import Path
 
+from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Task, Tune
 from fewfed.common.text.classifier import TextClassifier
-from fewfed.common.text.source import find_model
 from fewfed.deploy.tiny import TOPICS
 
 FEWFED = str(Path(sys.executable).with_name("fewfed"))

@@ -12,6 +12,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
+from fewfed.common.data.pictures import embedded, is_embedded
 from fewfed.common.errors import InputError, listed, suggest
 from fewfed.common.recipe.reading import HUB_PREFIX
 
@@ -19,6 +22,7 @@ MOST_CELL_CHARACTERS = 1_000_000
 _TITLE_ROWS = 20  # how far down the header may be
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
+_NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".toml", ".xml", ".xmp", ".db", ".ini")
 
 Numbered = Iterable[tuple[int, Sequence[Any]]]
 
@@ -29,6 +33,11 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     numbers: list[int]  # where each row stands in the file, for messages
+
+    @property
+    def folder(self) -> Path:
+        """What paths in its cells are relative to."""
+        return path if (path := Path(self.source)).is_dir() else path.parent
 
     def has(self, name: str) -> bool:
         return _spelling(name) in map(_spelling, self.header)
@@ -51,7 +60,7 @@ def read_table(
         if source.startswith(HUB_PREFIX):
             return table_of_records(source, _hub_records(source, hub_split), needed)
         if path.is_dir():
-            return table_of_records(source, _folder_records(path, encoding), needed)
+            return table_of_records(source, _folder_records(path, encoding, needed), needed)
         match path.suffix.casefold():
             case ".parquet":
                 return table_of_records(source, _parquet_records(path), needed)
@@ -70,6 +79,13 @@ def read_table(
 def cell_text(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
+    if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:  # an image, as the Hub stores it
+        value = value["bytes"] or value["path"] or ""
+    if isinstance(value, Image.Image):
+        value.save(content := io.BytesIO(), "TIFF", exif=value.getexif())
+        value = content.getvalue()
+    if isinstance(value, bytes):
+        return embedded(value)
     return str(value).replace("\r\n", "\n").encode(errors="replace").decode()
 
 
@@ -186,7 +202,7 @@ def table_of_records(
         cells = {header.setdefault(_spelling(key), key): cell_text(value) for key, value in record.items()}
         if len(cells) < len(record):
             raise InputError(f"{source}, row {number}: two of {listed(record)} are one name. Rename one.")
-        if any(len(cell) > MOST_CELL_CHARACTERS for cell in cells.values()):
+        if any(len(cell) > MOST_CELL_CHARACTERS and not is_embedded(cell) for cell in cells.values()):
             raise _cell_too_long(source, number)
         respelt.append(cells)
     names = list(header.values())
@@ -229,13 +245,18 @@ def _sheet_rows(path: Path) -> Numbered:
         raise InputError(f"{path} is not an Excel workbook. Save it again as .xlsx or CSV.") from None
 
 
-def _folder_records(folder: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """A `.txt` file per example. Its subfolder is its label; one directly in `folder` has none."""
-    for number, path in enumerate(sorted(folder.rglob("*.[tT][xX][tT]")), 1):
-        parts = path.relative_to(folder).parts
-        if not any(part.startswith(".") for part in parts):
-            label = parts[0] if len(parts) > 1 else ""
-            yield number, {"file": "/".join(parts), "text": _decode(path, encoding), "label": label}
+def _folder_records(
+    folder: Path, encoding: str, needed: Sequence[str]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """An image or `.txt` file per example. Its subfolder is its label; one directly in `folder` has none."""
+    files = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    files = [file for file in files if not any(part.startswith((".", "__MACOSX")) for part in file.parts)]
+    texts = [] if "image" in map(_spelling, needed) else [f for f in files if f.suffix.casefold() == ".txt"]
+    images = [file for file in files if file.suffix.casefold() not in _NOT_IMAGES]
+    for number, file in enumerate(texts or images, 1):
+        name, label = file.as_posix(), file.parts[0] if len(file.parts) > 1 else ""
+        cells = {"file": name, "text": _decode(folder / file, encoding)} if texts else {"image": name}
+        yield number, {**cells, "label": label}
 
 
 def _hub_records(source: str, default_split: str) -> Iterable[tuple[int, dict[str, Any]]]:

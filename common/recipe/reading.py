@@ -11,11 +11,19 @@ from pydantic import BaseModel, ValidationError
 
 from fewfed.common.errors import InputError, suggest
 from fewfed.common.files import FORMAT, check_format
-from fewfed.common.recipe.schema import Recipe
+from fewfed.common.recipe.mixes import objections
+from fewfed.common.recipe.schema import NETWORKS, Kind, Recipe
 
 Table = dict[str, Any]
 HUB_PREFIX = "hf:"
-_MASKED_MODEL, _SENTENCE_ENCODER = "FacebookAI/roberta-base", "sentence-transformers/all-mpnet-base-v2"
+_MASKED_MODEL = "FacebookAI/roberta-base"
+_ENCODERS = {"text": "sentence-transformers/all-mpnet-base-v2", "image": "facebook/dinov2-small"}
+# Presets are written for pretrained models. A built-in network takes these, then its preset's [scratch].
+_SCRATCH = {
+    "precision": "fp32",
+    "tune": {"rule": "all", "layers": "all"},
+    "update": {"optimiser": "sgd", "rate": 0.03, "schedule": "constant", "batch": 32},
+}
 _PATH_KEYS = [("data", "train"), ("data", "test"), ("data", "server"), ("cache", "folder")]
 
 
@@ -46,14 +54,32 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
     method = str(table.get("method", Recipe.model_fields["method"].default))
     if method not in known:
         raise InputError(f"Unknown method {method!r}. {suggest(method, known)}")
-    templated = isinstance(table.get("task"), dict) and "template" in table["task"]
-    defaults = {**known[method], "model": _MASKED_MODEL if templated else _SENTENCE_ENCODER}
+    defaults, model = known[method], str(table.get("model", "")).casefold()
+    for_scratch = defaults.pop("scratch", {})
+    if model in NETWORKS:
+        defaults = _merged(_merged(defaults, {**_SCRATCH, "task": {"kind": NETWORKS[model]}}), for_scratch)
+        table = {**table, "model": model}
+    return _checked(_anchored(_merged(defaults, table), Path.cwd()))
+
+
+def settled(recipe: Recipe, labels: dict[str, list[str]], apparent_kind: Kind) -> Recipe:
+    """With what the data decides: the classes and, unless given, the kind of input and the model."""
+    task = recipe.task
+    kind = task.kind or ("text" if task.template else apparent_kind)
+    model = recipe.model or (_MASKED_MODEL if task.template else _ENCODERS[kind])
+    return _checked(_merged(recipe.model_dump(), {"model": model, "task": {"kind": kind, "labels": labels}}))
+
+
+def _checked(table: Table) -> Recipe:
     try:
-        return Recipe.model_validate(_anchored(_merged(defaults, table), Path.cwd()))
+        recipe = Recipe.model_validate(table)
     except ValidationError as error:
         # A misspelt key also shows up as a missing one, and the spelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError(_explain(first)) from None
+    if objection := next(objections(recipe), None):
+        raise InputError(f"In the recipe: {objection}.")
+    return recipe
 
 
 def recipe_text(recipe: Recipe) -> str:
@@ -92,7 +118,9 @@ def _anchored(table: Table, folder: Path) -> Table:
             table = _merged(table, {section: {key: str(absolute(value))}})
 
     def is_folder(model: object) -> TypeGuard[str]:
-        return isinstance(model, str) and (absolute(model).is_dir() or model.startswith((".", "~")))
+        if not isinstance(model, str) or model in ("", *NETWORKS):
+            return False
+        return absolute(model).is_dir() or model.startswith((".", "~"))
 
     if is_folder(model := table.get("model")):
         table = {**table, "model": str(absolute(model))}

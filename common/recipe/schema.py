@@ -13,8 +13,14 @@ Share = Annotated[float, Field(gt=0, le=1)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Names = Annotated[list[str], OneOrMore, Field(min_length=1)]
 BoardName = Literal["pi4", "pi5", "tx2"]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Kind = Literal["text", "image"]
+View = Literal["none", "weak", "strong"]
+StageName = Literal["opening", "gold", "pseudo", "alternate", "moments", "teaching"]
 
 MOST_CLASSES = 1000
+NETWORKS: dict[str, Kind] = {"lenet": "image", "wrn-28-2": "image", "wrn-28-8": "image"}  # built in
 
 
 class Section(BaseModel):
@@ -26,6 +32,8 @@ class Task(Section):
     """The prompt: `{mask}` once; any other name in braces is a column."""
     inputs: Names | None = None
     """The columns that the model reads, where there is no template."""
+    kind: Kind | None = None
+    """What those columns hold. Default: as the model or the cells suggest."""
     label_column: str = "label"
     """An empty cell means unlabelled."""
     labels: dict[str, Names] = {}
@@ -34,6 +42,8 @@ class Task(Section):
     """False reads the template's columns with a new classification head."""
     max_length: Annotated[int, Field(ge=8)] = 256
     """Tokens per example. The end of the longest column is cut, never the template."""
+    flip: bool = True
+    """Whether views may mirror an image. Set it to false for digits and letters."""
 
     @model_validator(mode="after")
     def _reads_something(self) -> Self:
@@ -41,6 +51,12 @@ class Task(Section):
             raise ValueError('give a template, such as "{text} It is about {mask}.", or inputs = ["text"]')
         if self.label_column.casefold() in map(str.casefold, self.columns):
             raise ValueError(f"the model would read the label column {self.label_column!r}; leave it out")
+        if self.kind not in (None, "text") and self.template is not None:
+            raise ValueError(
+                f'only text takes a template; for {self.kind} data give inputs = ["{self.kind}"]'
+            )
+        if self.kind == "image" and len(self.columns) > 1:
+            raise ValueError('an image model reads one column; give only that one, as in inputs = ["image"]')
         return self
 
     @property
@@ -123,8 +139,10 @@ class Keep(Section):
 
 
 class Label(Section):
-    rule: Literal["none", "top", "balanced"] = "none"
+    rule: Literal["none", "top", "balanced", "fixed-threshold", "adaptive-threshold"] = "none"
     """Which examples get pseudo labels."""
+    threshold: Share = 0.95
+    """The confidence that `fixed-threshold` asks for, and above which the sharpness loss applies."""
     count: Count = 100
     """Pseudo labels per device, where there is no pace."""
     pace: Annotated[list[Count], Field(max_length=3)] = []
@@ -167,21 +185,49 @@ class Tune(Section):
 
 
 class Update(Section):
+    loss: Literal["plain", "sharpness", "mixup", "fedmatch", "fedcon"] = "plain"
+    """What local training minimises."""
+    radius: Amount = 0.1
+    """Of the sharpness loss's perturbation: the paper's rho."""
+    pull: Amount = 1e-4
+    """Of FedMatch's penalty on the gap between the server's and the devices' halves of the weights."""
+    view: View = "none"
+    """Of examples in training with pseudo labels. Any but `none` labels them from a weak view."""
+    gold_view: View = "none"
+    """Of examples in training on gold labels alone."""
+    optimiser: Literal["adamw", "sgd"] = "adamw"
+    """On a device. AdamW starts afresh each round; SGD has Nesterov momentum."""
     rate: Positive | None = None
-    """AdamW's learning rate. Default: 2e-3 for biases, 1e-3 for LoRA and a new head, 2e-5 for weights."""
+    """Default: SGD 0.03; AdamW 2e-3 on biases, 1e-3 on LoRA and new layers, 2e-5 on other weights."""
+    schedule: Literal["linear", "constant", "cosine"] = "linear"
+    """Of the rate. `linear` falls to zero within each round, `cosine` over the stage's rounds."""
+    momentum: Fraction = 0.9
+    """Of SGD."""
+    keep_momentum: bool = False
+    """Whether a device carries SGD's momentum from one of its rounds to the next."""
+    decay: Amount | None = None
+    """Weight decay, of matrices only. Default: 0.01 for AdamW, 5e-4 for SGD."""
+    clip: Amount = 1.0
+    """The largest norm of a gradient. 0: any."""
     batch: Count = 4
     """Examples per step."""
+    gold_batch: Count | None = None
+    """The same, in training on gold labels alone. Default: `batch`."""
     epochs: Count = 1
     """Passes over a device's labelled examples in a round."""
     gold_epochs: Count = 2
-    """The same, in the gold stage."""
+    """The same, in training on gold labels alone."""
 
 
 class Merge(Section):
     rule: Literal["mean"] = "mean"
     """How updates are combined."""
-    weights: Literal["count", "uniform"] = "count"
-    """Each update's share: by its number of examples, or equal."""
+    weights: Literal["count", "uniform", "status"] = "count"
+    """Each update's share: by its number of examples, equal, or by how unsure the model was on its device."""
+    rate: Positive = 1.0
+    """Of the server's step along the combined update."""
+    momentum: Fraction = 0.0
+    """Of that step."""
 
 
 class Stop(Section):
@@ -208,10 +254,10 @@ class Cache(Section):
 class Recipe(Section):
     method: str = "auto"
     """The preset that every other key overrides."""
-    stages: Annotated[list[Literal["gold", "pseudo", "moments", "teaching"]], Field(min_length=1)]
+    stages: Annotated[list[StageName], Field(min_length=1)]
     """What runs, in order. Set by the preset."""
-    model: str
-    """A Hub name or a folder. Default: roberta-base with a template, else all-mpnet-base-v2."""
+    model: str = ""
+    """A Hub name, a folder, or a [built-in network](data.md#models). Default: as the task suggests."""
     seed: int = 0
     """Of the split and of all training."""
     rounds: Whole = 10
@@ -232,25 +278,6 @@ class Recipe(Section):
     stop: Stop = Stop()
     budget: Budget = Budget()
     cache: Cache = Cache()
-
-    @model_validator(mode="after")
-    def _mix_makes_sense(self) -> Self:
-        if self.label.rule != "none" and not {"pseudo", "teaching"} & set(self.stages):
-            raise ValueError(
-                f"method {self.method!r} has no stage that uses pseudo labels; "
-                'remove label.rule, or choose a method such as "fedfsl-bias"'
-            )
-        if self.keep.rule != "all" and "pseudo" not in self.stages:
-            raise ValueError(
-                f"method {self.method!r} labels no pool, so there is nothing to filter; remove keep.rule"
-            )
-        if (
-            self.label.pace or self.label.centred or self.label.search != "none"
-        ) and "pseudo" not in self.stages:
-            raise ValueError(
-                f'method {self.method!r} does not relabel in rounds; for a pace or centring, choose "fes"'
-            )
-        return self
 
     def changed(self, **keys: Any) -> Self:
         return self.model_copy(update=keys)

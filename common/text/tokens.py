@@ -24,6 +24,10 @@ class Tokens:
     ids: list[int]
     mask_at: int | None
 
+    @property
+    def length(self) -> int:
+        return len(self.ids)
+
 
 @dataclass(frozen=True)
 class Verbalizer:

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from fewfed.client.device import Device, DeviceSettings, Shelf
 from fewfed.common.flower import act_as_server, unwrap, with_id, wrap
-from fewfed.common.text.classifier import TextClassifier
+from fewfed.common.models.classifier import Classifier
 from fewfed.server.driver import Driver
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
@@ -66,7 +66,7 @@ def node_of(device: Device) -> Node:
 
 
 def run_inline(
-    folder: RunFolder, job: Job, devices: Sequence[DeviceSettings], classifier: TextClassifier
+    folder: RunFolder, job: Job, devices: Sequence[DeviceSettings], classifier: Classifier
 ) -> None:
     shelf, log = Shelf(), logging.getLogger("fewfed.client")
     grid = InlineGrid([node_of(Device(settings, shelf, memory=None)) for settings in devices])

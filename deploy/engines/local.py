@@ -16,7 +16,7 @@ from fewfed.client.device import DeviceSettings
 from fewfed.client.link import SOCKET_VARIABLE
 from fewfed.common import flower
 from fewfed.common.errors import InputError, RunError
-from fewfed.common.text.classifier import TextClassifier
+from fewfed.common.models.classifier import Classifier
 from fewfed.deploy.engines.processes import ProcessGroup, alive
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
@@ -26,7 +26,7 @@ _FLOWER_BYTES, _TORCH_BYTES = 350e6, 350e6  # per device, beside the model
 _COPIES_OF_TRAINED = 10  # gradients, optimiser state, and messages on their way
 
 
-def check_memory(holders: int, classifier: TextClassifier) -> None:
+def check_memory(holders: int, classifier: Classifier) -> None:
     """Workers map one file of frozen weights, so it counts once."""
     frozen, trained = (
         sum(tensor.nbytes for tensor in classifier.parameters() if tensor.requires_grad == moving)
@@ -40,9 +40,7 @@ def check_memory(holders: int, classifier: TextClassifier) -> None:
         )
 
 
-def run_local(
-    folder: RunFolder, job: Job, devices: Sequence[DeviceSettings], classifier: TextClassifier
-) -> None:
+def run_local(folder: RunFolder, job: Job, devices: Sequence[DeviceSettings], classifier: Classifier) -> None:
     folder.server_pid.unlink(missing_ok=True)
     folder.failure.unlink(missing_ok=True)
     with ProcessGroup(folder.logs) as group, ExitStack() as reservations:

@@ -22,8 +22,7 @@ class Moments(Stage):
 
     def round(self, state: State) -> Steps[State]:
         memory = state.memory or fit.start(self._classes)
-        frozen = state.but(model={"weights": state.model["weights"]})
-        replies = yield from ask(frozen, "sums", state.holders, arrays=fit.request(memory))
+        replies = yield from ask(state.with_head({}), "sums", state.holders, arrays=fit.request(memory))
         memory = fit.absorb(memory, {name: reply.arrays for name, reply in replies.items()})
         state = state.accepting(replies).but(memory=memory, round=state.round + 1, done=fit.finished(memory))
         unfitted = state.bare().but(model=_with_head(state, fit.held_out_head(memory)))
@@ -43,7 +42,7 @@ class Moments(Stage):
 
 
 def _with_head(state: State, head: fit.Head | None) -> Arrays:
-    model = {"weights": state.model["weights"]}
+    model = state.with_head({}).model
     if head is None:
         return model
     return model | {

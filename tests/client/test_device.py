@@ -15,6 +15,7 @@ EXAMPLES = [Example(("apple fig",), "fruit"), Example(("cat owl",), "animal")]
 EXAMPLES += [
     Example((f"{first} {second}",)) for first in ["red", "hen", "pear"] for second in ["dog", "lime"]
 ]
+TRAINING = {"epochs": 1, "hold_out": False, "examples": "all", "gold_weight": 1, "progress": 0}
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def ask(tiny_model, tmp_path):
             "snapshot": None,
             "keep": [],
         }
-        request = Packet(known | {"epochs": 1, "hold_out": False} | fields, {"weights": classifier.weights()})
+        request = Packet(known | TRAINING | fields, {"weights": classifier.weights()})
         return Packet.from_bytes(device.answer(request.to_bytes(), lambda: wanted))
 
     return ask

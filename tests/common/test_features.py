@@ -5,8 +5,8 @@ import pytest
 import torch
 from helpers import classifier_of
 
-from fewfed.common.cache import Cache
-from fewfed.common.features import Features, Precision
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.features import Features, Precision
 
 HALF = Precision(bf16=False, stored=np.float16)
 TEXTS = [(" ".join(["cat", "red", "fig"][int(digit)] for digit in np.base_repr(at, 3)),) for at in range(40)]
@@ -47,7 +47,7 @@ def test_remembered_outputs_follow_the_weights(tiny_model, tmp_path):
     classifier = classifier_of(tiny_model)
     features = Features(classifier, TEXTS, HALF, Cache(tmp_path, 10**9))
     before = logits(features, remember=True)
-    classifier.set_weights(classifier.weights() + 0.1)
+    classifier.load({"weights": classifier.weights() + 0.1})
     assert torch.equal(logits(features, remember=True), logits(features))
     assert not torch.equal(logits(features), before)
 

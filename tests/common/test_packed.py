@@ -7,7 +7,7 @@ import transformers
 from helpers import TEXTS, classifier_of
 from torch.nn.utils.rnn import pad_sequence
 
-from fewfed.common.features import Features, Precision
+from fewfed.common.models.features import Features, Precision
 from fewfed.deploy.tiny import write_model
 
 FAMILIES = ["roberta", "xlm-roberta", "bert", "distilbert"]
@@ -47,7 +47,7 @@ def test_logits_and_gradients_match_the_stock_model(tmp_path, family, tune):
     classifier = classifier_of(tmp_path, tune)
     assert classifier.fast == (family in FAMILIES)
     features = Features(classifier, TEXTS)
-    ours = features.forward([features.prepared(at) for at in range(len(TEXTS))])[0].cpu()
+    ours = classifier(*features.batch([features.prepared(at) for at in range(len(TEXTS))]))[0].cpu()
     theirs = stock_logits(stock, classifier)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
@@ -79,7 +79,7 @@ def test_without_a_prompt_the_features_are_the_mean_of_the_last_layer(tmp_path, 
 def test_dropout_is_on_in_training_and_never_in_frozen_layers(tiny_model):
     features = Features(classifier_of(tiny_model), TEXTS)
     assert features.prepared(1) == features.prepared(1)
-    first, second = (features.forward([features.prepared(1)])[0] for _ in range(2))
+    first, second = (features.classifier(*features.batch([features.prepared(1)]))[0] for _ in range(2))
     assert not torch.equal(first, second)
 
 

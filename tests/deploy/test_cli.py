@@ -67,7 +67,7 @@ def test_an_interrupted_run_prints_a_command_that_resumes_it(cli, recipe, tmp_pa
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("fewfed.client.training.train", interrupt)
+        patch.setattr("fewfed.client.update.loop.train", interrupt)
         status, _, error = cli(
             "run", recipe, "--out", tmp_path / "run", "--engine", "inline", "--set", "seed=5"
         )

@@ -3,13 +3,14 @@
 import csv
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 from helpers import lines_of
 
 import fewfed
-from fewfed.client import training
 from fewfed.client.device import Device
+from fewfed.client.update import loop
 from fewfed.common.recipe.reading import presets, read_recipe
 from fewfed.deploy.dataset import load_dataset
 from fewfed.deploy.tiny import write_model
@@ -144,7 +145,7 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(run, tmp_path, monkeyp
         run(out="", resume=True)
     assert run(resume=True) == summary
 
-    monkeypatch.setattr("fewfed.client.training.train", lambda *_: 1 / 0)
+    monkeypatch.setattr("fewfed.client.update.loop.train", lambda *_: 1 / 0)
     with pytest.raises(fewfed.RunError, match="Every device has failed"):
         run(out="failed")
     assert "ZeroDivisionError" in (tmp_path / "failed" / "logs" / "devices.log").read_text()
@@ -167,12 +168,13 @@ def test_local_refuses_what_would_not_fit_in_memory(recipe, tmp_path, monkeypatc
 
 
 def test_a_paces_count_grows_until_it_covers_the_pool(run, tmp_path, monkeypatch):
-    counts, train = [], training.train
-    monkeypatch.setattr(
-        training,
-        "train",
-        lambda model, examples, *rest: counts.append(len(examples)) or train(model, examples[:1], *rest),
-    )
+    counts, train = [], loop.train
+
+    def briefly(lesson, *rest):
+        counts.append(len(lesson.examples))
+        return train(replace(lesson, examples=lesson.examples[:1]), *rest)
+
+    monkeypatch.setattr(loop, "train", briefly)
     run("method=fedfsl-bias", "split.devices=1", "split.labels=0", "label.pace=[1, 1, 5]", "rounds=21")
     assert counts == [*range(6, 121, 6), 120]
 
@@ -189,7 +191,7 @@ def test_the_filter_runs_once_and_spares_the_rest_of_the_pool(run, tmp_path, enc
     run(*settings, "keep.rule=all", out="unfiltered")
     first, second, unfiltered = (
         lines_of(tmp_path / out)[at]["devices"][0]["phases"]
-        for out, at in [("run", 2), ("run", 3), ("unfiltered", 3)]
+        for out, at in [("run", 3), ("run", 4), ("unfiltered", 4)]
     )
     assert "filter" in first and "filter" not in second
     assert (first["filter"]["flops"] > 0) == encoder
@@ -209,3 +211,13 @@ def test_a_text_column_with_nothing_in_it_is_refused(run, tmp_path):
     (tmp_path / "train.csv").write_text("text,body,label\n,cat,animal\n,fig,fruit\n")
     with pytest.raises(fewfed.InputError, match="no text under 'text'"):
         run()
+
+
+def test_a_budget_that_ends_during_the_warm_up_keeps_the_opening(run, tmp_path):
+    run("method=fes", *SHORT, out="whole")
+    opening, gold, *_ = lines_of(tmp_path / "whole")
+    assert (opening["stage"], gold["stage"]) == ("opening", "gold")
+    assert opening["flops"] < gold["flops"]
+    cut = run("method=fes", *SHORT, f"budget.energy_j={opening['energy_j'] + 1.1 * gold['energy_j']}")
+    alone = run("method=fes", "rounds=0", "round.gold_rounds=0", out="alone")
+    assert (cut["rounds"], cut["model_sha256"]) == (2, alone["model_sha256"])

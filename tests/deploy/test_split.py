@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from fewfed.common.data.examples import Example
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Split
-from fewfed.deploy.split import deal
+from fewfed.deploy.split import deal, sample
 
 EXAMPLES = [Example((str(at),), "abcd"[at % 4]) for at in range(400)]
 SKEWS = st.sampled_from([None, 0.001, 1, 100])
 
 
 def dealt(**split):
-    return deal(EXAMPLES, Split(**split), seed=0)
+    return deal([EXAMPLES[at] for at in sample(400, split.get("rows"), 0, "rows")], Split(**split), seed=0)
 
 
 @given(st.integers(1, 30), SKEWS, SKEWS, st.sampled_from(["devices", "server"]))

@@ -34,7 +34,7 @@ def node(name, reply, fewfed=None):
 def train(**nodes):
     fleet, ledger = Fleet(InlineGrid([node(*each) for each in nodes.items()]), SETUP, 0.05), Ledger()
     fleet.greet(Ledger())
-    exchange = Exchange("train", dict.fromkeys(nodes), Packet(), {"weights": (2,)})
+    exchange = Exchange("train", dict.fromkeys(nodes), Packet(), {"weights": (2,)}, {})
     return fleet.exchange(exchange, [], lambda _: [], ledger), ledger.line()
 
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import TEXTS, classifier_of
 
 import fewfed
-from fewfed.common.features import Features
+from fewfed.common.models.features import Features
 from fewfed.deploy.tiny import write_model
 from fewfed.server.evaluation import scores
 from fewfed.server.model import probabilities, save_model
@@ -24,7 +24,7 @@ def test_every_trained_tensor_survives_saving_in_a_new_process(tiny_model, tmp_p
             "weights": weights + random.normal(0, 0.1, len(weights)).astype(np.float32),
             "head_bias": np.arange(3.0),
         }
-        classifier.set_weights(model["weights"])
+        classifier.load(model)
         expected[name] = probabilities(Features(classifier, TEXTS), model).max(axis=1)
         save_model(tmp_path / name / "model", classifier, model)
     answers = f"{{name: fewfed.load(name).predict({ROWS}) for name in {list(expected)}}}"

@@ -3,9 +3,9 @@ import pytest
 from helpers import play
 
 from fewfed.common.messages import Packet
+from fewfed.strategies.averaging import Averaging
 from fewfed.strategies.state import Holder, State
 from fewfed.strategies.teaching import Teaching
-from fewfed.strategies.training import Averaging
 
 HEAD, UNFITTED_HEAD = ({"weights": np.zeros(1), "head_bias": np.array([bias])} for bias in (1.0, 2.0))
 

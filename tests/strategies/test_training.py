@@ -7,8 +7,9 @@ from helpers import play
 from fewfed.common.messages import Packet
 from fewfed.common.recipe.schema import Merge
 from fewfed.deploy.engines.inline import InlineGrid
+from fewfed.strategies.averaging import Averaging
 from fewfed.strategies.state import Holder, State
-from fewfed.strategies.training import Averaging, Gold, WarmUp
+from fewfed.strategies.training import Gold, WarmUp
 
 STATE = State(
     {"weights": np.zeros(1, np.float32)}, {"a": Holder(gold=1), "b": Holder(gold=3), "c": Holder(pool=9)}

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewfed.common.errors import InputError
-from fewfed.common.features import Features, Precision
+from fewfed.common.models.features import Features, Precision
+from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Task
-from fewfed.common.text.source import find_model
 from fewfed.common.text.tokens import TextEncoder
 
 pytestmark = pytest.mark.system

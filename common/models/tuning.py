@@ -9,6 +9,8 @@ from torch import nn
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Tune
 
+_QUERIES_AND_VALUES = (".query", ".value", ".q_lin", ".v_lin", ".q_proj", ".v_proj")
+
 
 def find_layers(model: Any) -> list[nn.Module]:
     """The transformer layers, bottom first: the list of modules that holds the most parameters."""
@@ -60,7 +62,9 @@ def _add_lora(model: Any, layers: Sequence[nn.Module], rank: int) -> None:
 
     inside = {module for layer in layers for module in layer.modules() if isinstance(module, nn.Linear)}
     linear = [name for name, module in model.named_modules() if module in inside]
-    targets = [name for name in linear if name.endswith((".query", ".value", ".q_lin", ".v_lin"))]
+    if not linear:
+        raise InputError('This model has no linear layers for LoRA. Set tune.rule = "bias".')
+    targets = [name for name in linear if name.endswith(_QUERIES_AND_VALUES)]
     with torch.random.fork_rng():
         torch.manual_seed(0)
         peft.inject_adapter_in_model(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fewfed.common.errors import InputError
+from fewfed.common.errors import InputError, listed
+from fewfed.common.recipe.schema import NETWORKS
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
@@ -14,15 +15,21 @@ _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preferenc
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # a Hub name, or a folder's absolute path
+    name: str  # a built-in network, a Hub name, or a folder's absolute path
     revision: str | None
     folder: Path
     fingerprint: str
+
+    @property
+    def pretrained(self) -> bool:
+        return self.name not in NETWORKS
 
 
 def find_model(name: str, revision: str | None = None) -> Source:
     """Locate a model, downloading it if it is on the Hub."""
     folder = Path(name)
+    if name in NETWORKS:
+        return Source(name, None, folder, name)
     if not folder.is_absolute():
         folder = _download(name, revision)
         revision = folder.name
@@ -52,7 +59,7 @@ def _download(name: str, revision: str | None) -> Path:
 
     with suppress(OSError, ValueError):
         folder = fetch(_WEIGHTS[0], offline=True)
-        if _weight_files(folder) and any(folder.glob("tokenizer*")):
+        if _weight_files(folder) and [*folder.glob("tokenizer*"), *folder.glob("preprocessor*")]:
             return folder
     try:
         folder = fetch(_WEIGHTS[0], offline=False)
@@ -60,5 +67,5 @@ def _download(name: str, revision: str | None) -> Path:
     except Exception as error:  # the Hub client has no common base for its errors
         raise InputError(
             f"The model {name!r} is not a folder, and the Hub did not supply it ({type(error).__name__}). "
-            "Check the name, such as FacebookAI/roberta-base, and your connection."
+            f"Check its name and your connection. Built in: {listed(NETWORKS)}."
         ) from None

@@ -1,14 +1,23 @@
 """Floating-point operations, counted from a model's shape, so that costs do not depend on a clock."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 
 @dataclass
 class Counter:
     flops: int = 0
+
+
+@torch.no_grad()
+def counted(function: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[Tensor, int]:
+    """The function's output, and the operations of its matrix products and convolutions."""
+    with FlopCounterMode(display=False) as counter:
+        return function(inputs), counter.get_total_flops()
 
 
 @dataclass(frozen=True)

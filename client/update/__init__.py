@@ -1,0 +1,1 @@
+"""How a device's examples become an update."""

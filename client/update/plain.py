@@ -1,0 +1,36 @@
+"""Cross-entropy, and the interface of every loss."""
+
+from collections.abc import Sequence
+
+from torch import nn
+from torch.nn import functional
+
+from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.common.messages import Arrays
+
+
+class Plain:
+    applies_to_gold = True  # if not, training on gold labels alone is plain
+
+    def __init__(self, lesson: Lesson) -> None:
+        self.lesson = lesson
+        self.private: list[nn.Parameter] = []  # trained beside the model, and never sent
+
+    def backward(self, examples: Sequence[Labelled]) -> float:
+        """Add one batch's gradient to the trainable tensors, and return its summed loss."""
+        total = 0.0
+        for part in self.lesson.parts(examples):
+            losses = functional.cross_entropy(
+                self.lesson.outputs(part.batch)[0], part.labels, reduction="none"
+            )
+            (losses @ part.weights / len(examples)).backward()
+            total += losses.sum().item()
+        return total
+
+    def remembered(self) -> Arrays:
+        """What the device keeps for its next lesson."""
+        return {}
+
+    def shared(self) -> Arrays:
+        """What it sends beside its weights."""
+        return {}

@@ -1,0 +1,1 @@
+"""Image classifiers, pretrained or trained from scratch."""

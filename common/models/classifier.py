@@ -1,0 +1,110 @@
+"""What the rest of fewfed sees of a task: rows become batches, in a view, and batches become logits."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fewfed.common.data.examples import Inputs
+from fewfed.common.messages import Arrays
+from fewfed.common.models.source import Source
+from fewfed.common.models.work import Counter
+from fewfed.common.recipe.schema import Task, Tune, View
+
+
+class Item(Protocol):
+    """One encoded example. Where layers are frozen, its `str` is its key in the cache."""
+
+    @property
+    def length(self) -> int:
+        """Its tokens or patches, which bound the memory of a pass."""
+
+
+class Batch(NamedTuple):
+    """The arguments of `Classifier.forward`."""
+
+    items: Sequence[Any]
+    tensor: Tensor | None  # what the lowest tuned layer reads, if not the items themselves
+
+
+class Classifier(nn.Module):
+    """Its trainable tensors travel as one flat float32 vector, in the order of their names.
+
+    It is in training mode, with dropout and batch statistics, whenever gradients are on.
+    """
+
+    cut = 0  # frozen layers, whose output is cached
+    frozen_width = 0
+    tuned_depth = 1
+    block = 16  # examples that are scored together
+    fast = True
+    feature_width: int
+    trainable: dict[str, nn.Parameter]
+
+    def __init__(self, source: Source, task: Task, tune: Tune) -> None:
+        super().__init__()
+        self.source, self.task, self.tune = source, task, tune
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.work = Counter()
+
+    def encode(self, inputs: Inputs) -> Item:
+        raise NotImplementedError
+
+    def frozen(self, items: Sequence[Any]) -> list[Tensor]:
+        """Each item's [positions, `frozen_width`] output of the layers below the cut."""
+        raise NotImplementedError
+
+    def collate(
+        self, items: Sequence[Any], frozen: Tensor | None, view: View, random: np.random.Generator
+    ) -> Batch:
+        """`frozen` joins the items' `frozen` outputs, and is None where the cut is 0."""
+        raise NotImplementedError
+
+    def forward(self, items: Sequence[Any], tensor: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Class logits and features."""
+        raise NotImplementedError
+
+    def mixed(self, first: Batch, second: Batch, share: float) -> tuple[Tensor, Tensor]:
+        """Mixup. Inputs of different lengths cannot be mixed, so by default their last features are."""
+        (logits, features), (other_logits, other_features) = self(*first), self(*second)
+        return other_logits.lerp(logits, share), other_features.lerp(features, share)
+
+    def noise(self) -> Inputs:
+        """A fixed, meaningless example."""
+        raise NotImplementedError
+
+    def measure(self, batch: Batch) -> Arrays:
+        """The model's `statistics` on this batch, if it normalises by any."""
+        return {}
+
+    def load(self, model: Arrays) -> None:
+        with torch.no_grad():
+            for name, values in self.named(model["weights"]).items():
+                self.trainable[name].copy_(torch.tensor(values))
+
+    def loaded(self) -> Arrays:
+        """What `load` would need to restore this classifier."""
+        return {"weights": self.weights()}
+
+    def weights(self) -> np.ndarray:
+        return torch.cat([tensor.detach().flatten() for tensor in self.trainable.values()]).cpu().numpy()
+
+    def named(self, weights: np.ndarray) -> Arrays:
+        """Views of a flat vector, by tensor name."""
+        ends = np.cumsum([tensor.numel() for tensor in self.trainable.values()])
+        parts = zip(self.trainable.items(), np.split(weights, ends[:-1]), strict=True)
+        return {name: part.reshape(tuple(tensor.shape)) for (name, tensor), part in parts}
+
+    def _add_head(self) -> None:
+        self.head = nn.Linear(self.feature_width, len(self.task.classes))
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+
+    def _settle(self) -> None:
+        """Call once every parameter exists and knows whether it moves."""
+        self.to(self.device)
+        self.trainable = {
+            name: tensor for name, tensor in sorted(self.named_parameters()) if tensor.requires_grad
+        }

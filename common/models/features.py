@@ -1,0 +1,208 @@
+"""A classifier's passes over a fixed list of examples, with the frozen layers run once for each.
+
+A matrix product's last bits depend on its batch. So examples go through the frozen layers in fixed blocks, a
+cache miss recomputes its whole block, and a first pass is rounded as the cache would round it.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewfed.common.data.examples import Inputs
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.classifier import Batch, Classifier, Item
+from fewfed.common.recipe.schema import View
+
+SCORING_TOKENS = 1024  # at once; a block of long examples goes in parts
+_ENCODED_ITEMS = 1024  # kept in memory, so that a small pool is decoded once for all its epochs
+_NO_CHANCE = np.random.default_rng(0)  # for the view "none", which draws nothing
+
+# bf16 kernels are compiled per shape, and packed batches seldom repeat one. Left alone, torch would keep
+# hundreds of megabytes of them.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "24")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "24")
+
+
+@dataclass(frozen=True)
+class Precision:
+    bf16: bool  # of matrix products
+    stored: type[np.float16] | type[np.float32]
+
+    @classmethod
+    def on_device(cls, setting: str, device: torch.device) -> "Precision":
+        return cls(setting == "bf16" or (setting == "auto" and _has_bf16(device)), np.float16)
+
+    def applied(self, device: torch.device) -> AbstractContextManager[object]:
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.bf16)
+
+
+EXACT = Precision(bf16=False, stored=np.float32)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+class Watcher:
+    """Told how a pass is going. This one ignores it."""
+
+    def phase(self, name: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def advance(self, done: int, total: int) -> None:
+        """May raise, to cancel the pass."""
+
+
+@dataclass(frozen=True)
+class Outputs:
+    start: int  # the position of the block's first example
+    logits: Tensor  # [examples, classes]
+    features: Tensor  # [examples, width]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    item: Item
+    frozen: bytes
+
+
+class Features:
+    def __init__(
+        self,
+        classifier: Classifier,
+        examples: Sequence[Inputs],
+        precision: Precision = EXACT,
+        cache: Cache | None = None,
+        watcher: Watcher | None = None,
+        *,
+        shared_cache: bool = False,
+    ) -> None:
+        """A shared cache holds parts of other runs' blocks, so there a miss computes only what is missing."""
+        self.classifier, self.precision, self._count = classifier, precision, len(examples)
+        self._cache, self._shared_cache, self._watcher = cache, shared_cache, watcher or Watcher()
+        self._space = f"{classifier.source.fingerprint} {classifier.cut} {precision}"
+        self.item = lru_cache(_ENCODED_ITEMS)(lambda at: classifier.encode(examples[at]))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def outputs(
+        self, *, remember: bool = False, view: View = "none", random: np.random.Generator = _NO_CHANCE
+    ) -> Iterator[Outputs]:
+        """Every example under the current weights, a block at a time. `remember` caches these too, first."""
+        classifier, classes = self.classifier, len(self.classifier.task.classes)
+        space = None
+        if remember and view == "none" and classifier.source.pretrained:
+            weights = hashlib.sha256(classifier.weights().data).hexdigest()
+            space = f"{self._space} {classifier.task.labels} {classifier.tune} {weights}"
+
+        @torch.no_grad()
+        def score(items: list[Item]) -> list[bytes]:
+            prepared = list(map(Prepared, items, self._frozen(items)))
+            batches = (self.batch(prepared[part], view, random) for part in in_parts(items, SCORING_TOKENS))
+            with self.precision.applied(classifier.device):
+                parts = [torch.cat(classifier(*batch), dim=1) for batch in batches]
+            return [row.tobytes() for part in parts for row in part.cpu().numpy()]
+
+        for start in range(0, len(self), classifier.block):
+            block = self._block(start)
+            stored = self._cached(space, block, score, urgent=True) if space else score(block)
+            rows = torch.frombuffer(bytearray().join(stored), dtype=torch.float32).view(len(block), -1)
+            self._watcher.advance(start + len(block), len(self))
+            yield Outputs(start, rows[:, :classes], rows[:, classes:])
+
+    def vectors(self) -> Iterator[np.ndarray]:
+        """One per example: the mean of the frozen layers' output, or its features where nothing is frozen."""
+        if not self.classifier.cut:
+            yield from (vector for block in self.outputs() for vector in block.features.numpy())
+            return
+        for start in range(0, len(self), self.classifier.block):
+            block = self._block(start)
+            for frozen in self._frozen(block):
+                values = np.frombuffer(frozen, self.precision.stored)
+                yield values.reshape(-1, self.classifier.frozen_width).mean(0, np.float32)
+            self._watcher.advance(start + len(block), len(self))
+
+    def prepared(self, position: int) -> Prepared:
+        """One example, ready for `batch`."""
+        item = self.item(position)
+        if not self.classifier.cut:
+            return Prepared(item, b"")
+        key = _key(self._space, item)
+        if self._cache and (found := self._cache.get([key])):
+            return Prepared(item, found[key])
+        offset = position % self.classifier.block
+        frozen = self._frozen(self._block(position - offset))[offset]
+        if self._cache and not self._cache.get([key]):
+            self._cache.put({key: frozen}, urgent=True)  # or each epoch would pay for the whole block
+        return Prepared(item, frozen)
+
+    def batch(
+        self, examples: Sequence[Prepared], view: View = "none", random: np.random.Generator = _NO_CHANCE
+    ) -> Batch:
+        classifier, hidden = self.classifier, None
+        if classifier.cut:
+            values = np.frombuffer(bytearray().join(each.frozen for each in examples), self.precision.stored)
+            hidden = torch.from_numpy(values).to(classifier.device).float().view(-1, classifier.frozen_width)
+        return classifier.collate([each.item for each in examples], hidden, view, random)
+
+    def _block(self, start: int) -> list[Item]:
+        return list(map(self.item, range(start, min(len(self), start + self.classifier.block))))
+
+    def _frozen(self, block: list[Item]) -> list[bytes]:
+        def compute(items: list[Item]) -> list[bytes]:
+            with self._watcher.phase("first_pass"), self.precision.applied(self.classifier.device):
+                outputs = (
+                    output
+                    for part in in_parts(items, SCORING_TOKENS)
+                    for output in self.classifier.frozen(items[part])
+                )
+                return [
+                    each.float().cpu().numpy().astype(self.precision.stored).tobytes() for each in outputs
+                ]
+
+        return self._cached(self._space, block, compute) if self.classifier.cut else [b""] * len(block)
+
+    def _cached(
+        self,
+        space: str,
+        block: list[Item],
+        compute: Callable[[list[Item]], list[bytes]],
+        *,
+        urgent: bool = False,
+    ) -> list[bytes]:
+        if self._cache is None:
+            return compute(block)
+        keys = [_key(space, item) for item in block]
+        found = self._cache.get(keys)
+        if missing := [at for at, key in enumerate(keys) if key not in found]:
+            wanted = missing if self._shared_cache else list(range(len(block)))
+            computed = zip(wanted, compute([block[at] for at in wanted]), strict=True)
+            fresh = {keys[at]: value for at, value in computed if at in missing}
+            self._cache.put(fresh, urgent=urgent)
+            found |= fresh
+        return [found[key] for key in keys]
+
+
+def in_parts(items: Sequence[Item], most_tokens: int) -> Iterator[slice]:
+    """Runs of items with at most so many tokens, or of one longer item."""
+    start = tokens = 0
+    for at, item in enumerate(items):
+        if at > start and tokens + item.length > most_tokens:
+            yield slice(start, at)
+            start, tokens = at, 0
+        tokens += item.length
+    yield slice(start, len(items))
+
+
+def _key(space: str, item: Item) -> bytes:
+    return hashlib.blake2b(f"{space} {item}".encode(), digest_size=16).digest()

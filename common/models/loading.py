@@ -1,0 +1,50 @@
+"""Load a Hugging Face model, running no code of its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from fewfed.common.errors import InputError
+from fewfed.common.models.source import Source
+
+
+def load_pretrained(source: Source, *, masked: bool) -> Any:
+    """In evaluation mode; with its language-model head if `masked`."""
+    kind = transformers.AutoModelForMaskedLM if masked else transformers.AutoModel
+    with _explained(source, "a masked language model" if masked else "an encoder"):
+        model, report = kind.from_pretrained(
+            source.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+    if any("pooler" not in name for name in report["missing_keys"]):
+        raise InputError(
+            f"{source.name} has no trained {'language-model head' if masked else 'encoder'}. Choose a masked "
+            "language model such as FacebookAI/roberta-base, or replace the template with task.inputs."
+        )
+    if getattr(model, "pooler", None) is not None:
+        model.pooler = None  # unused, and untrained in many checkpoints
+    return model.eval()
+
+
+def load_tokenizer(source: Source) -> Any:
+    with _explained(source, "a text model"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+    if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        raise InputError(f"{source.name} has no usable tokenizer. Add its tokenizer.json to the folder.")
+    return tokenizer
+
+
+@contextmanager
+def _explained(source: Source, wanted: str) -> Iterator[None]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # transformers, tokenizers and safetensors share no base for their errors
+        reason = str(error).partition("\n")[0][:200]
+        raise InputError(
+            f"Cannot load {source.name} as {wanted}: {reason} "
+            "Choose a model such as FacebookAI/roberta-base for text, or facebook/dinov2-small for images."
+        ) from None
