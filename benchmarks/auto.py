@@ -119,7 +119,10 @@ def federation(bench: Bench) -> None:
 
 
 def setfit(bench: Bench) -> None:
-    """SetFit with all 64 labels in one place, in an environment of its own, beside our first seed."""
+    """SetFit with all 64 labels in one place, in an environment of its own, beside our first seed.
+
+    That seed is the first to use the shared cache, so its CPU time includes the first pass.
+    """
     environment, rows = bench.out / "setfit-environment", []
     python, script = environment / "bin" / "python", Path(__file__).with_name("setfit_baseline.py")
     if not (environment / "ready").exists():
@@ -127,7 +130,7 @@ def setfit(bench: Bench) -> None:
         packages = [f"torch=={torch.__version__}", "setfit", "transformers<5"]
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *packages], check=True)
         (environment / "ready").touch()
-    for task in TASKS if bench.paper_scale else TASKS[:3]:
+    for task in TASKS if bench.paper_scale else TASKS[:2]:
         ours = bench.run(f"auto/{task}-0", task, [*setting(bench), "seed=0"])
         dataset, result = (
             load_dataset(bench.recipe(task, setting(bench))),

@@ -29,7 +29,7 @@ SCORES = ["zero_shot_accuracy", "gold_only_accuracy", "accuracy"]
 def setting(bench: Bench, task: str = "agnews", rows: int = 1000, devices: int = 10) -> list[str]:
     common = ["method=fes", "split.labels=64", "split.label_skew=100"]
     if not bench.paper_scale:
-        short = ["task.max_length=128"] if task == "yelp_full" else []
+        short = ["task.max_length=128", "rounds=2"] if task == "yelp_full" else []
         return [*common, *short, f"split.rows={rows}", f"split.devices={devices}", "data.test_rows=500"]
     fleet = ["split.devices=100", "split.class_skew=1.0"] if task == "agnews" else ["split.devices=1000"]
     return [
@@ -122,12 +122,11 @@ def cost(bench: Bench, stock_rounds: int = 8) -> None:
         "task.max_length=128",
     ]
     few = [] if bench.paper_scale else ["rounds=1", "round.gold_rounds=3"]
-    curves = {
-        "stock, biases": _stock(bench, base, "bias", stock_rounds),
-        "stock, all weights": _stock(bench, base, "all", 8 if bench.paper_scale else 0),
-    }
+    curves = {"stock, biases": _stock(bench, base, "bias", stock_rounds)}
+    if bench.paper_scale:
+        curves["stock, all weights"] = _stock(bench, base, "all", stock_rounds)
     for method, changes in {
-        "fes": ["data.test_every=1"],
+        "fes": [],
         "fedfsl-bias": few,
         "fedfsl": few,
         "fedcls": [] if bench.paper_scale else ["rounds=6"],
@@ -182,7 +181,7 @@ def _stock(bench: Bench, settings: list[str], tune: str, rounds: int) -> list[di
     if sum(line["stage"] == "pseudo" for line in out.read_rounds()) < rounds or not out.summary.exists():
         script = Path(__file__).with_name("stock_baseline.py")
         options = ["--tune", tune, "--rounds", str(rounds), "--threads", "1", "--out", out.path]
-        options += ["--evaluate-every", "3" if tune == "bias" else "12"]
+        options += ["--evaluate-every", "6"]
         subprocess.run([sys.executable, script, folder, *options], check=True, stdout=sys.stderr)
     return out.read_rounds()
 

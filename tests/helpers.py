@@ -2,6 +2,11 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Task, Tune
 from fewfed.common.text.classifier import TextClassifier
@@ -31,3 +36,42 @@ def play(steps, answer):
             return end.value, exchanges
         answers = {name: answer(exchanges[-1], name) for name in exchanges[-1].snapshots}
         replies = {name: reply for name, reply in answers.items() if reply is not None}
+
+
+def write_pictures(folder, count, seed=0):
+    """A folder per class of noisy stripes and blots, which mirroring and shifting leave in their class."""
+    random = np.random.default_rng(seed)
+    for at in range(count):
+        name = ["across", "blots", "down"][at % 3]
+        size = {"across": (8, 1), "blots": (6, 6), "down": (1, 8)}[name]
+        coarse = Image.fromarray(random.integers(256, size=(*size, 3), dtype=np.uint8))
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        coarse.resize((40, 32), Image.Resampling.NEAREST).save(folder / name / f"{at}.png")
+    return folder
+
+
+def write_picture_project(folder):
+    write_pictures(folder / "train", 150), write_pictures(folder / "test", 45, seed=1)
+    (folder / "recipe.toml").write_text(
+        """method = "fl2"
+        model = "lenet"
+        threads = 1
+        task.inputs = ["image"]
+        data = { train = "train", test = "test" }
+        split = { devices = 2, labels = 30, labels_at = "server", balanced = true }"""
+    )
+    return folder / "recipe.toml"
+
+
+def write_image_model(folder, family):
+    shape = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
+    shape |= {"image_size": 32, "patch_size": 8}
+    if family == "resnet":
+        shape = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]}
+    torch.manual_seed(0)
+    transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **shape)).save_pretrained(
+        folder
+    )
+    settings = {"size": {"height": 32, "width": 32}, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return folder

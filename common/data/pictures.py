@@ -73,5 +73,5 @@ def _saved(picture: Image.Image) -> str:
     """Tiny pictures are kept exactly. No metadata is kept."""
     content = io.BytesIO()
     picture.info.clear()
-    picture.save(content, "BMP" if max(picture.size) <= 64 else "JPEG", quality=95)
+    picture.save(content, "PPM" if max(picture.size) <= 64 else "JPEG", quality=95)
     return embedded(content.getvalue())

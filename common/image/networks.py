@@ -10,10 +10,10 @@ from fewfed.common.models.scratch import StaticNorm
 
 
 def lenet() -> nn.Module:
-    """LeNet-5 with ReLU and batch norm."""
+    """LeNet-5 with ReLU, and batch norm after pooling, where it costs a quarter."""
 
     def stage(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 5, bias=False), StaticNorm(outputs), nn.MaxPool2d(2), nn.ReLU()]
+        return [nn.Conv2d(inputs, outputs, 5, bias=False), nn.MaxPool2d(2), StaticNorm(outputs), nn.ReLU()]
 
     dense = [nn.Flatten(), nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU()]
     return nn.Sequential(*stage(3, 6), *stage(6, 16), *dense)

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageEnhance
 
 from fewfed.common.recipe.schema import View
 
 Operation = Callable[[Image.Image, float], Image.Image]  # at a strength from 0 to 1
 _OPERATIONS_AT_ONCE = 3
 _GREY = 127
+_LEVELS, _CHANNEL_STARTS = np.arange(256), np.array([0, 256, 512])
 
 
 def _enhanced(kind: Any) -> Operation:
@@ -28,17 +29,32 @@ def _moved(entry: int) -> Operation:
     return move
 
 
-def _looked_up(table: Callable[[np.ndarray, float], np.ndarray]) -> Operation:
-    """Pillow's own solarise and posterise build their tables in Python, which costs more than the image."""
-    return lambda image, strength: Image.fromarray(table(np.asarray(image), strength))
+def _looked_up(table: Callable[[Image.Image, float], np.ndarray]) -> Operation:
+    """By a table of levels, or one per channel. Pillow builds its own in Python, far more slowly."""
+
+    def look_up(image: Image.Image, strength: float) -> Image.Image:
+        levels = np.broadcast_to(table(image, strength), (3, 256)).astype(np.uint8)
+        return Image.fromarray(levels.take(np.asarray(image) + _CHANNEL_STARTS))
+
+    return look_up
+
+
+def _stretched(image: Image.Image, _: float) -> np.ndarray:
+    low, high = np.array(image.getextrema()).T[..., None]
+    return np.where(high > low, (255 * (_LEVELS - low) / np.maximum(high - low, 1)).clip(0, 255), _LEVELS)
+
+
+def _equalised(image: Image.Image, _: float) -> np.ndarray:
+    counts = np.array(image.histogram()).reshape(3, 256)
+    return 255 * (counts.cumsum(axis=1) - counts) / (image.width * image.height)
 
 
 _OPERATIONS: list[Operation] = [
     lambda image, _: image,
-    lambda image, _: ImageOps.autocontrast(image),
-    lambda image, _: ImageOps.equalize(image),
-    _looked_up(lambda pixels, strength: np.where(pixels < 256 * strength, pixels, 255 - pixels)),
-    _looked_up(lambda pixels, strength: pixels & (256 - 2 ** int(5 * strength))),
+    _looked_up(_stretched),
+    _looked_up(_equalised),
+    _looked_up(lambda _, strength: np.where(256 * strength > _LEVELS, _LEVELS, 255 - _LEVELS)),  # solarise
+    _looked_up(lambda _, strength: _LEVELS & -(2 ** int(5 * strength))),  # posterise
     lambda image, strength: image.rotate(60 * strength - 30),
     *map(
         _enhanced,

@@ -1,8 +1,10 @@
+import runpy
+
 import pytest
 from helpers import ROOT
 
 from fewfed.common.errors import InputError
-from fewfed.common.recipe.reading import known_keys, presets, read_recipe, recipe_text
+from fewfed.common.recipe.reading import presets, read_recipe, recipe_text
 
 MINIMAL = '[task]\ntemplate = "{text} {mask}"\n[data]\ntrain = "a.csv"\n'
 
@@ -73,9 +75,8 @@ def test_a_newer_format_is_refused(path):
         read_recipe(path)
 
 
-def test_the_manual_names_every_key_and_preset():
-    keys = known_keys()
-    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    for page, names in {"recipes.md": leaves, "methods.md": presets()}.items():
-        text = (ROOT / "docs" / page).read_text()
-        assert [name for name in names if f"`{name}`" not in text] == []
+def test_the_manual_has_every_key_and_preset():
+    tables = runpy.run_path(str(ROOT / "docs" / "write_recipes.py"))["tables"]
+    assert (ROOT / "docs" / "recipes.md").read_text().endswith(tables())
+    methods = (ROOT / "docs" / "methods.md").read_text()
+    assert [name for name in presets() if f"`{name}`" not in methods] == []

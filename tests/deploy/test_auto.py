@@ -4,12 +4,13 @@ import csv
 from contextlib import closing
 
 import pytest
-from helpers import lines_of
+from helpers import lines_of, write_pictures
 
 import fewfed
 from fewfed.client.store import Store
 from fewfed.common.data.examples import Example
 from fewfed.common.recipe.reading import read_recipe
+from fewfed.deploy.dataset import load_dataset
 from fewfed.deploy.engines.inline import InlineGrid
 
 
@@ -25,13 +26,18 @@ def test_a_file_and_its_columns_are_enough(recipe, tmp_path):
     assert fewfed.load(tmp_path / "run").classes == ["animal", "colour", "fruit"]
 
 
-def test_the_default_model_suits_the_task(recipe):
-    for task, model in {
-        'inputs = "text"': "all-mpnet-base-v2",
-        'template = "{text} {mask}"': "roberta-base",
-    }.items():
-        recipe.write_text(f'[task]\n{task}\n[data]\ntrain = "train.csv"')
-        assert read_recipe(recipe).model.endswith(model)
+@pytest.mark.parametrize(
+    ("task", "train", "model"),
+    [
+        ('inputs = "text"', "train.csv", "all-mpnet-base-v2"),
+        ('template = "{text} {mask}"', "train.csv", "roberta-base"),
+        ('inputs = "image"', "pictures", "dinov2-small"),
+    ],
+)
+def test_the_default_model_suits_the_task(recipe, task, train, model):
+    write_pictures(recipe.with_name("pictures"), 6)
+    recipe.write_text(f'[task]\n{task}\n[data]\ntrain = "{train}"')
+    assert load_dataset(read_recipe(recipe)).recipe.model.endswith(model)
 
 
 def test_moments_reads_each_text_once_and_does_not_mind_the_split(run, tmp_path):

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import FEWFED, ROOT, lines_of
+from helpers import FEWFED, ROOT, lines_of, write_picture_project
 
+import fewfed
 from fewfed.deploy.engines.processes import alive
 
 pytestmark = pytest.mark.system
@@ -110,6 +111,16 @@ def test_two_smoke_runs_at_once_one_of_them_from_a_wheel(tmp_path):
     for summary in map(json.loads, outputs):
         assert summary["devices_contributed"] == 2
         assert (Path(summary["logs"]) / "superlink.log").stat().st_size
+
+
+def test_images_pass_through_real_processes_to_the_inline_model(tmp_path):
+    recipe, short = write_picture_project(tmp_path), ["rounds=1", "round.gold_rounds=1", "split.devices=1"]
+    local, inline = (
+        fewfed.run(recipe, tmp_path / engine, engine=engine, overrides=short)
+        for engine in ("local", "inline")
+    )
+    assert local["model_sha256"] == inline["model_sha256"]
+    assert lines_of(tmp_path / "local")[-1]["pseudo_accuracy"] > 0
 
 
 def test_smoke_keeps_to_its_time_limit(tmp_path):

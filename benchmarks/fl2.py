@@ -1,0 +1,95 @@
+"""(FL)² (Lee et al., NeurIPS 2024): labels at the server alone, for images and text.
+
+python -m benchmarks.fl2 [--data FOLDER] [--table NAME]...
+"""
+
+from benchmarks.frame import Bench, main, percent, print_table
+from benchmarks.sets import RECIPES
+from fewfed.common.recipe.reading import read_recipe
+from fewfed.deploy.display import Display
+from fewfed.deploy.launch import launch
+
+AT_SERVER = ["split.labels_at=server"]
+FORTY = [*AT_SERVER, "split.labels=40", "split.balanced=true"]
+VARIANTS = {
+    "`server-only`, weak views": ["method=server-only"],
+    "`server-only`, strong views": ["method=server-only", "update.gold_view=strong"],
+    "`fl2`": ["method=fl2"],
+    "`semifl`": ["method=semifl"],
+    "`fedmatch`": ["method=fedmatch"],
+    "`fedcon`": ["method=fedcon"],
+    "`fl2`, fixed threshold": ["method=fl2", "label.rule=fixed-threshold"],
+    "`fl2`, no sharpness loss": ["method=fl2", "update.loss=plain"],
+    "`fl2`, equal weights": ["method=fl2", "merge.weights=uniform"],
+}
+# By set and number of labels: (FL)² and its best baseline, at Dirichlet 0.1, Dirichlet 0.3 and IID.
+PUBLISHED = {
+    ("cifar10", 10): ["19.2 / 16.6", "24.3 / 16.9", "38.9 / 16.7"],
+    ("cifar10", 40): ["36.4 / 25.6", "43.5 / 38.0", "81.5 / 75.3"],
+    ("svhn", 40): ["21.5 / 20.7", "31.0 / 26.3", "75.3 / 53.4"],
+    ("svhn", 250): ["88.0 / 82.3", "92.6 / 72.3", "94.6 / 71.6"],
+    ("cifar100", 100): ["10.4 / 9.8", "12.1 / 12.4", "14.4 / 13.9"],
+    ("cifar100", 400): ["23.5 / 13.5", "25.4 / 18.9", "28.1 / 27.9"],
+}
+
+
+def dirichlet(concentration: float | None, classes: int = 10) -> list[str]:
+    """The paper gives a concentration per class, and `class_skew` is their sum."""
+    return [f"split.class_skew={concentration * classes}"] if concentration else []
+
+
+def fashion(bench: Bench) -> None:
+    """At small scale the first three rows have three seeds on IID devices, and all else has one."""
+    size = (
+        ["split.devices=100"] if bench.paper_scale else ["split.devices=50", "split.rows=10000", "rounds=40"]
+    )
+    rows = []
+    for at, (name, variant) in enumerate(VARIANTS.items()):
+        settings, folder = [*FORTY, *size, *variant, "threads=1"], "fl2-fashion/" + "-".join(variant)
+        even = bench.over_seeds(folder, "fashion_mnist", settings, usual=3 if at < 3 else 1)
+        skewed = []
+        if at >= 2 and (at < 6 or bench.paper_scale):
+            skewed = bench.over_seeds(f"{folder}-skewed", "fashion_mnist", [*settings, *dirichlet(0.3)])
+        rows.append(
+            [name, percent(even, "accuracy"), percent(even[:1], "accuracy"), percent(skewed, "accuracy")]
+        )
+    print_table(["", "IID", "IID, first seed", "Dirichlet 0.3"], rows)
+
+
+def pretrained(bench: Bench) -> None:
+    size = [] if bench.paper_scale else ["split.rows=740", "data.test_rows=400"]
+    summaries = bench.over_seeds("fl2-cifar10", "cifar10", ["method=auto", "split.devices=10", *FORTY, *size])
+    print_table(
+        ["Gold only", "`auto`"], [[percent(summaries, key) for key in ("gold_only_accuracy", "accuracy")]]
+    )
+
+
+def text(bench: Bench) -> None:
+    size = [] if bench.paper_scale else ["split.rows=1000", "data.test_rows=500"]
+    settings = ["method=fl2", "split.devices=10", "split.labels=64", *AT_SERVER, *size]
+    summaries = bench.over_seeds("fl2-agnews", "agnews", settings)
+    keys = ["zero_shot_accuracy", "gold_only_accuracy", "accuracy"]
+    print_table(["Zero-shot", "Gold only", "`fl2`"], [[percent(summaries, key) for key in keys]])
+
+
+def paper(bench: Bench) -> None:
+    """The paper's whole table, from the Hub. It needs a GPU, and runs only with `--scale paper`."""
+    rows = []
+    for (task, labels), published in PUBLISHED.items() if bench.paper_scale else []:
+        for concentration, theirs in zip([0.1, 0.3, None], published, strict=True):
+            split = [f"split.labels={labels}", *dirichlet(concentration, 100 if task == "cifar100" else 10)]
+            ours = []
+            for method in ("fl2", "semifl"):
+                summaries = []
+                for seed in bench.seeds(3):
+                    settings = [*split, f"method={method}", f"seed={seed}", *bench.overrides]
+                    recipe = read_recipe(RECIPES / "paper" / f"fl2-{task}.toml", settings)
+                    out = bench.out / "fl2-paper" / f"{task}-{labels}-{concentration}-{method}-{seed}"
+                    summaries.append(launch(recipe, out, "inline", resume=True, display=Display()))
+                ours.append(percent(summaries, "accuracy"))
+            rows.append([task, labels, concentration or "IID", *ours, theirs])
+    print_table(["Set", "Labels", "Dirichlet", "`fl2`", "`semifl`", "Published / its best baseline"], rows)
+
+
+if __name__ == "__main__":
+    main(__doc__, {table.__name__: table for table in (fashion, pretrained, text, paper)})

@@ -1,0 +1,33 @@
+"""Rewrite the tables of recipes.md from the schema: `python docs/write_recipes.py`. A test checks them."""
+
+import json
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from pydantic import BaseModel
+
+from fewfed.common.recipe.schema import Recipe
+
+PAGE = Path(__file__).with_name("recipes.md")
+HEADER = "| Key | Default | Meaning |"
+
+
+def tables(section: type[BaseModel] = Recipe, prefix: str = "") -> str:
+    rows, subsections = [HEADER, "|---|---|---|"], []
+    for name, field in section.model_fields.items():
+        kind = field.annotation
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            subsections.append(f"\n## [{name}]\n\n{tables(kind, f'{name}.')}")
+            continue
+        unset = field.is_required() or field.default in (None, "", [], {})
+        literals = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
+        choices = [f"`{choice}`" for each in literals for choice in get_args(each)]
+        meaning = (
+            f"{field.description} One of {', '.join(choices)}." if len(choices) > 1 else field.description
+        )
+        rows.append(f"| `{prefix}{name}` | {'' if unset else f'`{json.dumps(field.default)}`'} | {meaning} |")
+    return "\n".join(rows) + "\n" + "".join(subsections)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(PAGE.read_text().partition(HEADER)[0] + tables())

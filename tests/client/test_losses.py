@@ -1,0 +1,117 @@
+"""(FL)²'s thresholds and sharpness loss, and its baselines' losses."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import TEXTS, classifier_of
+from torch.nn import functional
+
+from fewfed.client.label.threshold import class_thresholds, learning_status, passing
+from fewfed.client.update.fedcon import FedCon
+from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.client.update.loop import train
+from fewfed.client.update.plain import Plain
+from fewfed.client.update.sharpness import Sharpness, perturbation
+from fewfed.common.models.features import Features, Watcher
+from fewfed.common.recipe.schema import Update
+from fewfed.deploy.tiny import write_model
+
+ROWS = np.array([[0.96, 0.02, 0.02], [0.6, 0.3, 0.1], [0.3, 0.4, 0.3], [0.2, 0.3, 0.5]])
+
+
+def test_adaptive_thresholds():
+    assert learning_status(ROWS) == pytest.approx(0.615)
+    assert class_thresholds(ROWS) == pytest.approx([0.615, 0.304515, 0.274660], abs=1e-6)
+    assert [each.tolist() for each in passing(ROWS, class_thresholds(ROWS))] == [[0, 2, 3], [0, 1, 2]]
+    assert passing(ROWS, 0.95)[0].tolist() == [0]
+
+
+def test_the_perturbation():
+    weights = {"weight": torch.tensor([2.0, -1.0]), "bias": torch.tensor([5.0])}
+    shift = perturbation(weights, {"weight": torch.tensor([1.0, 2.0])}, 0.1)["weight"]
+    assert shift.tolist() == pytest.approx([0.141775, 0.071595], abs=1e-6)
+    shifts = perturbation(weights, {"weight": torch.tensor([1.0, 2.0]), "bias": torch.tensor([3.0])}, 0.1)
+    assert torch.cat([shifts["weight"] / torch.tensor([2.01, 1.01]), shifts["bias"]]).norm() == pytest.approx(
+        0.1
+    )
+    assert perturbation(weights, {"bias": torch.zeros(1)}, 0.1)["bias"].tolist() == [0]
+
+
+def lesson_of(model, sure, **update):
+    classifier = classifier_of(model)
+    features = Features(classifier, TEXTS)
+    examples = [Labelled(features, at, at % 3, sure=at in sure) for at in range(4)]
+    return Lesson(classifier, examples, Update(**update), np.random.default_rng(0))
+
+
+def gradient(kind, lesson):
+    torch.manual_seed(0)
+    kind(lesson).backward(lesson.examples)
+    return torch.cat([tensor.grad.flatten() for tensor in lesson.classifier.trainable.values()])
+
+
+@pytest.mark.parametrize(("sure", "radius"), [([], 0.1), ([0, 1], 0.0)])
+def test_with_no_radius_or_no_sure_example_the_step_is_plain(tiny_model, sure, radius):
+    ours, plain = (gradient(kind, lesson_of(tiny_model, sure, radius=radius)) for kind in (Sharpness, Plain))
+    assert torch.equal(ours, plain)
+
+
+def test_the_sharpness_gradient_is_that_of_the_steps_done_slowly(tmp_path):
+    model = write_model(tmp_path, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    lesson = lesson_of(model, [1, 3], radius=0.5)
+    untouched, ours = lesson.classifier.weights(), gradient(Sharpness, lesson)
+    assert np.array_equal(lesson.classifier.weights(), untouched)
+
+    slow = lesson_of(model, [])
+    classifier, part, sure = slow.classifier, slow.whole(slow.examples), [1, 3]
+
+    def flat(loss):
+        return torch.cat(
+            [each.flatten() for each in torch.autograd.grad(loss, classifier.trainable.values())]
+        )
+
+    fitting = flat(functional.cross_entropy(classifier(*part.batch)[0], part.labels))
+    ascent = flat(functional.cross_entropy(classifier(*part.batch)[0][sure], part.labels[sure]))
+    before = classifier(*part.batch)[0].softmax(dim=1).detach()
+    classifier.load({"weights": untouched + 0.5 * (ascent / ascent.norm()).numpy()})  # all are biases
+    after = classifier(*part.batch)[0].log_softmax(dim=1)
+    consistency = flat((before * (before.log() - after))[sure].sum() / 4)
+    assert consistency.norm() > 0.01
+    assert torch.allclose(ours, fitting + consistency, atol=1e-5)
+
+
+def test_both_passes_have_the_same_view_and_dropout(tiny_model):
+    lesson, outputs = lesson_of(tiny_model, [0, 1, 2, 3], radius=1e-12, view="strong"), []
+    lesson.classifier.register_forward_hook(lambda _, __, output: outputs.append(output[0]))
+    for _ in range(2):
+        Sharpness(lesson).backward(lesson.examples)
+    assert torch.allclose(outputs[0], outputs[1]) and not torch.allclose(outputs[0], outputs[2])
+
+
+def test_a_strong_view_of_a_text_keeps_its_mask_and_its_cached_rows(tiny_model):
+    lesson = lesson_of(tiny_model, [])
+    whole, strong = (lesson.whole(lesson.examples, view).batch for view in ("weak", "strong"))
+    assert len(strong.tensor) == sum(text.length for text in strong.items) < len(whole.tensor)
+    assert [text.ids[text.mask_at] for text in strong.items] == [4] * 4
+    assert torch.equal(strong.tensor[strong.items[0].mask_at], whole.tensor[whole.items[0].mask_at])
+
+
+def test_fedcon_trains_only_the_backbone_on_a_pool(tiny_model):
+    lesson = lesson_of(tiny_model, [], view="strong")
+    loss = FedCon(lesson)
+    loss.backward(lesson.examples)
+    idle = [name for name, tensor in lesson.classifier.trainable.items() if tensor.grad is None]
+    assert idle == ["word_bias"] and loss.private[0].grad.any()
+
+
+def test_momentum_is_carried_only_if_asked(tiny_model):
+    def outcome(memory, **update):
+        lesson = lesson_of(tiny_model, [], optimiser="sgd", **update)
+        lesson.memory.update(memory)
+        return train(lesson, Watcher())
+
+    first = outcome({}, keep_momentum=True)
+    assert outcome({}).memory == {}
+    assert not np.allclose(
+        outcome(first.memory, keep_momentum=True).shared["weights"], first.shared["weights"]
+    )
