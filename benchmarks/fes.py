@@ -65,14 +65,14 @@ def tasks(bench: Bench) -> None:
 
 
 def columns(bench: Bench) -> None:
-    """The paper's five columns on `yahoo`, all tuning the preset's layers."""
-    base = setting(bench, "yahoo")
-    both = bench.over_seeds("fes-tasks/yahoo", "yahoo", base)
-    unprompted = bench.over_seeds("fes-columns/no-prompt", "yahoo", [*base, "task.prompt=false"])
+    """The paper's five columns on `agnews`, all tuning the preset's layers."""
+    base = setting(bench)
+    both = bench.over_seeds("fes-tasks/agnews", "agnews", base)
+    unprompted = bench.over_seeds("fes-columns/no-prompt", "agnews", [*base, "task.prompt=false"])
     every_label = [each for each in base if not each.startswith("split.label")]
     oracle = bench.over_seeds(
         "fes-columns/all-labels",
-        "yahoo",
+        "agnews",
         [*every_label, "method=fedavg", "rounds=3", "update.gold_epochs=1"],
     )
     ours = [(oracle, 2), (unprompted, 1), (both, 1), (unprompted, 2), (both, 2)]
@@ -80,7 +80,7 @@ def columns(bench: Bench) -> None:
         ["", "All labels", "Neither", "Prompt only", "Pseudo labels only", "Both"],
         [
             ["Here", *(percent(runs, SCORES[at]) for runs, at in ours)],
-            ["Published", 78.0, 24.4, 41.8, 31.0, 66.9],
+            ["Published", 93.0, 64.8, 68.4, 67.5, 90.2],
         ],
     )
 
@@ -95,8 +95,8 @@ def ablation(bench: Bench) -> None:
     }
     rows = []
     for name, changes in variants.items():
-        folder = "fes-tasks/yahoo" if name == "preset" else f"fes-ablation/{name.replace(' ', '-')}"
-        summaries = bench.over_seeds(folder, "yahoo", [*setting(bench, "yahoo"), *changes])
+        folder = "fes-tasks/agnews" if name == "preset" else f"fes-ablation/{name.replace(' ', '-')}"
+        summaries = bench.over_seeds(folder, "agnews", [*setting(bench), *changes])
         lines = RunFolder(bench.out / f"{folder}-0").read_rounds()
         phases = [item for line in lines for record in line["devices"] for item in record["phases"].items()]
         # The runs share a cache, so only what follows the first pass can be compared.

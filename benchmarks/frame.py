@@ -1,12 +1,16 @@
 """What every benchmark shares: its arguments, resumable runs over seeds, and tables of mean and deviation."""
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock
 
 from benchmarks.sets import RECIPES, folder_of
 from fewfed.common.recipe.reading import read_recipe
@@ -49,7 +53,8 @@ class Bench:
         """The summary of `out/name`, which is run, resumed or only read."""
         print(f"== {name}", file=sys.stderr)
         recipe = self.recipe(task, settings, cold=cold)
-        return launch(recipe, self.out / name, engine, resume=True, display=Display())
+        with FileLock(self.out / f"{name}.lock"):  # tables made side by side may share a run
+            return launch(recipe, self.out / name, engine, resume=True, display=Display())
 
     def over_seeds(self, name: str, task: str, settings: Sequence[str], usual: int = 1) -> list[dict]:
         return [self.run(f"{name}-{seed}", task, [*settings, f"seed={seed}"]) for seed in self.seeds(usual)]
@@ -67,11 +72,14 @@ def main(description: str | None, tables: Mapping[str, Callable[[Bench], None]])
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="applied to every run"
     )
+    parser.add_argument("--jobs", type=int, default=1, help="tables made at once, on one thread each")
     arguments = parser.parse_args()
     out = arguments.out.resolve() / arguments.scale
-    bench = Bench(arguments.data, out, arguments.scale == "paper", arguments.seeds, arguments.set)
-    for name in arguments.table or tables:
-        tables[name](bench)
+    overrides = arguments.set if arguments.jobs == 1 else ["threads=1", *arguments.set]
+    bench = Bench(arguments.data, out, arguments.scale == "paper", arguments.seeds, overrides)
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        for table in [pool.submit(tables[name], bench) for name in arguments.table or tables]:
+            table.result()
 
 
 def percent(summaries: Sequence[Mapping], key: str) -> str:
