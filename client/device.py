@@ -14,7 +14,8 @@ from pydantic import BaseModel
 from fewfed.client.meter import Meter, PeakMemory
 from fewfed.client.snapshots import Snapshots
 from fewfed.client.store import Store
-from fewfed.client.verbs import VERBS
+from fewfed.client.stream.verbs import foresee, listen, rehearse
+from fewfed.client.verbs import centre, label, scale, score, sums, teach, train
 from fewfed.client.visit import Visit
 from fewfed.common.errors import InputError
 from fewfed.common.messages import Packet
@@ -28,6 +29,10 @@ from fewfed.common.recipe.setup import Setup
 from fewfed.common.seeds import generator
 
 log = logging.getLogger(__name__)
+VERBS = {
+    verb.__name__: verb
+    for verb in (centre, foresee, label, listen, rehearse, scale, score, sums, teach, train)
+}
 
 
 class DeviceSettings(BaseModel, frozen=True):

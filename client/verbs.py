@@ -1,8 +1,9 @@
 """What a device can be asked to do. Only numbers come back."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
+from typing import cast
 
 import numpy as np
 
@@ -13,9 +14,11 @@ from fewfed.client.update.lesson import Labelled, Lesson
 from fewfed.client.visit import Visit
 from fewfed.common import moments
 from fewfed.common.data.examples import HELD_OUT_FOLDS
-from fewfed.common.messages import Packet
+from fewfed.common.messages import Arrays, Packet
 from fewfed.common.models.features import Features, Outputs
 from fewfed.common.models.head import apply_head
+from fewfed.common.models.scratch import Sample
+from fewfed.common.numbers.spread import pooled, spread_sums
 from fewfed.common.recipe.schema import View
 
 _NONE = np.empty(0, np.int64)
@@ -49,6 +52,17 @@ def centre(visit: Visit) -> Packet:
         if not visit.fields["pools"]:
             add(block, truth)
     return Packet({}, {name: array.astype(np.float32) for name, array in sums.items()})
+
+
+def scale(visit: Visit) -> Packet:
+    """Per column: the count, mean and summed squared deviation of the values that are not missing."""
+    total = np.zeros((3, len(visit.setup.task.columns)))
+    for examples in (visit.gold, visit.pool):
+        for start in range(0, len(examples), _MEASURED_EXAMPLES):
+            rows = range(start, min(len(examples), start + _MEASURED_EXAMPLES))
+            values = np.hstack([cast(Sample, examples.item(at)).values for at in rows])
+            total = pooled([total, spread_sums(values)])
+    return Packet({}, {"sums": total})
 
 
 def sums(visit: Visit) -> Packet:
@@ -103,26 +117,32 @@ def train(visit: Visit) -> Packet:
     gold = [] if which == "pool" else _fitted(visit).tolist()
     weight = visit.fields["gold_weight"]
     examples = [Labelled(visit.gold, at, int(visit.gold_labels[at]), weight) for at in gold] + pseudo
-    if not examples:
-        return Packet({**figures, "count": 0, "loss": 0}, visit.classifier.loaded())
     if setup.label.centred and pseudo:
         # With this device's class shares already in the logits, training has no reason to learn them.
         counts = np.bincount([example.label for example in examples], minlength=len(setup.task.classes))
         model = model | {"head_bias": model.get("head_bias", 0) + np.log(counts + 0.5)}
+    reply = learn(visit, examples, model, gold=not pseudo)
+    return Packet(figures | reply.fields, reply.arrays)
+
+
+def learn(visit: Visit, examples: list[Labelled], model: Arrays, *, gold: bool) -> Packet:
+    update, which, classifier = visit.setup.update, visit.fields["examples"], visit.classifier
+    if not examples:
+        return Packet({"count": 0, "loss": 0}, classifier.loaded())
     changes = {"epochs": visit.fields["epochs"]}
     if which == "gold":
-        changes |= {"view": setup.update.gold_view, "batch": setup.update.gold_batch or setup.update.batch}
-    update = setup.update.model_copy(update=changes)
-    lesson = Lesson(visit.classifier, examples, update, visit.random, model, visit.snapshot, gold=not pseudo)
+        changes |= {"view": update.gold_view, "batch": update.gold_batch or update.batch}
+    update = update.model_copy(update=changes)
+    lesson = Lesson(classifier, examples, update, visit.random, model, visit.snapshot, gold)
     outcome = loop.train(lesson, visit.watcher, visit.fields["progress"])
     if outcome.memory:
         visit.snapshot = visit.snapshot | outcome.memory
     statistics = {}
     if "statistics" in model and which != "pool":  # after a pool, the holders of gold labels measure them
         drawn = visit.random.permutation(len(examples))[:_MEASURED_EXAMPLES]
-        statistics = visit.classifier.measure(lesson.whole([examples[at] for at in drawn], "none").batch)
+        statistics = classifier.measure(lesson.whole([examples[at] for at in drawn], "none").batch)
     count = sum(example.weight for example in examples)
-    return Packet({**figures, "count": count, "loss": outcome.loss}, outcome.shared | statistics)
+    return Packet({"count": count, "loss": outcome.loss}, outcome.shared | statistics)
 
 
 def _pseudo_labelled(visit: Visit) -> list[Labelled]:
@@ -163,8 +183,3 @@ def _brier(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
 def _fitted(visit: Visit) -> np.ndarray:
     """Positions of the gold examples that this request may learn from."""
     return np.flatnonzero(visit.gold_folds >= (HELD_OUT_FOLDS if visit.fields["hold_out"] else 0))
-
-
-VERBS: dict[str, Callable[[Visit], Packet]] = {
-    verb.__name__: verb for verb in (centre, sums, label, teach, train, score)
-}

@@ -22,3 +22,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 def check_format(found: int, path: Path) -> None:
     if found > FORMAT:
         raise InputError(f"{path} has format {found}, and this fewfed reads up to {FORMAT}. Upgrade fewfed.")
+
+
+def located(path: str, folder: Path) -> Path:
+    """`path` as typed, relative to `folder`. Only `~/` means home: a file's name may start with a tilde."""
+    return Path(path).expanduser() if path.startswith("~/") else folder / path

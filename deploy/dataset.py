@@ -4,14 +4,15 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from fewfed.common.data.examples import Example, classes_in, examples_of
-from fewfed.common.data.inputs import kind_of, stored_inputs
+from fewfed.common.data.inputs import kind_of, length_of, stored_inputs
 from fewfed.common.data.table import Table, read_table
 from fewfed.common.errors import InputError, listed
 from fewfed.common.messages import SERVER
 from fewfed.common.recipe.reading import settled
-from fewfed.common.recipe.schema import MOST_CLASSES, Recipe, Task
+from fewfed.common.recipe.schema import EVERY_COLUMN, MOST_CLASSES, Recipe, Task
 from fewfed.deploy.split import deal, sample
 
 
@@ -31,15 +32,16 @@ class Dataset:
 
 def load_dataset(recipe: Recipe) -> Dataset:
     task, data, split = recipe.task, recipe.data, recipe.split
-    needed = [*task.columns, task.label_column]
+    named = [column for column in task.columns if column != EVERY_COLUMN]
+    needed = [*named, task.label_column]
     # Devices need no label column where the labels are elsewhere or there are to be none.
     labels_optional = data.server is not None or split.labels == 0
-    train = read_table(data.train, task.columns if labels_optional else needed, encoding=data.encoding)
+    train = read_table(data.train, named if labels_optional else needed, encoding=data.encoding)
     if not train.has(task.label_column):
         rows = [[*row, ""] for row in train.rows]
         train = Table(train.source, [*train.header, task.label_column], rows, train.numbers)
     server = read_table(data.server, needed, encoding=data.encoding) if data.server else None
-    recipe = settled(recipe, _labels(task, filter(None, [train, server])), kind_of(train, task.columns))
+    recipe = _settled(recipe, train, server)
     task, skipped = recipe.task, []
 
     def examples(table: Table, most: int | None = None, purpose: str = "") -> dict[int, Example]:
@@ -56,16 +58,22 @@ def load_dataset(recipe: Recipe) -> Dataset:
     test = {}
     if data.test:
         table = read_table(data.test, needed, encoding=data.encoding, hub_split="test")
-        for number, cell in zip(table.numbers, table.column(task.label_column), strict=True):
-            if not cell.strip():
-                raise InputError(
-                    f"{data.test}, row {number} has no label. Label or remove every such test row."
-                )
+        _require_labels(table, task.label_column)
         test = examples(table, data.test_rows, "test")
     numbers = {name: number for number, name in enumerate(task.classes)}
     truth = {example.inputs: numbers.get(example.label or "", -1) for example in dealt.values()}
     hidden = {name: [truth.get(example.inputs, -1) for example in share] for name, share in shares.items()}
     return Dataset(recipe, shares, list(test.values()), hidden, skipped)
+
+
+def _settled(recipe: Recipe, train: Table, server: Table | None) -> Recipe:
+    task, inputs = recipe.task, recipe.task.inputs
+    if inputs and EVERY_COLUMN in inputs:
+        inputs = train.columns_but([task.label_column, recipe.split.by or ""])
+    kind = task.kind or ("text" if task.template else kind_of(train, inputs or []))
+    length = task.length or (length_of(train, inputs or []) if kind == "numbers" else None)
+    labels = _labels(task, filter(None, [train, server]))
+    return settled(recipe, inputs=inputs, kind=kind, length=length, labels=labels)
 
 
 def _labels(task: Task, tables: Iterable[Table]) -> dict[str, list[str]]:
@@ -86,17 +94,28 @@ def _examples(table: Table, task: Task, rows: list[int]) -> tuple[dict[int, Exam
         raise InputError(f"{table.source} has a header and no rows. Add some, or check the path.")
     read = examples_of(table, task.columns, task.label_column, task.classes)
     if not any(any(example.inputs) for example in read):
-        raise InputError(f"{table.source} has no text under {listed(task.columns)}. Name the right column.")
+        raise InputError(f"{table.source} has nothing under {listed(task.columns)}. Name the right column.")
     usable, faults = stored_inputs(table, task, rows)
     if not usable:
         raise InputError(f"No image could be read. {faults[0]} Paths are relative to {table.folder}.")
     return {row: Example(inputs, read[row].label) for row, inputs in usable.items()}, faults
 
 
+def _require_labels(test: Table, column: str) -> None:
+    for number, row, label in zip(test.numbers, test.rows, test.column(column), strict=True):
+        if label.strip():
+            continue
+        if Path(test.source).is_dir():
+            raise InputError(
+                f"{test.folder / row[0]} has no label. Move it into its class's folder, or away."
+            )
+        raise InputError(f"{test.source}, row {number} has no label. Label or remove every such test row.")
+
+
 def _require_a_teacher(recipe: Recipe, shares: dict[str, list[Example]]) -> None:
     teaches_itself = recipe.task.prompted and recipe.stages != ["gold"]
     if (
-        recipe.rounds
+        (recipe.rounds or "moments" in recipe.stages)
         and not teaches_itself
         and not any(row.label for rows in shares.values() for row in rows)
     ):

@@ -84,7 +84,8 @@ class Driver:
             lines.append({key: line[key] for key in ("stage", "wall_s", "modelled_s", "energy_j")})
             self._welcome()
         else:
-            if baseline := stage.gold_only(now.state):
+            labelled = any(holder.gold for holder in now.state.holders.values())
+            if labelled and (baseline := stage.gold_only(now.state)):
                 self._record("gold_only_", baseline)
         now.results |= stage.findings(now.state)
         now.stage, now.state = now.stage + 1, now.state.but(round=0, done=False, notes={}, memory={})

@@ -26,6 +26,7 @@ class Fleet:
         self._setup = setup.model_dump(exclude_none=True)
         self._nodes: dict[str, int] = {}
         self._boards: dict[str, str] = {}
+        self._teachers: set[str] = set()  # who hold gold labels
         self._failures: dict[str, str] = {}  # of those whose last exchange failed
 
     def wait_for(self, count: int) -> None:
@@ -48,6 +49,7 @@ class Fleet:
                     "Install the same version on both."
                 )
             self._nodes[name], self._boards[name], replies[name] = node, reply.fields["board"], reply
+            self._teachers |= {name} if reply.fields["gold"] else set()
         ledger.enter(
             self._boards, {name: _costs("describe", request, reply) for name, reply in replies.items()}
         )
@@ -91,6 +93,9 @@ class Fleet:
         if devices <= set(self._failures):
             name = min(devices & set(asked) or devices)
             raise RunError(f"Every device has failed. {name}: {self._failures[name]}.")
+        if self._teachers and {*self._teachers, *asked} <= set(self._failures):
+            name = min(self._teachers)
+            raise RunError(f"Every holder of gold labels has failed. {name}: {self._failures[name]}.")
 
     def _send(self, requests: Mapping[int, Packet], deadline_s: float) -> dict[int, Packet]:
         if not requests:

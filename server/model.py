@@ -13,7 +13,7 @@ import torch
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import table_of_records
-from fewfed.common.errors import InputError
+from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import FORMAT, check_format, write_atomically
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Classifier
@@ -52,6 +52,8 @@ def probabilities(features: Features, model: Arrays, *, remember: bool = False) 
         apply_head(model, block.logits, block.features).softmax(dim=1)
         for block in features.outputs(remember=remember)
     ]
+    if not all(block.isfinite().all() for block in blocks):
+        raise RunError("The model's outputs are not finite. Train it again with a lower update.rate.")
     return torch.cat(blocks).numpy() if blocks else np.empty((0, len(features.classifier.task.classes)))
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from fewfed.common.messages import SERVER, Arrays
 from fewfed.common.recipe.schema import Merge
 from fewfed.common.seeds import generator
@@ -46,11 +48,13 @@ class Averaging:
         trainers: Iterable[str],
         arrays: Arrays | None = None,
         personal: Mapping[str, Arrays] | None = None,
+        verb: str = "train",
+        more: Mapping[str, int] | None = None,
     ) -> Steps[Replies]:
         fields = {name: getattr(self, name) for name in ("epochs", "examples", "hold_out", "gold_weight")}
         fields["progress"] = min(1.0, state.round / max(1, self.rounds))
         shapes = {name: state.model[name].shape for name in self._merged_names(state)}
-        return ask(state, "train", trainers, fields, arrays, shapes, personal)
+        return ask(state, verb, trainers, {**fields, **(more or {})}, arrays, shapes, personal)
 
     def merged(self, state: State, replies: Replies) -> State:
         """Notes the holders' mean `loss`. With no sound reply the model is unchanged."""
@@ -64,6 +68,9 @@ class Averaging:
             name: weighted_mean([reply.arrays[name] for reply in updates], shares)
             for name in self._merged_names(state)
         }
+        if "statistics" in model:  # the variance of a mixture includes that of its parts' means
+            means = np.stack([reply.arrays["statistics"][0] for reply in updates])
+            model["statistics"][1] += weighted_mean(list((means - model["statistics"][0]) ** 2), shares)
         model["weights"], memory = server_step(
             state.model["weights"], model["weights"], state.memory, self.merge
         )

@@ -10,18 +10,23 @@ from fewfed.strategies.centring import Opening
 from fewfed.strategies.fedmatch import FedMatch
 from fewfed.strategies.moments.stage import Moments
 from fewfed.strategies.pacing import Pace, PaceSearch, Search
+from fewfed.strategies.scaling import Scaling
 from fewfed.strategies.stage import Stage
+from fewfed.strategies.streaming import Streaming
 from fewfed.strategies.teaching import Teaching
 from fewfed.strategies.training import Gold, Pseudo, WarmUp
 from fewfed.strategies.validation import EarlyStopping
 
 _PSEUDO_DEVICES = 5
+_LEADS_IN_A_PERIOD = 20
 _ROUNDS_WORTH_A_SEARCH = 60  # ten times what the quick search adds
 
 
 def stages_of(recipe: Recipe) -> list[Stage]:
-    """An opening corrects a prompt, so a task without one has none."""
-    return [_BUILDERS[name](recipe) for name in recipe.stages if name != "opening" or recipe.task.prompted]
+    """Numbers are scaled first. An opening corrects a prompt, so a task without one has none."""
+    task = recipe.task
+    stages = [_BUILDERS[name](recipe) for name in recipe.stages if name != "opening" or task.prompted]
+    return [Scaling(), *stages] if task.kind == "numbers" and task.scale != "none" else stages
 
 
 def _gold(recipe: Recipe) -> Stage:
@@ -42,7 +47,7 @@ def _gold(recipe: Recipe) -> Stage:
 
 def _pseudo(recipe: Recipe) -> Stage:
     averaging, label = _with_pseudo_labels(recipe), recipe.label
-    whole = Pseudo(recipe.rounds, averaging, label)
+    whole = Pseudo(recipe.rounds, averaging, label, closing=_holds_out(recipe))
     if not _holds_out(recipe):
         return whole
     inner: Stage = Pseudo(recipe.rounds - 1, replace(averaging, hold_out=True), label)
@@ -55,6 +60,13 @@ def _alternate(recipe: Recipe) -> Stage:
     kind = FedMatch if recipe.update.loss == "fedmatch" else Alternate
     pools = replace(_with_pseudo_labels(recipe), examples="pool")
     return kind(recipe.rounds, pools, recipe.update.gold_epochs, centre=recipe.label.centred)
+
+
+def _stream(recipe: Recipe) -> Stage:
+    lead = max(1, (recipe.stream.period or recipe.rounds) // _LEADS_IN_A_PERIOD)
+    return Streaming(
+        recipe.rounds, _with_pseudo_labels(recipe), recipe.keep, recipe.stream.capacity or 0, lead
+    )
 
 
 def _moments(recipe: Recipe) -> Stage:
@@ -99,6 +111,7 @@ _BUILDERS: dict[str, Callable[[Recipe], Stage]] = {
     "gold": _gold,
     "pseudo": _pseudo,
     "alternate": _alternate,
+    "stream": _stream,
     "moments": _moments,
     "teaching": _teaching,
 }

@@ -58,6 +58,11 @@ class Stage(Strategy):
     def finished(self, state: State) -> bool:
         return state.done or state.round >= self.most_rounds
 
+    @property
+    def model(self) -> Arrays:
+        """After `start`: the flat weights, and any head that the stage has fitted."""
+        return self._state.model
+
     def summary(self) -> None:
         log.info("\t└──> fewfed stage %r, at most %d rounds", self.name, self.most_rounds)
 

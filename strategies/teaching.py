@@ -11,6 +11,7 @@ from fewfed.strategies.state import State
 from fewfed.strategies.validation import held_out_gain
 
 _FEWEST_HELD_OUT = 8
+_FEWEST_GOLD = 4 * _FEWEST_HELD_OUT  # a quarter are held out
 _EVIDENCE = 2.5  # standard errors; a wrong adoption costs more than a missed gain
 
 
@@ -29,10 +30,7 @@ class Teaching(Stage):
         self._averaging = averaging
 
     def finished(self, state: State) -> bool:
-        return (
-            super().finished(state)
-            or sum(holder.gold for holder in state.holders.values()) < 2 * _FEWEST_HELD_OUT
-        )
+        return super().finished(state) or sum(holder.gold for holder in state.holders.values()) < _FEWEST_GOLD
 
     def round(self, state: State) -> Steps[State]:
         student = state.forks.get("student") or (yield from self._enrol(state))

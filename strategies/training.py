@@ -68,9 +68,12 @@ class Pseudo(Stage):
 
     name = "pseudo"
 
-    def __init__(self, most_rounds: int, averaging: Averaging, label: Label) -> None:
+    def __init__(
+        self, most_rounds: int, averaging: Averaging, label: Label, *, closing: bool = False
+    ) -> None:
+        """`closing`: any round of this stage is the run's last."""
         super().__init__(most_rounds)
-        self._averaging, self._label = averaging, label
+        self._averaging, self._label, self._closing = averaging, label, closing
 
     def begin(self, state: State) -> State:
         unfitted = state.forks.get("unfitted", state) if self._averaging.hold_out else state
@@ -87,7 +90,7 @@ class Pseudo(Stage):
             replies = yield from ask(state, "label", labellers, {"percent": state.notes.get("percent")})
             state = state.accepting(replies)
         state = yield from self._averaging.step(state, self.name)
-        if state.round == self.most_rounds and not self._averaging.hold_out:
+        if self._closing or (state.round == self.most_rounds and not self._averaging.hold_out):
             state, _ = yield from self._centre(state, pace.devices)  # the head should fit the final weights
         return state
 

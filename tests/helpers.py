@@ -75,3 +75,26 @@ def write_image_model(folder, family):
     settings = {"size": {"height": 32, "width": 32}, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def write_number_project(folder, length=1):
+    """Three classes in two columns of very different scales, with a few gaps, from six users."""
+    random = np.random.default_rng(0)
+    for part, count in {"train": 360, "test": 90}.items():
+        lines = []
+        for at in range(count):
+            name, centre = [("a", [0, 0]), ("b", [3, 0]), ("c", [0, 3])][random.integers(3)]
+            values = (centre + 0.5 * random.standard_normal((length, 2))) * [1e-3, 1e3] + [0, 5e6]
+            tiny, huge = values.T.squeeze().tolist()
+            lines.append(
+                json.dumps({"user": at % 6, "tiny": tiny, "huge": huge if at % 40 else None, "label": name})
+            )
+        (folder / f"{part}.jsonl").write_text("\n".join(lines))
+    (folder / "recipe.toml").write_text(
+        '''model = "mlp"
+        rounds = 15
+        threads = 1
+        data = { train = "train.jsonl", test = "test.jsonl", test_every = 0 }
+        split.by = "user"'''
+    )
+    return folder / "recipe.toml"

@@ -22,7 +22,7 @@ class FedCon(Plain):
 
     def __init__(self, lesson: Lesson) -> None:
         super().__init__(lesson)
-        self._target = lesson.tensors(lesson.classifier.weights())
+        self._target = lesson.classifier.tensors(lesson.classifier.weights())
         if not lesson.gold:
             kept = lesson.memory.get("projection")
             start = torch.eye(lesson.classifier.feature_width) if kept is None else torch.tensor(kept)

@@ -20,8 +20,8 @@ class FedMatch(Plain):
 
     def __init__(self, lesson: Lesson) -> None:
         super().__init__(lesson)
-        self._sigma = lesson.tensors(lesson.received["sigma"])
-        self._peers = [lesson.tensors(peer) for peer in lesson.received.get("peers", [])]
+        self._sigma = lesson.classifier.tensors(lesson.received["sigma"])
+        self._peers = [lesson.classifier.tensors(peer) for peer in lesson.received.get("peers", [])]
 
     def backward(self, examples: Sequence[Labelled]) -> float:
         lesson, total = self.lesson, 0.0

@@ -77,7 +77,3 @@ class Lesson:
 
     def precision(self) -> AbstractContextManager[object]:
         return self.examples[0].features.precision.applied(self.classifier.device)
-
-    def tensors(self, flat: np.ndarray) -> dict[str, Tensor]:
-        named = self.classifier.named(flat)
-        return {name: torch.tensor(values, device=self.classifier.device) for name, values in named.items()}

@@ -26,7 +26,7 @@ def optimiser_for(
         return torch.optim.AdamW(groups)
     optimiser = torch.optim.SGD(groups, momentum=update.momentum, nesterov=update.momentum > 0, foreach=True)
     if "momentum" in lesson.memory:
-        for name, values in lesson.tensors(lesson.memory["momentum"]).items():
+        for name, values in lesson.classifier.tensors(lesson.memory["momentum"]).items():
             optimiser.state[trainable[name]]["momentum_buffer"] = values
     return optimiser
 

@@ -1,8 +1,18 @@
 """What kind of input a table's cells are, and those cells as a model stores them."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from fewfed.common.data.examples import Inputs, inputs_of
+from fewfed.common.data.numbers import (
+    MOST_VALUES,
+    BadNumberError,
+    has_decimal_commas,
+    stored_numbers,
+    values_in,
+)
 from fewfed.common.data.pictures import SUFFIXES, BrokenPictureError, is_embedded, stored_picture
 from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, listed
@@ -17,7 +27,32 @@ def kind_of(table: Table, columns: Sequence[str]) -> Kind:
         pictures = sum(is_embedded(cell) or cell[-5:].casefold().endswith(SUFFIXES) for cell in cells)
         return 2 * pictures > len(cells)
 
-    return "image" if any(map(mostly_pictures, columns)) else "text"
+    def numeric(column: str) -> bool:
+        cells = [cell.strip() for cell in table.column(column)[:_GLANCE]]
+        commas = bool(has_decimal_commas(cells))
+        try:
+            values = [value for cell in cells for value in values_in(cell, commas)]
+        except BadNumberError:
+            return False
+        return not all(map(math.isnan, values))
+
+    return (
+        "image" if any(map(mostly_pictures, columns)) else "numbers" if all(map(numeric, columns)) else "text"
+    )
+
+
+def length_of(table: Table, columns: Sequence[str]) -> int:
+    """The commonest number of values in a cell."""
+    lengths: Counter[int] = Counter()
+    for cell in (cell for row in inputs_of(table, columns)[:_GLANCE] for cell in row if cell):
+        with suppress(BadNumberError):  # it is reported with its row
+            lengths[len(values_in(cell, bool(has_decimal_commas([cell]))))] += 1
+    length = max(lengths, key=lengths.__getitem__, default=1)
+    if length * len(columns) > MOST_VALUES:
+        raise InputError(
+            f"{table.source} has over {MOST_VALUES:,} values in a row. Cut the series into windows."
+        )
+    return length
 
 
 def stored_inputs(
@@ -26,8 +61,10 @@ def stored_inputs(
     """The usable ones among these rows, by position, and a sentence on each of the others."""
     cells = inputs_of(table, task.columns)
     rows = range(len(cells)) if rows is None else rows
+    if task.kind == "numbers":
+        return _stored_numbers(table, task, cells, rows), []
     if task.kind != "image":
-        if task.kind == "text" and any(is_embedded(cell) for row in cells[:_GLANCE] for cell in row):
+        if any(is_embedded(cell) for row in cells[:_GLANCE] for cell in row):
             raise InputError(
                 f"{table.source} holds images under {listed(task.columns)}, and the model reads text. "
                 'Give inputs = ["image"] and no template.'
@@ -43,3 +80,17 @@ def stored_inputs(
             name = f"row {table.numbers[row]}" if is_embedded(cell) or not cell else repr(cell[:200])
             faults.append(f"{table.source}, {name}: {error}.")
     return usable, faults
+
+
+def _stored_numbers(table: Table, task: Task, cells: list[Inputs], rows: Iterable[int]) -> dict[int, Inputs]:
+    columns, commas = task.columns, [has_decimal_commas(column) for column in zip(*cells, strict=True)]
+
+    def stored(row: int, at: int) -> str:
+        try:
+            return stored_numbers(cells[row][at], task.length or 1, commas[at])
+        except BadNumberError as error:
+            raise InputError(
+                f"{table.source}, row {table.numbers[row]}, column {columns[at]!r}: {error}."
+            ) from None
+
+    return {row: tuple(stored(row, at) for at in range(len(columns))) for row in rows}

@@ -5,7 +5,10 @@ import io
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
+
+from fewfed.common.errors import InputError
+from fewfed.common.files import located
 
 EMBEDDED = "data:image;base64,"  # how a cell starts that holds an image rather than its path
 MOST_PIXELS = 150_000_000
@@ -31,12 +34,13 @@ def stored_picture(cell: str, folder: Path) -> str:
     if not cell:
         raise BrokenPictureError("its cell is empty")
     try:
-        source = _opened(cell) if is_embedded(cell) else folder / Path(cell.replace("\\", "/")).expanduser()
-        with Image.open(source, formats=_FORMATS) as image:
+        # Given a path, Pillow maps the file into memory, and scrambles a turned TIFF.
+        source = _opened(cell) if is_embedded(cell) else located(cell.replace("\\", "/"), folder).open("rb")
+        with source, Image.open(source, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             image.draft(None, (_STORED_SIDE, _STORED_SIDE))
-            picture = _opaque(ImageOps.exif_transpose(image))
+            picture = _upright(image)
     except Image.DecompressionBombError:
         raise BrokenPictureError(f"it has more than {MOST_PIXELS:,} pixels") from None
     except (OSError, ValueError, SyntaxError) as error:
@@ -45,6 +49,14 @@ def stored_picture(cell: str, folder: Path) -> str:
     if (side := min(picture.size)) > _STORED_SIDE or max(picture.size) > 4 * side:
         picture = ImageOps.fit(picture, (min(side, _STORED_SIDE),) * 2)
     return _saved(picture)
+
+
+def bytes_of(image: Image.Image) -> bytes:
+    try:
+        _upright(image).save(content := io.BytesIO(), "PPM")
+    except (OSError, ValueError) as error:
+        raise InputError(f"A Pillow image could not be read: {error}. Give its path or bytes.") from None
+    return content.getvalue()
 
 
 def pixels_of(stored: str, side: int) -> np.ndarray:
@@ -61,9 +73,22 @@ def _opened(cell: str) -> io.BytesIO:
     return io.BytesIO(base64.b64decode(cell.partition(",")[2]))
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """Only the orientation is handed on, since Pillow cannot rewrite every camera's other tags."""
+    image.load()
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    picture = _opaque(image).copy()
+    picture.info.clear()
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(picture)
+
+
 def _opaque(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        return Image.fromarray((np.asarray(image) // 256).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        whites = [65535] if image.mode.startswith("I;16") else [1, 255, 65535]
+        white = next((white for white in whites if values.max() <= white), values.max())
+        return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "L" else image.convert("RGB")

@@ -14,7 +14,7 @@ from typing import Any
 
 from PIL import Image
 
-from fewfed.common.data.pictures import embedded, is_embedded
+from fewfed.common.data.pictures import bytes_of, embedded, is_embedded
 from fewfed.common.errors import InputError, listed, suggest
 from fewfed.common.recipe.reading import HUB_PREFIX
 
@@ -41,6 +41,10 @@ class Table:
 
     def has(self, name: str) -> bool:
         return _spelling(name) in map(_spelling, self.header)
+
+    def columns_but(self, names: Sequence[str]) -> list[str]:
+        """A column with no name, such as a saved index, is left out too."""
+        return [cell for cell in self.header if _spelling(cell) not in ("", *map(_spelling, names))]
 
     def column(self, name: str) -> list[str]:
         places = [at for at, cell in enumerate(self.header) if _spelling(cell) == _spelling(name)]
@@ -82,8 +86,7 @@ def cell_text(value: Any) -> str:
     if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:  # an image, as the Hub stores it
         value = value["bytes"] or value["path"] or ""
     if isinstance(value, Image.Image):
-        value.save(content := io.BytesIO(), "TIFF", exif=value.getexif())
-        value = content.getvalue()
+        value = bytes_of(value)
     if isinstance(value, bytes):
         return embedded(value)
     return str(value).replace("\r\n", "\n").encode(errors="replace").decode()
@@ -117,14 +120,16 @@ def _decode(path: Path, encoding: str) -> str:
 
 
 def _from_delimited(source: str, text: str, needed: Sequence[str]) -> Table:
-    """The separator is the one that splits a line into the most needed columns."""
+    """The separator is the one that first splits a line into the most needed columns."""
     lines = list(islice(io.StringIO(text, newline=None), _TITLE_ROWS))
     splits = [
-        (next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []), separator)
-        for line in lines
+        (next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []), at, separator)
+        for at, line in enumerate(lines)
         for separator in _SEPARATORS
     ]
-    header, separator = max(splits, key=lambda split: _likeness(split[0], needed), default=([], ","))
+    header, _, separator = max(
+        splits, key=lambda split: _likeness(split[0], split[1], needed), default=([], 0, ",")
+    )
     if len(header) == 1:
         separator = _NO_SEPARATOR  # in a file of one column, commas are text
     return _from_grid(source, _delimited_rows(source, text, separator), needed)
@@ -156,10 +161,11 @@ def _cell_too_long(source: str, number: int) -> InputError:
     )
 
 
-def _likeness(cells: Sequence[Any], needed: Sequence[str]) -> tuple[int, int]:
-    """How much a row looks like the header."""
+def _likeness(cells: Sequence[Any], place: int, needed: Sequence[str]) -> tuple[int, int, int]:
+    """How much a row looks like the header. A later one may be data that happens to name a column."""
     names = {_spelling(cell_text(cell)) for cell in cells} - {""}
-    return len(names & set(map(_spelling, needed))), len(names)
+    found = len(names & set(map(_spelling, needed)))
+    return found, -place if found else 0, len(names)
 
 
 def _from_grid(source: str, grid: Numbered, needed: Sequence[str]) -> Table:
@@ -167,7 +173,7 @@ def _from_grid(source: str, grid: Numbered, needed: Sequence[str]) -> Table:
     filled = [(number, cells) for number, cells in texts if any(cell.strip() for cell in cells)]
     if not filled:
         raise InputError(f"{source} is empty. Give it a header with {listed(needed)}, then the rows.")
-    likeness = [_likeness(cells, needed) for _, cells in filled[:_TITLE_ROWS]]
+    likeness = [_likeness(cells, place, needed) for place, cells in filled[:_TITLE_ROWS]]
     at = likeness.index(max(likeness)) if max(likeness)[0] else 0
     header = [cell.strip() for cell in filled[at][1]]
     while not header[-1]:
@@ -199,9 +205,14 @@ def table_of_records(
     header: dict[str, str] = {}
     respelt = []
     for number, record in numbered:
-        cells = {header.setdefault(_spelling(key), key): cell_text(value) for key, value in record.items()}
+        cells = {
+            header.setdefault(_spelling(str(key)), str(key)): cell_text(value)
+            for key, value in record.items()
+        }
         if len(cells) < len(record):
-            raise InputError(f"{source}, row {number}: two of {listed(record)} are one name. Rename one.")
+            raise InputError(
+                f"{source}, row {number}: two of {listed(map(str, record))} are one name. Rename one."
+            )
         if any(len(cell) > MOST_CELL_CHARACTERS and not is_embedded(cell) for cell in cells.values()):
             raise _cell_too_long(source, number)
         respelt.append(cells)
@@ -249,14 +260,25 @@ def _folder_records(
     folder: Path, encoding: str, needed: Sequence[str]
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """An image or `.txt` file per example. Its subfolder is its label; one directly in `folder` has none."""
-    files = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
-    files = [file for file in files if not any(part.startswith((".", "__MACOSX")) for part in file.parts)]
+    files = [path.relative_to(folder) for path in _files_under(folder)]
     texts = [] if "image" in map(_spelling, needed) else [f for f in files if f.suffix.casefold() == ".txt"]
     images = [file for file in files if file.suffix.casefold() not in _NOT_IMAGES]
     for number, file in enumerate(texts or images, 1):
         name, label = file.as_posix(), file.parts[0] if len(file.parts) > 1 else ""
         cells = {"file": name, "text": _decode(folder / file, encoding)} if texts else {"image": name}
         yield number, {**cells, "label": label}
+
+
+def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Links are followed, unless they lead back up. Hidden files are left out."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "__MACOSX")):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in above:
+            yield from _files_under(path, above)
 
 
 def _hub_records(source: str, default_split: str) -> Iterable[tuple[int, dict[str, Any]]]:

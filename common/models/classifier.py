@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 class Classifier(nn.Module):
     """Its trainable tensors travel as one flat float32 vector, in the order of their names.
 
-    It is in training mode, with dropout and batch statistics, whenever gradients are on.
+    Whenever gradients are on it uses dropout and batch statistics, unless it is `steady`.
     """
 
     cut = 0  # frozen layers, whose output is cached
@@ -40,6 +40,7 @@ class Classifier(nn.Module):
     tuned_depth = 1
     block = 16  # examples that are scored together
     fast = True
+    steady = False
     feature_width: int
     trainable: dict[str, nn.Parameter]
 
@@ -87,6 +88,9 @@ class Classifier(nn.Module):
     def loaded(self) -> Arrays:
         """What `load` would need to restore this classifier."""
         return {"weights": self.weights()}
+
+    def tensors(self, flat: np.ndarray) -> dict[str, Tensor]:
+        return {name: torch.tensor(values, device=self.device) for name, values in self.named(flat).items()}
 
     def weights(self) -> np.ndarray:
         return torch.cat([tensor.detach().flatten() for tensor in self.trainable.values()]).cpu().numpy()

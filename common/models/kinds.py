@@ -7,6 +7,10 @@ from fewfed.common.recipe.schema import NETWORKS, Task, Tune
 
 def build_classifier(source: Source, task: Task, tune: Tune, seed: int = 0) -> Classifier:
     """`seed` initialises a built-in network. Imports are late, since those networks need no transformers."""
+    if task.kind == "numbers":
+        from fewfed.common.numbers.classifier import NumberNetwork
+
+        return NumberNetwork(source, task, tune, seed)
     if source.name in NETWORKS:
         from fewfed.common.image.scratch import ImageNetwork
 

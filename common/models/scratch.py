@@ -33,10 +33,10 @@ class StaticNorm(nn.Module):
         self.weight, self.bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
         self.register_buffer("mean", torch.zeros(channels))
         self.register_buffer("variance", torch.ones(channels))
-        self.measuring = False
+        self.learning = self.measuring = False
 
     def forward(self, values: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
+        if self.learning:
             return functional.batch_norm(values, None, None, self.weight, self.bias, training=True)
         return functional.batch_norm(
             values, self.mean, self.variance, self.weight, self.bias, training=self.measuring, momentum=1.0
@@ -59,7 +59,7 @@ class Network(Classifier):
     ) -> None:
         super().__init__(source, task, tune)
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+            torch.manual_seed(seed if tune.rule == "all" else 0)  # a frozen body is rebuilt, never sent
             self.body = body().requires_grad_(tune.rule == "all")
             features, body_flops = counted(self.body, torch.zeros(1, *shape))
             self.feature_width = features.shape[1]
@@ -71,6 +71,8 @@ class Network(Classifier):
     def forward(self, items: Sequence[Any], tensor: Tensor | None) -> tuple[Tensor, Tensor]:
         backward = torch.is_grad_enabled() and self.tune.rule == "all"
         self.work.flops += len(items) * self._flops * (3 if backward else 1)
+        for norm in self._norms:
+            norm.learning = torch.is_grad_enabled() and not self.steady
         features = self.body(tensor).float()
         with torch.autocast(self.device.type, enabled=False):
             return self.head(features), features

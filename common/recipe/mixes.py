@@ -8,9 +8,10 @@ from fewfed.common.recipe.schema import NETWORKS, Recipe
 def objections(recipe: Recipe) -> Iterator[str]:
     stages, method = set(recipe.stages), f"method {recipe.method!r}"
     label, update, tune = recipe.label, recipe.update, recipe.tune
-    if label.rule != "none" and not stages & {"pseudo", "teaching", "alternate"}:
+    if label.rule != "none" and not stages & {"pseudo", "teaching", "alternate", "stream"}:
         yield f'{method} has no stage that uses pseudo labels; remove label.rule, or choose "fedfsl-bias"'
-    if recipe.keep.rule != "all" and not stages & {"pseudo", "alternate"}:
+    yield from _of_streams(recipe, method)
+    if recipe.keep.rule == "representative" and not stages & {"pseudo", "alternate"}:
         yield f"{method} labels no pool, so there is nothing to filter; remove keep.rule"
     if (label.pace or label.search != "none") and "pseudo" not in stages:
         yield f'{method} has no curriculum; for a pace, choose "fes"'
@@ -20,16 +21,42 @@ def objections(recipe: Recipe) -> Iterator[str]:
         yield f'{method} needs pseudo labels; set label.rule, or choose "server-only"'
     if label.rule == "none" and update.loss in ("sharpness", "mixup"):
         yield f"the {update.loss} loss acts on pseudo labels; set label.rule, or remove update.loss"
-    if label.rule == "none" and recipe.merge.weights == "status":
-        yield "learning status comes from labelling a pool; set label.rule, or remove merge.weights"
+    if label.rule == "none" and label.centred:
+        yield "centring prepares the model to label; set label.rule, or remove label.centred"
+    if recipe.merge.weights == "status" and (label.rule == "none" or "alternate" not in stages):
+        yield 'learning status comes from labelling a pool as "fl2" does; choose it, or remove merge.weights'
     if update.loss in ("fedmatch", "fedcon") and "alternate" not in stages:
         yield f"the {update.loss} loss needs the rounds of its own method; set method = {update.loss!r}"
-    if recipe.stop.patience and "alternate" in stages:
-        yield f"{method} holds no gold label out to judge when to stop; remove stop.patience"
+    if recipe.stop.patience and recipe.stages[-1] not in ("gold", "pseudo"):
+        yield f"{method} cannot be stopped by a patience; remove stop.patience, and set rounds"
     if recipe.model in NETWORKS:
         if tune.rule not in ("all", "head") or tune.layers != "all":
             yield f"{recipe.model} is not pretrained, so all its weights must train; remove [tune]"
         if recipe.task.kind != (kind := NETWORKS[recipe.model]):
             yield f"{recipe.model} reads {kind} data; remove task.kind, or choose another model"
+    elif recipe.task.kind == "numbers":
+        yield 'the columns hold numbers; set model to "linear", "mlp" or "cnn1d", or task.kind to "text"'
+    if recipe.model == "cnn1d" and (recipe.task.length or 8) < 8:
+        yield 'cnn1d reads columns of lists, with at least 8 values in each; for plain numbers choose "mlp"'
     if recipe.budget.memory_bytes and recipe.task.kind not in (None, "text"):
         yield "a worker's memory can be estimated for text models only; remove budget.memory_bytes"
+
+
+def _of_streams(recipe: Recipe, method: str) -> Iterator[str]:
+    keep = recipe.keep
+    if "stream" not in recipe.stages:
+        if recipe.stream.capacity or keep.plan or keep.rule not in ("all", "representative"):
+            yield f'{method} needs every example at hand; for a stream, choose "ode" or "reservoir"'
+        return
+    if keep.rule != "all" and not recipe.stream.capacity:
+        yield "a stream needs a limit on storage; set stream.capacity"
+    if keep.plan and keep.rule == "all":
+        yield "unlimited storage needs no plan; set keep.plan = false"
+    if keep.weights == "class" and not keep.plan:
+        yield "class weights come from the storage plan; set keep.plan = true"
+    if keep.gradient != "estimate" and keep.rule != "valuable":
+        yield 'only keep.rule = "valuable" uses a gradient; remove keep.gradient'
+    if keep.gradient == "head" and recipe.task.prompted:
+        yield "a prompt has no last layer of its own to value by; remove keep.gradient"
+    if recipe.label.rule not in ("none", "fixed-threshold"):
+        yield 'arrivals are labelled one by one; set label.rule = "fixed-threshold" or "none"'

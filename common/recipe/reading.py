@@ -10,9 +10,9 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 
 from fewfed.common.errors import InputError, suggest
-from fewfed.common.files import FORMAT, check_format
+from fewfed.common.files import FORMAT, check_format, located
 from fewfed.common.recipe.mixes import objections
-from fewfed.common.recipe.schema import NETWORKS, Kind, Recipe
+from fewfed.common.recipe.schema import EVERY_COLUMN, NETWORKS, Recipe
 
 Table = dict[str, Any]
 HUB_PREFIX = "hf:"
@@ -22,7 +22,7 @@ _ENCODERS = {"text": "sentence-transformers/all-mpnet-base-v2", "image": "facebo
 _SCRATCH = {
     "precision": "fp32",
     "tune": {"rule": "all", "layers": "all"},
-    "update": {"optimiser": "sgd", "rate": 0.03, "schedule": "constant", "batch": 32},
+    "update": {"optimiser": "sgd", "schedule": "constant", "batch": 32},
 }
 _PATH_KEYS = [("data", "train"), ("data", "test"), ("data", "server"), ("cache", "folder")]
 
@@ -48,8 +48,14 @@ def read_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
 
 
 def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Recipe:
+    written = table
     for override in overrides:
         table = _merged(table, _parse_override(override))
+    if "stages" in written and table.get("method") != written.get("method"):
+        raise InputError(
+            "This recipe spells out its method's stages and keys, as a run folder's does, so another "
+            "method would change only its name. Set the method on the recipe that you wrote."
+        )
     known = presets()
     method = str(table.get("method", Recipe.model_fields["method"].default))
     if method not in known:
@@ -57,17 +63,16 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
     defaults, model = known[method], str(table.get("model", "")).casefold()
     for_scratch = defaults.pop("scratch", {})
     if model in NETWORKS:
-        defaults = _merged(_merged(defaults, {**_SCRATCH, "task": {"kind": NETWORKS[model]}}), for_scratch)
+        task = {"kind": NETWORKS[model], "inputs": ["image" if NETWORKS[model] == "image" else EVERY_COLUMN]}
+        defaults = _merged(_merged(defaults, {**_SCRATCH, "task": task}), for_scratch)
         table = {**table, "model": model}
     return _checked(_anchored(_merged(defaults, table), Path.cwd()))
 
 
-def settled(recipe: Recipe, labels: dict[str, list[str]], apparent_kind: Kind) -> Recipe:
-    """With what the data decides: the classes and, unless given, the kind of input and the model."""
-    task = recipe.task
-    kind = task.kind or ("text" if task.template else apparent_kind)
-    model = recipe.model or (_MASKED_MODEL if task.template else _ENCODERS[kind])
-    return _checked(_merged(recipe.model_dump(), {"model": model, "task": {"kind": kind, "labels": labels}}))
+def settled(recipe: Recipe, **task: Any) -> Recipe:
+    """With the keys of its task that the data decides and, unless it names one, the model that suits them."""
+    model = recipe.model or (_MASKED_MODEL if recipe.task.template else _ENCODERS.get(task["kind"], ""))
+    return _checked(_merged(recipe.model_dump(), {"model": model, "task": task}))
 
 
 def _checked(table: Table) -> Recipe:
@@ -110,7 +115,7 @@ def _anchored(table: Table, folder: Path) -> Table:
     """`table` with its paths made absolute."""
 
     def absolute(path: str) -> Path:
-        return (folder / Path(path).expanduser()).resolve()
+        return located(path, folder).resolve()
 
     for section, key in _PATH_KEYS:
         value = table[section].get(key) if isinstance(table.get(section), dict) else None

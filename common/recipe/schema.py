@@ -15,12 +15,16 @@ Names = Annotated[list[str], OneOrMore, Field(min_length=1)]
 BoardName = Literal["pi4", "pi5", "tx2"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Kind = Literal["text", "image"]
+Kind = Literal["text", "image", "numbers"]
 View = Literal["none", "weak", "strong"]
-StageName = Literal["opening", "gold", "pseudo", "alternate", "moments", "teaching"]
+StageName = Literal["opening", "gold", "pseudo", "alternate", "stream", "moments", "teaching"]
 
 MOST_CLASSES = 1000
-NETWORKS: dict[str, Kind] = {"lenet": "image", "wrn-28-2": "image", "wrn-28-8": "image"}  # built in
+NETWORKS: dict[str, Kind] = {  # built in
+    **dict.fromkeys(["lenet", "wrn-28-2", "wrn-28-8"], "image"),
+    **dict.fromkeys(["linear", "mlp", "cnn1d"], "numbers"),
+}
+EVERY_COLUMN = "*"
 
 
 class Section(BaseModel):
@@ -31,7 +35,7 @@ class Task(Section):
     template: str | None = None
     """The prompt: `{mask}` once; any other name in braces is a column."""
     inputs: Names | None = None
-    """The columns that the model reads, where there is no template."""
+    """The columns that a model with no template reads. `"*"`: all but the label and `split.by`."""
     kind: Kind | None = None
     """What those columns hold. Default: as the model or the cells suggest."""
     label_column: str = "label"
@@ -44,6 +48,10 @@ class Task(Section):
     """Tokens per example. The end of the longest column is cut, never the template."""
     flip: bool = True
     """Whether views may mirror an image. Set it to false for digits and letters."""
+    length: Count | None = None
+    """Values in each cell of a series. Default: as in the data."""
+    scale: Literal["standard", "log", "none"] = "standard"
+    """Of numbers: to mean 0 and spread 1 over all devices; that after a signed logarithm; or none."""
 
     @model_validator(mode="after")
     def _reads_something(self) -> Self:
@@ -52,9 +60,7 @@ class Task(Section):
         if self.label_column.casefold() in map(str.casefold, self.columns):
             raise ValueError(f"the model would read the label column {self.label_column!r}; leave it out")
         if self.kind not in (None, "text") and self.template is not None:
-            raise ValueError(
-                f'only text takes a template; for {self.kind} data give inputs = ["{self.kind}"]'
-            )
+            raise ValueError(f"only text takes a template; for {self.kind}, name the columns in task.inputs")
         if self.kind == "image" and len(self.columns) > 1:
             raise ValueError('an image model reads one column; give only that one, as in inputs = ["image"]')
         return self
@@ -126,8 +132,18 @@ class Round(Section):
 
 
 class Keep(Section):
-    rule: Literal["all", "representative"] = "all"
-    """Which unlabelled examples a device considers."""
+    rule: Literal[
+        "all",
+        "representative",
+        "valuable",
+        "reservoir",
+        "fifo",
+        "loss",
+        "gradient-norm",
+        "fedbalancer",
+        "sld",
+    ] = "all"
+    """Which examples a device considers or, from a stream, stores."""
     share: Share = 0.2
     """Of the pool, that the filter keeps."""
     minimum: Count = 200
@@ -136,6 +152,25 @@ class Keep(Section):
     """That each text votes for; at most a quarter of the pool."""
     encoder: str | None = None
     """A sentence encoder for the filter. Default: the frozen layers' cached output."""
+    gradient: Literal["estimate", "head", "exact"] = "estimate"
+    """What `valuable` uses: ODE-Est, ODE-Simplified, or ODE-Exact, a bound that only emulation has."""
+    plan: bool = False
+    """Whether the server gives each device a quota of storage per class."""
+    holders: Count = 5
+    """Devices that the plan first finds for each class."""
+    classes: Count = 10
+    """The most that the plan gives one device."""
+    weights: Literal["equal", "class", "velocity"] = "equal"
+    """Of stored examples: equal; the plan's, as published; or by the arrivals that each stands for."""
+
+
+class Stream(Section):
+    capacity: Count | None = None
+    """Examples that a device may store."""
+    period: Count | None = None
+    """Rounds in which an emulated device's share arrives once. Default: the run's."""
+    order: Literal["shuffled", "file", "class"] = "shuffled"
+    """Of those arrivals. `class` makes each stream drift through its classes."""
 
 
 class Label(Section):
@@ -270,6 +305,7 @@ class Recipe(Section):
     data: Data
     split: Split = Split()
     round: Round = Round()
+    stream: Stream = Stream()
     keep: Keep = Keep()
     label: Label = Label()
     tune: Tune = Tune()

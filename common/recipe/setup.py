@@ -1,6 +1,6 @@
 """The part of a recipe that devices are sent. It names no path."""
 
-from fewfed.common.recipe.schema import Keep, Label, Recipe, Section, Task, Tune, Update
+from fewfed.common.recipe.schema import Keep, Label, Recipe, Section, Stream, Task, Tune, Update
 
 
 class Setup(Section):
@@ -8,6 +8,7 @@ class Setup(Section):
     seed: int
     precision: str
     task: Task
+    stream: Stream
     keep: Keep
     label: Label
     tune: Tune
@@ -17,4 +18,7 @@ class Setup(Section):
     def of(cls, recipe: Recipe, fingerprint: str, encoder_fingerprint: str | None = None) -> "Setup":
         sections = {name: getattr(recipe, name) for name in cls.model_fields if name != "fingerprint"}
         sections["keep"] = recipe.keep.model_copy(update={"encoder": encoder_fingerprint})
+        sections["stream"] = recipe.stream.model_copy(
+            update={"period": recipe.stream.period or recipe.rounds or 1}
+        )
         return cls(fingerprint=fingerprint, **sections)

@@ -85,7 +85,9 @@ class TextClassifier(Classifier):
             backward=training,
             ends_at_mask=self.fast and self.task.prompted,
         )
-        token_logits, features = self.encoder.upper(items, tensor, self._token_ids, training)
+        token_logits, features = self.encoder.upper(
+            items, tensor, self._token_ids, training and not self.steady
+        )
         with torch.autocast(self.device.type, enabled=False):
             if token_logits is None:
                 return self.head(features), features

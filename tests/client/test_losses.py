@@ -1,5 +1,7 @@
 """(FL)²'s thresholds and sharpness loss, and its baselines' losses."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,10 @@ from torch.nn import functional
 
 from fewfed.client.label.threshold import class_thresholds, learning_status, passing
 from fewfed.client.update.fedcon import FedCon
+from fewfed.client.update.fedmatch import FedMatch
 from fewfed.client.update.lesson import Labelled, Lesson
 from fewfed.client.update.loop import train
+from fewfed.client.update.mixup import Mixup
 from fewfed.client.update.plain import Plain
 from fewfed.client.update.sharpness import Sharpness, perturbation
 from fewfed.common.models.features import Features, Watcher
@@ -94,6 +98,30 @@ def test_a_strong_view_of_a_text_keeps_its_mask_and_its_cached_rows(tiny_model):
     assert len(strong.tensor) == sum(text.length for text in strong.items) < len(whole.tensor)
     assert [text.ids[text.mask_at] for text in strong.items] == [4] * 4
     assert torch.equal(strong.tensor[strong.items[0].mask_at], whole.tensor[whole.items[0].mask_at])
+
+
+def test_mixup_adds_the_loss_of_mixed_outputs_under_both_labels(tmp_path):
+    model = write_model(tmp_path, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    ours, slow = gradient(Mixup, lesson_of(model, [])), lesson_of(model, [])
+    share, others = slow.random.beta(0.75, 0.75), slow.random.integers(4, size=4)
+    part = slow.whole(slow.examples)
+    logits, truth = slow.classifier(*part.batch)[0], functional.one_hot(part.labels).float()
+    mixed = [share * each + (1 - share) * each[others] for each in (logits, truth)]
+    loss = functional.cross_entropy(logits, truth) + functional.cross_entropy(*mixed)
+    expected = torch.autograd.grad(loss, slow.classifier.trainable.values())
+    assert torch.allclose(ours, torch.cat([each.flatten() for each in expected]), atol=1e-5)
+
+
+def test_fedmatch_follows_two_agreeing_peers_and_pulls_its_halves_together(tmp_path):
+    model = write_model(tmp_path, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    lesson, slow = lesson_of(model, [], pull=0.5), lesson_of(model, [])
+    weights = lesson.classifier.weights()
+    lesson.received.update(sigma=weights - 1, peers=np.stack([weights] * 2))
+    guesses = slow.classifier(*slow.whole(slow.examples).batch)[0].argmax(dim=1).tolist()
+    assert guesses != [example.label for example in slow.examples]
+    outvoted = replace(slow, examples=[replace(each, label=guesses[each.position]) for each in slow.examples])
+    pull = torch.tensor(2 - weights)  # of (sigma - psi)^2 / 2, where psi is 1
+    assert torch.allclose(gradient(FedMatch, lesson), gradient(Plain, outvoted) + pull, atol=1e-4)
 
 
 def test_fedcon_trains_only_the_backbone_on_a_pool(tiny_model):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from fewfed.common.data.inputs import kind_of, stored_inputs
 from fewfed.common.data.pictures import noise_picture, pixels_of, stored_picture
-from fewfed.common.data.table import read_table
+from fewfed.common.data.table import cell_text, read_table
 from fewfed.common.image.views import viewed
 from fewfed.common.models.features import Features
 from fewfed.common.models.kinds import build_classifier
@@ -25,6 +25,7 @@ DARK_ON_TOP = np.repeat([[0], [255]], 300, axis=0).repeat(900, axis=1).astype(np
 def turned():
     exif = Image.Exif()
     exif[0x0112] = 6  # to be shown a quarter turn clockwise
+    exif[0x0131] = "an editor"
     return Image.fromarray(DARK_ON_TOP).rotate(90, expand=True), {"exif": exif}
 
 
@@ -40,7 +41,11 @@ def see_through():
         ("print.jpg", lambda: (Image.fromarray(DARK_ON_TOP).convert("CMYK"), {})),
         ("palette.gif", lambda: (Image.fromarray(DARK_ON_TOP).convert("P"), {})),
         ("deep.png", lambda: (Image.fromarray(DARK_ON_TOP.astype(np.uint16) * 256 + 255), {})),
+        ("float.tif", lambda: (Image.fromarray(DARK_ON_TOP / np.float32(255)), {})),
+        ("wide.tif", lambda: (Image.fromarray(DARK_ON_TOP.astype(np.int32)), {})),
+        ("~draft.png", lambda: (Image.fromarray(DARK_ON_TOP), {})),
         ("turned.JPG", turned),
+        ("turned.tif", turned),
         ("alpha.png", see_through),
     ],
 )
@@ -51,6 +56,19 @@ def test_ordinary_photographs_come_out_upright_and_small(tmp_path, name, make):
     pixels = pixels_of(stored, 32)
     assert len(stored) < 20_000 and pixels.shape == (32, 32, 3)
     assert pixels[:14].max() < 10 and pixels[18:].min() > 245
+    with Image.open(io.BytesIO((tmp_path / name).read_bytes())) as opened:
+        given = pixels_of(stored_picture(cell_text(opened), tmp_path), 32)
+    assert abs(given.astype(int) - pixels).mean() < 2
+
+
+def test_a_cameras_stale_or_mistyped_tags_do_no_harm(tmp_path):
+    image, options = turned()
+    options["exif"][0x0100] = 4000  # the width before it was scaled down
+    mistyped = options["exif"].tobytes().replace(b"\x01\x31\x00\x02", b"\x01\x1a\x00\x02")
+    image.save(tmp_path / "a.jpg", exif=mistyped)
+    with Image.open(tmp_path / "a.jpg") as opened:
+        for cell in ("a.jpg", cell_text(opened)):
+            assert pixels_of(stored_picture(cell, tmp_path), 32)[:14].max() < 10
 
 
 def test_a_folder_a_table_of_paths_and_encoded_images_agree(tmp_path):

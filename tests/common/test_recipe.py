@@ -64,9 +64,24 @@ def test_mistakes_are_named_with_their_remedy(path, override, message):
         read_recipe(path, [override])
 
 
-def test_a_mix_that_makes_no_sense_is_refused(path):
-    with pytest.raises(InputError, match="no stage that uses pseudo labels"):
-        read_recipe(path, ["method=fedavg", "label.rule=top"])
+@pytest.mark.parametrize(
+    ("method", "key", "message"),
+    [
+        ("fedavg", "label.rule=top", "no stage that uses pseudo labels"),
+        ("fes", "merge.weights=status", "learning status"),
+        ("fedcon", "label.centred=true", "centring prepares"),
+        ("auto", "stop.patience=2", "cannot be stopped"),
+    ],
+)
+def test_a_mix_that_makes_no_sense_is_refused(path, method, key, message):
+    with pytest.raises(InputError, match=message):
+        read_recipe(path, [f"method={method}", key])
+
+
+def test_a_resolved_recipe_cannot_be_given_another_methods_name(path):
+    path.write_text(recipe_text(read_recipe(path)))
+    with pytest.raises(InputError, match="only its name"):
+        read_recipe(path, ["method=fes"])
 
 
 def test_a_newer_format_is_refused(path):

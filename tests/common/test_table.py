@@ -103,3 +103,17 @@ def test_what_cannot_be_read_is_named(tmp_path, name, content, message):
 
 def test_spellings_of_one_label_are_one_class():
     assert classes_in(["1.0", "1", " 2", "", "Spam", "spam", "spam ", "1.5"]) == ["1", "1.5", "2", "spam"]
+
+
+def test_a_row_that_names_a_column_is_not_the_header(tmp_path):
+    (tmp_path / "a.csv").write_text("text\ncall me\ntext, please\n")
+    assert read_table(str(tmp_path / "a.csv"), ["text"]).rows == [["call me"], ["text, please"]]
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    for folder in ("elsewhere", "texts"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "elsewhere" / "a.txt").write_text("hello")
+    (tmp_path / "texts" / "yes").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "texts" / "loop").symlink_to(tmp_path / "texts")
+    assert read(tmp_path / "texts") == [Example(("hello",), "yes")]

@@ -36,9 +36,15 @@ def test_fl2_learns_reports_its_labelling_and_sends_no_pseudo_label(run, tmp_pat
 
 
 @pytest.mark.parametrize("method", ["semifl", "fedmatch", "fedcon"])
-def test_a_baselines_devices_move_the_model(run, tmp_path, method):
-    run(f"method={method}", "rounds=2", "round.gold_rounds=1", "label.threshold=0.3")
-    assert [line["loss"] > 0 for line in lines_of(tmp_path / "run")] == [True] * 3
+def test_a_baselines_devices_move_the_model(run, method):
+    settings = [f"method={method}", "rounds=1", "round.gold_rounds=1", "label.threshold=0.3"]
+    assert run(*settings)["model_sha256"] != run(*settings, "merge.rate=1e-30", out="deaf")["model_sha256"]
+
+
+def test_a_loose_test_file_is_named(run, tmp_path):
+    (tmp_path / "test" / "down" / "2.png").rename(tmp_path / "test" / "loose.png")
+    with pytest.raises(fewfed.InputError, match=r"loose\.png has no label"):
+        run()
 
 
 @pytest.mark.parametrize(("family", "method"), [("dinov2", "auto"), ("vit", "fl2"), ("resnet", "fedavg")])

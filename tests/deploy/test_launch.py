@@ -209,7 +209,7 @@ def test_trials_are_metered_and_resume_like_any_round(run, tmp_path, monkeypatch
 
 def test_a_text_column_with_nothing_in_it_is_refused(run, tmp_path):
     (tmp_path / "train.csv").write_text("text,body,label\n,cat,animal\n,fig,fruit\n")
-    with pytest.raises(fewfed.InputError, match="no text under 'text'"):
+    with pytest.raises(fewfed.InputError, match="nothing under 'text'"):
         run()
 
 
@@ -221,3 +221,14 @@ def test_a_budget_that_ends_during_the_warm_up_keeps_the_opening(run, tmp_path):
     cut = run("method=fes", *SHORT, f"budget.energy_j={opening['energy_j'] + 1.1 * gold['energy_j']}")
     alone = run("method=fes", "rounds=0", "round.gold_rounds=0", out="alone")
     assert (cut["rounds"], cut["model_sha256"]) == (2, alone["model_sha256"])
+
+
+def test_without_labels_there_is_no_gold_only_score_and_a_prompt_is_needed(run):
+    assert run("method=fes", "split.labels=0", "rounds=1")["gold_only_accuracy"] is None
+    with pytest.raises(fewfed.InputError, match="nothing to learn from"):
+        run("method=moments", "split.labels=0", "rounds=0", "task.prompt=false", out="other")
+
+
+def test_a_model_whose_outputs_overflow_fails_the_run(run):
+    with pytest.raises(fewfed.RunError, match=r"lower update\.rate"):
+        run("update.rate=1e30", "update.gold_epochs=1", "update.batch=64", "rounds=1")

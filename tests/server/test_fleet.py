@@ -22,7 +22,14 @@ SOUND = Packet({"phases": PHASES}, {"weights": np.zeros(2)})
 def node(name, reply, fewfed=None):
     def answer(message):
         if Packet.from_bytes(unwrap(message.content)).fields["verb"] == "describe":
-            described = Packet({"name": name, "version": fewfed or version("fewfed"), "board": "pi4"})
+            described = Packet(
+                {
+                    "name": name,
+                    "version": fewfed or version("fewfed"),
+                    "board": "pi4",
+                    "gold": name == "server",
+                }
+            )
             return Message(wrap(described.to_bytes()), reply_to=message)
         if isinstance(reply, Packet):
             return Message(wrap(reply.to_bytes()), reply_to=message)
@@ -31,10 +38,10 @@ def node(name, reply, fewfed=None):
     return answer
 
 
-def train(**nodes):
+def train(asked=None, **nodes):
     fleet, ledger = Fleet(InlineGrid([node(*each) for each in nodes.items()]), SETUP, 0.05), Ledger()
     fleet.greet(Ledger())
-    exchange = Exchange("train", dict.fromkeys(nodes), Packet(), {"weights": (2,)}, {})
+    exchange = Exchange("train", dict.fromkeys(asked or nodes), Packet(), {"weights": (2,)}, {})
     return fleet.exchange(exchange, [], lambda _: [], ledger), ledger.line()
 
 
@@ -58,6 +65,12 @@ def test_a_faulty_device_is_left_out_with_its_reason(reply, reason):
 def test_the_run_fails_when_every_device_has():
     with pytest.raises(RunError, match="Every device has failed"):
         train(a=None, b=None, server=SOUND)
+
+
+def test_the_run_fails_when_nobody_can_train_on_the_gold_labels():
+    assert list(train(a=SOUND, server=None)[0]) == ["a"]
+    with pytest.raises(RunError, match="Every holder of gold labels has failed"):
+        train(["server"], a=SOUND, server=None)
 
 
 def test_another_version_is_refused_by_name():

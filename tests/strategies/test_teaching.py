@@ -40,4 +40,4 @@ def test_without_clear_evidence_the_head_stays_as_it_was(gains, rounds):
 
 
 def test_too_few_labels_to_judge_by_cost_no_training():
-    assert teach([1.0] * 16, gold=15)[1:] == (None, [])
+    assert teach([1.0] * 16, gold=31)[1:] == (None, [])

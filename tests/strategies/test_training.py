@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
-from flwr.clientapp import ClientApp
 from helpers import play
 
 from fewfed.common.messages import Packet
+from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.recipe.schema import Merge
-from fewfed.deploy.engines.inline import InlineGrid
 from fewfed.strategies.averaging import Averaging
+from fewfed.strategies.method import stages_of
 from fewfed.strategies.state import Holder, State
 from fewfed.strategies.training import Gold, WarmUp
 
@@ -55,19 +54,19 @@ def test_a_state_survives_packing():
     assert list(state.snapshots("a")) == ["s1"]
 
 
-def test_a_stage_runs_under_stock_start_with_an_ordinary_client_app():
-    app = ClientApp()
+def test_batch_norms_variance_includes_that_between_devices():
+    state = STATE.but(model=STATE.model | {"statistics": np.zeros((2, 1))})
+    replies = {
+        name: Packet({"count": 1}, {"weights": np.zeros(1), "statistics": np.array([[mean], [1.0]])})
+        for name, mean in {"a": 0, "b": 4}.items()
+    }
+    assert Averaging().merged(state, replies).model["statistics"].tolist() == [[2], [5]]
 
-    @app.train()
-    def train(message, context):
-        arrays = [array + context.node_id for array in message.content["arrays"].to_numpy_ndarrays()]
-        metrics = MetricRecord({"num-examples": 3 if context.node_id == 3 else 1})
-        return Message(RecordDict({"arrays": ArrayRecord(arrays), "metrics": metrics}), reply_to=message)
 
-    grid = InlineGrid(
-        [lambda sent: app(sent, Context(1, sent.metadata.dst_node_id, {}, RecordDict(), {}))] * 2
+def test_a_stage_that_stops_early_centres_its_last_weights():
+    recipe = build_recipe({"method": "fes", "rounds": 20, "task": {"inputs": "text"}, "data": {"train": "-"}})
+    state = STATE.but(holders={"a": Holder(gold=9, pool=9)}, round=5).noting(stalled=True)
+    _, exchanges = play(
+        stages_of(recipe)[-1].round(state), lambda asked, _: update(1, 1) if asked.verb == "train" else None
     )
-    result = Gold(2, Averaging()).start(grid, ArrayRecord([np.zeros((2, 2)), np.ones(1)]), num_rounds=2)
-    matrix, vector = result.arrays.to_numpy_ndarrays()
-    assert matrix.tolist() == [[5.5] * 2] * 2  # twice (2 + 3 * 3) / 4
-    assert vector.tolist() == [6.5]
+    assert [each.verb for each in exchanges][-2:] == ["train", "centre"]

@@ -1,0 +1,1 @@
+"""Examples that arrive over time, of which a device can store a few."""

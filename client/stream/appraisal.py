@@ -1,0 +1,105 @@
+"""What a model makes of a batch of examples, with no backward pass for each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fewfed.client.update.lesson import MOST_TOKEN_LAYERS
+from fewfed.common.messages import Arrays
+from fewfed.common.models.classifier import Batch, Classifier
+from fewfed.common.models.features import Features, in_parts
+from fewfed.common.models.head import apply_head
+
+
+@dataclass(frozen=True)
+class Appraisal:
+    labels: np.ndarray  # as given, else as predicted; -1 where that was not sure enough
+    losses: np.ndarray
+    norms: np.ndarray  # of each gradient at the last layer
+    values: np.ndarray  # each gradient's dot product with the direction; zeros without one
+    gradient: np.ndarray  # summed over the labelled examples, if asked for
+
+
+@dataclass(frozen=True)
+class Appraiser:
+    """`classifier` must hold `model`."""
+
+    classifier: Classifier
+    model: Arrays
+    direction: np.ndarray | None = None
+    head_only: bool = False  # gradients are those of the last layer, its bias first
+    threshold: float = np.inf  # the confidence that a pseudo label needs
+
+    def __call__(self, examples: Features, given: np.ndarray, *, summed: bool = False) -> Appraisal:
+        """`given` has each example's class, or -1."""
+        prepared, parts = list(map(examples.prepared, range(len(examples)))), []
+        most_tokens = MOST_TOKEN_LAYERS // self.classifier.tuned_depth
+        with _steady(self.classifier):
+            for span in in_parts([each.item for each in prepared], most_tokens):
+                parts.append(self._part(examples.batch(prepared[span]), given[span], summed))
+        *columns, gradients = zip(*parts, strict=True)
+        labels, losses, norms, values = map(np.concatenate, columns)
+        return Appraisal(labels, losses, norms, values, np.sum(gradients, axis=0))
+
+    @property
+    def _closed_form(self) -> bool:
+        return self.head_only or all(name.startswith("head.") for name in self.classifier.trainable)
+
+    def _part(self, batch: Batch, given: np.ndarray, summed: bool) -> list[np.ndarray]:
+        with torch.set_grad_enabled(summed and not self._closed_form):
+            raw, features = self.classifier(*batch)
+            logits = apply_head(self.model, raw, features).float()
+        confidence, guesses = logits.detach().softmax(dim=1).max(dim=1)
+        known = torch.tensor(given, device=logits.device)
+        labels = torch.where(known >= 0, known, torch.where(confidence >= self.threshold, guesses, -1))
+        losses = functional.cross_entropy(logits, labels, reduction="none", ignore_index=-1)
+        truth = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
+        errors, features = (
+            (logits.detach().softmax(dim=1) - truth.float()) * truth.any(1, True),
+            features.detach(),
+        )
+
+        gradient = torch.empty(0)
+        if summed and self._closed_form:
+            gradient = torch.cat([errors.sum(dim=0), (errors.T @ features).flatten()])
+        elif summed:
+            each = torch.autograd.grad(
+                losses.sum(), list(self.classifier.trainable.values()), materialize_grads=True
+            )
+            gradient = torch.cat([tensor.flatten() for tensor in each])
+        norms = errors.norm(dim=1) * (features.square().sum(dim=1) + 1).sqrt()
+        values = (errors * self._movement(batch, features)).sum(dim=1)
+        return [each.detach().cpu().numpy() for each in (labels, losses, norms, values, gradient)]
+
+    @torch.no_grad()
+    def _movement(self, batch: Batch, features: Tensor) -> Tensor | float:
+        """How the logits change along the direction: in closed form, or by a forward-mode product."""
+        classifier, classes = self.classifier, len(self.classifier.task.classes)
+        if self.direction is None:
+            return 0.0
+        if self._closed_form:
+            direction = torch.tensor(self.direction, device=features.device)
+            return functional.linear(features, direction[classes:].view(classes, -1), direction[:classes])
+        with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+            tangents = classifier.tensors(self.direction)
+            duals = {
+                name: forward_ad.make_dual(classifier.trainable[name], tangents[name]) for name in tangents
+            }
+            logits = apply_head(self.model, *torch.func.functional_call(classifier, duals, tuple(batch)))
+            return forward_ad.unpack_dual(logits).tangent.float()
+
+
+@contextmanager
+def _steady(classifier: Classifier) -> Iterator[None]:
+    classifier.steady = True
+    try:
+        yield
+    finally:
+        classifier.steady = False

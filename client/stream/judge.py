@@ -1,0 +1,127 @@
+"""A stream's state on a device, and how arrivals and the server's news change it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+
+import numpy as np
+
+from fewfed.client.stream.appraisal import Appraiser
+from fewfed.client.stream.buffer import survivors
+from fewfed.client.stream.rules import RULES, WINDOW, outliers
+from fewfed.common.messages import Arrays
+from fewfed.common.models.classifier import Classifier
+from fewfed.common.models.features import Features
+from fewfed.common.recipe.setup import Setup
+from fewfed.common.seeds import generator
+
+_MEMORY_ROUNDS = 200  # of the measured velocities, so that they follow a drift
+
+
+@dataclass(frozen=True)
+class Stream:
+    ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # the buffer, in order of arrival
+    labels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    gold: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
+    scores: np.ndarray = field(default_factory=lambda: np.empty(0, float))
+    recent: np.ndarray = field(default_factory=lambda: np.empty(0, float))  # scores of the latest arrivals
+    seen: int = 0
+    clock: int = 0  # the server's round at the last report
+    counts: np.ndarray | float = 0.0  # arrivals by class, fading with time
+    rounds: float = 0.0  # over which they came, fading likewise
+    gradient: np.ndarray | float = 0.0  # summed over the arrivals since the last report
+    summed: int = 0
+    news: Arrays = field(default_factory=dict)  # the last model received, with any `direction` and `quotas`
+
+    def arrays(self) -> Arrays:
+        own = {
+            each.name: np.asarray(getattr(self, each.name)) for each in fields(self) if each.name != "news"
+        }
+        news = {f"news.{name}": array for name, array in self.news.items()}
+        return {f"stream.{name}": array for name, array in (own | news).items()}
+
+    @classmethod
+    def among(cls, arrays: Arrays) -> "Stream":
+        def under(prefix: str) -> dict:
+            return {
+                name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)
+            }
+
+        own = {
+            name: each if each.ndim else each.item()
+            for name, each in under("stream.").items()
+            if "." not in name
+        }
+        return cls(**own, news=under("stream.news."))
+
+    def reported(self, clock: int, classes: int) -> tuple["Stream", Arrays]:
+        """Arrivals per round by class, and their mean gradient if there were any."""
+        elapsed = max(0, clock - self.clock)
+        rounds, fade = self.rounds + elapsed, np.exp(-elapsed / _MEMORY_ROUNDS)
+        report = {"velocities": np.zeros(classes) + self.counts / max(rounds, 1e-9)}
+        if self.summed:
+            report["gradient"] = np.asarray(self.gradient / self.summed, np.float32)
+        faded = replace(
+            self, clock=clock, counts=self.counts * fade, rounds=rounds * fade, gradient=0.0, summed=0
+        )
+        return faded, report
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Each method leaves the classifier holding the stream's model."""
+
+    name: str
+    setup: Setup
+    classifier: Classifier
+    examples: Callable[[np.ndarray], Features]  # by id
+
+    def admit(self, stream: Stream, ids: np.ndarray, given: np.ndarray) -> Stream:
+        """Judge arrivals under the last model received. `given` has each one's class, or -1."""
+        rule, valuing = RULES[self.setup.keep.rule], self.setup.keep.rule == "valuable"
+        labels, scores = given, np.zeros(len(ids))
+        if rule.score or (given.min() < 0 and self.setup.label.rule != "none"):
+            appraisal = self.appraiser(stream)(self.examples(ids), given, summed=valuing)
+            labels, scores = appraisal.labels, rule.score(appraisal) if rule.score else scores
+            if valuing:
+                summed = stream.summed + int((labels >= 0).sum())
+                stream = replace(stream, gradient=stream.gradient + appraisal.gradient, summed=summed)
+        if rule.random:
+            scores = generator(self.setup.seed, self.name, "keep", stream.seen).random(len(ids))
+        wanted = labels >= 0
+        counts = stream.counts + np.bincount(labels[wanted], minlength=len(self.setup.task.classes))
+        if rule.outlier_quantile:
+            wanted &= ~outliers(scores, stream.recent, rule.outlier_quantile)
+            stream = replace(stream, recent=np.concatenate([stream.recent, scores])[-WINDOW:])
+        arrivals = {"ids": ids, "labels": labels, "gold": given >= 0, "scores": scores}
+        joined = {
+            name: np.concatenate([getattr(stream, name), new[wanted]]) for name, new in arrivals.items()
+        }
+        return self._trimmed(replace(stream, seen=stream.seen + len(ids), counts=counts), joined)
+
+    def inform(self, stream: Stream, news: Arrays) -> Stream:
+        """Take in the server's model, direction and quotas, and judge the buffer afresh."""
+        stream, rule = replace(stream, news=news), RULES[self.setup.keep.rule]
+        appraiser = self.appraiser(stream)
+        held = {name: getattr(stream, name) for name in ("ids", "labels", "gold", "scores")}
+        if len(stream.ids) and (rule.score or not stream.gold.all()):
+            given = np.where(stream.gold, stream.labels, -1)
+            appraisal = replace(appraiser, threshold=0)(self.examples(stream.ids), given)
+            held |= {
+                "labels": appraisal.labels,
+                "scores": rule.score(appraisal) if rule.score else stream.scores,
+            }
+        return self._trimmed(stream, held)
+
+    def appraiser(self, stream: Stream) -> Appraiser:
+        self.classifier.load(stream.news)
+        threshold = np.inf if self.setup.label.rule == "none" else self.setup.label.threshold
+        head_only = self.setup.keep.gradient == "head"
+        return Appraiser(self.classifier, stream.news, stream.news.get("direction"), head_only, threshold)
+
+    def _trimmed(self, stream: Stream, held: Arrays) -> Stream:
+        if self.setup.keep.rule == "all":
+            kept = np.unique(held["ids"], return_index=True)[1]
+        else:
+            capacity, quotas = self.setup.stream.capacity or 0, stream.news.get("quotas")
+            kept = survivors(held["labels"], held["scores"], held["gold"], capacity, quotas)
+        return replace(stream, **{name: array[kept] for name, array in held.items()})  # type: ignore[arg-type]

@@ -1,0 +1,87 @@
+"""The built-in networks for vectors and series, and their views."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fewfed.common.data.examples import Inputs
+from fewfed.common.data.numbers import array_of
+from fewfed.common.messages import Arrays
+from fewfed.common.models.classifier import Batch
+from fewfed.common.models.scratch import Network, Sample, StaticNorm
+from fewfed.common.models.source import Source
+from fewfed.common.recipe.schema import Task, Tune, View
+
+_NOISE = {"weak": 0.03, "strong": 0.15}  # in units of the scaled values
+_HIDDEN_SHARE = 0.2  # of a strong view's columns, or of its time
+
+
+def _mlp(columns: int, length: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(columns * length, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU()
+    )
+
+
+def _cnn1d(columns: int, length: int) -> nn.Module:
+    """Two strided convolutions and a mean over time."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in [(columns, 16), (16, 32)]:
+        layers += [
+            nn.Conv1d(inputs, outputs, 7, stride=2, padding=3, bias=False),
+            StaticNorm(outputs),
+            nn.ReLU(),
+        ]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten())
+
+
+_BODIES: dict[str, Callable[[int, int], nn.Module]] = {
+    "linear": lambda *_: nn.Flatten(),
+    "mlp": _mlp,
+    "cnn1d": _cnn1d,
+}
+
+
+class NumberNetwork(Network):
+    """The model's `input_scale` holds each column's mean and spread. A missing value becomes the mean."""
+
+    def __init__(self, source: Source, task: Task, tune: Tune, seed: int) -> None:
+        shape = len(task.columns), task.length or 1
+        super().__init__(source, task, tune, seed, partial(_BODIES[source.name], *shape), shape)
+        self._shape, self._scale = shape, np.array([[0], [1]], np.float32).repeat(shape[0], axis=1)
+
+    def encode(self, inputs: Inputs) -> Sample:
+        values = array_of(inputs)
+        return Sample(np.sign(values) * np.log1p(abs(values)) if self.task.scale == "log" else values)
+
+    def collate(
+        self, items: Sequence[Sample], frozen: Tensor | None, view: View, random: np.random.Generator
+    ) -> Batch:
+        """Weak: a little noise, and a shift in time. Strong: more noise, and a fifth of it hidden."""
+        mean, spread = self._scale[..., None]
+        values = (np.stack([item.values for item in items]) - mean) / spread
+        values[np.isnan(values)] = 0
+        count, columns, length = values.shape
+        if view != "none":
+            times = (
+                np.arange(length) + random.integers(-(length // 8), length // 8 + 1, (count, 1, 1))
+            ) % length
+            values = np.take_along_axis(values, times, axis=2)
+            values += _NOISE[view] * random.standard_normal(values.shape, np.float32)
+        if view == "strong" and length > 1:
+            values *= (np.arange(length) / length + random.random((count, 1, 1))) % 1 >= _HIDDEN_SHARE
+        elif view == "strong":
+            values *= random.random((count, columns, 1)) >= _HIDDEN_SHARE
+        return Batch(items, torch.from_numpy(values).to(self.device))
+
+    def noise(self) -> Inputs:
+        return tuple(map(str, np.random.default_rng(0).standard_normal(self._shape).tolist()))
+
+    def load(self, model: Arrays) -> None:
+        super().load(model)
+        self._scale = model["input_scale"]
+
+    def loaded(self) -> Arrays:
+        return super().loaded() | {"input_scale": self._scale}
