@@ -9,7 +9,8 @@ import safetensors.numpy
 
 Arrays = dict[str, np.ndarray]
 
-HEAD = ("head_weight", "head_bias", "prompt_weight")  # the arrays of a model that `apply_head` reads
+# The arrays of a model that `apply_head` reads.
+HEAD = ("head_weight", "head_bias", "prompt_weight", "head_centre", "head_projection")
 SERVER = "server"  # the worker that holds the server's labels
 _FIELDS = "__fields__"
 

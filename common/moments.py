@@ -50,6 +50,10 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return odds / odds.sum(axis=-1, keepdims=True)
 
 
+def unit_rows(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+
+
 def pack(symmetric: np.ndarray) -> np.ndarray:
     """The upper triangles of [..., n, n] matrices, as [..., n (n + 1) / 2]."""
     return symmetric[..., ~np.tri(symmetric.shape[-1], k=-1, dtype=bool)]
@@ -118,6 +122,7 @@ def _class_sums(request: Arrays, chunks: Iterable[Block]) -> Arrays:
         if chunk.x.shape[1] != len(projection):
             raise ValueError(f"Got {chunk.x.shape[1]} features, not {len(projection)}; use the same model.")
         f = (chunk.x - request["centre"]) @ projection
+        f = unit_rows(f) if "unit" in request else f
         z = np.zeros((len(f), classes)) if chunk.z is None else chunk.z
         ones = np.ones((len(f), 1))
         rows, inputs = np.hstack([f, z, ones]), np.hstack([f, ones])

@@ -2,12 +2,16 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fewfed.common.messages import Arrays
 
 
 def apply_head(model: Arrays, logits: Tensor, features: Tensor) -> Tensor:
-    """`prompt_weight * logits + features @ head_weight.T + head_bias`, with whichever of them `model` has."""
+    """`prompt_weight * logits + features @ head_weight.T + head_bias`, with whichever of them `model` has.
+
+    With a `head_projection`, the features are first centred, projected and scaled to unit length.
+    """
 
     def array(name: str) -> Tensor:
         return torch.tensor(model[name], dtype=torch.float64, device=logits.device)
@@ -15,6 +19,8 @@ def apply_head(model: Arrays, logits: Tensor, features: Tensor) -> Tensor:
     logits = logits.double()  # the bias cancels the features' offsets, which may be large
     if "prompt_weight" in model:
         logits = logits * array("prompt_weight")
+    if "head_projection" in model:
+        features = functional.normalize((features - array("head_centre")) @ array("head_projection"), dim=1)
     if "head_weight" in model:
         logits = logits + features.double() @ array("head_weight").T
     if "head_bias" in model:

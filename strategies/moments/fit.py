@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fewfed.common.messages import Arrays
-from fewfed.common.moments import GROUPS, SPLITS
+from fewfed.common.moments import GROUPS, SPLITS, unit_rows
 from fewfed.strategies.moments import discriminant, guard
 from fewfed.strategies.moments.basis import fit_basis
 
@@ -26,6 +26,7 @@ _UNTAUGHT = _GOLD_ONLY + 1  # Candidates are ordered: gold only, seeded, then ea
 _PER_STEP = len(discriminant.TAUGHT_SHRINKAGES)
 # The guard's share in the teacher. Alone it is timid early on, when no candidate is good yet.
 _GUARD_IN_TEACHER = 0.5
+_BASIS = ("centre", "projection", "unit")
 _NEVER = -1e4  # The logit of a class about which nothing is known.
 
 
@@ -34,17 +35,21 @@ class Head:
     """A linear classifier: ``logits = x @ weight.T + bias + prompt_weight * z``.
 
     Their softmax is calibrated on held-out gold labels, if there were any. The arrays are float64, because
-    the bias cancels the features' offsets, which may be large.
+    the bias cancels the features' offsets, which may be large. With a ``basis``, x stands for the unit vector
+    of ``(x - centre) @ projection``.
     """
 
     weight: np.ndarray  # [C, d]
     bias: np.ndarray  # [C]
     prompt_weight: float
+    basis: tuple[np.ndarray, np.ndarray] | None = None  # centre and projection
 
     def logits(self, x: np.ndarray, z: np.ndarray | None) -> np.ndarray:
         """Logits [n, C] for features [n, d] and, if the head uses a prompt, label-word logits [n, C]."""
         if z is None and self.prompt_weight:
             raise ValueError("This head was fitted with a prompt; give the label words' logits.")
+        if self.basis:
+            x = unit_rows((x - self.basis[0]) @ self.basis[1])
         return x @ self.weight.T + self.bias + (0.0 if z is None else self.prompt_weight * z)
 
 
@@ -77,7 +82,7 @@ def request(memory: Arrays) -> Arrays:
         teacher = np.zeros((SPLITS, memory["projection"].shape[1] + 1, int(memory["classes"][0])))
         teacher[:, -1] -= memory.get("prompt_centre", 0.0)
     asked |= {"teacher": teacher.astype(np.float32), "teacher_prompt_weight": np.array([weight])}
-    return _contiguous(asked | {"centre": memory["centre"], "projection": memory["projection"]})
+    return _contiguous(asked | {name: memory[name] for name in _BASIS if name in memory})
 
 
 def absorb(memory: Arrays, replies: Mapping[str, Arrays]) -> Arrays:
@@ -100,7 +105,7 @@ def absorb(memory: Arrays, replies: Mapping[str, Arrays]) -> Arrays:
         # Centring removes the label words' bias, but also a common class's lead; only gold can restore that.
         any_gold = any(reply["labelled"][0] for reply in useful)
         memory["prompt_centre"] = any_gold * np.sum(prompted, axis=0) / count
-    return memory | fit_basis(useful, int(memory["classes"][0]))
+    return memory | fit_basis(useful, int(memory["classes"][0]), prompted=bool(prompted))
 
 
 def finished(memory: Arrays) -> bool:
@@ -222,6 +227,8 @@ def _guarded_head(memory: Arrays, split: int) -> Head | None:
 
 
 def _unproject(memory: Arrays, linear: np.ndarray, prompt_weight: float) -> Head:
+    if "unit" in memory:
+        return Head(linear[:-1].T, linear[-1], prompt_weight, (memory["centre"], memory["projection"]))
     weight = np.ascontiguousarray((memory["projection"] @ linear[:-1]).T)
     return Head(weight, linear[-1] - weight @ memory["centre"], prompt_weight)
 

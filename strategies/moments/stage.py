@@ -45,6 +45,8 @@ def _with_head(state: State, head: fit.Head | None) -> Arrays:
     model = state.with_head({}).model
     if head is None:
         return model
+    if head.basis:
+        model = model | {"head_centre": head.basis[0], "head_projection": head.basis[1]}
     return model | {
         "head_weight": head.weight,
         "head_bias": head.bias,

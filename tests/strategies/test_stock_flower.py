@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
+from fewfed.common.models.head import apply_head
 from fewfed.common.moments import Block, sums
 from fewfed.common.recipe.schema import Keep, Merge
 from fewfed.deploy.engines.inline import InlineGrid
@@ -63,10 +65,15 @@ def test_streaming_sends_each_node_its_quotas():
     assert (quotas, arrays.to_numpy_ndarrays()[1].tolist()) == ({2: [4, 0], 3: [0, 4]}, [3.5])
 
 
-def test_moments_leave_a_head():
+@pytest.mark.parametrize("width", [5, 300])
+def test_moments_leave_a_head_that_ignores_the_length_of_wide_features(width):
     labels, random = np.arange(40) % 2, np.random.default_rng(0)
-    features = (6 * np.eye(5)[labels] + random.standard_normal((40, 5))).astype(np.float32)
+    features = (6 * labels[:, None] + random.standard_normal((40, width))).astype(np.float32)
     block, stage = Block(features, None, labels, np.arange(40) // 5), Moments(2)
     start(stage, stage.most_rounds, lambda _, request: ({}, sums(request, [block])))
-    logits = features @ stage.model["head_weight"].T + stage.model["head_bias"]
-    assert (logits.argmax(axis=1) == labels).all()
+    logits, stretched = (
+        apply_head(stage.model, torch.zeros(40, 2), torch.tensor(each))
+        for each in (features, 2 * features - features.mean(axis=0))
+    )
+    assert logits.argmax(dim=1).tolist() == labels.tolist()
+    assert torch.allclose(logits, stretched, atol=1e-3) == (width == 300)
