@@ -119,10 +119,7 @@ def federation(bench: Bench) -> None:
 
 
 def setfit(bench: Bench) -> None:
-    """SetFit with all 64 labels in one place, in an environment of its own, beside our first seed.
-
-    That seed is the first to use the shared cache, so its CPU time includes the first pass.
-    """
+    """SetFit with all 64 labels in one place, in an environment of its own, beside `auto` from a cold cache."""
     environment, rows = bench.out / "setfit-environment", []
     python, script = environment / "bin" / "python", Path(__file__).with_name("setfit_baseline.py")
     if not (environment / "ready").exists():
@@ -131,7 +128,7 @@ def setfit(bench: Bench) -> None:
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *packages], check=True)
         (environment / "ready").touch()
     for task in TASKS if bench.paper_scale else TASKS[:2]:
-        ours = bench.run(f"auto/{task}-0", task, [*setting(bench), "seed=0"])
+        ours = bench.run(f"auto/{task}-cold", task, [*setting(bench), "threads=1"], cold=True)
         dataset, result = (
             load_dataset(bench.recipe(task, setting(bench))),
             bench.out / "auto" / f"setfit-{task}.json",

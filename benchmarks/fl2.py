@@ -11,17 +11,6 @@ from fewfed.deploy.launch import launch
 
 AT_SERVER = ["split.labels_at=server"]
 FORTY = [*AT_SERVER, "split.labels=40", "split.balanced=true"]
-VARIANTS = {
-    "`server-only`, weak views": ["method=server-only"],
-    "`server-only`, strong views": ["method=server-only", "update.gold_view=strong"],
-    "`fl2`": ["method=fl2"],
-    "`semifl`": ["method=semifl"],
-    "`fedmatch`": ["method=fedmatch"],
-    "`fedcon`": ["method=fedcon"],
-    "`fl2`, fixed threshold": ["method=fl2", "label.rule=fixed-threshold"],
-    "`fl2`, no sharpness loss": ["method=fl2", "update.loss=plain"],
-    "`fl2`, equal weights": ["method=fl2", "merge.weights=uniform"],
-}
 # By set and number of labels: (FL)² and its best baseline, at Dirichlet 0.1, Dirichlet 0.3 and IID.
 PUBLISHED = {
     ("cifar10", 10): ["19.2 / 16.6", "24.3 / 16.9", "38.9 / 16.7"],
@@ -38,22 +27,43 @@ def dirichlet(concentration: float | None, classes: int = 10) -> list[str]:
     return [f"split.class_skew={concentration * classes}"] if concentration else []
 
 
+def _on_fashion(bench: Bench, settings: list[str], seeds: int = 1) -> str:
+    small = ["split.devices=50", "split.rows=10000", "rounds=40"]
+    size = ["split.devices=100"] if bench.paper_scale else small
+    name = "fl2-fashion/" + "-".join(settings)
+    summaries = bench.over_seeds(name, "fashion_mnist", [*FORTY, *size, *settings, "threads=1"], seeds)
+    return percent(summaries, "accuracy")
+
+
 def fashion(bench: Bench) -> None:
-    """At small scale the first three rows have three seeds on IID devices, and all else has one."""
-    size = (
-        ["split.devices=100"] if bench.paper_scale else ["split.devices=50", "split.rows=10000", "rounds=40"]
+    """Alone, the server gets more rounds of training than it has under `fl2`, warm-up included."""
+    alone = ["method=server-only", f"rounds={150 if bench.paper_scale else 120}"]
+    variants = {
+        "`server-only`, weak views": alone,
+        "`server-only`, strong views": [*alone, "update.gold_view=strong"],
+        "`fl2`": ["method=fl2"],
+    }
+    print_table(["", "IID"], [[name, _on_fashion(bench, each, seeds=3)] for name, each in variants.items()])
+
+
+def baselines(bench: Bench) -> None:
+    rows = [
+        [f"`{method}`", *(_on_fashion(bench, [f"method={method}", *dirichlet(each)]) for each in (None, 0.3))]
+        for method in ("fl2", "semifl", "fedmatch", "fedcon")
+    ]
+    print_table(["", "IID", "Dirichlet 0.3"], rows)
+
+
+def ablation(bench: Bench) -> None:
+    variants = {
+        "`fl2`": [],
+        "fixed threshold": ["label.rule=fixed-threshold"],
+        "no sharpness loss": ["update.loss=plain"],
+        "equal weights": ["merge.weights=uniform"],
+    }
+    print_table(
+        ["", "IID"], [[name, _on_fashion(bench, ["method=fl2", *each])] for name, each in variants.items()]
     )
-    rows = []
-    for at, (name, variant) in enumerate(VARIANTS.items()):
-        settings, folder = [*FORTY, *size, *variant, "threads=1"], "fl2-fashion/" + "-".join(variant)
-        even = bench.over_seeds(folder, "fashion_mnist", settings, usual=3 if at < 3 else 1)
-        skewed = []
-        if at >= 2 and (at < 6 or bench.paper_scale):
-            skewed = bench.over_seeds(f"{folder}-skewed", "fashion_mnist", [*settings, *dirichlet(0.3)])
-        rows.append(
-            [name, percent(even, "accuracy"), percent(even[:1], "accuracy"), percent(skewed, "accuracy")]
-        )
-    print_table(["", "IID", "IID, first seed", "Dirichlet 0.3"], rows)
 
 
 def pretrained(bench: Bench) -> None:
@@ -92,4 +102,6 @@ def paper(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {table.__name__: table for table in (fashion, pretrained, text, paper)})
+    main(
+        __doc__, {table.__name__: table for table in (fashion, baselines, ablation, pretrained, text, paper)}
+    )
