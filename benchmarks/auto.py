@@ -119,7 +119,7 @@ def federation(bench: Bench) -> None:
 
 
 def setfit(bench: Bench) -> None:
-    """SetFit with all 64 labels in one place, in an environment of its own, beside `auto` from a cold cache."""
+    """SetFit with all 64 labels in one place, in its own environment, beside `auto` from a cold cache."""
     environment, rows = bench.out / "setfit-environment", []
     python, script = environment / "bin" / "python", Path(__file__).with_name("setfit_baseline.py")
     if not (environment / "ready").exists():
