@@ -36,11 +36,11 @@ def load_dataset(recipe: Recipe) -> Dataset:
     needed = [*named, task.label_column]
     # Devices need no label column where the labels are elsewhere or there are to be none.
     labels_optional = data.server is not None or split.labels == 0
-    train = read_table(data.train, named if labels_optional else needed, encoding=data.encoding)
+    train = _filled(read_table(data.train, named if labels_optional else needed, encoding=data.encoding))
     if not train.has(task.label_column):
         rows = [[*row, ""] for row in train.rows]
         train = Table(train.source, [*train.header, task.label_column], rows, train.numbers)
-    server = read_table(data.server, needed, encoding=data.encoding) if data.server else None
+    server = _filled(read_table(data.server, needed, encoding=data.encoding)) if data.server else None
     recipe = _settled(recipe, train, server)
     task, skipped = recipe.task, []
 
@@ -57,7 +57,7 @@ def load_dataset(recipe: Recipe) -> Dataset:
     _require_a_teacher(recipe, shares)
     test = {}
     if data.test:
-        table = read_table(data.test, needed, encoding=data.encoding, hub_split="test")
+        table = _filled(read_table(data.test, needed, encoding=data.encoding, hub_split="test"))
         _require_labels(table, task.label_column)
         test = examples(table, data.test_rows, "test")
     numbers = {name: number for number, name in enumerate(task.classes)}
@@ -66,10 +66,16 @@ def load_dataset(recipe: Recipe) -> Dataset:
     return Dataset(recipe, shares, list(test.values()), hidden, skipped)
 
 
+def _filled(table: Table) -> Table:
+    if not table.rows:
+        raise InputError(f"{table.source} has a header and no rows. Add some, or check the path.")
+    return table
+
+
 def _settled(recipe: Recipe, train: Table, server: Table | None) -> Recipe:
     task, inputs = recipe.task, recipe.task.inputs
     if inputs and EVERY_COLUMN in inputs:
-        inputs = train.columns_but([task.label_column, recipe.split.by or ""])
+        inputs = sorted(train.columns_but([task.label_column, recipe.split.by or ""]), key=str.casefold)
     kind = task.kind or ("text" if task.template else kind_of(train, inputs or []))
     length = task.length or (length_of(train, inputs or []) if kind == "numbers" else None)
     labels = _labels(task, filter(None, [train, server]))
@@ -90,8 +96,6 @@ def _labels(task: Task, tables: Iterable[Table]) -> dict[str, list[str]]:
 
 def _examples(table: Table, task: Task, rows: list[int]) -> tuple[dict[int, Example], list[str]]:
     """Every row's label is checked, but only these rows' images are opened."""
-    if not table.rows:
-        raise InputError(f"{table.source} has a header and no rows. Add some, or check the path.")
     read = examples_of(table, task.columns, task.label_column, task.classes)
     if not any(any(example.inputs) for example in read):
         raise InputError(f"{table.source} has nothing under {listed(task.columns)}. Name the right column.")

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"}
 _LARGEST = 1e30
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _GROUPED_BY_POINTS = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+,\d*")
+_SPACE_IN_THOUSANDS = re.compile(r"(?<=\d) (?=\d{3}\b)")
 
 
 class BadNumberError(Exception):
@@ -50,14 +52,14 @@ def array_of(inputs: Inputs) -> np.ndarray:
 
 
 def _number(text: str, decimal_commas: bool | None) -> float:
-    plain = text
+    plain = _SPACE_IN_THOUSANDS.sub("", unicodedata.normalize("NFKC", text)).replace("\N{MINUS SIGN}", "-")
     if "," in text:
         if decimal_commas is None:
             raise BadNumberError(
                 f"the comma in {text!r} may mark decimals or thousands. Use a point, or none"
             )
-        if _GROUPED_BY_POINTS.fullmatch(text):
-            plain = text.replace(".", "")
+        if _GROUPED_BY_POINTS.fullmatch(plain):
+            plain = plain.replace(".", "")
         plain = plain.replace(",", "." if decimal_commas else "")
     try:
         value = float(plain)

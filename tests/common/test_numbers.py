@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fewfed.common.data.inputs import kind_of, length_of, stored_inputs
-from fewfed.common.data.numbers import array_of
+from fewfed.common.data.numbers import array_of, values_in
 from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError
 from fewfed.common.numbers.spread import pooled, spread_sums
@@ -59,3 +59,8 @@ def test_pooled_sums_are_those_of_all_values_whatever_their_offset():
     assert count.tolist() == [30, 50]
     assert mean == pytest.approx(np.nanmean(values, axis=1), abs=1e-5)
     assert squares / count == pytest.approx(np.nanvar(values, axis=1), rel=1e-5)
+
+
+def test_numbers_as_other_locales_and_keyboards_write_them():
+    cells = ["\N{MINUS SIGN}0,5", "1\N{NARROW NO-BREAK SPACE}080,5", "\uff11\uff12", "[1 200]"]
+    assert [values_in(cell, True) for cell in cells] == [[-0.5], [1080.5], [12], [1, 200]]

@@ -211,6 +211,9 @@ def test_a_text_column_with_nothing_in_it_is_refused(run, tmp_path):
     (tmp_path / "train.csv").write_text("text,body,label\n,cat,animal\n,fig,fruit\n")
     with pytest.raises(fewfed.InputError, match="nothing under 'text'"):
         run()
+    (tmp_path / "train.csv").write_text("text,label\n")
+    with pytest.raises(fewfed.InputError, match="a header and no rows"):
+        run()
 
 
 def test_a_budget_that_ends_during_the_warm_up_keeps_the_opening(run, tmp_path):
