@@ -100,14 +100,12 @@ class Fleet:
     def _send(self, requests: Mapping[int, Packet], deadline_s: float) -> dict[int, Packet]:
         if not requests:
             return {}
-        messages = [
-            Message(wrap(request.to_bytes()), node, MESSAGE_TYPE, ttl=deadline_s)
-            for node, request in requests.items()
-        ]
         give_up = time.monotonic() + deadline_s
-        pushed = list(self._grid.push_messages(messages))
         # The SuperLink's own error replies do not carry the node's id, so match on the message's.
-        waiting = {sent: node for sent, node in zip(pushed, requests, strict=True) if sent}
+        waiting: dict[str, int] = {}
+        for node, request in requests.items():  # one by one, since each may carry a whole model
+            message = Message(wrap(request.to_bytes()), node, MESSAGE_TYPE, ttl=deadline_s)
+            waiting |= {sent: node for sent in self._grid.push_messages([message]) if sent}
         replies = dict.fromkeys(requests, _failure(f"no reply within {deadline_s:g} s"))
         while True:
             for message in self._grid.pull_messages(list(waiting)):

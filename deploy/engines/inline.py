@@ -40,12 +40,12 @@ class InlineGrid(Grid):
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return [self._replies.pop(sent) for sent in message_ids if sent in self._replies]
+        return (self._replies.pop(sent) for sent in message_ids if sent in self._replies)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        return self.pull_messages(self.push_messages(messages))
+        return list(self.pull_messages(self.push_messages(messages)))
 
     def _unsupported(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("an inline grid belongs to no Flower run")
