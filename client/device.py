@@ -11,11 +11,12 @@ import psutil
 import torch
 from pydantic import BaseModel
 
+from fewfed.client.centring import centre, sketch
 from fewfed.client.meter import Meter, PeakMemory
 from fewfed.client.snapshots import Snapshots
 from fewfed.client.store import Store
 from fewfed.client.stream.verbs import foresee, listen, rehearse
-from fewfed.client.verbs import centre, label, scale, score, sums, teach, train
+from fewfed.client.verbs import label, scale, score, sums, teach, train
 from fewfed.client.visit import Visit
 from fewfed.common.errors import InputError
 from fewfed.common.messages import Packet
@@ -31,7 +32,7 @@ from fewfed.common.seeds import generator
 log = logging.getLogger(__name__)
 VERBS = {
     verb.__name__: verb
-    for verb in (centre, foresee, label, listen, rehearse, scale, score, sums, teach, train)
+    for verb in (centre, foresee, label, listen, rehearse, scale, score, sketch, sums, teach, train)
 }
 
 

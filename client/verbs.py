@@ -15,43 +15,13 @@ from fewfed.client.visit import Visit
 from fewfed.common import moments
 from fewfed.common.data.examples import HELD_OUT_FOLDS
 from fewfed.common.messages import Arrays, Packet
-from fewfed.common.models.features import Features, Outputs
-from fewfed.common.models.head import apply_head
+from fewfed.common.models.features import Features
 from fewfed.common.models.scratch import Sample
 from fewfed.common.numbers.spread import pooled, spread_sums
 from fewfed.common.recipe.schema import View
 
 _NONE = np.empty(0, np.int64)
 _MEASURED_EXAMPLES = 256  # for batch norm's statistics
-
-
-def centre(visit: Visit) -> Packet:
-    """The sums that `strategies.centring.head_of` describes. `label` reuses this pass over the pool.
-
-    If no pool is asked for, the gold examples stand in for the pools.
-    """
-    classes, width = len(visit.setup.task.classes), visit.classifier.feature_width
-    shapes = {"counts": classes, "logits": (classes, classes), "features": (classes, width), "squares": width}
-    shapes |= {"gold_counts": classes, "gold_features": (classes, width)}
-    sums = {name: np.zeros(shape) for name, shape in shapes.items()}
-
-    def add(block: Outputs, posteriors: np.ndarray) -> None:
-        features = block.features.double().numpy()
-        sums["counts"] += posteriors.sum(axis=0)
-        sums["logits"] += posteriors.T @ block.logits.numpy()
-        sums["features"] += posteriors.T @ features
-        sums["squares"] += (features**2).sum(axis=0)
-
-    for block in visit.pool.outputs(remember=True) if visit.name in visit.fields["pools"] else []:
-        add(block, apply_head(visit.arrays, block.logits, block.features).softmax(dim=1).numpy())
-    fitted = _fitted(visit)
-    for block in visit.features(visit.gold_ids[fitted]).outputs(remember=True):
-        truth = np.eye(classes)[visit.gold_labels[fitted[block.start : block.start + len(block.features)]]]
-        sums["gold_counts"] += truth.sum(axis=0)
-        sums["gold_features"] += truth.T @ block.features.numpy()
-        if not visit.fields["pools"]:
-            add(block, truth)
-    return Packet({}, {name: array.astype(np.float32) for name, array in sums.items()})
 
 
 def scale(visit: Visit) -> Packet:
@@ -114,7 +84,7 @@ def train(visit: Visit) -> Packet:
     setup, which, model = visit.setup, visit.fields["examples"], visit.arrays
     figures = label(visit).fields if which == "pool" and setup.label.rule != "none" else {}
     pseudo = [] if which == "gold" else _pseudo_labelled(visit)
-    gold = [] if which == "pool" else _fitted(visit).tolist()
+    gold = [] if which == "pool" else visit.fitted.tolist()
     weight = visit.fields["gold_weight"]
     examples = [Labelled(visit.gold, at, int(visit.gold_labels[at]), weight) for at in gold] + pseudo
     if setup.label.centred and pseudo:
@@ -178,8 +148,3 @@ def _held_out(visit: Visit, *, remember: bool = False) -> tuple[np.ndarray, np.n
 
 def _brier(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
     return ((probabilities - truth) ** 2).sum(axis=1)
-
-
-def _fitted(visit: Visit) -> np.ndarray:
-    """Positions of the gold examples that this request may learn from."""
-    return np.flatnonzero(visit.gold_folds >= (HELD_OUT_FOLDS if visit.fields["hold_out"] else 0))

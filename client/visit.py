@@ -10,7 +10,7 @@ import torch
 
 from fewfed.client.keep.pool import kept_count, kept_positions
 from fewfed.client.store import Store, StoredTexts
-from fewfed.common.data.examples import fold_of
+from fewfed.common.data.examples import HELD_OUT_FOLDS, fold_of
 from fewfed.common.messages import Arrays
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
@@ -47,6 +47,11 @@ class Visit:
     @cached_property
     def gold_folds(self) -> np.ndarray:
         return np.array([fold_of(text, self.setup.seed) for text in self._texts(self.gold_ids)], np.int64)
+
+    @property
+    def fitted(self) -> np.ndarray:
+        """Positions of the gold examples that this request may learn from."""
+        return np.flatnonzero(self.gold_folds >= (HELD_OUT_FOLDS if self.fields["hold_out"] else 0))
 
     @cached_property
     def gold(self) -> Features:

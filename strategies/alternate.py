@@ -22,11 +22,11 @@ class Alternate(Stage):
     def round(self, state: State) -> Steps[State]:
         trainers, judges = (each.trainers(state, self.name) for each in (self._pools, self._gold))
         if self._centre:
-            state = yield from centred(state, trainers, judges, hold_out=False)
+            state = yield from centred(state, trainers, judges)
         state = yield from self._learn_from_pools(state, trainers)
         corrected = self._gold.merged(state, (yield from self._gold.ask(state, judges)))
         if self._centre and state.round + 1 == self.most_rounds:  # the head should fit the final weights
-            corrected = yield from centred(corrected, trainers, judges, hold_out=False)
+            corrected = yield from centred(corrected, trainers, judges)
         return corrected.but(round=state.round + 1).noting(loss=state.notes["loss"])
 
     def _learn_from_pools(self, state: State, trainers: list[str]) -> Steps[State]:

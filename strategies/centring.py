@@ -9,60 +9,54 @@ from collections.abc import Sequence
 import numpy as np
 
 from fewfed.common.messages import Arrays
-from fewfed.common.seeds import generator
-from fewfed.strategies.averaging import GOLD_DEVICES
-from fewfed.strategies.exchange import Steps, ask, sample
-from fewfed.strategies.stage import Stage
+from fewfed.common.sketch import whitened
+from fewfed.strategies.exchange import Replies, Steps, ask
 from fewfed.strategies.state import State
 
 _PROTOTYPE_WEIGHT = 1.5  # how far they separate the classes, where the prompt's separation is 1
+_WHITENED_WEIGHT = 3.0
+_RIDGE = 10.0  # directions with less variance than this, in features' worth, are hardly discounted
 _VARIANCE_FLOOR = 0.1  # of the mean variance
 
 
-class Opening(Stage):
-    """A first model from one forward pass over the gold examples, long before tuning has anything to show."""
+def centred(
+    state: State, pools: Sequence[str], judges: Sequence[str], *, hold_out: bool = False, whiten: bool = False
+) -> Steps[State]:
+    """The gold labels of `judges` say how far to trust the sums of `pools`, or stand in for them.
 
-    name = "opening"
-
-    def __init__(self, seed: int) -> None:
-        super().__init__(1)
-        self._seed = seed
-
-    def finished(self, state: State) -> bool:
-        return super().finished(state) or not any(holder.gold for holder in state.holders.values())
-
-    def round(self, state: State) -> Steps[State]:
-        holders = [name for name, holder in state.holders.items() if holder.gold]
-        judges = sample(holders, GOLD_DEVICES, generator(self._seed, self.name))
-        return (yield from centred(state, [], judges, hold_out=False)).but(round=1)
-
-
-def centred(state: State, pools: Sequence[str], judges: Sequence[str], *, hold_out: bool) -> Steps[State]:
-    """The gold labels of `judges` say how far to trust the sums of `pools`, or stand in for them."""
-    replies = yield from ask(state, "centre", {*pools, *judges}, {"pools": list(pools), "hold_out": hold_out})
-    if not replies.keys() & set(pools or judges):
-        return state.accepting(replies)
-    names = next(iter(replies.values())).arrays
-    sums = {name: np.sum([reply.arrays[name] for reply in replies.values()], 0, float) for name in names}
-    head = {name: array.astype(np.float32) for name, array in head_of(sums).items()}
-    return state.accepting(replies).with_head(head)
+    `whiten` spends a second exchange on discounting the directions in which a class's texts differ most.
+    """
+    fields = {"pools": list(pools), "hold_out": hold_out}
+    replies = yield from ask(state, "centre", {*pools, *judges}, fields)
+    state, heard = state.accepting(replies), replies.keys() & set(pools or judges)
+    if not heard:
+        return state
+    sums = _total(replies)
+    if whiten:
+        means, variance = _class_spread(sums)
+        replies = yield from ask(state, "sketch", heard, fields, {"means": means, "scale": variance**0.5})
+        state, sums = state.accepting(replies), sums | _total(replies)
+    return state.with_head({name: array.astype(np.float32) for name, array in head_of(sums).items()})
 
 
 def head_of(sums: Arrays) -> Arrays:
     """From the pools' `counts` [classes], `logits` [classes, classes], `features` [classes, width] and
     `squares` [width], by predicted class, and from `gold_counts` and `gold_features` by true class.
+    A `sketch` of the standardised scatter within classes is optional.
 
     Means are taken within each class first, so a skewed sample of devices hardly moves the result.
     """
-    counts, seen = np.maximum(sums["counts"], 1e-9)[:, None], sums["counts"] > 0
-    logits, means = sums["logits"] / counts, sums["features"] / counts
+    logits, seen = sums["logits"] / np.maximum(sums["counts"], 1e-9)[:, None], sums["counts"] > 0
+    means, variance = _class_spread(sums)
     if seen.sum() < 2:
         return {}
     centre = logits[seen].mean(axis=0)
     logits[~seen], means[~seen] = centre, means[seen].mean(axis=0)  # such a class is left to the prompt
-    variance = np.maximum(sums["squares"] - (counts * means**2).sum(axis=0), 0) / counts.sum()
     spread = means - means.mean(axis=0)
-    weight = spread / (variance + _VARIANCE_FLOOR * variance.mean() + 1e-12)
+    weight, reach = spread / variance, _PROTOTYPE_WEIGHT
+    if "sketch" in sums:
+        scale, sketch = variance**0.5, sums["sketch"] / sums["counts"].sum()
+        weight, reach = whitened(spread / scale, sketch, _RIDGE) / scale, _WHITENED_WEIGHT
     separation = max((weight * spread).sum(axis=1).mean(), 1e-12)
 
     # The share of that separation which the true classes show: near 0 if the clusters are something else.
@@ -72,6 +66,19 @@ def head_of(sums: Arrays) -> Arrays:
     )
     trust = np.clip((weight * gold_spread).sum() / gold / separation, 0, 1)
 
-    weight *= _PROTOTYPE_WEIGHT * trust**2 * max(np.diag(logits - centre).mean(), 0) / separation
+    weight *= reach * trust**2 * max(np.diag(logits - centre).mean(), 0) / separation
     midpoints = (means + means.mean(axis=0)) / 2
     return {"head_weight": weight, "head_bias": -centre - (weight * midpoints).sum(axis=1)}
+
+
+def _class_spread(sums: Arrays) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's mean features, and each feature's variance about them."""
+    counts = np.maximum(sums["counts"], 1e-9)[:, None]
+    means = sums["features"] / counts
+    variance = np.maximum(sums["squares"] - (counts * means**2).sum(axis=0), 0) / counts.sum()
+    return means, variance + _VARIANCE_FLOOR * variance.mean() + 1e-12
+
+
+def _total(replies: Replies) -> Arrays:
+    names = {name for reply in replies.values() for name in reply.arrays}
+    return {name: np.sum([reply.arrays[name] for reply in replies.values()], 0, float) for name in names}

@@ -6,8 +6,8 @@ from dataclasses import replace
 from fewfed.common.recipe.schema import Merge, Recipe
 from fewfed.strategies.alternate import Alternate
 from fewfed.strategies.averaging import GOLD_DEVICES, Averaging
-from fewfed.strategies.centring import Opening
 from fewfed.strategies.fedmatch import FedMatch
+from fewfed.strategies.heads import Closing, Opening
 from fewfed.strategies.moments.stage import Moments
 from fewfed.strategies.pacing import Pace, PaceSearch, Search
 from fewfed.strategies.scaling import Scaling
@@ -23,9 +23,10 @@ _ROUNDS_WORTH_A_SEARCH = 60  # ten times what the quick search adds
 
 
 def stages_of(recipe: Recipe) -> list[Stage]:
-    """Numbers are scaled first. An opening corrects a prompt, so a task without one has none."""
+    """Numbers are scaled first. An opening corrects a prompt, and a closing ends what centring began."""
     task = recipe.task
-    stages = [_BUILDERS[name](recipe) for name in recipe.stages if name != "opening" or task.prompted]
+    wanted = {"opening": task.prompted, "closing": recipe.label.centred}
+    stages = [_BUILDERS[name](recipe) for name in recipe.stages if wanted.get(name, True)]
     return [Scaling(), *stages] if task.kind == "numbers" and task.scale != "none" else stages
 
 
@@ -47,7 +48,7 @@ def _gold(recipe: Recipe) -> Stage:
 
 def _pseudo(recipe: Recipe) -> Stage:
     averaging, label = _with_pseudo_labels(recipe), recipe.label
-    whole = Pseudo(recipe.rounds, averaging, label, closing=_holds_out(recipe))
+    whole = Pseudo(recipe.rounds, averaging, label)
     if not _holds_out(recipe):
         return whole
     inner: Stage = Pseudo(recipe.rounds - 1, replace(averaging, hold_out=True), label)
@@ -110,6 +111,7 @@ _BUILDERS: dict[str, Callable[[Recipe], Stage]] = {
     "opening": lambda recipe: Opening(recipe.seed),
     "gold": _gold,
     "pseudo": _pseudo,
+    "closing": lambda recipe: Closing(recipe.seed, recipe.round.devices or _PSEUDO_DEVICES),
     "alternate": _alternate,
     "stream": _stream,
     "moments": _moments,

@@ -68,12 +68,9 @@ class Pseudo(Stage):
 
     name = "pseudo"
 
-    def __init__(
-        self, most_rounds: int, averaging: Averaging, label: Label, *, closing: bool = False
-    ) -> None:
-        """`closing`: any round of this stage is the run's last."""
+    def __init__(self, most_rounds: int, averaging: Averaging, label: Label) -> None:
         super().__init__(most_rounds)
-        self._averaging, self._label, self._closing = averaging, label, closing
+        self._averaging, self._label = averaging, label
 
     def begin(self, state: State) -> State:
         unfitted = state.forks.get("unfitted", state) if self._averaging.hold_out else state
@@ -89,10 +86,7 @@ class Pseudo(Stage):
             state, labellers = yield from self._centre(state, pace.devices)
             replies = yield from ask(state, "label", labellers, {"percent": state.notes.get("percent")})
             state = state.accepting(replies)
-        state = yield from self._averaging.step(state, self.name)
-        if self._closing or (state.round == self.most_rounds and not self._averaging.hold_out):
-            state, _ = yield from self._centre(state, pace.devices)  # the head should fit the final weights
-        return state
+        return (yield from self._averaging.step(state, self.name))
 
     def _centre(self, state: State, devices: int) -> Steps[tuple[State, list[str]]]:
         """Sample this round's labellers and, if the recipe says so, centre the model on their pools."""
@@ -102,7 +96,7 @@ class Pseudo(Stage):
             judges = sample(
                 [name for name, holder in state.holders.items() if holder.gold], GOLD_DEVICES, random
             )
-            # The first and last heads are refined once more. Devices remember their pass, so it costs little.
-            for _ in range(2 if state.round in (0, self.most_rounds) else 1):
+            # The first head is refined once more. Devices remember their pass, so it costs little.
+            for _ in range(2 if state.round == 0 else 1):
                 state = yield from centred(state, labellers, judges, hold_out=self._averaging.hold_out)
         return state, labellers

@@ -17,7 +17,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Kind = Literal["text", "image", "numbers"]
 View = Literal["none", "weak", "strong"]
-StageName = Literal["opening", "gold", "pseudo", "alternate", "stream", "moments", "teaching"]
+StageName = Literal["opening", "gold", "pseudo", "closing", "alternate", "stream", "moments", "teaching"]
 
 MOST_CLASSES = 1000
 NETWORKS: dict[str, Kind] = {  # built in

@@ -222,7 +222,7 @@ def test_a_budget_that_ends_during_the_warm_up_keeps_the_opening(run, tmp_path):
     assert (opening["stage"], gold["stage"]) == ("opening", "gold")
     assert opening["flops"] < gold["flops"]
     cut = run("method=fes", *SHORT, f"budget.energy_j={opening['energy_j'] + 1.1 * gold['energy_j']}")
-    alone = run("method=fes", "rounds=0", "round.gold_rounds=0", out="alone")
+    alone = run("method=fes", "rounds=0", "round.gold_rounds=0", "label.centred=false", out="alone")
     assert (cut["rounds"], cut["model_sha256"]) == (2, alone["model_sha256"])
 
 
@@ -235,3 +235,10 @@ def test_without_labels_there_is_no_gold_only_score_and_a_prompt_is_needed(run):
 def test_a_model_whose_outputs_overflow_fails_the_run(run):
     with pytest.raises(fewfed.RunError, match=r"lower update\.rate"):
         run("update.rate=1e30", "update.gold_epochs=1", "update.batch=64", "rounds=1")
+
+
+def test_the_closing_follows_an_early_stop_and_reads_each_text_once(run, tmp_path):
+    run("method=fes", "round.gold_rounds=1", "rounds=9", "stop.patience=1", "update.rate=1e-30")
+    *_, last, closing = lines = lines_of(tmp_path / "run")
+    assert (last["stage"], closing["stage"]) == ("pseudo", "closing") and len(lines) < 12
+    assert closing["devices"][0]["phases"]["sketch"]["flops"] == 0

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from fewfed.common.sketch import sketch_of, whitened
 from fewfed.strategies.centring import head_of
 
 MEANS = np.array([[101.0, 5.0], [99.0, 5.0]])  # the first feature tells the predicted classes apart
@@ -36,3 +37,31 @@ def test_prototypes_count_as_far_as_gold_labels_bear_them_out():
     assert margins(MEANS) == pytest.approx([6, -6])  # 1.5 times the prompt's margin of 4
     assert margins((MEANS + MEANS.mean(axis=0)) / 2) == pytest.approx([1.5, -1.5])
     assert margins(MEANS[::-1]) == pytest.approx([0, 0])
+
+
+def test_sketches_add_up_and_invert_a_scatter_of_low_rank():
+    random = np.random.default_rng(0)
+    rows, vectors = random.standard_normal((30, 200)), random.standard_normal((3, 200))
+    sketch = (sketch_of(rows[:7]) + sketch_of(rows[7:])).astype(np.float32)
+    expected = vectors @ np.linalg.inv(rows.T @ rows / 10 + np.eye(200))
+    assert whitened(vectors, sketch, 10) == pytest.approx(expected, abs=1e-3)
+    assert whitened(vectors, 0 * sketch, 10) == pytest.approx(vectors)
+
+
+def test_a_sketch_lets_the_head_ignore_what_varies_within_classes():
+    random = np.random.default_rng(0)
+    truth = np.eye(2)[np.arange(400) % 2]
+    telling = truth[:, :1] * (np.arange(300) < 150)
+    features = telling + 3 * random.standard_normal((400, 1)) + 0.3 * random.standard_normal((400, 300))
+    means = truth.T @ features / 200
+    sums = {"counts": truth.sum(0), "logits": 200 * np.eye(2), "features": 200 * means}
+    sums |= {"squares": (features**2).sum(0), "gold_counts": truth.sum(0), "gold_features": 200 * means}
+    residuals = features - truth @ means
+
+    def accuracy(fitted):
+        return truth[
+            np.arange(400), (features @ fitted["head_weight"].T + fitted["head_bias"]).argmax(1)
+        ].mean()
+
+    sketched = sums | {"sketch": sketch_of(residuals / (1.1 * residuals.var(axis=0)) ** 0.5)}
+    assert accuracy(head_of(sums)) < 0.7 < 0.95 < accuracy(head_of(sketched))

@@ -3,10 +3,8 @@ import pytest
 from helpers import play
 
 from fewfed.common.messages import Packet
-from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.recipe.schema import Merge
 from fewfed.strategies.averaging import Averaging
-from fewfed.strategies.method import stages_of
 from fewfed.strategies.state import Holder, State
 from fewfed.strategies.training import Gold, WarmUp
 
@@ -61,12 +59,3 @@ def test_batch_norms_variance_includes_that_between_devices():
         for name, mean in {"a": 0, "b": 4}.items()
     }
     assert Averaging().merged(state, replies).model["statistics"].tolist() == [[2], [5]]
-
-
-def test_a_stage_that_stops_early_centres_its_last_weights():
-    recipe = build_recipe({"method": "fes", "rounds": 20, "task": {"inputs": "text"}, "data": {"train": "-"}})
-    state = STATE.but(holders={"a": Holder(gold=9, pool=9)}, round=5).noting(stalled=True)
-    _, exchanges = play(
-        stages_of(recipe)[-1].round(state), lambda asked, _: update(1, 1) if asked.verb == "train" else None
-    )
-    assert [each.verb for each in exchanges][-2:] == ["train", "centre"]
