@@ -122,14 +122,15 @@ def cost(bench: Bench, stock_rounds: int = 8) -> None:
         "task.max_length=128",
     ]
     few = [] if bench.paper_scale else ["rounds=1", "round.gold_rounds=3"]
+    whole = [] if bench.paper_scale else ["round.devices=5"]  # each reply is a whole model, held in memory
     curves = {"stock, biases": _stock(bench, base, "bias", stock_rounds)}
     if bench.paper_scale:
         curves["stock, all weights"] = _stock(bench, base, "all", stock_rounds)
     for method, changes in {
         "fes": [],
         "fedfsl-bias": few,
-        "fedfsl": few,
-        "fedcls": [] if bench.paper_scale else ["rounds=6"],
+        "fedfsl": [*few, *whole],
+        "fedcls": [] if bench.paper_scale else [*whole, "rounds=6"],
     }.items():
         bench.run(f"fes-cost/{method}", "agnews", [*base, f"method={method}", *changes], cold=True)
         curves[f"`{method}`"] = RunFolder(bench.out / "fes-cost" / method).read_rounds()

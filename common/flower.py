@@ -24,7 +24,8 @@ def wrap(packet: bytes) -> RecordDict:
 
 
 def unwrap(content: RecordDict) -> bytes:
-    return content.array_records["fewfed"]["packet"].data
+    """Empties `content`. Flower's records refer to themselves, and would hold the bytes until collected."""
+    return content.array_records["fewfed"].pop("packet").data
 
 
 def act_as_server() -> None:

@@ -1,3 +1,4 @@
+import sys
 from importlib.metadata import version
 
 import numpy as np
@@ -83,3 +84,10 @@ def test_costs_sum_over_devices_and_leave_the_server_out():
     assert (line["device_cpu_s"], line["peak_rss_bytes"]) == (4, None)
     assert line["modelled_s"] == pytest.approx(2, abs=0.01)  # in parallel, at 24 GFLOP/s
     assert line["energy_j"] == pytest.approx(2 * 2 * 7.2, abs=0.01)
+
+
+def test_an_opened_message_lets_go_of_its_payload():
+    payload = bytes(1000)
+    unheld, content = sys.getrefcount(payload), wrap(payload)
+    unwrap(content)
+    assert sys.getrefcount(payload) == unheld
