@@ -6,14 +6,18 @@ last layer computes keys and values for every token and the rest at the mask alo
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from fewfed.common.text.tokens import Tokens
+
+LONGEST_KEPT_ATTENTION = 128  # in tokens
 
 
 @dataclass(frozen=True)
@@ -126,14 +130,17 @@ class PackedEncoder:
             per_text(key(hidden), lengths),
             per_text(value(hidden), lengths),
         )
-        attended = [
-            functional.scaled_dot_product_attention(q, k, v, dropout_p=of_attention)[0]
-            .transpose(0, 1)
-            .flatten(1)
-            for q, k, v in zip(*triples, strict=True)
-        ]
+        attended = [_attend(*triple, of_attention) for triple in zip(*triples, strict=True)]
         wanted = first_norm(wanted + functional.dropout(merge(torch.cat(attended)), after_attention))
         return second_norm(wanted + functional.dropout(narrow(activation(widen(wanted))), elsewhere))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    """One text's attention. Dropout keeps three maps of length squared, so a long text's are made again."""
+    attention = partial(functional.scaled_dot_product_attention, dropout_p=dropout)
+    if dropout and query.shape[2] > LONGEST_KEPT_ATTENTION:
+        attention = partial(checkpoint, attention, use_reentrant=False)
+    return attention(query, key, value)[0].transpose(0, 1).flatten(1)
 
 
 def _means(hidden: Tensor, lengths: list[int]) -> Tensor:

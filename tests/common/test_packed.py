@@ -8,6 +8,7 @@ from helpers import TEXTS, classifier_of
 from torch.nn.utils.rnn import pad_sequence
 
 from fewfed.common.models.features import Features, Precision
+from fewfed.common.text import packed
 from fewfed.deploy.tiny import write_model
 
 FAMILIES = ["roberta", "xlm-roberta", "bert", "distilbert"]
@@ -81,6 +82,24 @@ def test_dropout_is_on_in_training_and_never_in_frozen_layers(tiny_model):
     assert features.prepared(1) == features.prepared(1)
     first, second = (features.classifier(*features.batch([features.prepared(1)]))[0] for _ in range(2))
     assert not torch.equal(first, second)
+
+
+def test_attention_made_again_keeps_less_and_gives_the_same_gradients(tiny_model, monkeypatch):
+    def backward(longest_kept):
+        monkeypatch.setattr(packed, "LONGEST_KEPT_ATTENTION", longest_kept)
+        features, kept = Features(classifier_of(tiny_model), TEXTS), []
+        batch = features.batch([features.prepared(at) for at in range(len(TEXTS))])
+        torch.manual_seed(0)
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda x: x):
+            logits = features.classifier(*batch)[0]
+        torch.nn.functional.cross_entropy(logits.cpu(), LABELS).backward()
+        return sum(each.nbytes for each in kept), [
+            each.grad for each in features.classifier.trainable.values()
+        ]
+
+    (bytes_kept, expected), (bytes_remade, gradients) = backward(1000), backward(1)
+    assert bytes_remade < bytes_kept
+    torch.testing.assert_close(gradients, expected, atol=0, rtol=0)
 
 
 def test_counted_work_agrees_with_torchs_counter(tmp_path):
