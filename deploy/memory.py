@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from fewfed.client.update.lesson import MOST_TOKEN_LAYERS
 from fewfed.common.errors import InputError
-from fewfed.common.models.features import SCORING_TOKENS
+from fewfed.common.models.features import MOST_TOKEN_LAYERS, SCORING_TOKENS
 from fewfed.common.models.source import Source
 from fewfed.common.recipe.schema import Recipe, Tune
 from fewfed.common.text.classifier import TextClassifier

@@ -11,10 +11,9 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fewfed.client.update.lesson import MOST_TOKEN_LAYERS
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Batch, Classifier
-from fewfed.common.models.features import Features, in_parts
+from fewfed.common.models.features import MOST_TOKEN_LAYERS, Features, in_parts
 from fewfed.common.models.head import apply_head
 
 

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Batch, Classifier
-from fewfed.common.models.features import Features, in_parts
+from fewfed.common.models.features import MOST_TOKEN_LAYERS, Features, in_parts
 from fewfed.common.models.head import apply_head
 from fewfed.common.recipe.schema import Update, View
 
-# Activations kept for the backward pass grow with tokens times tuned layers. Larger batches go in parts.
-MOST_TOKEN_LAYERS = 2048
 Weights = Mapping[str, Tensor]  # stand-ins for the trainable tensors, by name
 
 

@@ -21,6 +21,8 @@ from fewfed.common.models.classifier import Batch, Classifier, Item
 from fewfed.common.recipe.schema import View
 
 SCORING_TOKENS = 1024  # at once; a block of long examples goes in parts
+# Activations kept for the backward pass grow with tokens times tuned layers. Larger batches go in parts.
+MOST_TOKEN_LAYERS = 2048
 _ENCODED_ITEMS = 1024  # kept in memory, so that a small pool is decoded once for all its epochs
 _NO_CHANCE = np.random.default_rng(0)  # for the view "none", which draws nothing
 

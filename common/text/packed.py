@@ -4,7 +4,7 @@ With no padding, each linear layer is one matrix product and only attention is p
 last layer computes keys and values for every token and the rest at the mask alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -15,9 +15,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from fewfed.common.models.features import MOST_TOKEN_LAYERS
 from fewfed.common.text.tokens import Tokens
 
 LONGEST_KEPT_ATTENTION = 128  # in tokens
+Parts = Sequence[Callable[[Tensor], Tensor]]  # of one layer, in the order that `Family` names them
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class PackedEncoder:
 
     def __init__(self, model: Any, layers: Sequence[Any], family: Family, cut: int) -> None:
         self.cut = cut
-        self._model, self._layers, self._family = model, list(layers), family
+        parts_of = attrgetter(*family.projections, *family.after_attention, *family.feed_forward)
+        self._model, self._layers, self._family = model, [parts_of(layer) for layer in layers], family
         self._dropouts = [getattr(model.config, name) if name else 0.0 for name in family.dropouts]
         self._first_position = model.config.pad_token_id + 1 if family.positions_follow_padding else 0
 
@@ -88,8 +91,15 @@ class PackedEncoder:
             hidden = functional.dropout(self._embed(batch), self._dropouts[2], training)
         lengths = [len(text.ids) for text in batch]
         *middle, last = self._layers[self.cut :]
+        # A batch can go in parts, but one long text cannot: its layers run again in the backward pass.
+        remade = training and len(hidden) * (len(middle) + 1) > MOST_TOKEN_LAYERS
         for layer in middle:
-            hidden = self._layer(layer, hidden, lengths, training)
+            if remade:
+                hidden = checkpoint(
+                    self._layer, _pinned(layer), hidden, lengths, training, use_reentrant=False
+                )
+            else:
+                hidden = self._layer(layer, hidden, lengths, training)
         if token_ids is None:
             return None, _means(self._layer(last, hidden, lengths, training), lengths)
 
@@ -112,12 +122,10 @@ class PackedEncoder:
         )[0]
 
     def _layer(
-        self, layer: Any, hidden: Tensor, lengths: list[int], training: bool, only: Tensor | None = None
+        self, layer: Parts, hidden: Tensor, lengths: list[int], training: bool, only: Tensor | None = None
     ) -> Tensor:
         """One post-norm layer. `only` holds the one position per text whose output is wanted."""
-        query, key, value = attrgetter(*self._family.projections)(layer)
-        merge, first_norm = attrgetter(*self._family.after_attention)(layer)
-        widen, activation, narrow, second_norm = attrgetter(*self._family.feed_forward)(layer)
+        query, key, value, merge, first_norm, widen, activation, narrow, second_norm = layer
         after_attention, of_attention, elsewhere = self._dropouts if training else (0.0, 0.0, 0.0)
         heads = self._model.config.num_attention_heads
 
@@ -133,6 +141,16 @@ class PackedEncoder:
         attended = [_attend(*triple, of_attention) for triple in zip(*triples, strict=True)]
         wanted = first_norm(wanted + functional.dropout(merge(torch.cat(attended)), after_attention))
         return second_norm(wanted + functional.dropout(narrow(activation(widen(wanted))), elsewhere))
+
+
+def _pinned(layer: Parts) -> Parts:
+    """Held to the weights that it has now, which may be stand-ins that are gone by the backward pass."""
+    return [
+        partial(torch.func.functional_call, part, dict(part.named_parameters()))
+        if isinstance(part, torch.nn.Module)
+        else part
+        for part in layer
+    ]
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:

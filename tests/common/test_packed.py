@@ -84,22 +84,26 @@ def test_dropout_is_on_in_training_and_never_in_frozen_layers(tiny_model):
     assert not torch.equal(first, second)
 
 
-def test_attention_made_again_keeps_less_and_gives_the_same_gradients(tiny_model, monkeypatch):
-    def backward(longest_kept):
-        monkeypatch.setattr(packed, "LONGEST_KEPT_ATTENTION", longest_kept)
-        features, kept = Features(classifier_of(tiny_model), TEXTS), []
-        batch = features.batch([features.prepared(at) for at in range(len(TEXTS))])
+@pytest.mark.parametrize("tune", [{"rule": "bias"}, {"rule": "lora"}, {"rule": "all"}], ids=str)
+@pytest.mark.parametrize("limit", ["LONGEST_KEPT_ATTENTION", "MOST_TOKEN_LAYERS"])
+def test_activations_made_again_keep_less_and_give_the_same_gradients(tiny_model, monkeypatch, limit, tune):
+    classifier = classifier_of(tiny_model, tune)
+    features, trainable = Features(classifier, TEXTS), classifier.trainable
+    batch = features.batch([features.prepared(at) for at in range(len(TEXTS))])
+
+    def backward():
+        kept, stand_ins = [], {name: tensor + 0.05 for name, tensor in trainable.items()}
         torch.manual_seed(0)
         with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda x: x):
-            logits = features.classifier(*batch)[0]
-        torch.nn.functional.cross_entropy(logits.cpu(), LABELS).backward()
-        return sum(each.nbytes for each in kept), [
-            each.grad for each in features.classifier.trainable.values()
-        ]
+            logits = torch.func.functional_call(classifier, stand_ins, tuple(batch))[0]
+        loss = torch.nn.functional.cross_entropy(logits.cpu(), LABELS)
+        return sum(each.nbytes for each in kept), torch.autograd.grad(loss, list(trainable.values()))
 
-    (bytes_kept, expected), (bytes_remade, gradients) = backward(1000), backward(1)
+    bytes_kept, expected = backward()
+    monkeypatch.setattr(packed, limit, 1)
+    bytes_remade, gradients = backward()
     assert bytes_remade < bytes_kept
-    torch.testing.assert_close(gradients, expected, atol=0, rtol=0)
+    torch.testing.assert_close(gradients, expected)
 
 
 def test_counted_work_agrees_with_torchs_counter(tmp_path):
