@@ -208,7 +208,6 @@ def _curve(lines: list[dict]) -> list[list[str]]:
 def memory(bench: Bench) -> None:
     """One real worker's peak under each method, on texts of the full length."""
     base = [
-        "split.rows=48",
         "split.labels=8",
         "round.gold_rounds=1",
         "rounds=1",
@@ -216,11 +215,11 @@ def memory(bench: Bench) -> None:
         "precision=fp32",
     ]
     rows = []
-    for method in ["fes", "fedfsl-bias", "fedfsl", "fedcls"]:
-        settings = [*base, f"method={method}", "label.count=4"]
+    for method, pool in {"fes": 400, "fedfsl-bias": 400, "fedfsl": 48, "fedcls": 48}.items():
+        settings = [*base, f"method={method}", f"split.rows={pool}", f"label.count={max(4, pool // 25)}"]
         summary = bench.run(f"fes-memory/{method}", "yelp_full", settings, cold=True, engine="local")
-        rows.append([f"`{method}`", f"{summary['peak_rss_bytes'] / 1e6:,.0f}"])
-    print_table(["", "Worker's peak, MB"], rows)
+        rows.append([f"`{method}`", pool, f"{summary['peak_rss_bytes'] / 1e6:,.0f}"])
+    print_table(["", "Pool", "Worker's peak, MB"], rows)
 
 
 def filtering(bench: Bench) -> None:
