@@ -28,7 +28,7 @@ def dirichlet(concentration: float | None, classes: int = 10) -> list[str]:
 
 
 def _on_fashion(bench: Bench, settings: list[str], seeds: int = 1) -> str:
-    small = ["split.devices=50", "split.rows=10000", "rounds=40"]
+    small = ["split.devices=50", "split.rows=10000"]
     size = ["split.devices=100"] if bench.paper_scale else small
     name = "fl2-fashion/" + "-".join(settings)
     summaries = bench.over_seeds(name, "fashion_mnist", [*FORTY, *size, *settings, "threads=1"], seeds)
@@ -36,8 +36,8 @@ def _on_fashion(bench: Bench, settings: list[str], seeds: int = 1) -> str:
 
 
 def fashion(bench: Bench) -> None:
-    """Alone, the server gets more rounds of training than it has under `fl2`, warm-up included."""
-    alone = ["method=server-only", f"rounds={150 if bench.paper_scale else 120}"]
+    """Alone, the server gets as many rounds of training as it has under `fl2`, warm-up included."""
+    alone = ["method=server-only", "rounds=150"]
     variants = {
         "`server-only`, weak views": alone,
         "`server-only`, strong views": [*alone, "update.gold_view=strong"],
