@@ -36,7 +36,7 @@ def _on_fashion(bench: Bench, settings: list[str], seeds: int = 1) -> str:
 
 
 def fashion(bench: Bench) -> None:
-    """Alone, the server gets as many rounds of training as it has under `fl2`, warm-up included."""
+    """Alone, the server gets at least as many rounds of training as under `fl2`, warm-up included."""
     alone = ["method=server-only", "rounds=150"]
     variants = {
         "`server-only`, weak views": alone,
