@@ -7,16 +7,20 @@ import statistics
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
 
-from benchmarks.sets import RECIPES, folder_of
-from fewfed.common.recipe.reading import read_recipe
+from benchmarks.sets import RECIPES, folder_of, held_out, rows_of, write_set
+from fewfed.common.errors import RunError
+from fewfed.common.recipe.reading import read_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
+from fewfed.common.seeds import seed_of
 from fewfed.deploy.display import Display
 from fewfed.deploy.launch import launch
+from fewfed.server.folder import RunFolder
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads would be metered as work
 
@@ -52,12 +56,58 @@ class Bench:
     ) -> dict:
         """The summary of `out/name`, which is run, resumed or only read."""
         print(f"== {name}", file=sys.stderr)
-        recipe = self.recipe(task, settings, cold=cold)
+        recipe, folder = self.recipe(task, settings, cold=cold), RunFolder(self.out / name)
         with FileLock(self.out / f"{name}.lock"):  # tables made side by side may share a run
-            return launch(recipe, self.out / name, engine, resume=True, display=Display())
+            stamp = self.out / f"{name}.toml"  # spares a finished run the reading of its data
+            if folder.summary.exists() and stamp.exists() and stamp.read_text() == recipe_text(recipe):
+                return folder.read_summary()
+            summary = launch(recipe, folder.path, engine, resume=True, display=Display())
+            stamp.write_text(recipe_text(recipe))
+            return summary
 
     def over_seeds(self, name: str, task: str, settings: Sequence[str], usual: int = 1) -> list[dict]:
         return [self.run(f"{name}-{seed}", task, [*settings, f"seed={seed}"]) for seed in self.seeds(usual)]
+
+    def curve(self, name: str, task: str, settings: Sequence[str], key: str = "accuracy") -> dict[int, float]:
+        """A run's test scores by round of its last stage. A run that diverged scores 0."""
+        name = f"{name}/{seed_of(list(settings)):x}"
+        try:
+            self.run(name, task, settings)
+        except RunError:
+            return {1: 0.0}
+        lines = RunFolder(self.out / name).read_rounds()
+        last = [line for line in lines if line["stage"] == lines[-1]["stage"]]
+        return {line["stage_round"]: line[key] for line in last if line[key] is not None}
+
+    def tuning(self, task: str) -> "Bench":
+        """A bench whose test rows are a fifth of this one's train rows."""
+        data = self.out / "tuning-data"
+        if not (data / task / "test.parquet").exists():
+            write_set(data / task, *held_out(rows_of(folder_of(task, self.data), "train")))
+        return replace(self, data=data, out=self.out / "tuning")
+
+
+def climb(score: Callable[[float], float], grid: Sequence[float], start: float) -> float:
+    """The grid's best value, found by walking uphill from `start` until both neighbours are worse."""
+    at, score = grid.index(start), cache(score)
+    while True:
+        near = [each for each in (at, at - 1, at + 1) if 0 <= each < len(grid)]
+        if (best := max(near, key=lambda each: score(grid[each]))) == at:
+            return grid[at]
+        at = best
+
+
+def mean_curve(curves: Sequence[Mapping[int, float]]) -> dict[int, float]:
+    return {at: statistics.mean(curve.get(at, 0) for curve in curves) for at in max(curves, key=len)}
+
+
+def final(curve: Mapping[int, float]) -> float:
+    """The mean of the last three scores, since one swings with the devices sampled."""
+    return statistics.mean(list(curve.values())[-3:])
+
+
+def rounds_to(level: float, curve: Mapping[int, float]) -> int | None:
+    return next((at for at, score in curve.items() if score >= level - 1e-9), None)
 
 
 def main(description: str | None, tables: Mapping[str, Callable[[Bench], None]]) -> None:
@@ -83,7 +133,12 @@ def main(description: str | None, tables: Mapping[str, Callable[[Bench], None]])
 
 
 def percent(summaries: Sequence[Mapping], key: str) -> str:
-    values = [100 * summary[key] for summary in summaries if summary[key] is not None]
+    return spread(summary[key] for summary in summaries if summary[key] is not None)
+
+
+def spread(fractions: Iterable[float]) -> str:
+    """Mean and deviation, in percent."""
+    values = [100 * fraction for fraction in fractions]
     if not values:
         return ""
     return f"{statistics.mean(values):.1f}" + (

@@ -54,11 +54,33 @@ def folder_of(task: str, data: Path | None, copies: Path = Path("runs/hub-data")
         if not debian and (data or task not in HUB):
             raise SystemExit(f"Give --data a folder that holds {task}/train.parquet and test.parquet.")
         classes = list(tomllib.loads((RECIPES / f"{task}.toml").read_text())["task"]["labels"])
-        folder.mkdir(parents=True, exist_ok=True)
-        for part in ("train", "test"):
-            rows = _debian_rows(part, classes) if debian else _hub_rows(HUB[task], part, classes)
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"{part}.parquet")
+        train, test = (
+            _debian_rows(part, classes) if debian else _hub_rows(HUB[task], part, classes)
+            for part in ("train", "test")
+        )
+        write_set(folder, train, test)
     return folder.resolve()
+
+
+def rows_of(folder: Path, part: str) -> list[dict]:
+    return pyarrow.parquet.read_table(folder / f"{part}.parquet").to_pylist()
+
+
+def write_set(folder: Path, train: list[dict], test: list[dict]) -> None:
+    """`test.parquet` comes last, so that it marks a whole set."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for part, rows in {"train": train, "test": test}.items():
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"{part}.parquet")
+
+
+def held_out(rows: list[dict]) -> tuple[list[dict], list[dict]]:
+    """Train rows split four to one, by user where there are users, for tuning."""
+    keys = [row.get("user", at) for at, row in enumerate(rows)]
+    held = set(sorted(set(keys))[::5])
+    train, test = (
+        [row for key, row in zip(keys, rows, strict=True) if (key in held) == side] for side in (False, True)
+    )
+    return train, test
 
 
 def _hub_rows(source: HubSet, part: str, classes: list[str]) -> list[dict]:

@@ -139,7 +139,7 @@ class Driver:
         due = began >= self._test_again_at if every is None else every and state.round % every == 0
         if not (last or due):
             return {}
-        scores = self._evaluate(state.model)
+        scores = self._evaluate(state.model, settled=last)
         self._test_again_at = began + 3 * (time.monotonic() - began)
         return scores
 

@@ -52,14 +52,14 @@ class Evaluator:
         self._untrained = classifier.weights()
         self._known: dict[str, dict[str, float]] = {}
 
-    def __call__(self, model: Arrays) -> dict[str, float]:
-        """Empty where there are no test rows."""
+    def __call__(self, model: Arrays, *, settled: bool = False) -> dict[str, float]:
+        """Empty where there are no test rows. `settled`: a stage has ended on these weights."""
         if not len(self._truth):
             return {}
         if (key := model_sha256(model)) not in self._known:
             self._progress.begin("test")
             self._features.classifier.load(model)
-            # Any number of heads may be scored on the pretrained weights, so their outputs are worth keeping.
-            remember = np.array_equal(model["weights"], self._untrained)
+            # Other heads may be scored on such weights, or the pretrained ones, so their outputs are kept.
+            remember = settled or np.array_equal(model["weights"], self._untrained)
             self._known[key] = scores(probabilities(self._features, model, remember=remember), self._truth)
         return self._known[key]

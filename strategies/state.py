@@ -1,7 +1,7 @@
 """The one value that holds all that the server has learnt."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fewfed.common.messages import HEAD, Arrays, Packet
@@ -45,7 +45,7 @@ class State:
         """With the counts and snapshots that these replies report."""
         holders = dict(self.holders)
         for name, reply in replies.items():
-            known = asdict(holders.get(name, Holder()))
+            known = vars(holders.get(name, Holder()))
             holders[name] = Holder(**{key: reply.fields.get(key, value) for key, value in known.items()})
         return self.but(holders=dict(sorted(holders.items())))
 
@@ -60,7 +60,7 @@ class State:
         forks = {name: fork.packed(f"{prefix}{name}/") for name, fork in self.forks.items()}
         fields = {
             "model": list(self.model),
-            "holders": {name: asdict(holder) for name, holder in self.holders.items()},
+            "holders": {name: vars(holder) for name, holder in self.holders.items()},
             "round": self.round,
             "done": self.done,
             "notes": self.notes,

@@ -7,7 +7,7 @@ import numpy as np
 
 from fewfed.client.stream.appraisal import Appraiser
 from fewfed.client.stream.buffer import survivors
-from fewfed.client.stream.rules import RULES, WINDOW, outliers
+from fewfed.client.stream.rules import RULES, WINDOW, Rule, outliers
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features
@@ -53,10 +53,10 @@ class Stream:
         }
         return cls(**own, news=under("stream.news."))
 
-    def reported(self, clock: int, classes: int) -> tuple["Stream", Arrays]:
-        """Arrivals per round by class, and their mean gradient if there were any."""
+    def reported(self, clock: int, classes: int, span: float | None = None) -> tuple["Stream", Arrays]:
+        """Arrivals by class per round, or per unit of a `span` of time; and their mean gradient, if any."""
         elapsed = max(0, clock - self.clock)
-        rounds, fade = self.rounds + elapsed, np.exp(-elapsed / _MEMORY_ROUNDS)
+        rounds, fade = self.rounds + (elapsed if span is None else span), np.exp(-elapsed / _MEMORY_ROUNDS)
         report = {"velocities": np.zeros(classes) + self.counts / max(rounds, 1e-9)}
         if self.summed:
             report["gradient"] = np.asarray(self.gradient / self.summed, np.float32)
@@ -77,31 +77,28 @@ class Judge:
 
     def admit(self, stream: Stream, ids: np.ndarray, given: np.ndarray) -> Stream:
         """Judge arrivals under the last model received. `given` has each one's class, or -1."""
-        rule, valuing = RULES[self.setup.keep.rule], self.setup.keep.rule == "valuable"
-        labels, scores = given, np.zeros(len(ids))
-        if rule.score or (given.min() < 0 and self.setup.label.rule != "none"):
+        if not stream.news:
+            return self._sampled(stream, ids, given)
+        rule, valuing = self._rule(stream), self.setup.keep.rule == "valuable"
+        labels, scores = given, self._keys(stream, len(ids)) if rule.random else np.zeros(len(ids))
+        if rule.score or valuing or (given.min() < 0 and self.setup.label.rule != "none"):
             appraisal = self.appraiser(stream)(self.examples(ids), given, summed=valuing)
             labels, scores = appraisal.labels, rule.score(appraisal) if rule.score else scores
             if valuing:
                 summed = stream.summed + int((labels >= 0).sum())
                 stream = replace(stream, gradient=stream.gradient + appraisal.gradient, summed=summed)
-        if rule.random:
-            scores = generator(self.setup.seed, self.name, "keep", stream.seen).random(len(ids))
         wanted = labels >= 0
         counts = stream.counts + np.bincount(labels[wanted], minlength=len(self.setup.task.classes))
         if rule.outlier_quantile:
             wanted &= ~outliers(scores, stream.recent, rule.outlier_quantile)
             stream = replace(stream, recent=np.concatenate([stream.recent, scores])[-WINDOW:])
         arrivals = {"ids": ids, "labels": labels, "gold": given >= 0, "scores": scores}
-        joined = {
-            name: np.concatenate([getattr(stream, name), new[wanted]]) for name, new in arrivals.items()
-        }
-        return self._trimmed(replace(stream, seen=stream.seen + len(ids), counts=counts), joined)
+        return self._joined(replace(stream, counts=counts), arrivals, wanted)
 
     def inform(self, stream: Stream, news: Arrays) -> Stream:
         """Take in the server's model, direction and quotas, and judge the buffer afresh."""
-        stream, rule = replace(stream, news=news), RULES[self.setup.keep.rule]
-        appraiser = self.appraiser(stream)
+        stream = replace(stream, news=news)
+        rule, appraiser = self._rule(stream), self.appraiser(stream)
         held = {name: getattr(stream, name) for name in ("ids", "labels", "gold", "scores")}
         if len(stream.ids) and (rule.score or not stream.gold.all()):
             given = np.where(stream.gold, stream.labels, -1)
@@ -117,6 +114,25 @@ class Judge:
         threshold = np.inf if self.setup.label.rule == "none" else self.setup.label.threshold
         head_only = self.setup.keep.gradient == "head"
         return Appraiser(self.classifier, stream.news, stream.news.get("direction"), head_only, threshold)
+
+    def _rule(self, stream: Stream) -> Rule:
+        """Until the server has a direction to value by, a uniform sample is the best guess."""
+        blind = self.setup.keep.rule == "valuable" and "direction" not in stream.news
+        return RULES["reservoir" if blind else self.setup.keep.rule]
+
+    def _keys(self, stream: Stream, count: int) -> np.ndarray:
+        return generator(self.setup.seed, self.name, "keep", stream.seen).random(count)
+
+    def _sampled(self, stream: Stream, ids: np.ndarray, given: np.ndarray) -> Stream:
+        """With no model yet: a uniform sample. The first model labels those that have no label."""
+        gold, classes = given >= 0, len(self.setup.task.classes)
+        arrivals = {"ids": ids, "labels": given * gold, "gold": gold, "scores": self._keys(stream, len(ids))}
+        stream = replace(stream, counts=stream.counts + np.bincount(given[gold], minlength=classes))
+        return self._joined(stream, arrivals, gold | (self.setup.label.rule != "none"))
+
+    def _joined(self, stream: Stream, arrivals: Arrays, wanted: np.ndarray) -> Stream:
+        held = {name: np.concatenate([getattr(stream, name), new[wanted]]) for name, new in arrivals.items()}
+        return self._trimmed(replace(stream, seen=stream.seen + len(wanted)), held)
 
     def _trimmed(self, stream: Stream, held: Arrays) -> Stream:
         if self.setup.keep.rule == "all":

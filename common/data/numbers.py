@@ -52,6 +52,11 @@ def array_of(inputs: Inputs) -> np.ndarray:
 
 
 def _number(text: str, decimal_commas: bool | None) -> float:
+    try:
+        if abs(value := float(text)) <= _LARGEST:
+            return value  # most are this plain, and a series has very many
+    except ValueError:
+        pass
     plain = _SPACE_IN_THOUSANDS.sub("", unicodedata.normalize("NFKC", text)).replace("\N{MINUS SIGN}", "-")
     if "," in text:
         if decimal_commas is None:

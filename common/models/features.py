@@ -93,6 +93,7 @@ class Features:
         self._cache, self._shared_cache, self._watcher = cache, shared_cache, watcher or Watcher()
         self._space = f"{classifier.source.fingerprint} {classifier.cut} {precision}"
         self.item = lru_cache(_ENCODED_ITEMS)(lambda at: classifier.encode(examples[at]))
+        self._last_block: tuple[int, list[bytes]] = -1, []  # for `prepared`, where there is no cache
 
     def __len__(self) -> int:
         return self._count
@@ -143,7 +144,9 @@ class Features:
         if self._cache and (found := self._cache.get([key])):
             return Prepared(item, found[key])
         offset = position % self.classifier.block
-        frozen = self._frozen(self._block(position - offset))[offset]
+        if self._last_block[0] != position - offset:
+            self._last_block = position - offset, self._frozen(self._block(position - offset))
+        frozen = self._last_block[1][offset]
         if self._cache and not self._cache.get([key]):
             self._cache.put({key: frozen}, urgent=True)  # or each epoch would pay for the whole block
         return Prepared(item, frozen)

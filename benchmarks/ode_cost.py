@@ -1,0 +1,1 @@
+def cost(bench): pass
