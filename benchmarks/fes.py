@@ -16,6 +16,10 @@ import numpy as np
 from benchmarks.frame import Bench, main, percent, print_table
 from fewfed.client.keep.pool import kept_positions
 from fewfed.common.boards import BOARDS
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.features import EXACT, Features, Precision
+from fewfed.common.models.kinds import build_classifier
+from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Keep
 from fewfed.deploy.dataset import load_dataset
 from fewfed.server.folder import RunFolder
@@ -23,6 +27,7 @@ from fewfed.server.folder import RunFolder
 # With roberta-large: gold labels with a prompt, and with pseudo labels too.
 PUBLISHED = {"agnews": (68.4, 90.2), "mnli": (42.4, 77.4), "yahoo": (41.8, 66.9), "yelp_full": (51.2, 58.2)}
 COLUMNS = ["Zero-shot", "Opening", "Gold only", "`fes`"]
+POOLS = {"fes": 400, "fedfsl-bias": 400, "fedfsl": 48, "fedcls": 48}
 SCORES = ["zero_shot_accuracy", "gold_only_accuracy", "accuracy"]
 
 
@@ -154,6 +159,9 @@ def cost(bench: Bench, stock_rounds: int = 8) -> None:
         if cpu_s
     ]
     print_table([f"To {best:.1%}", "Device CPU, s", "Times less than stock"], rows)
+    peaks = {"stock, biases": curves["stock, biases"][-1]["peak_rss_bytes"]}
+    peaks |= {f"`{method}`": worker_peak(bench, "agnews", method, 50) for method in POOLS}
+    print_table(["", "Peak memory, MB"], [[name, f"{peak / 1e6:,.0f}"] for name, peak in peaks.items()])
 
 
 def short_cost(bench: Bench) -> None:
@@ -207,21 +215,34 @@ def _curve(lines: list[dict]) -> list[list[str]]:
     return rows
 
 
+def worker_peak(bench: Bench, task: str, method: str, pool: int) -> int:
+    """Of one real worker, since devices under `inline` share a process."""
+    settings = [f"method={method}", "split.labels=8", "round.gold_rounds=1", "rounds=1", "precision=fp32"]
+    settings += [f"split.rows={pool}", f"label.count={max(4, pool // 25)}", "data.test_rows=1"]
+    summary = bench.run(f"fes-memory/{task}-{method}", task, settings, cold=True, engine="local")
+    return summary["peak_rss_bytes"]
+
+
 def memory(bench: Bench) -> None:
-    """One real worker's peak under each method, on texts of the full length."""
-    base = [
-        "split.labels=8",
-        "round.gold_rounds=1",
-        "rounds=1",
-        "data.test_rows=1",
-        "precision=fp32",
-    ]
-    rows = []
-    for method, pool in {"fes": 400, "fedfsl-bias": 400, "fedfsl": 48, "fedcls": 48}.items():
-        settings = [*base, f"method={method}", f"split.rows={pool}", f"label.count={max(4, pool // 25)}"]
-        summary = bench.run(f"fes-memory/{method}", "yelp_full", settings, cold=True, engine="local")
-        rows.append([f"`{method}`", pool, f"{summary['peak_rss_bytes'] / 1e6:,.0f}"])
+    """On texts of the full length."""
+    peaks = {method: worker_peak(bench, "yelp_full", method, pool) for method, pool in POOLS.items()}
+    rows = [[f"`{method}`", POOLS[method], f"{peak / 1e6:,.0f}"] for method, peak in peaks.items()]
     print_table(["", "Pool", "Worker's peak, MB"], rows)
+
+
+def agreement(bench: Bench) -> None:
+    """How often bf16, which devices use where they have it, predicts as fp32 does."""
+    dataset = load_dataset(bench.recipe("agnews", [*setting(bench), "seed=0"]))
+    recipe, texts = dataset.recipe, [example.inputs for example in dataset.test]
+    classifier = build_classifier(find_model(recipe.model), recipe.task, recipe.tune)
+    cache = Cache(bench.out / "cache", recipe.cache.limit_bytes)
+
+    def predictions(precision: Precision) -> np.ndarray:
+        blocks = Features(classifier, texts, precision, cache, shared_cache=True).outputs(remember=True)
+        return np.concatenate([block.logits.argmax(dim=1) for block in blocks])
+
+    same = predictions(EXACT) == predictions(Precision.on_device("bf16", classifier.device))
+    print_table(["Texts", "The same label in bf16"], [[len(same), f"{same.mean():.1%}"]])
 
 
 def filtering(bench: Bench) -> None:
@@ -250,6 +271,6 @@ if __name__ == "__main__":
         __doc__,
         {
             table.__name__: table
-            for table in (labels, tasks, columns, ablation, cost, short_cost, memory, filtering)
+            for table in (labels, tasks, columns, ablation, cost, short_cost, memory, agreement, filtering)
         },
     )

@@ -1,4 +1,4 @@
-"""FedProx's Synthetic(1, 1) (Li et al., MLSys 2020): each device has its own inputs and its own true model."""
+"""FedProx's Synthetic(1, 1) (Li et al., MLSys 2020): each device has its own inputs and true model."""
 
 from pathlib import Path
 

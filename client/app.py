@@ -6,7 +6,7 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fewfed.client.link import SOCKET_VARIABLE, call
+from fewfed.client.link import SOCKET_VARIABLE, calling
 from fewfed.common.flower import unwrap, wrap
 from fewfed.common.messages import Packet
 
@@ -16,7 +16,8 @@ app = ClientApp()
 @app.train()
 def relay(message: Message, context: Context) -> Message:
     try:
-        reply = call(Path(os.environ[SOCKET_VARIABLE]), unwrap(message.content), message.metadata.ttl)
+        with calling(Path(os.environ[SOCKET_VARIABLE]), "Exchange", message.metadata.ttl) as call:
+            reply = call(unwrap(message.content))
     except ConnectionError as error:
         reply = Packet({"error": str(error)}).to_bytes()
     return Message(wrap(reply), reply_to=message)

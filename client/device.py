@@ -1,21 +1,26 @@
 """A device: it answers serialised requests from its own store, whichever engine carries them."""
 
+import json
 import logging
+import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 
 import psutil
 import torch
-from pydantic import BaseModel
 
 from fewfed.client.centring import centre, sketch
+from fewfed.client.intake import examples_in
 from fewfed.client.meter import Meter, PeakMemory
+from fewfed.client.settings import DeviceSettings
 from fewfed.client.snapshots import Snapshots
 from fewfed.client.store import Store
+from fewfed.client.stream.live import LiveStream
 from fewfed.client.stream.verbs import foresee, listen, rehearse
+from fewfed.client.turns import Turns
 from fewfed.client.verbs import label, scale, score, sums, teach, train
 from fewfed.client.visit import Visit
 from fewfed.common.errors import InputError
@@ -36,20 +41,6 @@ VERBS = {
 }
 
 
-class DeviceSettings(BaseModel, frozen=True):
-    """What a device's owner decides. No request can change it."""
-
-    name: str
-    folder: Path
-    model: Source
-    encoder: Source | None = None  # for the representative filter
-    board: str
-    threads: int | None
-    cache_folder: Path | None  # one that others share
-    cache_limit_bytes: int
-    progress_file: Path
-
-
 class CancelledError(Exception):
     """Nobody is waiting for the reply any more."""
 
@@ -58,21 +49,21 @@ class Shelf:
     """Keeps the classifier loaded between requests. Devices in one process share one."""
 
     def __init__(self) -> None:
-        self._classifier: Classifier | None = None
+        self.classifier: Classifier | None = None
 
     def holding(self, source: Source, setup: Setup) -> Classifier | None:
-        held = self._classifier
+        held = self.classifier
         return (
             held if held and (held.source, held.task, held.tune) == (source, setup.task, setup.tune) else None
         )
 
     def load(self, source: Source, setup: Setup) -> Classifier:
-        self._classifier = None  # so that two are never in memory
-        self._classifier = build_classifier(source, setup.task, setup.tune)
-        return self._classifier
+        self.classifier = None  # so that two are never in memory
+        self.classifier = build_classifier(source, setup.task, setup.tune)
+        return self.classifier
 
     def flops(self) -> int:
-        return self._classifier.work.flops if self._classifier else 0
+        return self.classifier.work.flops if self.classifier else 0
 
 
 @dataclass(frozen=True)
@@ -80,6 +71,7 @@ class _Watcher(Watcher):
     meter: Meter
     progress: ProgressFile
     wanted: Callable[[], bool]
+    pause: Callable[[], None]
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         return self.meter.phase(name)
@@ -88,6 +80,7 @@ class _Watcher(Watcher):
         if not self.wanted():
             raise CancelledError("the deadline passed")
         self.progress.advance(done, total)
+        self.pause()
 
 
 class Device:
@@ -96,39 +89,71 @@ class Device:
         self._snapshots = Snapshots(settings.folder)
         self._progress = ProgressFile(settings.progress_file)
         self._cache = Cache(settings.cache_folder or settings.folder / "cache", settings.cache_limit_bytes)
+        self._meter = Meter(shelf.flops, memory)  # feeding is charged to the next reply
+        self._answering, self._turns = threading.Lock(), Turns()
 
     def answer(self, request: bytes, wanted: Callable[[], bool] = lambda: True) -> bytes:
         """Never raises: a failure becomes a reply with `error`, and its details stay in this device's log."""
-        meter = Meter(self._shelf.flops, self._memory)
-        try:
-            with closing(Store(self._settings.folder)) as store, closing(self._cache):
-                reply = self._serve(
-                    Packet.from_bytes(request), store, _Watcher(meter, self._progress, wanted)
-                )
-        except (InputError, CancelledError) as error:
-            reply = Packet({"error": str(error)})
-        except Exception as error:  # its text might quote an example
-            log.exception("%s failed", self._settings.name)
-            reply = Packet({"error": f"{type(error).__name__}; see the device's log"})
-        self._progress.end()
-        return Packet({**reply.fields, "phases": meter.phases}, reply.arrays).to_bytes()
+        with self._answering, self._turns.taken():
+            watcher = _Watcher(self._meter, self._progress, wanted, self._let_arrivals_in)
+            try:
+                with closing(Store(self._settings.folder)) as store, closing(self._cache):
+                    reply = self._serve(Packet.from_bytes(request), store, watcher)
+            except (InputError, CancelledError) as error:
+                reply = Packet({"error": str(error)})
+            except Exception as error:  # its text might quote an example
+                log.exception("%s failed", self._settings.name)
+                reply = Packet({"error": f"{type(error).__name__}; see the device's log"})
+            self._progress.end()
+            self._meter = Meter(self._shelf.flops, self._memory)
+        return Packet({**reply.fields, "phases": watcher.meter.phases}, reply.arrays).to_bytes()
+
+    def feed(self, request: bytes) -> bytes:
+        """Returns once every row has been judged, which is what slows a producer down."""
+        own = self._settings.own
+        if own is None:
+            raise InputError("This device is emulated. Feed one that `fewfed device up` started.")
+        examples = examples_in(request, own.task)
+        with self._turns.taken(), closing(Store(self._settings.folder)) as store:
+            if not (live := self._live(store)):
+                store.add(own.task.columns, examples)
+            elif examples:
+                classifier = self._classifier(live.setup)
+                with self._meter.phase("keep"):
+                    live.admit(classifier, examples)
+            return json.dumps({"judged": len(examples), "stored": sum(store.counts().values())}).encode()
+
+    def _let_arrivals_in(self) -> None:
+        """They are judged under the last model received, so the weights in training are put aside."""
+        if self._turns.awaited and (classifier := self._shelf.classifier):
+            in_training = classifier.loaded()
+            self._turns.give_way()
+            classifier.load(in_training)
+
+    def _live(self, store: Store) -> LiveStream | None:
+        settings = self._settings
+        return (
+            LiveStream(settings.name, store, settings.own, time.time)
+            if settings.own and settings.live
+            else None
+        )
+
+    def _classifier(self, setup: Setup) -> Classifier:
+        torch.set_num_threads(self._settings.threads or default_threads())
+        if classifier := self._shelf.holding(self._settings.model, setup):
+            return classifier
+        with self._meter.phase("load"):
+            return self._shelf.load(self._settings.model, setup)
 
     def _serve(self, request: Packet, store: Store, watcher: _Watcher) -> Packet:
         settings, verb = self._settings, request.fields["verb"]
-        counts = {"gold": len(store.gold()), "pool": len(store.pool())}
         if verb == "describe":
-            return Packet(
-                {"name": settings.name, "version": version("fewfed"), "board": settings.board, **counts}
-            )
+            description = {"name": settings.name, "version": version("fewfed"), "board": settings.board}
+            return Packet(description | store.counts())
 
         setup = Setup.model_validate(request.fields["setup"])
-        if setup.fingerprint != settings.model.fingerprint:
-            raise InputError("its pretrained model differs from the server's; install the same one")
-        torch.set_num_threads(settings.threads or default_threads())
-        classifier = self._shelf.holding(settings.model, setup)
-        if classifier is None:
-            with watcher.meter.phase("load"):
-                classifier = self._shelf.load(settings.model, setup)
+        settings.check(setup)
+        classifier = self._classifier(setup)
         self._progress.begin(verb)
         with watcher.meter.phase(verb):
             self._snapshots.keep_only(request.fields["keep"])
@@ -149,6 +174,7 @@ class Device:
                 shared,
                 random,
                 watcher,
+                self._live(store),
             )
             reply = VERBS[verb](visit)
             name = (
@@ -156,7 +182,7 @@ class Device:
                 if visit.snapshot is snapshot
                 else self._snapshots.save(visit.snapshot)
             )
-        return Packet({**reply.fields, **counts, "snapshot": name}, reply.arrays)
+        return Packet({**reply.fields, **store.counts(), "snapshot": name}, reply.arrays)
 
     def _encoder(self, setup: Setup) -> Classifier:
         source = self._settings.encoder

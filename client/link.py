@@ -1,29 +1,50 @@
-"""The gRPC link between a ClientApp and its device's worker: bytes in, bytes out, over a unix socket."""
+"""The gRPC link to a device's worker, over a unix socket: bytes in, bytes out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
 
+from fewfed.common.errors import InputError
+
 SOCKET_VARIABLE = "FEWFED_WORKER_SOCKET"
-_SERVICE, _METHOD = "fewfed.Worker", "Exchange"
+_SERVICE = "fewfed.Worker"
 _OPTIONS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
+_CALLERS = 4  # at once; the requests of others are not read until their turn
 
 
-def serve(socket: Path, answer: Callable[[bytes, Callable[[], bool]], bytes]) -> grpc.Server:
-    """Start answering, one request at a time. `answer` is also told whether its caller still waits."""
-    method = grpc.unary_unary_rpc_method_handler(lambda request, context: answer(request, context.is_active))
-    service = grpc.method_handlers_generic_handler(_SERVICE, {_METHOD: method})
-    server = grpc.server(ThreadPoolExecutor(1), [service], options=_OPTIONS)
+def serve(
+    socket: Path, answer: Callable[[bytes, Callable[[], bool]], bytes], feed: Callable[[bytes], bytes]
+) -> grpc.Server:
+    """Start answering. `answer` is also told whether its caller still waits."""
+
+    def take(request: bytes, context: grpc.ServicerContext) -> bytes:
+        try:
+            return feed(request)
+        except InputError as error:
+            return context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    methods = {"Exchange": lambda request, context: answer(request, context.is_active), "Feed": take}
+    handlers = {name: grpc.unary_unary_rpc_method_handler(method) for name, method in methods.items()}
+    service = grpc.method_handlers_generic_handler(_SERVICE, handlers)
+    server = grpc.server(ThreadPoolExecutor(_CALLERS), [service], options=_OPTIONS)
     server.add_insecure_port(f"unix:{socket}")
     server.start()
     return server
 
 
-def call(socket: Path, request: bytes, timeout_s: float) -> bytes:
+@contextmanager
+def calling(socket: Path, method: str, timeout_s: float) -> Iterator[Callable[[bytes], bytes]]:
     with grpc.insecure_channel(f"unix:{socket}", [*_OPTIONS, ("grpc.enable_http_proxy", 0)]) as channel:
-        try:
-            return channel.unary_unary(f"/{_SERVICE}/{_METHOD}")(request, timeout=timeout_s)
-        except grpc.RpcError as error:
-            raise ConnectionError(f"its worker did not answer ({error.code().name.lower()})") from None
+
+        def call(request: bytes) -> bytes:
+            try:
+                return channel.unary_unary(f"/{_SERVICE}/{method}")(request, timeout=timeout_s)
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                    raise InputError(error.details()) from None
+                raise ConnectionError(f"its worker did not answer ({error.code().name.lower()})") from None
+
+        yield call

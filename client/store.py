@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import overload
 
@@ -18,7 +18,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / "examples.db"
-        self._database = sqlite3.connect(path)
+        self._database = sqlite3.connect(path, timeout=60)
         version = self._database.execute("PRAGMA user_version").fetchone()[0]
         check_format(version, path)
         if not version:
@@ -26,14 +26,41 @@ class Store:
                 f"""BEGIN;
                 CREATE TABLE examples (id INTEGER PRIMARY KEY AUTOINCREMENT, cells TEXT NOT NULL, label TEXT);
                 CREATE INDEX by_label ON examples (label);
+                CREATE TABLE notes (name TEXT PRIMARY KEY, content BLOB NOT NULL);
                 PRAGMA user_version = {FORMAT};
                 COMMIT;"""
             )
 
     def add(self, columns: Sequence[str], examples: Iterable[Example]) -> None:
-        rows = ((json.dumps(dict(zip(columns, row.inputs, strict=True))), row.label) for row in examples)
         with self._database:
-            self._database.executemany("INSERT INTO examples (cells, label) VALUES (?, ?)", rows)
+            self._insert(columns, ((None, example) for example in examples))
+
+    def swap(
+        self,
+        columns: Sequence[str],
+        new: Mapping[int, Example],
+        gone: Iterable[int],
+        notes: Mapping[str, bytes],
+    ) -> None:
+        """Change a stream's buffer and the notes on it, all or nothing."""
+        with self._database:
+            self._database.executemany("DELETE FROM examples WHERE id = ?", ([each] for each in gone))
+            self._insert(columns, new.items())
+            self._database.executemany("REPLACE INTO notes VALUES (?, ?)", notes.items())
+
+    def note(self, name: str) -> bytes | None:
+        found = self._database.execute("SELECT content FROM notes WHERE name = ?", [name]).fetchone()
+        return found and found[0]
+
+    def _insert(self, columns: Sequence[str], examples: Iterable[tuple[int | None, Example]]) -> None:
+        rows = (
+            (at, json.dumps(dict(zip(columns, row.inputs, strict=True))), row.label) for at, row in examples
+        )
+        self._database.executemany("INSERT INTO examples VALUES (?, ?, ?)", rows)
+
+    def counts(self) -> dict[str, int]:
+        total, gold = self._database.execute("SELECT count(*), count(label) FROM examples").fetchone()
+        return {"gold": gold, "pool": total - gold}
 
     def gold(self) -> dict[int, str]:
         return dict(self._database.execute("SELECT id, label FROM examples WHERE label NOTNULL ORDER BY id"))

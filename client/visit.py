@@ -10,6 +10,7 @@ import torch
 
 from fewfed.client.keep.pool import kept_count, kept_positions
 from fewfed.client.store import Store, StoredTexts
+from fewfed.client.stream.live import LiveStream
 from fewfed.common.data.examples import HELD_OUT_FOLDS, fold_of
 from fewfed.common.messages import Arrays
 from fewfed.common.models.cache import Cache
@@ -34,15 +35,21 @@ class Visit:
     shared_cache: bool
     random: np.random.Generator
     watcher: Watcher
+    live: LiveStream | None = None
+
+    @cached_property
+    def _gold(self) -> dict[int, str]:
+        """Read once, since examples may be fed while a request lasts."""
+        return self.store.gold()
 
     @cached_property
     def gold_ids(self) -> np.ndarray:
-        return np.array(list(self.store.gold()), np.int64)
+        return np.array(list(self._gold), np.int64)
 
     @cached_property
     def gold_labels(self) -> np.ndarray:
         classes = self.setup.task.classes
-        return np.array([classes.index(label) for label in self.store.gold().values()], np.int64)
+        return np.array([classes.index(label) for label in self._gold.values()], np.int64)
 
     @cached_property
     def gold_folds(self) -> np.ndarray:
@@ -79,8 +86,9 @@ class Visit:
         blocks = [apply_head(self.arrays, block.logits, block.features) for block in outputs]
         return torch.cat(blocks) if blocks else torch.empty(0, len(self.setup.task.classes))
 
-    def features(self, ids: np.ndarray) -> Features:
-        texts = self._texts(ids)
+    def features(self, ids: np.ndarray, *, at_once: bool = False) -> Features:
+        """`at_once` reads them now, before an arrival can evict one."""
+        texts = self._texts(ids)[:] if at_once else self._texts(ids)
         return Features(
             self.classifier, texts, self._precision, self.cache, self.watcher, shared_cache=self.shared_cache
         )

@@ -4,9 +4,10 @@ import logging
 import sys
 from pathlib import Path
 
-from fewfed.client.device import Device, DeviceSettings, Shelf
+from fewfed.client.device import Device, Shelf
 from fewfed.client.link import serve
 from fewfed.client.meter import PeakMemory
+from fewfed.client.settings import DeviceSettings
 
 
 def main(settings_file: str, socket: str) -> None:
@@ -14,7 +15,7 @@ def main(settings_file: str, socket: str) -> None:
     device = Device(
         DeviceSettings.model_validate_json(Path(settings_file).read_bytes()), Shelf(), PeakMemory()
     )
-    serve(Path(socket), device.answer).wait_for_termination()
+    serve(Path(socket), device.answer, device.feed).wait_for_termination()
 
 
 if __name__ == "__main__":

@@ -54,14 +54,28 @@ def superexec_command(control_port: int) -> list[str]:
     return ["flower-superexec", "--insecure", "--runtime-api-address", f"{LOOPBACK}:{control_port}"]
 
 
-def supernode_command(fleet_port: int, own_port: int) -> list[str]:
+def supernode_command(
+    superlink: str, own_port: int, authority: Path | None = None, key: Path | None = None
+) -> list[str]:
+    security = ["--root-certificates", str(authority)] if authority else ["--insecure"]
+    security += ["--auth-supernode-private-key", str(key)] if key else []
     return [
-        *("flower-supernode", "--insecure", "--superlink", f"{LOOPBACK}:{fleet_port}"),
-        *("--host", LOOPBACK, "--port", str(own_port)),
+        "flower-supernode",
+        *security,
+        "--superlink",
+        superlink,
+        "--host",
+        LOOPBACK,
+        "--port",
+        str(own_port),
     ]
 
 
-def submit_command(home: Path, control_port: int, run_folder: Path) -> list[str]:
+def stop_command(run_id: str) -> list[str]:
+    return ["flwr", "stop", run_id, _CONNECTION]
+
+
+def submit_command(home: Path, control: str, run_folder: Path, authority: Path | None = None) -> list[str]:
     """Write, under `home`, a Flower app that only names our installed one, and give the command to run it."""
     app = home / "app"
     app.mkdir(parents=True)
@@ -70,7 +84,10 @@ def submit_command(home: Path, control_port: int, run_folder: Path) -> list[str]
     settings = {"publisher": "fewfed", "components": components, "config": {"out": str(run_folder)}}
     manifest = {"project": project, "tool": {"flwr": {"app": settings}}}
     (app / "pyproject.toml").write_text(tomli_w.dumps(manifest), "utf-8")
-    connection = {"address": f"{LOOPBACK}:{control_port}", "insecure": True}
+    connection = {
+        "address": control,
+        **({"root-certificates": str(authority)} if authority else {"insecure": True}),
+    }
     (home / "config.toml").write_text(
         tomli_w.dumps({"superlink": {"default": _CONNECTION, _CONNECTION: connection}})
     )

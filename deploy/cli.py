@@ -14,6 +14,8 @@ import typer
 from typer import Argument, Option
 
 from fewfed.common.errors import InputError, RunError
+from fewfed.deploy.board import cli as board
+from fewfed.deploy.options import AsJson, Authority, Encoding, Overrides
 
 app = typer.Typer(
     help="Train a classifier across small devices from a few dozen labels.",
@@ -22,8 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe's key.")]
-AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+app.add_typer(board.app, name="device")
 
 
 @app.command()
@@ -33,23 +34,37 @@ def run(
     engine: Annotated[str, Option(help="local: real Flower processes. inline: one process.")] = "local",
     overrides: Overrides = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in RUN from its last round.")] = False,
+    superlink: Annotated[
+        int | None,
+        Option(
+            metavar="PORT", min=1, max=65535, help="Train real devices, through this machine's SuperLink."
+        ),
+    ] = None,
+    wait_for: Annotated[int, Option(min=1, metavar="N", help="Real devices to wait for.")] = 1,
+    authority: Authority = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a model."""
     from fewfed.common.recipe.reading import read_recipe
     from fewfed.deploy.display import Display, result_text
+    from fewfed.deploy.engines.superlink import SuperLink
     from fewfed.deploy.launch import launch
     from fewfed.server.folder import RunFolder
 
+    if (engine != "local") if superlink else (authority or wait_for > 1):
+        raise InputError("Give --engine to emulate devices, or --superlink with its options, but not both.")
+    where = (
+        ["--superlink", str(superlink), "--wait-for", str(wait_for)] if superlink else ["--engine", engine]
+    )
+    where += ["--root-certificates", str(authority)] if authority else []
+    grid = SuperLink(superlink, authority, wait_for) if superlink else engine
     try:
-        summary = launch(read_recipe(recipe, overrides or ()), out, engine, resume=resume, display=Display())
+        summary = launch(read_recipe(recipe, overrides or ()), out, grid, resume=resume, display=Display())
     except (RunError, KeyboardInterrupt) as error:
         folder = RunFolder(out)
         if not folder.checkpoint.exists():
             raise
-        again = shlex.join(
-            [_program(), "run", str(folder.recipe), "--out", str(out), "--engine", engine, "--resume"]
-        )
+        again = shlex.join([_program(), "run", str(folder.recipe), "--out", str(out), *where, "--resume"])
         raise RunError(
             f"{error if isinstance(error, RunError) else 'Interrupted.'}\n"
             f"The model so far is in {folder.model}, and the logs in {folder.logs}. To continue:\n  {again}"
@@ -62,7 +77,7 @@ def predict(
     run: Annotated[Path, Argument(help="A run folder.")],
     source: Annotated[str, Option("--input", metavar="FILE", help="The rows to classify.")],
     output: Annotated[Path | None, Option(metavar="FILE", help="Default: standard output.")] = None,
-    encoding: Annotated[str, Option(help="Of the input, if it is a text file.")] = "utf-8",
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Classify a file's rows, as CSV: its columns, then prediction and confidence."""
     if output and output.resolve() == Path(source).resolve():

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewfed.common.data.examples import Example, classes_in, examples_of
-from fewfed.common.data.inputs import kind_of, length_of, stored_inputs
+from fewfed.common.data.examples import Example, classes_in, inputs_of
+from fewfed.common.data.inputs import kind_of, length_of, stored_examples
 from fewfed.common.data.table import Table, read_table
 from fewfed.common.errors import InputError, listed
 from fewfed.common.messages import SERVER
 from fewfed.common.recipe.reading import settled
-from fewfed.common.recipe.schema import EVERY_COLUMN, MOST_CLASSES, Recipe, Task
+from fewfed.common.recipe.schema import EVERY_COLUMN, MOST_CLASSES, Recipe, Split, Task
 from fewfed.deploy.split import deal, sample
 
 
@@ -32,14 +32,14 @@ class Dataset:
 
 def load_dataset(recipe: Recipe) -> Dataset:
     task, data, split = recipe.task, recipe.data, recipe.split
+    if data.train is None:
+        raise InputError("The recipe lacks 'data.train'. Add it, or reach real devices with --superlink.")
     named = [column for column in task.columns if column != EVERY_COLUMN]
     needed = [*named, task.label_column]
     # Devices need no label column where the labels are elsewhere or there are to be none.
     labels_optional = data.server is not None or split.labels == 0
     train = _filled(read_table(data.train, named if labels_optional else needed, encoding=data.encoding))
-    if not train.has(task.label_column):
-        rows = [[*row, ""] for row in train.rows]
-        train = Table(train.source, [*train.header, task.label_column], rows, train.numbers)
+    train = train.with_column(task.label_column)
     server = _filled(read_table(data.server, needed, encoding=data.encoding)) if data.server else None
     recipe = _settled(recipe, train, server)
     task, skipped = recipe.task, []
@@ -55,15 +55,50 @@ def load_dataset(recipe: Recipe) -> Dataset:
     if server:
         shares[SERVER] = [*shares.get(SERVER, []), *examples(server).values()]
     _require_a_teacher(recipe, shares)
-    test = {}
-    if data.test:
-        table = _filled(read_table(data.test, needed, encoding=data.encoding, hub_split="test"))
-        _require_labels(table, task.label_column)
-        test = examples(table, data.test_rows, "test")
+    test, faults = _test_rows(recipe)
     numbers = {name: number for number, name in enumerate(task.classes)}
     truth = {example.inputs: numbers.get(example.label or "", -1) for example in dealt.values()}
     hidden = {name: [truth.get(example.inputs, -1) for example in share] for name, share in shares.items()}
-    return Dataset(recipe, shares, list(test.values()), hidden, skipped)
+    return Dataset(recipe, shares, test, hidden, skipped + faults)
+
+
+def fleet_dataset(recipe: Recipe) -> Dataset:
+    """For real devices, which hold their own data."""
+    if recipe.data.train or recipe.split != Split():
+        raise InputError("Real devices hold their own data. Remove data.train and [split] from the recipe.")
+    if recipe.data.server:
+        raise InputError(
+            "Under --superlink the server's labels need a worker of their own. Remove data.server, and feed "
+            "that file to a device started with `fewfed device up --name server`."
+        )
+    recipe = spelt_out(recipe)
+    test, faults = _test_rows(recipe)
+    return Dataset(recipe, {}, test, {}, faults)
+
+
+def spelt_out(recipe: Recipe) -> Recipe:
+    """Settled with no data to look at."""
+    task = recipe.task
+    lacking = {
+        "the classes, under [task.labels]": len(task.labels) < 2,
+        "the columns, in task.inputs": EVERY_COLUMN in task.columns,
+        'task.kind: "text", "image" or "numbers"': not (task.kind or task.template),
+    }
+    if wanted := next((what for what, lacks in lacking.items() if lacks), None):
+        raise InputError(f"With no data.train to look at, the recipe must give {wanted}. Add that.")
+    length = task.length or (1 if task.kind == "numbers" else None)
+    return settled(recipe, kind=task.kind or "text", length=length, labels=_labels(task, []))
+
+
+def _test_rows(recipe: Recipe) -> tuple[list[Example], list[str]]:
+    task, data = recipe.task, recipe.data
+    if not data.test:
+        return [], []
+    needed = [*task.columns, task.label_column]
+    table = _filled(read_table(data.test, needed, encoding=data.encoding, hub_split="test"))
+    _require_labels(table, task.label_column)
+    usable, faults = _examples(table, task, sample(len(table.rows), data.test_rows, recipe.seed, "test"))
+    return list(usable.values()), faults
 
 
 def _filled(table: Table) -> Table:
@@ -96,13 +131,12 @@ def _labels(task: Task, tables: Iterable[Table]) -> dict[str, list[str]]:
 
 def _examples(table: Table, task: Task, rows: list[int]) -> tuple[dict[int, Example], list[str]]:
     """Every row's label is checked, but only these rows' images are opened."""
-    read = examples_of(table, task.columns, task.label_column, task.classes)
-    if not any(any(example.inputs) for example in read):
+    usable, faults = stored_examples(table, task, rows)
+    if not any(map(any, inputs_of(table, task.columns))):
         raise InputError(f"{table.source} has nothing under {listed(task.columns)}. Name the right column.")
-    usable, faults = stored_inputs(table, task, rows)
     if not usable:
         raise InputError(f"No image could be read. {faults[0]} Paths are relative to {table.folder}.")
-    return {row: Example(inputs, read[row].label) for row, inputs in usable.items()}, faults
+    return usable, faults
 
 
 def _require_labels(test: Table, column: str) -> None:

@@ -46,14 +46,15 @@ class Display:
     def say(self, text: str) -> None:
         self._console.print(text)
 
-    def introduce(self, dataset: Dataset, engine: str, *, fast: bool) -> None:
+    def introduce(self, dataset: Dataset, engine: str | None, *, fast: bool) -> None:
         recipe, examples = dataset.recipe, [example for share in dataset.shares.values() for example in share]
         gold = sum(example.label is not None for example in examples)
-        devices = _counted(len(dataset.shares.keys() - {SERVER}), "device")
-        self.say(
-            f"{recipe.method} with {recipe.model} on {devices}, engine {engine}: "
-            f"{_counted(len(examples), 'example')}, {gold:,} labelled, {len(recipe.task.classes)} classes"
+        emulated = (
+            f"{_counted(len(dataset.shares.keys() - {SERVER}), 'device')}, engine {engine}: "
+            f"{_counted(len(examples), 'example')}, {gold:,} labelled,"
         )
+        fleet = emulated if engine else "the SuperLink's devices:"
+        self.say(f"{recipe.method} with {recipe.model} on {fleet} {len(recipe.task.classes)} classes")
         for fault in dataset.skipped:
             self.say(f"Skipped {fault}")
         if not fast:

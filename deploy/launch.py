@@ -11,31 +11,37 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
+from fewfed.client.settings import DeviceSettings
 from fewfed.common.errors import InputError, RunError, suggest
 from fewfed.common.files import write_atomically
 from fewfed.common.messages import SERVER
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.reading import read_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
-from fewfed.deploy.dataset import Dataset, load_dataset
+from fewfed.deploy.dataset import Dataset, fleet_dataset, load_dataset
 from fewfed.deploy.display import Display
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
 
 if TYPE_CHECKING:
-    from fewfed.client.device import DeviceSettings
+    from fewfed.deploy.engines.superlink import SuperLink
 
 ENGINES = ("local", "inline")
 _LOCK = ".lock"
+_SERVER_EXIT_S = 15
 
 
-def launch(recipe: Recipe, out: Path, engine: str, *, resume: bool, display: Display) -> dict[str, Any]:
+def launch(
+    recipe: Recipe, out: Path, engine: "str | SuperLink", *, resume: bool, display: Display
+) -> dict[str, Any]:
     """Return the summary. Nothing is written, and no process starts, until all input has been checked."""
     began_at = time.time()
-    if engine not in ENGINES:
+    if not isinstance(engine, str):
+        engine.check()
+    elif engine not in ENGINES:
         raise InputError(f"Unknown engine {engine!r}. {suggest(engine, ENGINES)}")
     folder = RunFolder(out.resolve())
-    dataset = load_dataset(recipe)
+    dataset = load_dataset(recipe) if isinstance(engine, str) else fleet_dataset(recipe)
     if recipe.budget.memory_bytes:
         from fewfed.deploy.memory import within_budget
 
@@ -65,6 +71,7 @@ def launch(recipe: Recipe, out: Path, engine: str, *, resume: bool, display: Dis
         source=source,
         encoder=encoder,
         holders=holders,
+        awaited=len(holders) if isinstance(engine, str) else engine.devices,
         test=dataset.test,
         hidden=dataset.hidden,
         data_digest=dataset.digest(),
@@ -82,12 +89,16 @@ def launch(recipe: Recipe, out: Path, engine: str, *, resume: bool, display: Dis
         shutil.rmtree(folder.progress, ignore_errors=True)
         folder.logs.mkdir(exist_ok=True)
         Checkpoint.load(folder).trim_rounds(folder)
-        display.introduce(dataset, engine, fast=classifier.fast)
+        folder.server_pid.unlink(missing_ok=True)
+        folder.failure.unlink(missing_ok=True)
+        display.introduce(dataset, engine if isinstance(engine, str) else None, fast=classifier.fast)
         try:
             with display.following(folder):
-                (run_local if engine == "local" else run_inline)(
-                    folder, job, _devices(folder, job), classifier
-                )
+                if isinstance(engine, str):
+                    start = run_local if engine == "local" else run_inline
+                    start(folder, job, _devices(folder, job), classifier)
+                else:
+                    engine.run(folder)
         except OSError as error:
             raise RunError(f"{error}.") from error
         shutil.rmtree(folder.work)
@@ -137,7 +148,11 @@ def _locked(folder: RunFolder) -> Iterator[None]:
     lock = FileLock(folder.path / _LOCK)
     try:
         lock.acquire(timeout=2)
+        if folder.server_lock.exists():
+            with FileLock(folder.server_lock, timeout=_SERVER_EXIT_S):
+                pass  # an operator's SuperLink keeps a ServerApp going without its launcher
     except Timeout:
+        lock.release()
         raise InputError(
             f"Another run is using {folder.path}. Wait for it, or give --out a new folder."
         ) from None
@@ -160,9 +175,7 @@ def _stock_devices(folder: RunFolder, dataset: Dataset) -> None:
             store.add(dataset.recipe.task.columns, examples)
 
 
-def _devices(folder: RunFolder, job: Job) -> list["DeviceSettings"]:
-    from fewfed.client.device import DeviceSettings
-
+def _devices(folder: RunFolder, job: Job) -> list[DeviceSettings]:
     recipe = job.recipe
     names = sorted(job.holders, key=lambda name: name == SERVER)
     return [

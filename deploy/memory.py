@@ -14,10 +14,9 @@ _MARGIN = 1.05
 
 
 def worker_bytes(classifier: TextClassifier, batch: int) -> int:
-    """An upper estimate for the longest texts. Rows of the vocabulary that no text uses are never read."""
+    """An upper estimate, for the longest texts."""
     config: Any = classifier.model.config
-    vocabulary = classifier.model.get_input_embeddings().weight.nbytes
-    weights = sum(tensor.nbytes for tensor in classifier.parameters()) - vocabulary / 2
+    weights = sum(tensor.nbytes for tensor in classifier.parameters())
     trained = sum(tensor.nbytes for tensor in classifier.trainable.values())
     length, depth = classifier.text.max_length, classifier.tuned_depth
     token_layers = max(length * depth, min(MOST_TOKEN_LAYERS, batch * length * depth))

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from filelock import FileLock
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
@@ -18,7 +19,8 @@ def main(grid: Grid, context: Context) -> None:
     folder = RunFolder(Path(str(context.run_config["out"])))
     write_atomically(folder.server_pid, str(os.getpid()).encode())
     try:
-        _drive(folder, grid)
+        with FileLock(folder.server_lock):
+            _drive(folder, grid)
     except Exception as error:
         expected = isinstance(error, RunError | InputError | OSError)
         write_atomically(

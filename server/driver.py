@@ -67,7 +67,7 @@ class Driver:
         with closing(self._cache):
             if not now.lines and self._job.recipe.task.prompted:
                 self._record("zero_shot_", now.state.model)
-            self._fleet.wait_for(len(self._job.holders))
+            self._fleet.wait_for(self._job.awaited)
             self._welcome()
             for stage in stages_of(self._job.recipe)[now.stage :]:
                 if not now.results.get("stopped_by"):

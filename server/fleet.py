@@ -25,6 +25,7 @@ class Fleet:
         self._grid, self._deadline_s = grid, deadline_s
         self._setup = setup.model_dump(exclude_none=True)
         self._nodes: dict[str, int] = {}
+        self._met: set[int] = set()  # a restarted device's old node lingers for a minute
         self._boards: dict[str, str] = {}
         self._teachers: set[str] = set()  # who hold gold labels
         self._failures: dict[str, str] = {}  # of those whose last exchange failed
@@ -37,7 +38,7 @@ class Fleet:
     def greet(self, ledger: Ledger) -> Replies:
         """Ask nodes that have not been seen before to describe themselves."""
         request = Packet({"verb": "describe"})
-        strangers = sorted(set(self._grid.get_node_ids()) - set(self._nodes.values()))
+        strangers = sorted(set(self._grid.get_node_ids()) - self._met)
         replies = {}
         for node, reply in self._send(dict.fromkeys(strangers, request), _JOIN_S).items():
             if "error" in reply.fields:
@@ -49,6 +50,7 @@ class Fleet:
                     "Install the same version on both."
                 )
             self._nodes[name], self._boards[name], replies[name] = node, reply.fields["board"], reply
+            self._met.add(node)
             self._teachers |= {name} if reply.fields["gold"] else set()
         ledger.enter(
             self._boards, {name: _costs("describe", request, reply) for name, reply in replies.items()}

@@ -54,6 +54,10 @@ class RunFolder:
         return self.work / "server.pid"
 
     @property
+    def server_lock(self) -> Path:
+        return self.work / "server.lock"
+
+    @property
     def failure(self) -> Path:
         return self.work / "failure.txt"
 

@@ -11,7 +11,8 @@ class Job(BaseModel, frozen=True):
     recipe: Recipe
     source: Source
     encoder: Source | None
-    holders: list[str]  # whom to wait for
+    holders: list[str]  # that are emulated
+    awaited: int = 0  # how many to wait for
     test: list[Example]
     hidden: dict[str, list[int]]  # each emulated device's true classes, -1 if unknown; only ever reported
     data_digest: str

@@ -1,5 +1,6 @@
 import json
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -98,3 +99,10 @@ def write_number_project(folder, length=1):
         split.by = "user"'''
     )
     return folder / "recipe.toml"
+
+
+def wait_until(ready, limit_s=240):
+    give_up = time.monotonic() + limit_s
+    while not ready():
+        assert time.monotonic() < give_up
+        time.sleep(0.1)

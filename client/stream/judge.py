@@ -80,7 +80,7 @@ class Judge:
         if not stream.news:
             return self._sampled(stream, ids, given)
         rule, valuing = self._rule(stream), self.setup.keep.rule == "valuable"
-        labels, scores = given, self._keys(stream, len(ids)) if rule.random else np.zeros(len(ids))
+        labels, scores = given, self.keys(stream, len(ids)) if rule.random else np.zeros(len(ids))
         if rule.score or valuing or (given.min() < 0 and self.setup.label.rule != "none"):
             appraisal = self.appraiser(stream)(self.examples(ids), given, summed=valuing)
             labels, scores = appraisal.labels, rule.score(appraisal) if rule.score else scores
@@ -100,12 +100,14 @@ class Judge:
         stream = replace(stream, news=news)
         rule, appraiser = self._rule(stream), self.appraiser(stream)
         held = {name: getattr(stream, name) for name in ("ids", "labels", "gold", "scores")}
+        if not (rule.score or rule.random):
+            held["scores"] = np.zeros(len(stream.ids))  # in place of a first sample's keys
         if len(stream.ids) and (rule.score or not stream.gold.all()):
             given = np.where(stream.gold, stream.labels, -1)
             appraisal = replace(appraiser, threshold=0)(self.examples(stream.ids), given)
             held |= {
                 "labels": appraisal.labels,
-                "scores": rule.score(appraisal) if rule.score else stream.scores,
+                "scores": rule.score(appraisal) if rule.score else held["scores"],
             }
         return self._trimmed(stream, held)
 
@@ -120,13 +122,13 @@ class Judge:
         blind = self.setup.keep.rule == "valuable" and "direction" not in stream.news
         return RULES["reservoir" if blind else self.setup.keep.rule]
 
-    def _keys(self, stream: Stream, count: int) -> np.ndarray:
+    def keys(self, stream: Stream, count: int) -> np.ndarray:
         return generator(self.setup.seed, self.name, "keep", stream.seen).random(count)
 
     def _sampled(self, stream: Stream, ids: np.ndarray, given: np.ndarray) -> Stream:
         """With no model yet: a uniform sample. The first model labels those that have no label."""
         gold, classes = given >= 0, len(self.setup.task.classes)
-        arrivals = {"ids": ids, "labels": given * gold, "gold": gold, "scores": self._keys(stream, len(ids))}
+        arrivals = {"ids": ids, "labels": given * gold, "gold": gold, "scores": self.keys(stream, len(ids))}
         stream = replace(stream, counts=stream.counts + np.bincount(given[gold], minlength=classes))
         return self._joined(stream, arrivals, gold | (self.setup.label.rule != "none"))
 

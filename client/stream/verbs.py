@@ -26,7 +26,7 @@ def rehearse(visit: Visit) -> Packet:
         weights = velocities[labels] / np.bincount(labels, minlength=1)[labels]
     elif visit.setup.keep.weights == "class":
         weights = visit.arrays["class_weights"][labels]
-    total, stored = float(weights.sum()), visit.features(stream.ids)
+    total, stored = float(weights.sum()), visit.features(stream.ids, at_once=True)
     rows = enumerate(zip(labels.tolist(), (weights * len(labels) / (total or 1)).tolist(), strict=True))
     examples = [Labelled(stored, at, label, weight) for at, (label, weight) in rows if total]
     reply = learn(visit, examples, visit.arrays, gold=bool(stream.gold.all()))
@@ -43,8 +43,11 @@ def foresee(visit: Visit) -> Packet:
 
 
 def _caught_up(visit: Visit) -> tuple[Stream, Arrays]:
-    """The model is fixed between requests, so judging arrivals late is the same as judging each at once."""
+    """The model is fixed between requests, so a replay may judge its arrivals late, with the same result."""
     setup, judge, stream = visit.setup, _judge(visit), Stream.among(visit.snapshot)
+    if visit.live:
+        report = visit.live.hear(judge, visit.arrays, visit.fields["clock"])
+        return visit.live.stream, report
     if not stream.news or setup.keep.gradient == "exact":
         stream = judge.inform(stream, visit.arrays)
     ids, labels = _share(visit)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from fewfed.common.data.examples import Inputs, inputs_of
+from fewfed.common.data.examples import Example, Inputs, examples_of, inputs_of
 from fewfed.common.data.numbers import (
     MOST_VALUES,
     BadNumberError,
@@ -80,6 +80,15 @@ def stored_inputs(
             name = f"row {table.numbers[row]}" if is_embedded(cell) or not cell else repr(cell[:200])
             faults.append(f"{table.source}, {name}: {error}.")
     return usable, faults
+
+
+def stored_examples(
+    table: Table, task: Task, rows: Iterable[int] | None = None
+) -> tuple[dict[int, Example], list[str]]:
+    """As `stored_inputs`, with labels if the table has them. Every row's label is checked."""
+    read = examples_of(table.with_column(task.label_column), task.columns, task.label_column, task.classes)
+    usable, faults = stored_inputs(table, task, rows)
+    return {row: Example(inputs, read[row].label) for row, inputs in usable.items()}, faults
 
 
 def _stored_numbers(table: Table, task: Task, cells: list[Inputs], rows: Iterable[int]) -> dict[int, Inputs]:

@@ -1,30 +1,29 @@
 """The one reader of users' data files. Every cell comes back as text."""
 
-import codecs
-import csv
-import io
-import json
-import math
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
-from fewfed.common.data.pictures import bytes_of, embedded, is_embedded
-from fewfed.common.errors import InputError, listed, suggest
+from fewfed.common.data.cells import (
+    MOST_CELL_CHARACTERS,
+    Numbered,
+    cell_text,
+    cell_too_long,
+    missing_column,
+    require,
+    spelling,
+    under_header,
+)
+from fewfed.common.data.lines import STANDARD_INPUT, delimited_rows, json_records, lines_of
+from fewfed.common.data.pictures import is_embedded
+from fewfed.common.errors import InputError, listed
 from fewfed.common.recipe.reading import HUB_PREFIX
 
-MOST_CELL_CHARACTERS = 1_000_000
-_TITLE_ROWS = 20  # how far down the header may be
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"
+_BY_LINE = (".jsonl", ".ndjson", ".csv", ".tsv", ".txt", "")
 _NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".toml", ".xml", ".xmp", ".db", ".ini")
-
-Numbered = Iterable[tuple[int, Sequence[Any]]]
 
 
 @dataclass(frozen=True)
@@ -40,16 +39,22 @@ class Table:
         return path if (path := Path(self.source)).is_dir() else path.parent
 
     def has(self, name: str) -> bool:
-        return _spelling(name) in map(_spelling, self.header)
+        return spelling(name) in map(spelling, self.header)
+
+    def with_column(self, name: str) -> "Table":
+        """With an empty column of that name, if it has none."""
+        if self.has(name):
+            return self
+        return Table(self.source, [*self.header, name], [[*row, ""] for row in self.rows], self.numbers)
 
     def columns_but(self, names: Sequence[str]) -> list[str]:
         """A column with no name, such as a saved index, is left out too."""
-        return [cell for cell in self.header if _spelling(cell) not in ("", *map(_spelling, names))]
+        return [cell for cell in self.header if spelling(cell) not in ("", *map(spelling, names))]
 
     def column(self, name: str) -> list[str]:
-        places = [at for at, cell in enumerate(self.header) if _spelling(cell) == _spelling(name)]
+        places = [at for at, cell in enumerate(self.header) if spelling(cell) == spelling(name)]
         if not places:
-            raise _missing_column(self.source, name, self.header)
+            raise missing_column(self.source, name, self.header)
         if len(places) > 1:
             raise InputError(f"{self.source} has {len(places)} columns named {name!r}. Rename all but one.")
         return [row[places[0]] for row in self.rows]
@@ -69,131 +74,43 @@ def read_table(
             case ".parquet":
                 return table_of_records(source, _parquet_records(path), needed)
             case ".jsonl" | ".ndjson":
-                return table_of_records(source, _json_records(path, encoding), needed)
+                return table_of_records(source, json_records(source, lines_of(path, encoding)), needed)
             case ".xlsx":
                 return _from_grid(source, _sheet_rows(path), needed)
             case ".csv" | ".tsv" | ".txt" | "":
-                return _from_delimited(source, _decode(path, encoding), needed)
+                return _from_grid(source, delimited_rows(source, lines_of(path, encoding), needed), needed)
         path.stat()
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror or error}. Check the path.") from None
     raise InputError(f"Cannot read {source}. Save it as .csv, .tsv, .jsonl, .parquet or .xlsx.")
 
 
-def cell_text(value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:  # an image, as the Hub stores it
-        value = value["bytes"] or value["path"] or ""
-    if isinstance(value, Image.Image):
-        value = bytes_of(value)
-    if isinstance(value, bytes):
-        return embedded(value)
-    return str(value).replace("\r\n", "\n").encode(errors="replace").decode()
-
-
-def _spelling(name: str) -> str:
-    return " ".join(name.replace("_", " ").split()).casefold()
-
-
-def _missing_column(source: str, name: str, header: Sequence[str]) -> InputError:
-    hint = suggest(name, header)
-    return InputError(
-        f"{source} has no column {name!r}; it has {listed(header)}. "
-        f"Rename the column, or correct the recipe. {hint if hint.endswith('?') else ''}".strip()
-    )
-
-
-def _decode(path: Path, encoding: str) -> str:
-    try:
-        text = codecs.decode(path.read_bytes(), encoding)
-        if "\0" in text:
-            raise UnicodeError
-    except LookupError:
-        raise InputError(f"Unknown encoding {encoding!r}. Use one such as utf-8, cp1252 or utf-16.") from None
-    except UnicodeError:
-        raise InputError(
-            f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, such as cp1252 or "
-            "utf-16, with data.encoding in the recipe or --encoding for predict."
-        ) from None
-    return text.removeprefix("\ufeff")
-
-
-def _from_delimited(source: str, text: str, needed: Sequence[str]) -> Table:
-    """The separator is the one that first splits a line into the most needed columns."""
-    lines = list(islice(io.StringIO(text, newline=None), _TITLE_ROWS))
-    splits = [
-        (next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []), at, separator)
-        for at, line in enumerate(lines)
-        for separator in _SEPARATORS
-    ]
-    header, _, separator = max(
-        splits, key=lambda split: _likeness(split[0], split[1], needed), default=([], 0, ",")
-    )
-    if len(header) == 1:
-        separator = _NO_SEPARATOR  # in a file of one column, commas are text
-    return _from_grid(source, _delimited_rows(source, text, separator), needed)
-
-
-def _delimited_rows(source: str, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(MOST_CELL_CHARACTERS)
-    reader = csv.reader(
-        io.StringIO(text, newline=None), delimiter=separator, strict=True, skipinitialspace=True
-    )
-    line = 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if "limit" in str(error):
-            raise _cell_too_long(source, line) from None
-        raise InputError(
-            f"{source}, row {line}: a cell starts with a quote and does not end with one. "
-            'Put the whole cell in quotes, and double each quote inside it: "a ""word"" here".'
-        ) from None
-
-
-def _cell_too_long(source: str, number: int) -> InputError:
-    return InputError(
-        f"{source}, row {number}: a cell is longer than {MOST_CELL_CHARACTERS:,} characters. "
-        "Shorten it, or close its quote."
-    )
-
-
-def _likeness(cells: Sequence[Any], place: int, needed: Sequence[str]) -> tuple[int, int, int]:
-    """How much a row looks like the header. A later one may be data that happens to name a column."""
-    names = {_spelling(cell_text(cell)) for cell in cells} - {""}
-    found = len(names & set(map(_spelling, needed)))
-    return found, -place if found else 0, len(names)
+def read_records(source: str, needed: Sequence[str], encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Numbered rows, as `read_table` finds them. Text files and standard input are read a line at a time."""
+    path, suffix = Path(source), Path(source).suffix.casefold()
+    if source != STANDARD_INPUT and not (suffix in _BY_LINE and path.is_file()):
+        table = read_table(source, needed, encoding=encoding)
+        header, rows = table.header, iter(zip(table.numbers, table.rows, strict=True))
+    else:
+        lines, start = lines_of(None if source == STANDARD_INPUT else path, encoding), []
+        for line in lines:
+            start.append(line)
+            if line.strip():
+                break
+        lines = chain(start, lines)
+        if suffix in (".jsonl", ".ndjson") or (not suffix and "".join(start).lstrip().startswith("{")):
+            yield from json_records(source, lines)
+            return
+        header, rows = under_header(source, delimited_rows(source, lines, needed), needed)
+    for name in needed:
+        Table(source, header, [], []).column(name)  # refuses twins
+    yield from ((number, dict(zip(header, row, strict=True))) for number, row in rows)
 
 
 def _from_grid(source: str, grid: Numbered, needed: Sequence[str]) -> Table:
-    texts = ((number, [cell_text(cell) for cell in cells]) for number, cells in grid)
-    filled = [(number, cells) for number, cells in texts if any(cell.strip() for cell in cells)]
-    if not filled:
-        raise InputError(f"{source} is empty. Give it a header with {listed(needed)}, then the rows.")
-    likeness = [_likeness(cells, place, needed) for place, cells in filled[:_TITLE_ROWS]]
-    at = likeness.index(max(likeness)) if max(likeness)[0] else 0
-    header = [cell.strip() for cell in filled[at][1]]
-    while not header[-1]:
-        header.pop()
-    _require(source, header, needed)
-    rows = []
-    for number, cells in filled[at + 1 :]:
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise InputError(
-                f"{source}, row {number}: {len(cells)} cells under a header of {len(header)}. "
-                "Put quotes around a text that contains the separator."
-            )
-        rows.append((cells + [""] * len(header))[: len(header)])
-    return Table(source, header, rows, [number for number, _ in filled[at + 1 :]])
-
-
-def _require(source: str, header: Sequence[str], needed: Sequence[str]) -> None:
-    for name in needed:
-        if _spelling(name) not in map(_spelling, header):
-            raise _missing_column(source, name, header)
+    header, rows = under_header(source, grid, needed)
+    numbered = list(rows)
+    return Table(source, header, [row for _, row in numbered], [number for number, _ in numbered])
 
 
 def table_of_records(
@@ -206,35 +123,19 @@ def table_of_records(
     respelt = []
     for number, record in numbered:
         cells = {
-            header.setdefault(_spelling(str(key)), str(key)): cell_text(value)
-            for key, value in record.items()
+            header.setdefault(spelling(str(key)), str(key)): cell_text(value) for key, value in record.items()
         }
         if len(cells) < len(record):
             raise InputError(
                 f"{source}, row {number}: two of {listed(map(str, record))} are one name. Rename one."
             )
         if any(len(cell) > MOST_CELL_CHARACTERS and not is_embedded(cell) for cell in cells.values()):
-            raise _cell_too_long(source, number)
+            raise cell_too_long(source, number)
         respelt.append(cells)
     names = list(header.values())
-    _require(source, names, needed)
+    require(source, names, needed)
     rows = [[cells.get(name, "") for name in names] for cells in respelt]
     return Table(source, names, rows, [number for number, _ in numbered])
-
-
-def _json_records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(io.StringIO(_decode(path, encoding), newline=None), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError:
-            record = None
-        if not isinstance(record, dict):
-            raise InputError(
-                f'{path}, row {number} is not a JSON object. Write one per line: {{"text": "..."}}'
-            )
-        yield number, record
 
 
 def _parquet_records(path: Path) -> Iterable[tuple[int, dict[str, Any]]]:
@@ -261,11 +162,13 @@ def _folder_records(
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """An image or `.txt` file per example. Its subfolder is its label; one directly in `folder` has none."""
     files = [path.relative_to(folder) for path in _files_under(folder)]
-    texts = [] if "image" in map(_spelling, needed) else [f for f in files if f.suffix.casefold() == ".txt"]
+    texts = [] if "image" in map(spelling, needed) else [f for f in files if f.suffix.casefold() == ".txt"]
     images = [file for file in files if file.suffix.casefold() not in _NOT_IMAGES]
     for number, file in enumerate(texts or images, 1):
         name, label = file.as_posix(), file.parts[0] if len(file.parts) > 1 else ""
-        cells = {"file": name, "text": _decode(folder / file, encoding)} if texts else {"image": name}
+        cells = (
+            {"file": name, "text": "".join(lines_of(folder / file, encoding))} if texts else {"image": name}
+        )
         yield number, {**cells, "label": label}
 
 

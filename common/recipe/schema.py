@@ -79,7 +79,7 @@ class Task(Section):
 
 
 class Data(Section):
-    train: str
+    train: str | None = None
     """CSV, TSV, JSON Lines, Parquet, `.xlsx`, a folder per class, or `hf:owner/name[:config[:split]]`."""
     test: str | None = None
     """Held by the server, and only ever reported."""
@@ -302,7 +302,7 @@ class Recipe(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of devices' matrix products. `auto`: bf16 where the processor has it in hardware."""
     task: Task
-    data: Data
+    data: Data = Data()
     split: Split = Split()
     round: Round = Round()
     stream: Stream = Stream()

@@ -96,7 +96,7 @@ class PackedEncoder:
         for layer in middle:
             if remade:
                 hidden = checkpoint(
-                    self._layer, _pinned(layer), hidden, lengths, training, use_reentrant=False
+                    self._layer, _pinned(layer), hidden, lengths, training, remade=True, use_reentrant=False
                 )
             else:
                 hidden = self._layer(layer, hidden, lengths, training)
@@ -122,7 +122,13 @@ class PackedEncoder:
         )[0]
 
     def _layer(
-        self, layer: Parts, hidden: Tensor, lengths: list[int], training: bool, only: Tensor | None = None
+        self,
+        layer: Parts,
+        hidden: Tensor,
+        lengths: list[int],
+        training: bool,
+        only: Tensor | None = None,
+        remade: bool = False,
     ) -> Tensor:
         """One post-norm layer. `only` holds the one position per text whose output is wanted."""
         query, key, value, merge, first_norm, widen, activation, narrow, second_norm = layer
@@ -138,7 +144,7 @@ class PackedEncoder:
             per_text(key(hidden), lengths),
             per_text(value(hidden), lengths),
         )
-        attended = [_attend(*triple, of_attention) for triple in zip(*triples, strict=True)]
+        attended = [_attend(*triple, of_attention, remade) for triple in zip(*triples, strict=True)]
         wanted = first_norm(wanted + functional.dropout(merge(torch.cat(attended)), after_attention))
         return second_norm(wanted + functional.dropout(narrow(activation(widen(wanted))), elsewhere))
 
@@ -153,10 +159,10 @@ def _pinned(layer: Parts) -> Parts:
     ]
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, remade: bool) -> Tensor:
     """One text's attention. Dropout keeps three maps of length squared, so a long text's are made again."""
     attention = partial(functional.scaled_dot_product_attention, dropout_p=dropout)
-    if dropout and query.shape[2] > LONGEST_KEPT_ATTENTION:
+    if dropout and not remade and query.shape[2] > LONGEST_KEPT_ATTENTION:
         attention = partial(checkpoint, attention, use_reentrant=False)
     return attention(query, key, value)[0].transpose(0, 1).flatten(1)
 

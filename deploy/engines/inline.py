@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fewfed.client.device import Device, DeviceSettings, Shelf
+from fewfed.client.device import Device, Shelf
+from fewfed.client.settings import DeviceSettings
 from fewfed.common.flower import act_as_server, unwrap, with_id, wrap
 from fewfed.common.models.classifier import Classifier
 from fewfed.server.driver import Driver

@@ -9,9 +9,10 @@ import transformers
 from helpers import write_image_model, write_pictures
 from PIL import Image
 
+from fewfed.common.data.cells import cell_text
 from fewfed.common.data.inputs import kind_of, stored_inputs
 from fewfed.common.data.pictures import noise_picture, pixels_of, stored_picture
-from fewfed.common.data.table import cell_text, read_table
+from fewfed.common.data.table import read_table
 from fewfed.common.image.views import viewed
 from fewfed.common.models.features import Features
 from fewfed.common.models.kinds import build_classifier

@@ -7,25 +7,17 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import FEWFED, ROOT, lines_of, write_picture_project
+from helpers import FEWFED, ROOT, lines_of, wait_until, write_picture_project
 
 import fewfed
 from fewfed.deploy.engines.processes import alive
 
 pytestmark = pytest.mark.system
 SETTINGS = ["method=fedfsl-bias", "round.gold_rounds=1", "rounds=2"]
-
-
-def wait_until(ready, limit_s=240):
-    give_up = time.monotonic() + limit_s
-    while not ready():
-        assert time.monotonic() < give_up
-        time.sleep(0.1)
 
 
 @pytest.fixture

@@ -1,0 +1,74 @@
+"""A real stream. Its arrivals cannot be replayed, so its state is saved with the buffer, not in snapshots."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from fewfed.client.store import Store
+from fewfed.client.stream.judge import Judge, Stream
+from fewfed.common.data.examples import Example
+from fewfed.common.errors import InputError
+from fewfed.common.messages import Arrays, Packet
+from fewfed.common.models.classifier import Classifier
+from fewfed.common.models.features import Features, Precision
+from fewfed.common.models.scratch import Sample
+from fewfed.common.numbers.spread import pooled, spread_sums
+from fewfed.common.recipe.setup import Setup
+
+_NOTES = ("stream", "news")  # apart, so that an arrival does not write the model again
+
+
+class LiveStream:
+    """Follows the owner's setup until a run brings one, and never exceeds the owner's capacity."""
+
+    def __init__(self, name: str, store: Store, own: Setup, now_s: Callable[[], float]) -> None:
+        self._name, self._store, self._own, self._now_s = name, store, own, now_s
+        state, news = (Packet.from_bytes(note) if note else Packet() for note in map(store.note, _NOTES))
+        self.setup = self._within_capacity(Setup.model_validate(news.fields) if news.fields else own)
+        self.stream = replace(Stream.among(state.arrays), news=news.arrays)
+        self.spread = state.arrays.get("spread", np.zeros((3, len(own.task.columns))))  # of every arrival
+        self._reported_s = state.fields.get("reported_s", now_s())
+
+    def admit(self, classifier: Classifier, examples: Sequence[Example]) -> None:
+        """When this returns, they have been judged, and those that stay are on disk."""
+        task, before = self.setup.task, self.stream
+        ids = before.seen + 1 + np.arange(len(examples))
+        given = np.array([-1 if each.label is None else task.classes.index(each.label) for each in examples])
+        precision = Precision.on_device(self.setup.precision, classifier.device)
+        features = Features(classifier, [example.inputs for example in examples], precision)
+        self.stream = Judge(self._name, self.setup, classifier, lambda _: features).admit(before, ids, given)
+        if task.kind == "numbers":
+            values = np.hstack([cast(Sample, features.item(at)).values for at in range(len(features))])
+            self.spread = pooled([self.spread, spread_sums(values)])
+        stayed = np.intersect1d(ids, self.stream.ids).tolist()
+        self._save(before, {each: examples[each - before.seen - 1] for each in stayed})
+
+    def hear(self, judge: Judge, news: Arrays, clock: int) -> Arrays:
+        """Take in the server's setup and news. The report's velocities are per second."""
+        before = stream = self.stream
+        setup, now_s = self._within_capacity(judge.setup), self._now_s()
+        if setup != self.setup or clock < stream.clock:  # another run, to which the old model means nothing
+            stream = replace(stream, gradient=0.0, summed=0, recent=np.empty(0))
+        if stream.news and setup.keep.rule != self.setup.keep.rule:
+            stream = replace(stream, scores=judge.keys(stream, len(stream.ids)))
+        stream = replace(judge, setup=setup).inform(stream, news)
+        span_s = max(0, now_s - self._reported_s)  # a board's clock may be set back
+        self.stream, report = stream.reported(clock, len(setup.task.classes), span_s)
+        self.setup, self._reported_s = setup, now_s
+        self._save(before, {}, Packet(setup.model_dump(exclude_none=True), news))
+        return report
+
+    def _within_capacity(self, setup: Setup) -> Setup:
+        if setup.keep.rule == "all" or setup.keep.gradient == "exact":
+            raise InputError("unlimited storage and the exact gradient exist only in emulation; remove them")
+        capacity = min(each.stream.capacity or 0 for each in (setup, self._own))
+        return setup.model_copy(update={"stream": setup.stream.model_copy(update={"capacity": capacity})})
+
+    def _save(self, before: Stream, new: Mapping[int, Example], news: Packet | None = None) -> None:
+        arrays = replace(self.stream, news={}).arrays() | {"spread": self.spread}
+        packets = zip(_NOTES, [Packet({"reported_s": self._reported_s}, arrays), news], strict=True)
+        notes = {name: packet.to_bytes() for name, packet in packets if packet}
+        gone = np.setdiff1d(before.ids, self.stream.ids).tolist()
+        self._store.swap(self.setup.task.columns, new, gone, notes)

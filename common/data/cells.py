@@ -1,0 +1,95 @@
+"""Cells as text, and finding the header in a grid of them."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from PIL import Image
+
+from fewfed.common.data.pictures import bytes_of, embedded
+from fewfed.common.errors import InputError, listed, suggest
+
+MOST_CELL_CHARACTERS = 1_000_000
+TITLE_ROWS = 20  # how far down the header may be
+
+Numbered = Iterable[tuple[int, Sequence[Any]]]
+
+
+def cell_text(value: Any) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:  # an image, as the Hub stores it
+        value = value["bytes"] or value["path"] or ""
+    if isinstance(value, Image.Image):
+        value = bytes_of(value)
+    if isinstance(value, bytes):
+        return embedded(value)
+    return str(value).replace("\r\n", "\n").encode(errors="replace").decode()
+
+
+def spelling(name: str) -> str:
+    return " ".join(name.replace("_", " ").split()).casefold()
+
+
+def missing_column(source: str, name: str, header: Sequence[str]) -> InputError:
+    hint = suggest(name, header)
+    return InputError(
+        f"{source} has no column {name!r}; it has {listed(header)}. "
+        f"Rename the column, or correct the recipe. {hint if hint.endswith('?') else ''}".strip()
+    )
+
+
+def cell_too_long(source: str, number: int) -> InputError:
+    return InputError(
+        f"{source}, row {number}: a cell is longer than {MOST_CELL_CHARACTERS:,} characters. "
+        "Shorten it, or close its quote."
+    )
+
+
+def require(source: str, header: Sequence[str], needed: Sequence[str]) -> None:
+    for name in needed:
+        if spelling(name) not in map(spelling, header):
+            raise missing_column(source, name, header)
+
+
+def likeness(cells: Sequence[Any], place: int, needed: Sequence[str]) -> tuple[int, int, int]:
+    """How much a row looks like the header. A later one may be data that happens to name a column."""
+    names = {spelling(cell_text(cell)) for cell in cells} - {""}
+    found = len(names & set(map(spelling, needed)))
+    return found, -place if found else 0, len(names)
+
+
+def is_header(cells: Sequence[Any], needed: Sequence[str]) -> bool:
+    """No later row could be likelier, so a reader need not wait for one."""
+    return 0 < likeness(cells, 0, needed)[0] == len(set(map(spelling, needed)))
+
+
+def under_header(
+    source: str, grid: Numbered, needed: Sequence[str]
+) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    """The header, and the rows below it that are not empty, each of its length."""
+    texts = ((number, [cell_text(cell) for cell in cells]) for number, cells in grid)
+    filled, top = ((number, cells) for number, cells in texts if any(cell.strip() for cell in cells)), []
+    for row in islice(filled, TITLE_ROWS):
+        top.append(row)
+        if is_header(row[1], needed):
+            break
+    if not top:
+        raise InputError(f"{source} is empty. Give it a header with {listed(needed)}, then the rows.")
+    scores = [likeness(cells, place, needed) for place, cells in top]
+    at = scores.index(max(scores)) if max(scores)[0] else 0
+    header = [cell.strip() for cell in top[at][1]]
+    while not header[-1]:
+        header.pop()
+    require(source, header, needed)
+
+    def fitted(number: int, cells: list[str]) -> tuple[int, list[str]]:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(
+                f"{source}, row {number}: {len(cells)} cells under a header of {len(header)}. "
+                "Put quotes around a text that contains the separator."
+            )
+        return number, (cells + [""] * len(header))[: len(header)]
+
+    return header, (fitted(*row) for row in chain(top[at + 1 :], filled))

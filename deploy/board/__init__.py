@@ -1,0 +1,1 @@
+"""The commands that a device's owner runs on it."""

@@ -1,0 +1,106 @@
+"""`fewfed device feed`: send a file or standard input to the running worker, in memory that does not grow."""
+
+import json
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from fewfed.client.intake import MOST_BYTES
+from fewfed.client.link import calling
+from fewfed.common.data.examples import Example
+from fewfed.common.data.inputs import stored_examples
+from fewfed.common.data.lines import STANDARD_INPUT
+from fewfed.common.data.table import read_records, table_of_records
+from fewfed.common.errors import InputError, RunError
+from fewfed.common.recipe.schema import Task
+from fewfed.deploy.board.folder import DeviceFolder
+
+Record = tuple[int, dict[str, Any]]
+_BATCH = 256
+_PATIENCE_S = 3600  # for one batch to be judged
+
+
+@dataclass
+class Fed:
+    judged: int = 0
+    labelled: int = 0
+    stored: int = 0
+
+
+def feed(folder: DeviceFolder, source: str, encoding: str, say: Callable[[str], None]) -> Fed:
+    """A file is checked whole before a row of it is sent."""
+    own, fed = folder.read_settings().own, Fed()
+    assert own is not None
+    try:
+        with calling(folder.socket, "Feed", _PATIENCE_S) as call:
+            fed.stored = json.loads(call(b"[]"))["stored"]
+            if source != STANDARD_INPUT:
+                for _ in _examples(source, own.task, encoding, lambda _: None):
+                    pass
+            for examples in _examples(source, own.task, encoding, say):
+                for request, sent in _requests(examples, own.task):
+                    fed.stored = json.loads(call(request))["stored"]
+                    fed.judged += len(sent)
+                    fed.labelled += sum(example.label is not None for example in sent)
+    except InputError as error:
+        raise InputError(f"{error} {_so_far(fed)}") from None
+    except ConnectionError as error:
+        raise RunError(
+            f"Cannot feed {folder.path}: {error}. {_so_far(fed)} Start it with `fewfed device up`, "
+            f"or see {folder.logs}."
+        ) from None
+    return fed
+
+
+def _so_far(fed: Fed) -> str:
+    return f"Rows taken before it: {fed.judged:,}." if fed.judged else "No row was taken."
+
+
+def _examples(source: str, task: Task, encoding: str, say: Callable[[str], None]) -> Iterator[list[Example]]:
+    records = read_records(source, task.columns, encoding)
+    for batch in _as_they_come(records) if source == STANDARD_INPUT else _evenly(records):
+        usable, faults = stored_examples(table_of_records(source, batch, task.columns), task)
+        for fault in faults:
+            say(f"Skipped {fault}")
+        yield list(usable.values())
+
+
+def _requests(examples: list[Example], task: Task) -> Iterator[tuple[bytes, list[Example]]]:
+    names = [*task.columns, task.label_column]
+    request = json.dumps([dict(zip(names, [*each.inputs, each.label], strict=True)) for each in examples])
+    if len(request) <= MOST_BYTES or len(examples) == 1:
+        yield request.encode(), examples
+    else:
+        yield from _requests(examples[: len(examples) // 2], task)
+        yield from _requests(examples[len(examples) // 2 :], task)
+
+
+def _evenly(records: Iterator[Record]) -> Iterator[list[Record]]:
+    while batch := list(islice(records, _BATCH)):
+        yield batch
+
+
+def _as_they_come(records: Iterator[Record]) -> Iterator[list[Record]]:
+    """Whatever has arrived, so that a slow producer's row is not kept waiting for a full batch."""
+    waiting: queue.Queue[Record | Exception | None] = queue.Queue(_BATCH)
+
+    def read() -> None:
+        try:
+            for record in records:
+                waiting.put(record)
+            waiting.put(None)
+        except Exception as error:  # raised again below, after the rows before it
+            waiting.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        items = [waiting.get(), *(waiting.get() for _ in range(min(_BATCH - 1, waiting.qsize())))]
+        if batch := [item for item in items if isinstance(item, tuple)]:
+            yield batch
+        if isinstance(items[-1], Exception):
+            raise items[-1]
+        if items[-1] is None:
+            return

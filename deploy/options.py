@@ -1,0 +1,20 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe's key.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Encoding = Annotated[str, Option(help="Of the input, if it is a text file.")]
+Authority = Annotated[
+    Path | None,
+    Option(
+        "--root-certificates",
+        exists=True,
+        dir_okay=False,
+        resolve_path=True,
+        help="Of the authority that signed the SuperLink's certificate.",
+    ),
+]
