@@ -1,6 +1,6 @@
 """Train a classifier across small devices from a few dozen labels.
 
-The names in `__all__` are the public Python API. The subpackages are private.
+The names in `__all__`, here and in `fewfed.flower`, are the public Python API. The subpackages are private.
 """
 
 import os

@@ -20,7 +20,11 @@ from fewfed.common.recipe.schema import Recipe
 from fewfed.common.seeds import seed_of
 from fewfed.deploy.display import Display
 from fewfed.deploy.launch import launch
+from fewfed.deploy.split import sample
 from fewfed.server.folder import RunFolder
+
+RATES = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
+TUNING_SEED = 100
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads would be metered as work
 
@@ -68,23 +72,41 @@ class Bench:
     def over_seeds(self, name: str, task: str, settings: Sequence[str], usual: int = 1) -> list[dict]:
         return [self.run(f"{name}-{seed}", task, [*settings, f"seed={seed}"]) for seed in self.seeds(usual)]
 
-    def curve(self, name: str, task: str, settings: Sequence[str], key: str = "accuracy") -> dict[int, float]:
+    def curve(self, name: str, task: str, settings: Sequence[str]) -> dict[int, float]:
         """A run's test scores by round of its last stage. A run that diverged scores 0."""
-        name = f"{name}/{seed_of(list(settings)):x}"
+        name = named(name, settings)
         try:
             self.run(name, task, settings)
         except RunError:
             return {1: 0.0}
         lines = RunFolder(self.out / name).read_rounds()
         last = [line for line in lines if line["stage"] == lines[-1]["stage"]]
-        return {line["stage_round"]: line[key] for line in last if line[key] is not None}
+        return {line["stage_round"]: line["accuracy"] for line in last if line["accuracy"] is not None}
+
+    def cut(self, task: str, train_rows: int, test_rows: int) -> "Bench":
+        """At small scale, a bench with a fixed sample of the set, in file order, which is quicker to read."""
+        if self.paper_scale:
+            return self
+        data = self.out / f"data-{train_rows}-{test_rows}"
+        if not (data / task / "test.parquet").exists():
+            train, test = (rows_of(folder_of(task, self.data), part) for part in ("train", "test"))
+            parts = [(train, train_rows), (test, test_rows)]
+            write_set(
+                data / task, *([rows[at] for at in sample(len(rows), most, 0, "cut")] for rows, most in parts)
+            )
+        return replace(self, data=data)
 
     def tuning(self, task: str) -> "Bench":
         """A bench whose test rows are a fifth of this one's train rows."""
-        data = self.out / "tuning-data"
+        data = self.out / f"tuning-{self.data.name if self.data else 'data'}"
         if not (data / task / "test.parquet").exists():
             write_set(data / task, *held_out(rows_of(folder_of(task, self.data), "train")))
         return replace(self, data=data, out=self.out / "tuning")
+
+
+def named(group: str, settings: Sequence[str]) -> str:
+    """A run's name, for settings too long to spell out in one."""
+    return f"{group}/{seed_of(list(settings)):x}"
 
 
 def climb(score: Callable[[float], float], grid: Sequence[float], start: float) -> float:
@@ -95,6 +117,20 @@ def climb(score: Callable[[float], float], grid: Sequence[float], start: float) 
         if (best := max(near, key=lambda each: score(grid[each]))) == at:
             return grid[at]
         at = best
+
+
+def tuned(
+    score: Callable[[list[str]], float], knobs: Mapping[str, tuple[Sequence[float], float]]
+) -> list[str]:
+    """Settings for keys that each have a grid and a start. They are climbed in turn, once."""
+    values = {key: start for key, (_, start) in knobs.items()}
+
+    def settings(changes: Mapping[str, float]) -> list[str]:
+        return [f"{key}={value}" for key, value in {**values, **changes}.items()]
+
+    for key, (grid, start) in knobs.items():
+        values[key] = climb(lambda value, key=key: score(settings({key: value})), grid, start)
+    return settings({})
 
 
 def mean_curve(curves: Sequence[Mapping[int, float]]) -> dict[int, float]:
@@ -150,3 +186,18 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in [header, ["---"] * len(header), *rows]:
         print("| " + " | ".join(map(str, row)) + " |")
     print(flush=True)
+
+
+def plot(path: Path, panels: Mapping[tuple[str, str], Mapping[str, Mapping[float, float]]]) -> None:
+    """Panels side by side, by their axes' labels, each with named lines over a logarithmic x."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3.8 * len(panels), 3), layout="constrained")
+    for axes, ((across, up), lines) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        for name, line in lines.items():
+            axes.plot(list(line), list(line.values()), marker="o", label=name)
+        axes.set(xscale="log", xlabel=across, ylabel=up, ylim=(0, None))
+        axes.legend(fontsize="small")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=90)
+    print(f"Plot: {path}\n")

@@ -8,7 +8,18 @@ A rate is tuned on other data than is scored: another draw of the synthetic task
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from benchmarks.frame import Bench, climb, final, main, mean_curve, print_table, rounds_to, spread
+from benchmarks.frame import (
+    RATES,
+    TUNING_SEED,
+    Bench,
+    climb,
+    final,
+    main,
+    mean_curve,
+    print_table,
+    rounds_to,
+    spread,
+)
 from benchmarks.ode_cost import cost
 from benchmarks.sets import rows_of, write_set
 from benchmarks.synthetic import write_synthetic
@@ -44,8 +55,6 @@ FLEETS = {
     "iscx_vpn": ["split.devices=30", "split.class_skew=1.0", "stream.capacity=10"],
 }
 PAPER_RATE = ["update.rate=1e-4", "update.schedule=constant"]
-RATES = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
-_TUNING_SEED = 100
 
 
 def _schedule(bench: Bench, rounds: int) -> list[str]:
@@ -78,7 +87,7 @@ def _synthetic(bench: Bench, settings: Sequence[str], seed: int, spoil: Callable
 
 
 def _tuned(bench: Bench, settings: list[str], seeds: int, spoil: Callable | None = None) -> list[Curve]:
-    def at(rate: float, seed: int = _TUNING_SEED) -> Curve:
+    def at(rate: float, seed: int = TUNING_SEED) -> Curve:
         return _synthetic(bench, [*settings, f"update.rate={rate}"], seed, spoil)
 
     rate = climb(lambda rate: final(at(rate)), RATES, 0.3)
@@ -86,33 +95,40 @@ def _tuned(bench: Bench, settings: list[str], seeds: int, spoil: Callable | None
 
 
 def _cell(curves: list[Curve], reservoir: list[Curve]) -> str:
-    """Final accuracy, and how much sooner the mean curve reaches reservoir's final accuracy."""
+    """Points gained on reservoir, seed for seed, and the mean curve's speed-up to its final accuracy."""
+    if curves == reservoir:
+        return spread(map(final, curves))
+    reservoir = reservoir[: len(curves)]
     level = final(mean_curve(reservoir))
     theirs, ours = (rounds_to(level, mean_curve(each)) for each in (reservoir, curves))
-    return spread(map(final, curves)) + (f", {theirs / ours:.2f}x" if ours else "")
+    gain = spread(final(mine) - final(other) for mine, other in zip(curves, reservoir, strict=True))
+    return f"{'+' * (gain[0] != '-')}{gain}" + (f", {theirs / ours:.2f}x" if ours else "")
 
 
 def synthetic(bench: Bench) -> None:
+    """The paper's rate learns next to nothing in 100 rounds, so it gets 500, and only ODE's parts."""
+    slow = [*PAPER_RATE, *_schedule(bench, 500), "data.test_every=10"]
     results = {}
     for name, settings in (RULES | PARTS).items():
         seeds = 5 if name in ("Reservoir", "`ode`", "Valuing alone") else 3
-        slow = [_synthetic(bench, [*settings, *PAPER_RATE], seed) for seed in bench.seeds(seeds)]
-        results[name] = slow, _tuned(bench, settings, seeds)
+        wanted = bench.paper_scale or seeds == 5 or name in ("ODE-Est, as published", "Coordination alone")
+        slowly = [_synthetic(bench, [*settings, *slow], seed) for seed in bench.seeds(seeds) if wanted]
+        results[name] = slowly, _tuned(bench, settings, seeds)
     published = dict(zip(RULES, PUBLISHED["synthetic"], strict=True))
     rows = []
     for name, both in results.items():
-        pairs = zip(both, results["Reservoir"], strict=True)  # seed for seed
-        cells = [_cell(curves, reservoir[: len(curves)]) for curves, reservoir in pairs]
-        rows.append([name, len(both[0]), *cells, published.get(name, "")])
+        pairs = zip(both, results["Reservoir"], strict=True)
+        cells = [_cell(curves, reservoir) if curves else "" for curves, reservoir in pairs]
+        rows.append([name, len(both[1]), *cells, published.get(name, "")])
     print_table(["", "Seeds", "Rate 1e-4", "Each rate tuned", "Published"], rows)
 
 
 def _real(bench: Bench, task: str) -> list[str]:
     """Every rule trains at the rate that suits reservoir best."""
-    base = [*_schedule(bench, 80), *FLEETS[task], "round.devices=4"]
-    base += [] if bench.paper_scale else [f"split.rows={2500 if task == 'uci_har' else 5000}"]
+    base = [*_schedule(bench, 80), *FLEETS[task], "round.devices=3"]
+    bench = bench.cut(task, 2000 if task == "uci_har" else 4000, 1000)
 
-    def at(on: Bench, settings: list[str], rate: float, seed: int = _TUNING_SEED) -> Curve:
+    def at(on: Bench, settings: list[str], rate: float, seed: int = TUNING_SEED) -> Curve:
         return on.curve(f"ode/{task}", task, [*base, *settings, f"update.rate={rate}", f"seed={seed}"])
 
     tuning = bench.tuning(task)

@@ -21,7 +21,7 @@ from fewfed.client.store import Store
 from fewfed.client.stream.live import LiveStream
 from fewfed.client.stream.verbs import foresee, listen, rehearse
 from fewfed.client.turns import Turns
-from fewfed.client.verbs import label, scale, score, sums, teach, train
+from fewfed.client.verbs import adapt, label, scale, score, sums, teach, train
 from fewfed.client.visit import Visit
 from fewfed.common.errors import InputError
 from fewfed.common.messages import Packet
@@ -37,7 +37,7 @@ from fewfed.common.seeds import generator
 log = logging.getLogger(__name__)
 VERBS = {
     verb.__name__: verb
-    for verb in (centre, foresee, label, listen, rehearse, scale, score, sketch, sums, teach, train)
+    for verb in (adapt, centre, foresee, label, listen, rehearse, scale, score, sketch, sums, teach, train)
 }
 
 

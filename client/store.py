@@ -17,7 +17,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        path = folder / "examples.db"
+        self.folder, path = folder, folder / "examples.db"
         self._database = sqlite3.connect(path, timeout=60)
         version = self._database.execute("PRAGMA user_version").fetchone()[0]
         check_format(version, path)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import chain
 from typing import cast
 
@@ -9,13 +10,15 @@ import numpy as np
 
 from fewfed.client.label.rules import RULES
 from fewfed.client.label.threshold import learning_status
+from fewfed.client.personal import FEWEST_LABELS, Adapter, Trial
 from fewfed.client.update import loop
 from fewfed.client.update.lesson import Labelled, Lesson
 from fewfed.client.visit import Visit
 from fewfed.common import moments
-from fewfed.common.data.examples import HELD_OUT_FOLDS
+from fewfed.common.data.examples import HELD_OUT_FOLDS, Example
 from fewfed.common.messages import Arrays, Packet
 from fewfed.common.models.features import Features
+from fewfed.common.models.saved import save_model
 from fewfed.common.models.scratch import Sample
 from fewfed.common.numbers.spread import pooled, spread_sums
 from fewfed.common.recipe.schema import View
@@ -101,7 +104,7 @@ def learn(visit: Visit, examples: list[Labelled], model: Arrays, *, gold: bool) 
     update, which, classifier = visit.setup.update, visit.fields["examples"], visit.classifier
     if not examples:
         return Packet({"count": 0, "loss": 0}, classifier.loaded())
-    changes = {"epochs": visit.fields["epochs"]}
+    changes = {"epochs": visit.fields["epochs"], "delta": visit.fields.get("delta", "last")}
     if which == "gold":
         changes |= {"view": update.gold_view, "batch": update.gold_batch or update.batch}
     update = update.model_copy(update=changes)
@@ -150,3 +153,22 @@ def _held_out(visit: Visit, *, remember: bool = False) -> tuple[np.ndarray, np.n
 
 def _brier(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
     return ((probabilities - truth) ** 2).sum(axis=1)
+
+
+def adapt(visit: Visit) -> Packet:
+    """Save a personal model in this device's folder, and say only how the adapting did on held-out labels."""
+    setup, labelled = visit.setup, visit.store.gold().items()
+    examples = [Example(visit.store.inputs(each, setup.task.columns), label) for each, label in labelled]
+    if len(examples) < FEWEST_LABELS:
+        return Packet(asdict(Trial()))
+    adapter = Adapter(
+        visit.classifier,
+        visit.arrays,
+        setup.update,
+        setup.personal,
+        setup.precision,
+        visit.cache,
+        visit.watcher,
+    ).loosened()
+    save_model(visit.store.folder / "personal" / "model", adapter.classifier, adapter.adapted(examples))
+    return Packet(asdict(adapter.cross_validated(examples)))

@@ -8,14 +8,14 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.deploy.board import cli as board
-from fewfed.deploy.options import AsJson, Authority, Encoding, Overrides
+from fewfed.deploy.options import AsJson, Authority, Encoding, Output, Overrides
 
 app = typer.Typer(
     help="Train a classifier across small devices from a few dozen labels.",
@@ -76,22 +76,51 @@ def run(
 def predict(
     run: Annotated[Path, Argument(help="A run folder.")],
     source: Annotated[str, Option("--input", metavar="FILE", help="The rows to classify.")],
-    output: Annotated[Path | None, Option(metavar="FILE", help="Default: standard output.")] = None,
+    output: Output = None,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Classify a file's rows, as CSV: its columns, then prediction and confidence."""
-    if output and output.resolve() == Path(source).resolve():
-        raise InputError(f"--output would overwrite the input {source}. Name another file.")
-    if output and (output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir()):
-        raise InputError(f"Cannot write {output}. Give --output a file in a folder that exists.")
+    _check_output(output, source)
 
     from fewfed.deploy.predict import predict_csv
 
-    content = predict_csv(run, source, encoding).encode()
-    if output:
-        output.write_bytes(content)
-    else:
-        sys.stdout.buffer.write(content)
+    _write(predict_csv(run, source, encoding), output)
+
+
+@app.command()
+def suggest(
+    run: Annotated[Path, Argument(help="A run folder. It may have been trained on no labels.")],
+    source: Annotated[str, Option("--input", metavar="FILE", help="Rows, of which some may have labels.")],
+    count: Annotated[int, Option(min=1, max=1000, metavar="N", help="How many rows you will label.")],
+    rule: Annotated[
+        Literal["centres", "entropy"], Option(help="Nearest to cluster centres, or the published rule.")
+    ] = "centres",
+    output: Output = None,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Print the unlabelled rows most worth labelling, as CSV with an empty label column."""
+    _check_output(output, source)
+    if output and output.exists():
+        raise InputError(f"{output} exists, and may hold labels that you have filled in. Name another file.")
+
+    from fewfed.deploy.suggest import suggest_csv
+
+    _write(suggest_csv(run, source, count, rule, encoding), output)
+
+
+@app.command()
+def adapt(
+    run: Annotated[Path, Argument(help="A run folder.")],
+    source: Annotated[str, Option("--input", metavar="FILE", help="One owner's labelled rows.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the personal model goes; predict accepts it.")],
+    encoding: Encoding = "utf-8",
+    as_json: AsJson = False,
+) -> None:
+    """Personalise a model on one owner's labels, and say whether that helped."""
+    from fewfed.deploy import adapt as adapting
+
+    summary = adapting.adapt(run, source, out, encoding)
+    print(json.dumps(summary, indent=2) if as_json else adapting.adapt_text(summary, run, out))
 
 
 @app.command()
@@ -138,6 +167,20 @@ def smoke(
         raise RunError(f"{error}\nLogs: {logs}") from None
     passed = f"Passed: {devices} of {devices} devices contributed in {summary['wall_s']:.0f} s. Logs: {logs}"
     print(json.dumps({**summary, "logs": str(logs)}, indent=2) if as_json else passed)
+
+
+def _check_output(output: Path | None, source: str) -> None:
+    if output and output.resolve() == Path(source).resolve():
+        raise InputError(f"--output would overwrite the input {source}. Name another file.")
+    if output and (output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir()):
+        raise InputError(f"Cannot write {output}. Give --output a file in a folder that exists.")
+
+
+def _write(text: str, output: Path | None) -> None:
+    if output:
+        output.write_bytes(text.encode())
+    else:
+        sys.stdout.buffer.write(text.encode())
 
 
 def _program() -> str:

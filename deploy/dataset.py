@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from fewfed.common.data.examples import Example, classes_in, inputs_of
+from fewfed.common.data.examples import Example, classes_in, inputs_of, label_key
 from fewfed.common.data.inputs import kind_of, length_of, stored_examples
 from fewfed.common.data.table import Table, read_table
 from fewfed.common.errors import InputError, listed
@@ -23,6 +24,7 @@ class Dataset:
     test: list[Example]
     hidden: dict[str, list[int]]  # each share's true classes, -1 if unknown; only ever reported
     skipped: list[str]  # a sentence on each broken file
+    unseen: Sequence[list[Example]] = ()  # the test rows of each owner who has no device, in file order
 
     def digest(self) -> str:
         parts = {**self.shares, "": self.test}
@@ -51,7 +53,10 @@ def load_dataset(recipe: Recipe) -> Dataset:
 
     dealt = examples(train, split.rows, "rows")
     owners = train.column(split.by) if split.by else None
-    shares = deal(list(dealt.values()), split, recipe.seed, owners and [owners[row] for row in dealt])
+    rows, owners = list(dealt.values()), owners and [owners[row] for row in dealt]
+    shares = deal(
+        rows, split, recipe.seed, owners, partial(_picked, recipe) if split.pick != "random" else None
+    )
     if server:
         shares[SERVER] = [*shares.get(SERVER, []), *examples(server).values()]
     _require_a_teacher(recipe, shares)
@@ -59,7 +64,28 @@ def load_dataset(recipe: Recipe) -> Dataset:
     numbers = {name: number for number, name in enumerate(task.classes)}
     truth = {example.inputs: numbers.get(example.label or "", -1) for example in dealt.values()}
     hidden = {name: [truth.get(example.inputs, -1) for example in share] for name, share in shares.items()}
-    return Dataset(recipe, shares, test, hidden, skipped + faults)
+    return Dataset(recipe, shares, test, hidden, skipped + faults, _unseen(recipe, owners or []))
+
+
+def _picked(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int]:
+    from fewfed.deploy.suggest import picked_gold  # which needs torch
+
+    return picked_gold(recipe, examples, count)
+
+
+def _unseen(recipe: Recipe, members: Collection[str]) -> list[list[Example]]:
+    data, by = recipe.data, recipe.split.by
+    if not (recipe.personal.shots and by and data.test):
+        return []
+    table = read_table(data.test, recipe.task.columns, encoding=data.encoding, hub_split="test").with_column(
+        by
+    )
+    owners, known = list(map(label_key, table.column(by))), {"", *map(label_key, members)}
+    strangers = [row for row, owner in enumerate(owners) if owner not in known]
+    groups: dict[str, list[Example]] = {}
+    for row, example in stored_examples(table, recipe.task, strangers)[0].items():
+        groups.setdefault(owners[row], []).append(example)
+    return list(groups.values())
 
 
 def fleet_dataset(recipe: Recipe) -> Dataset:

@@ -141,6 +141,15 @@ def _estimate_text(summary: Mapping[str, Any]) -> str | None:
     return f"{summary['estimated_accuracy']:.0%} by cross-validation on the gold labels ({interval})"
 
 
+def _personal_text(figures: Mapping[str, Any] | None, who: str) -> str | None:
+    if not figures:
+        return None
+    return (
+        f"{figures['personal_accuracy']:.1%} after adapting and {figures['accuracy']:.1%} before, on "
+        f"{_counted(figures['held_out'], 'held-out label')} of {_counted(figures[f'{who}s'], who)}"
+    )
+
+
 def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
     if summary["accuracy"] is None:
         accuracy = "not measured; set data.test to a labelled file"
@@ -157,6 +166,8 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
         "Accuracy": accuracy,
         "Estimate": _estimate_text(summary),
         "Tuning": _TUNING.get(summary["tuning_kept"]),
+        "Personal": _personal_text(summary.get("personal_models"), "device"),
+        "Unseen": _personal_text(summary.get("unseen_owners"), "owner"),
         "Run": f"{_counted(summary['rounds'], 'round')} in {duration(summary['wall_s'])}; "
         f"{summary['devices_contributed']} of {_counted(summary['devices_joined'], 'device')} contributed"
         + (f"; stopped by the {summary['stopped_by']}" if summary["stopped_by"] else ""),

@@ -49,7 +49,7 @@ def launch(
     recipe = dataset.recipe
     _check_folder(folder, dataset, resume)
     if folder.summary.exists():
-        return folder.read_summary()
+        return _completed(folder, dataset)
     source = find_model(recipe.model)
     encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
 
@@ -102,7 +102,18 @@ def launch(
         except OSError as error:
             raise RunError(f"{error}.") from error
         shutil.rmtree(folder.work)
-    return folder.read_summary()
+        return _completed(folder, dataset)
+
+
+def _completed(folder: RunFolder, dataset: Dataset) -> dict[str, Any]:
+    """The summary, with the one test that needs a device's code, which the server does not have."""
+    summary = folder.read_summary()
+    if dataset.unseen and not summary.get("unseen_owners"):
+        from fewfed.deploy.adapt import unseen_owners
+
+        summary["unseen_owners"] = unseen_owners(folder.path, dataset.recipe, dataset.unseen)
+        folder.write_summary(summary)
+    return summary
 
 
 def _check_folder(folder: RunFolder, dataset: Dataset, resume: bool) -> None:

@@ -8,6 +8,7 @@ from typer import Option
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe's key.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Encoding = Annotated[str, Option(help="Of the input, if it is a text file.")]
+Output = Annotated[Path | None, Option(metavar="FILE", help="Default: standard output.")]
 Authority = Annotated[
     Path | None,
     Option(

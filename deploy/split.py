@@ -1,7 +1,7 @@
 """Deal one file's examples out to emulated devices."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from fewfed.common.messages import SERVER
 from fewfed.common.recipe.schema import Split
 from fewfed.common.seeds import generator
 
+Pick = Callable[[Sequence[Example], int], list[int]]
+
 
 def sample(total: int, wanted: int | None, seed: int, purpose: str) -> list[int]:
     """Positions of a seeded sample in file order; all of them if fewer than `wanted`."""
@@ -18,15 +20,19 @@ def sample(total: int, wanted: int | None, seed: int, purpose: str) -> list[int]
 
 
 def deal(
-    examples: Sequence[Example], split: Split, seed: int, owners: Sequence[str] | None = None
+    examples: Sequence[Example],
+    split: Split,
+    seed: int,
+    owners: Sequence[str] | None = None,
+    pick: Pick | None = None,
 ) -> dict[str, list[Example]]:
     """Each holder's examples, with every label that is not gold blanked.
 
     Gold rows are drawn first, so they do not depend on how the rows are then dealt.
-    `owners` is the column that `split.by` names.
+    `owners` is the column that `split.by` names, and `pick` stands in for chance in choosing gold rows.
     """
     rows = list(range(len(examples)))
-    gold = _draw_gold(examples, rows, split, seed)
+    gold = _draw_gold(examples, rows, split, seed, pick)
     at_server = sorted(gold) if split.labels_at == "server" else []
     rows = sorted(set(rows) - set(at_server))
     hands = (
@@ -42,7 +48,9 @@ def deal(
     }
 
 
-def _draw_gold(examples: Sequence[Example], rows: list[int], split: Split, seed: int) -> set[int]:
+def _draw_gold(
+    examples: Sequence[Example], rows: list[int], split: Split, seed: int, pick: Pick | None
+) -> set[int]:
     labelled = [row for row in rows if examples[row].label is not None]
     if split.labels is None:
         return set(labelled)
@@ -51,6 +59,8 @@ def _draw_gold(examples: Sequence[Example], rows: list[int], split: Split, seed:
             f"split.labels asks for {split.labels} gold labels, and the {len(rows)} rows in use have "
             f"{len(labelled)}. Lower split.labels, raise split.rows, or label more rows."
         )
+    if pick:
+        return {labelled[at] for at in pick([examples[row] for row in labelled], split.labels)}
     shuffled = generator(seed, "gold").permutation(labelled).tolist()
     if not split.balanced:
         return set(shuffled[: split.labels])

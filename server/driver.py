@@ -12,6 +12,7 @@ from fewfed.common.files import FORMAT
 from fewfed.common.messages import SERVER, Arrays
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
+from fewfed.common.models.saved import model_sha256, save_model
 from fewfed.common.progress import ProgressFile
 from fewfed.common.recipe.setup import Setup
 from fewfed.server.budget import exhausted
@@ -22,7 +23,6 @@ from fewfed.server.fleet import Fleet
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
 from fewfed.server.labelling import labelling_figures
-from fewfed.server.model import model_sha256, save_model
 from fewfed.strategies.exchange import Replies
 from fewfed.strategies.method import stages_of
 from fewfed.strategies.stage import Stage
@@ -36,6 +36,8 @@ _OPTIONAL = (
     "class_shares",
     "tuning_kept",
     "stopped_by",
+    "personal_models",
+    "unseen_owners",
 )
 
 

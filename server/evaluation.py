@@ -10,8 +10,8 @@ from fewfed.common.messages import Arrays
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import EXACT, Features, Watcher
+from fewfed.common.models.saved import model_sha256, probabilities
 from fewfed.common.progress import ProgressFile
-from fewfed.server.model import model_sha256, probabilities
 
 _CALIBRATION_BINS = 10
 

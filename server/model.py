@@ -1,98 +1,22 @@
-"""A run's saved model: what was trained, and the name of the pretrained model under it."""
+"""A trained classifier, for programs that use fewfed."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
-import torch
-
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import table_of_records
-from fewfed.common.errors import InputError, RunError
-from fewfed.common.files import FORMAT, check_format, write_atomically
-from fewfed.common.messages import Arrays
-from fewfed.common.models.classifier import Classifier
+from fewfed.common.errors import InputError
 from fewfed.common.models.features import Features, Watcher
-from fewfed.common.models.head import apply_head
-from fewfed.common.models.kinds import build_classifier
-from fewfed.common.models.source import find_model
-from fewfed.common.recipe.schema import Task, Tune
-
-_DESCRIPTION, _TENSORS = "model.json", "trained.safetensors"
-
-
-def save_model(folder: Path, classifier: Classifier, model: Arrays) -> None:
-    source = classifier.source
-    description = {
-        "format": FORMAT,
-        "pretrained": {"name": source.name, "revision": source.revision, "fingerprint": source.fingerprint},
-        "task": classifier.task.model_dump(),
-        "tune": classifier.tune.model_dump(),
-    }
-    head = {name: np.asarray(array, order="C") for name, array in model.items() if name != "weights"}
-    write_atomically(folder / _TENSORS, safetensors.numpy.save(classifier.named(model["weights"]) | head))
-    write_atomically(folder / _DESCRIPTION, json.dumps(description, indent=2).encode() + b"\n")
-
-
-def model_sha256(model: Arrays) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(model):
-        digest.update(model[name].tobytes())
-    return digest.hexdigest()
-
-
-def probabilities(features: Features, model: Arrays, *, remember: bool = False) -> np.ndarray:
-    """[texts, classes], under the weights that the classifier holds and `model`'s head."""
-    blocks = [
-        apply_head(model, block.logits, block.features).softmax(dim=1)
-        for block in features.outputs(remember=remember)
-    ]
-    if not all(block.isfinite().all() for block in blocks):
-        raise RunError("The model's outputs are not finite. Train it again with a lower update.rate.")
-    return torch.cat(blocks).numpy() if blocks else np.empty((0, len(features.classifier.task.classes)))
-
-
-def read_task(run: Path) -> Task:
-    return Task.model_validate(_description(run)["task"])
-
-
-def _description(run: Path) -> dict[str, Any]:
-    path = run / "model" / _DESCRIPTION
-    try:
-        description = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        raise InputError(
-            f"{run} holds no fewfed model. Give the folder that `fewfed run --out` wrote."
-        ) from None
-    check_format(description["format"], path)
-    return description
+from fewfed.common.models.saved import load_model, probabilities
 
 
 class Model:
-    """A trained classifier, as `fewfed.load` returns it."""
+    """As `fewfed.load` returns it."""
 
     def __init__(self, run: Path) -> None:
-        description = _description(run)
-        pretrained = description["pretrained"]
-        try:
-            tensors = safetensors.numpy.load_file(run / "model" / _TENSORS)
-        except (OSError, safetensors.SafetensorError):
-            raise InputError(f"{run / 'model' / _TENSORS} is missing or damaged. Copy it again.") from None
-        source = find_model(pretrained["name"], pretrained["revision"])
-        if source.fingerprint != pretrained["fingerprint"]:
-            raise InputError(
-                f"{source.name} has changed since {run} was trained on it. Restore it, or retrain."
-            )
-        task, tune = Task.model_validate(description["task"]), Tune.model_validate(description["tune"])
-        self._classifier = build_classifier(source, task, tune)
-        weights = np.concatenate([tensors.pop(name).ravel() for name in self._classifier.trainable])
-        self._arrays = tensors | {"weights": weights}
-        self._classifier.load(self._arrays)
+        self._classifier, self._arrays = load_model(run)
 
     @property
     def classes(self) -> list[str]:

@@ -26,6 +26,7 @@ class Averaging:
     hold_out: bool = False  # leave the validation fold out
     gold_weight: float = 1
     rounds: int = 1  # that a schedule spans
+    posterior_from: int | None = None  # the round from which devices send FedPA's delta
 
     def step(self, state: State, stage: str) -> Steps[State]:
         """A whole round."""
@@ -53,6 +54,8 @@ class Averaging:
     ) -> Steps[Replies]:
         fields = {name: getattr(self, name) for name in ("epochs", "examples", "hold_out", "gold_weight")}
         fields["progress"] = min(1.0, state.round / max(1, self.rounds))
+        if self.posterior_from is not None and state.round >= self.posterior_from:
+            fields["delta"] = "posterior"
         shapes = {name: state.model[name].shape for name in self._merged_names(state)}
         return ask(state, verb, trainers, {**fields, **(more or {})}, arrays, shapes, personal)
 

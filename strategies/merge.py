@@ -8,6 +8,8 @@ import numpy as np
 from fewfed.common.messages import Arrays
 from fewfed.common.recipe.schema import Merge
 
+_ADAPTIVITY = 1e-3
+
 
 def weighted_mean(vectors: Sequence[np.ndarray], shares: Sequence[float]) -> np.ndarray:
     """Summed in the order given, in float64."""
@@ -29,7 +31,14 @@ def server_step(
     weights: np.ndarray, target: np.ndarray, memory: Arrays, merge: Merge
 ) -> tuple[np.ndarray, Arrays]:
     """New weights and the optimiser's new memory, treating `weights - target` as a gradient."""
-    if (merge.rate, merge.momentum) == (1, 0):
+    if (merge.optimiser, merge.rate, merge.momentum) == ("sgd", 1, 0):
         return target, {}
-    velocity = merge.momentum * memory.get("velocity", 0) + (weights - target)
-    return (weights - merge.rate * velocity).astype(weights.dtype), {"velocity": velocity}
+    delta, velocity, squares = weights - target, memory.get("velocity", 0), memory.get("squares", 0)
+    if merge.optimiser == "sgd":
+        kept = {"velocity": merge.momentum * velocity + delta}
+    elif merge.optimiser == "adam":  # with no bias correction, as in Reddi et al. (ICLR 2021)
+        kept = {"velocity": 0.9 * velocity + 0.1 * delta, "squares": 0.99 * squares + 0.01 * delta**2}
+    else:
+        kept = {"squares": squares + delta**2}
+    step = kept.get("velocity", delta) / (np.sqrt(kept["squares"]) + _ADAPTIVITY if "squares" in kept else 1)
+    return (weights - merge.rate * step).astype(weights.dtype), kept

@@ -10,6 +10,7 @@ from fewfed.strategies.fedmatch import FedMatch
 from fewfed.strategies.heads import Closing, Opening
 from fewfed.strategies.moments.stage import Moments
 from fewfed.strategies.pacing import Pace, PaceSearch, Search
+from fewfed.strategies.personalising import Personalising
 from fewfed.strategies.scaling import Scaling
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.streaming import Streaming
@@ -27,17 +28,17 @@ def stages_of(recipe: Recipe) -> list[Stage]:
     task = recipe.task
     wanted = {"opening": task.prompted, "closing": recipe.label.centred}
     stages = [_BUILDERS[name](recipe) for name in recipe.stages if wanted.get(name, True)]
+    stages += [Personalising()] * recipe.personal.on_devices
     return [Scaling(), *stages] if task.kind == "numbers" and task.scale != "none" else stages
 
 
 def _gold(recipe: Recipe) -> Stage:
     devices = recipe.round.devices or GOLD_DEVICES
-    averaging = Averaging(
-        devices, recipe.update.gold_epochs, recipe.seed, recipe.merge, "gold", rounds=recipe.rounds
-    )
+    averaging = replace(_averaging(recipe, devices, recipe.update.gold_epochs), examples="gold")
     if recipe.stages[-1] != "gold":
         rounds = recipe.round.gold_rounds
-        return WarmUp(rounds, replace(averaging, merge=Merge(), hold_out=_holds_out(recipe), rounds=rounds))
+        plain = replace(averaging, merge=Merge(), posterior_from=None, rounds=rounds)
+        return WarmUp(rounds, replace(plain, hold_out=_holds_out(recipe)))
     whole = Gold(recipe.rounds, averaging)
     if not _stops_early(recipe):
         return whole
@@ -79,15 +80,13 @@ def _teaching(recipe: Recipe) -> Stage:
 
 
 def _with_pseudo_labels(recipe: Recipe) -> Averaging:
-    devices = recipe.round.devices or _PSEUDO_DEVICES
-    return Averaging(
-        devices,
-        recipe.update.epochs,
-        recipe.seed,
-        recipe.merge,
-        gold_weight=recipe.label.gold_weight,
-        rounds=recipe.rounds,
-    )
+    averaging = _averaging(recipe, recipe.round.devices or _PSEUDO_DEVICES, recipe.update.epochs)
+    return replace(averaging, gold_weight=recipe.label.gold_weight)
+
+
+def _averaging(recipe: Recipe, devices: int, epochs: int) -> Averaging:
+    burn_in = recipe.update.burn_in_rounds if recipe.update.delta == "posterior" else None
+    return Averaging(devices, epochs, recipe.seed, recipe.merge, rounds=recipe.rounds, posterior_from=burn_in)
 
 
 def _stops_early(recipe: Recipe) -> bool:

@@ -1,7 +1,5 @@
 """What a model makes of a batch of examples, with no backward pass for each."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,7 +38,7 @@ class Appraiser:
         """`given` has each example's class, or -1."""
         prepared, parts = list(map(examples.prepared, range(len(examples)))), []
         most_tokens = MOST_TOKEN_LAYERS // self.classifier.tuned_depth
-        with _steady(self.classifier):
+        with self.classifier.steadily():
             for span in in_parts([each.item for each in prepared], most_tokens):
                 parts.append(self._part(examples.batch(prepared[span]), given[span], summed))
         *columns, gradients = zip(*parts, strict=True)
@@ -93,12 +91,3 @@ class Appraiser:
             }
             logits = apply_head(self.model, *torch.func.functional_call(classifier, duals, tuple(batch)))
             return forward_ad.unpack_dual(logits).tangent.float()
-
-
-@contextmanager
-def _steady(classifier: Classifier) -> Iterator[None]:
-    classifier.steady = True
-    try:
-        yield
-    finally:
-        classifier.steady = False

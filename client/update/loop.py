@@ -9,9 +9,12 @@ import torch
 from fewfed.client.update.fedcon import FedCon
 from fewfed.client.update.fedmatch import FedMatch
 from fewfed.client.update.lesson import Lesson
+from fewfed.client.update.maml import Maml
 from fewfed.client.update.mixup import Mixup
 from fewfed.client.update.optimiser import momentum_of, optimiser_for
 from fewfed.client.update.plain import Plain
+from fewfed.client.update.protonet import ProtoNet
+from fewfed.client.update.sampler import Sampler
 from fewfed.client.update.sharpness import Sharpness
 from fewfed.common.messages import Arrays
 from fewfed.common.models.features import Watcher
@@ -22,6 +25,8 @@ _LOSSES: dict[str, type[Plain]] = {
     "mixup": Mixup,
     "fedmatch": FedMatch,
     "fedcon": FedCon,
+    "maml": Maml,
+    "protonet": ProtoNet,
 }
 
 
@@ -47,6 +52,7 @@ def train(lesson: Lesson, watcher: Watcher, progress: float = 0) -> Outcome:
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: 1 - step / steps if update.schedule == "linear" else 1
     )
+    sampler = Sampler(lesson, steps_per_epoch) if update.delta == "posterior" else None
     first_epoch_loss = 0.0
     classifier.zero_grad()  # a cancelled request may have left some
     for epoch in range(update.epochs):
@@ -59,9 +65,10 @@ def train(lesson: Lesson, watcher: Watcher, progress: float = 0) -> Outcome:
             optimiser.step()
             schedule.step()
             optimiser.zero_grad()
+            if sampler:
+                sampler.observe()
             watcher.advance(step, steps)
+    weights = (sampler or classifier).weights()
     keeps_momentum = update.keep_momentum and update.optimiser == "sgd"
     memory = loss.remembered() | ({"momentum": momentum_of(optimiser, lesson)} if keeps_momentum else {})
-    return Outcome(
-        first_epoch_loss / len(examples), {"weights": classifier.weights(), **loss.shared()}, memory
-    )
+    return Outcome(first_epoch_loss / len(examples), {"weights": weights, **loss.shared()}, memory)

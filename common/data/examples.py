@@ -14,6 +14,7 @@ Inputs = tuple[str, ...]  # the cells that the model reads, in the order of the 
 
 FOLDS = 8
 HELD_OUT_FOLDS = 2  # the first so many are the validation fold
+_GUARD = re.compile(r"\A'(?=\s*[-=+@])")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,12 @@ def classes_in(labels: Iterable[str]) -> list[str]:
 
 def inputs_of(table: Table, columns: Sequence[str]) -> list[Inputs]:
     rows = zip(*map(table.column, columns), strict=True)
-    return [tuple(cell.replace("\N{NO-BREAK SPACE}", " ").strip() for cell in row) for row in rows]
+    return [tuple(map(_as_meant, row)) for row in rows]
+
+
+def _as_meant(cell: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from running it, so that our own CSV reads back."""
+    return _GUARD.sub("", cell.replace("\N{NO-BREAK SPACE}", " ")).strip()
 
 
 def examples_of(

@@ -52,12 +52,16 @@ class Table:
         return [cell for cell in self.header if spelling(cell) not in ("", *map(spelling, names))]
 
     def column(self, name: str) -> list[str]:
+        at = self.place(name)
+        return [row[at] for row in self.rows]
+
+    def place(self, name: str) -> int:
         places = [at for at, cell in enumerate(self.header) if spelling(cell) == spelling(name)]
         if not places:
             raise missing_column(self.source, name, self.header)
         if len(places) > 1:
             raise InputError(f"{self.source} has {len(places)} columns named {name!r}. Rename all but one.")
-        return [row[places[0]] for row in self.rows]
+        return places[0]
 
 
 def read_table(
@@ -103,7 +107,7 @@ def read_records(source: str, needed: Sequence[str], encoding: str) -> Iterator[
             return
         header, rows = under_header(source, delimited_rows(source, lines, needed), needed)
     for name in needed:
-        Table(source, header, [], []).column(name)  # refuses twins
+        Table(source, header, [], []).place(name)  # refuses twins
     yield from ((number, dict(zip(header, row, strict=True))) for number, row in rows)
 
 

@@ -1,6 +1,7 @@
 """What the rest of fewfed sees of a task: rows become batches, in a view, and batches become logits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -71,6 +72,14 @@ class Classifier(nn.Module):
         """Mixup. Inputs of different lengths cannot be mixed, so by default their last features are."""
         (logits, features), (other_logits, other_features) = self(*first), self(*second)
         return other_logits.lerp(logits, share), other_features.lerp(features, share)
+
+    @contextmanager
+    def steadily(self) -> Iterator[None]:
+        before, self.steady = self.steady, True
+        try:
+            yield
+        finally:
+            self.steady = before
 
     def noise(self) -> Inputs:
         """A fixed, meaningless example."""

@@ -11,6 +11,7 @@ def objections(recipe: Recipe) -> Iterator[str]:
     if label.rule != "none" and not stages & {"pseudo", "teaching", "alternate", "stream"}:
         yield f'{method} has no stage that uses pseudo labels; remove label.rule, or choose "fedfsl-bias"'
     yield from _of_streams(recipe, method)
+    yield from _of_posteriors_and_tasks(recipe, method)
     if recipe.keep.rule == "representative" and not stages & {"pseudo", "alternate"}:
         yield f"{method} labels no pool, so there is nothing to filter; remove keep.rule"
     if (label.pace or label.search != "none") and "pseudo" not in stages:
@@ -60,3 +61,19 @@ def _of_streams(recipe: Recipe, method: str) -> Iterator[str]:
         yield "a prompt has no last layer of its own to value by; remove keep.gradient"
     if recipe.label.rule not in ("none", "fixed-threshold"):
         yield 'arrivals are labelled one by one; set label.rule = "fixed-threshold" or "none"'
+
+
+def _of_posteriors_and_tasks(recipe: Recipe, method: str) -> Iterator[str]:
+    update, last = recipe.update, [stage for stage in recipe.stages if stage != "closing"][-1:]
+    if last == ["moments"] and (update.delta == "posterior" or recipe.merge.optimiser != "sgd"):
+        yield f'{method} trains nothing; for FedPA or a server optimiser, choose "fedpa" or "fedadam"'
+    if update.delta == "posterior":
+        key, epochs = ("gold_epochs", update.gold_epochs) if last == ["gold"] else ("epochs", update.epochs)
+        if epochs <= update.burn_in_epochs:
+            yield f"no epoch is left to sample the posterior; raise update.{key} above update.burn_in_epochs"
+        if update.schedule == "linear":
+            yield 'sampling a posterior needs a steady rate; set update.schedule = "constant"'
+    if update.loss in ("maml", "protonet") and min(update.batch, update.gold_batch or update.batch) < 4:
+        yield f"the {update.loss} loss splits each batch into support and query; raise update.batch"
+    if update.loss == "protonet" and (recipe.task.prompted or recipe.tune.rule == "head"):
+        yield 'ProtoNets tune features and use no prompt; set task.prompt = false, and tune more than "head"'

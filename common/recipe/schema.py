@@ -104,6 +104,8 @@ class Split(Section):
     """Who holds the gold labels."""
     balanced: bool = False
     """Equally many gold labels per class."""
+    pick: Literal["random", "centres", "entropy"] = "random"
+    """Which rows get them: any, or those that `fewfed suggest` would name before training."""
     class_skew: Positive | None = None
     """Dirichlet concentration of each device's class mix. Default: IID."""
     label_skew: Positive | None = None
@@ -119,6 +121,10 @@ class Split(Section):
             raise ValueError("`by` decides which device holds each row; remove class_skew and label_skew")
         if self.balanced and self.labels is None:
             raise ValueError("`balanced` needs the number of gold labels; set split.labels")
+        if self.pick != "random" and (self.balanced or self.labels is None):
+            raise ValueError(
+                "`pick` chooses split.labels rows without seeing labels; set that, and not balanced"
+            )
         return self
 
 
@@ -220,8 +226,26 @@ class Tune(Section):
 
 
 class Update(Section):
-    loss: Literal["plain", "sharpness", "mixup", "fedmatch", "fedcon"] = "plain"
+    loss: Literal["plain", "sharpness", "mixup", "fedmatch", "fedcon", "maml", "protonet"] = "plain"
     """What local training minimises."""
+    delta: Literal["last", "posterior"] = "last"
+    """What a device sends: its last weights, or FedPA's correction by its local posterior."""
+    burn_in_rounds: Whole = 0
+    """Before the posterior is used."""
+    burn_in_epochs: Whole = 1
+    """Of each round, that give no sample of the posterior. Every later epoch gives one."""
+    shrinkage: Amount = 1.0
+    """How far the samples' covariance is trusted. 0: the delta is to their mean."""
+    shrinkage_unit: Literal["spread", "absolute"] = "spread"
+    """`spread`: the samples' own, whatever the weights' scale. `absolute`: the paper's rho."""
+    shots: Count = 5
+    """The most support examples per class in a batch of `maml` or `protonet`. The rest are its query."""
+    inner_steps: Count = 1
+    """Of MAML, on the support."""
+    inner_rate: Positive = 0.1
+    """Of those steps."""
+    second_order: bool = True
+    """Whether MAML differentiates through them."""
     radius: Amount = 0.1
     """Of the sharpness loss's perturbation: the paper's rho."""
     pull: Amount = 1e-4
@@ -259,10 +283,35 @@ class Merge(Section):
     """How updates are combined."""
     weights: Literal["count", "uniform", "status"] = "count"
     """Each update's share: by its number of examples, equal, or by how unsure the model was on its device."""
+    optimiser: Literal["sgd", "adam", "adagrad"] = "sgd"
+    """The server's, which takes the combined update for a gradient."""
     rate: Positive = 1.0
-    """Of the server's step along the combined update."""
+    """Of its step. For Adam and Adagrad the default is 0.01."""
     momentum: Fraction = 0.0
-    """Of that step."""
+    """Of SGD."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rate_suits_the_optimiser(cls, keys: Any) -> Any:
+        adaptive = isinstance(keys, dict) and keys.get("optimiser", "sgd") != "sgd"
+        return {"rate": 0.01, **keys} if adaptive else keys
+
+    @model_validator(mode="after")
+    def _momentum_is_sgds(self) -> Self:
+        if self.momentum and self.optimiser != "sgd":
+            raise ValueError(f"{self.optimiser} has no momentum to set; give merge.momentum = 0")
+        return self
+
+
+class Personal(Section):
+    on_devices: bool = False
+    """Whether each device ends the run by adapting the model to its own gold labels, and keeps the result."""
+    shots: Whole = 0
+    """Labels per class with which each unseen owner in `data.test` adapts the model. 0: no such test."""
+    epochs: Count = 10
+    """Passes over an owner's labels."""
+    rate: Positive | None = None
+    """Of AdamW in them. Default: as `update.rate`'s. A `maml` run takes its own inner steps instead."""
 
 
 class Stop(Section):
@@ -311,6 +360,7 @@ class Recipe(Section):
     tune: Tune = Tune()
     update: Update = Update()
     merge: Merge = Merge()
+    personal: Personal = Personal()
     stop: Stop = Stop()
     budget: Budget = Budget()
     cache: Cache = Cache()

@@ -1,6 +1,6 @@
 """The part of a recipe that devices are sent. It names no path."""
 
-from fewfed.common.recipe.schema import Keep, Label, Recipe, Section, Stream, Task, Tune, Update
+from fewfed.common.recipe.schema import Keep, Label, Personal, Recipe, Section, Stream, Task, Tune, Update
 
 
 class Setup(Section):
@@ -13,6 +13,7 @@ class Setup(Section):
     label: Label
     tune: Tune
     update: Update
+    personal: Personal = Personal()
 
     @classmethod
     def of(cls, recipe: Recipe, fingerprint: str, encoder_fingerprint: str | None = None) -> "Setup":

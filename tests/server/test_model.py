@@ -8,9 +8,9 @@ from helpers import TEXTS, classifier_of
 
 import fewfed
 from fewfed.common.models.features import Features
+from fewfed.common.models.saved import probabilities, save_model
 from fewfed.deploy.tiny import write_model
 from fewfed.server.evaluation import scores
-from fewfed.server.model import probabilities, save_model
 
 ROWS = [{"text": text} for (text,) in TEXTS]
 

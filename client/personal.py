@@ -1,0 +1,129 @@
+"""A model adapted to one owner's labels, and whether that helps on labels that it has not seen."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field, replace
+from itertools import compress
+
+import numpy as np
+import torch
+
+from fewfed.client.update import loop
+from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.client.update.protonet import prototype_head
+from fewfed.common.data.examples import Example
+from fewfed.common.messages import HEAD, Arrays
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.classifier import Classifier
+from fewfed.common.models.features import Features, Precision, Watcher
+from fewfed.common.models.kinds import build_classifier
+from fewfed.common.models.saved import probabilities
+from fewfed.common.recipe.schema import Personal, Tune, Update
+from fewfed.common.seeds import generator
+
+FEWEST_LABELS = 4
+_FOLDS = 4
+_ENOUGH_HELD_OUT = 100  # after so many, further folds cost more than they tell
+_RATE_UNDER_A_HEAD = 1e-3  # which magnifies every change in the features
+
+
+@dataclass(frozen=True)
+class Trial:
+    held_out: int = 0
+    before: int = 0  # of those, right under the run's model
+    after: int = 0
+    changed: int = 0  # right under one of the two alone
+
+    def __add__(self, other: "Trial") -> "Trial":
+        return Trial(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def clear(self) -> bool:
+        """Whether the difference is two standard errors or more."""
+        return (self.after - self.before) ** 2 >= 4 * self.changed > 0
+
+
+@dataclass(frozen=True)
+class Adapter:
+    classifier: Classifier
+    model: Arrays
+    trained: Update  # as the run was, which decides how it adapts
+    settings: Personal
+    precision: str
+    cache: Cache
+    watcher: Watcher = field(default_factory=Watcher)
+
+    def loosened(self) -> "Adapter":
+        """A prompt under a closed-form head has next to nothing to train, so free its top layers' biases."""
+        held = self.classifier
+        if held.tune.rule != "head" or not held.task.prompted:
+            return self
+        classifier = build_classifier(held.source, held.task, Tune(rule="bias", layers=4))
+        classifier.work = held.work
+        named = classifier.named(classifier.weights()) | held.named(self.model["weights"])
+        weights = np.concatenate([array.ravel() for array in named.values()])
+        return replace(self, classifier=classifier, model=self.model | {"weights": weights})
+
+    def adapted(self, examples: Sequence[Example]) -> Arrays:
+        """Batch norm keeps the federation's statistics, which a few examples would only distort."""
+        features, labels = self._features(examples), self._labels(examples)
+        self.classifier.load(self.model)
+        if self.trained.loss == "protonet" and len(set(labels)) == len(self.classifier.task.classes):
+            return self._by_prototypes(features, labels)
+        labelled = [Labelled(features, at, label) for at, label in enumerate(labels)]
+        lesson = Lesson(
+            self.classifier, labelled, self._update(len(labels)), generator("personal"), self.model
+        )
+        with self.classifier.steadily():
+            return self.model | loop.train(lesson, self.watcher).shared
+
+    def tried(self, support: Sequence[Example], query: Sequence[Example]) -> Trial:
+        before, after = (self._hits(model, query) for model in (self.model, self.adapted(support)))
+        return Trial(len(query), int(before.sum()), int(after.sum()), int((before != after).sum()))
+
+    def cross_validated(self, examples: Sequence[Example]) -> Trial:
+        """A fold is a stretch of each class in the order given, since neighbouring rows may be near twins."""
+        labels, folds = np.array(self._labels(examples)), np.zeros(len(examples), int)
+        for turn, label in enumerate(np.unique(labels)):
+            members = labels == label
+            folds[members] = (np.arange(members.sum()) * _FOLDS // members.sum() + turn) % _FOLDS
+        total = Trial()
+        for fold in np.unique(folds):
+            support, query = (list(compress(examples, side)) for side in (folds != fold, folds == fold))
+            if total.held_out < _ENOUGH_HELD_OUT:
+                total += self.tried(support, query)
+        return total
+
+    def _update(self, count: int) -> Update:
+        epochs, rate = self.settings.epochs, self.settings.rate
+        if self.trained.loss == "maml":
+            plain = {"schedule": "constant", "momentum": 0.0, "decay": 0.0, "clip": self.trained.clip}
+            return Update.model_validate(
+                {
+                    "optimiser": "sgd",
+                    "rate": self.trained.inner_rate,
+                    "batch": count,
+                    "epochs": epochs,
+                    **plain,
+                }
+            )
+        if "head_weight" in self.model and self.classifier.tune.rule in ("bias", "plan"):
+            rate = rate or (None if self.classifier.tune.full_layers else _RATE_UNDER_A_HEAD)
+        return Update(rate=rate, batch=8, epochs=epochs)
+
+    def _by_prototypes(self, features: Features, labels: list[int]) -> Arrays:
+        vectors = torch.cat([block.features for block in features.outputs()]).double()
+        weight, bias = prototype_head(vectors, torch.tensor(labels), len(self.classifier.task.classes))
+        head = {"head_weight": weight.numpy(), "head_bias": bias.numpy(), "prompt_weight": np.zeros(1)}
+        return {name: array for name, array in self.model.items() if name not in HEAD} | head
+
+    def _hits(self, model: Arrays, examples: Sequence[Example]) -> np.ndarray:
+        self.classifier.load(model)
+        return probabilities(self._features(examples), model).argmax(axis=1) == self._labels(examples)
+
+    def _features(self, examples: Sequence[Example]) -> Features:
+        precision = Precision.on_device(self.precision, self.classifier.device)
+        inputs = [example.inputs for example in examples]
+        return Features(self.classifier, inputs, precision, self.cache, self.watcher, shared_cache=True)
+
+    def _labels(self, examples: Sequence[Example]) -> list[int]:
+        return [self.classifier.task.classes.index(str(example.label)) for example in examples]

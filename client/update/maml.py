@@ -1,0 +1,51 @@
+"""MAML (Finn et al., ICML 2017): weights that do well on a query after a few steps on its support."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fewfed.client.update.episode import episode_of
+from fewfed.client.update.lesson import Labelled, Part, Weights
+from fewfed.client.update.plain import Plain
+
+
+def descended(
+    weights: Weights, loss: Callable[[Weights], Tensor], steps: int, rate: float, *, second_order: bool
+) -> Weights:
+    """The weights after plain gradient steps, still attached to those they came from."""
+    for _ in range(steps):
+        gradients = torch.autograd.grad(
+            loss(weights), list(weights.values()), create_graph=second_order, materialize_grads=True
+        )
+        weights = {name: weights[name] - rate * each for name, each in zip(weights, gradients, strict=True)}
+    return weights
+
+
+class Maml(Plain):
+    """The inner steps are steady, as an owner's will be, so no batch statistic ties support to query."""
+
+    def backward(self, examples: Sequence[Labelled]) -> float:
+        lesson, update = self.lesson, self.lesson.update
+        support, query = episode_of(examples, update.shots)
+        if not support:
+            return super().backward(examples)
+
+        def loss(part: Part, weights: Weights) -> Tensor:
+            return functional.cross_entropy(lesson.outputs(part.batch, weights)[0], part.labels)
+
+        shown = lesson.whole(support)
+        with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
+            with lesson.classifier.steadily():
+                adapted = descended(
+                    lesson.classifier.trainable,
+                    lambda weights: loss(shown, weights),
+                    update.inner_steps,
+                    update.inner_rate,
+                    second_order=update.second_order,
+                )
+            outer = loss(lesson.whole(query), adapted)
+            outer.backward()
+        return outer.item() * len(examples)

@@ -1,0 +1,98 @@
+"""`fewfed adapt`, and the test of personalising on owners who took no part in a run."""
+
+import json
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from fewfed.client.personal import FEWEST_LABELS, Adapter, Trial
+from fewfed.common.data.examples import Example
+from fewfed.common.data.inputs import stored_examples
+from fewfed.common.data.table import read_table
+from fewfed.common.errors import InputError
+from fewfed.common.files import FORMAT, write_atomically
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.saved import load_model, read_task, save_model
+from fewfed.common.recipe.reading import read_recipe, recipe_text
+from fewfed.common.recipe.schema import Recipe
+from fewfed.deploy.output import progress_bar
+from fewfed.server.folder import RunFolder
+
+
+def adapt(run: Path, source: str, out: Path, encoding: str) -> dict[str, Any]:
+    task, folder = read_task(run), RunFolder(out)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} already exists. Give --out a new or empty folder.")
+    recipe = read_recipe(RunFolder(run).recipe)
+    table = read_table(source, [*task.columns, task.label_column], encoding=encoding)
+    usable, faults = stored_examples(table, task)
+    for fault in faults:
+        print(f"Skipped {fault}", file=sys.stderr)
+    examples = [example for example in usable.values() if example.label is not None]
+    if len(examples) < FEWEST_LABELS:
+        raise InputError(f"{source} has {len(examples)} labelled rows. Label at least {FEWEST_LABELS}.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Give --out another folder.") from None
+    with _adapter(run, recipe) as adapter:
+        trial = adapter.cross_validated(examples)
+        save_model(folder.model, adapter.classifier, adapter.adapted(examples))
+    summary = {"format": FORMAT, "labels": len(examples), **_figures(trial)}
+    summary |= {"helped": trial.after > trial.before, "clear": trial.clear}
+    write_atomically(folder.recipe, recipe_text(recipe).encode())
+    write_atomically(out / "personal.json", json.dumps(summary, indent=2).encode() + b"\n")
+    return summary
+
+
+def adapt_text(summary: Mapping[str, Any], run: Path, out: Path) -> str:
+    verdict = f"It helped: use {out}." if summary["helped"] else f"It did not help: keep using {run}."
+    same = summary["accuracy"] == summary["personal_accuracy"]
+    doubt = "" if summary["clear"] or same else " With so few labels, the difference may be chance."
+    return (
+        f"On {summary['held_out']:,} held-out labels: {summary['accuracy']:.1%} before adapting, "
+        f"{summary['personal_accuracy']:.1%} after.\n{verdict}{doubt}\n"
+        f"The personal model, fitted on all {summary['labels']:,} labels, is in {out}."
+    )
+
+
+def unseen_owners(run: Path, recipe: Recipe, owners: Sequence[Sequence[Example]]) -> dict[str, Any] | None:
+    """Each adapts on their first `personal.shots` rows of every class, and is scored on the later ones."""
+    episodes = [support_and_query(rows, recipe.personal.shots) for rows in owners]
+    if not (episodes := [(support, query) for support, query in episodes if query]):
+        return None
+    with _adapter(run, recipe) as adapter:
+        total = sum((adapter.tried(*episode) for episode in episodes), Trial())
+    return {"owners": len(episodes), **_figures(total)}
+
+
+def support_and_query(rows: Sequence[Example], shots: int) -> tuple[list[Example], list[Example]]:
+    """A row next to a support row is in neither, since windows of a series may overlap."""
+    seen: Counter[str | None] = Counter()
+    shown = set()
+    for at, example in enumerate(rows):
+        seen[example.label] += 1
+        shown |= {at} if seen[example.label] <= shots else set()
+    query = [example for at, example in enumerate(rows) if shown.isdisjoint([at - 1, at, at + 1])]
+    return [rows[at] for at in sorted(shown)], query
+
+
+def _figures(trial: Trial) -> dict[str, Any]:
+    before, after = trial.before / trial.held_out, trial.after / trial.held_out
+    return {"held_out": trial.held_out, "accuracy": before, "personal_accuracy": after}
+
+
+@contextmanager
+def _adapter(run: Path, recipe: Recipe) -> Iterator[Adapter]:
+    with (
+        tempfile.TemporaryDirectory(prefix="fewfed-") as scratch,
+        closing(Cache(Path(scratch), recipe.cache.limit_bytes)) as cache,
+        progress_bar("adapting") as bar,
+    ):
+        yield Adapter(
+            *load_model(run), recipe.update, recipe.personal, recipe.precision, cache, bar
+        ).loosened()

@@ -1,0 +1,106 @@
+"""`fewfed suggest`, and the same choice for an emulated split's gold labels."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fewfed.common.data.examples import Example
+from fewfed.common.data.inputs import stored_examples
+from fewfed.common.data.pictures import is_embedded
+from fewfed.common.data.table import read_table
+from fewfed.common.errors import InputError
+from fewfed.common.files import located
+from fewfed.common.messages import Arrays
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.classifier import Classifier
+from fewfed.common.models.features import Features, Precision, Watcher
+from fewfed.common.models.head import apply_head
+from fewfed.common.models.kinds import build_classifier
+from fewfed.common.models.saved import load_model, read_task
+from fewfed.common.models.source import find_model
+from fewfed.common.picking import by_entropy, nearest_centres, spread_out
+from fewfed.common.recipe.schema import Recipe
+from fewfed.common.seeds import generator
+from fewfed.deploy.output import csv_text, progress_bar
+from fewfed.deploy.split import sample
+
+MOST_CANDIDATES = 10_000  # of more, a seeded sample is read
+
+
+@dataclass(frozen=True)
+class _Reader:
+    classifier: Classifier
+    model: Arrays
+    precision: str
+    cache: Cache | None
+    watcher: Watcher
+
+    def __call__(self, examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
+        """Features and class probabilities."""
+        precision = Precision.on_device(self.precision, self.classifier.device)
+        inputs = [example.inputs for example in examples]
+        features = Features(self.classifier, inputs, precision, self.cache, self.watcher, shared_cache=True)
+        blocks = list(features.outputs(remember=self.cache is not None))
+        logits = torch.cat([apply_head(self.model, block.logits, block.features) for block in blocks])
+        return torch.cat([block.features for block in blocks]).numpy(), logits.softmax(dim=1).numpy()
+
+
+def suggest_csv(run: Path, source: str, count: int, rule: str, encoding: str) -> str:
+    """The input's own columns, with an empty label, so that the filled-in file can be read back."""
+    task = read_task(run)
+    table = read_table(source, task.columns, encoding=encoding).with_column(task.label_column)
+    examples, faults = stored_examples(table, task)
+    for fault in faults:
+        print(f"Skipped {fault}", file=sys.stderr)
+    classifier, model = load_model(run)
+    with progress_bar("reading") as bar:
+        places = picked(
+            list(examples.values()), count, rule, _Reader(classifier, model, "auto", None, bar), 0
+        )
+    if not places:
+        raise InputError(
+            f"{source} has no unlabelled row to suggest. Empty its column {task.label_column!r}."
+        )
+    rows = [list(examples)[place] for place in places]
+    cells = [table.rows[row] for row in rows]
+    if task.kind == "image":  # the output may be saved in another folder
+        at = table.place(task.columns[0])
+        for row, line in zip(rows, cells, strict=True):
+            path = located(line[at].strip(), table.folder.resolve()) if not is_embedded(line[at]) else None
+            line[at] = str(path) if path else examples[row].inputs[0]
+    return csv_text([table.header, *cells])
+
+
+def picked_gold(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int]:
+    """By the untrained model, which sees no label."""
+    classifier = build_classifier(find_model(recipe.model), recipe.task, recipe.tune, recipe.seed)
+    cache = Cache(Path(recipe.cache.folder), recipe.cache.limit_bytes) if recipe.cache.folder else None
+    reader = _Reader(classifier, classifier.loaded(), recipe.precision, cache, Watcher())
+    with closing(cache) if cache else nullcontext():
+        return picked(
+            [Example(each.inputs) for each in examples], count, recipe.split.pick, reader, recipe.seed
+        )
+
+
+def picked(examples: Sequence[Example], count: int, rule: str, read: _Reader, seed: int) -> list[int]:
+    """Positions of unlabelled examples, none of them the twin of another or of a labelled one."""
+    known = {example.inputs: at for at, example in enumerate(examples) if example.label is not None}
+    distinct = {
+        each.inputs: at for at, each in enumerate(examples) if each.inputs not in known and any(each.inputs)
+    }
+    pool, labelled = (
+        [places[at] for at in sample(len(places), MOST_CANDIDATES, seed, "candidates")]
+        for places in (list(distinct.values()), list(known.values()))
+    )
+    if not pool or not count:
+        return []
+    features, chances = read([examples[at] for at in pool + labelled])
+    points, random = spread_out(features), generator(seed, "pick")
+    if rule == "entropy":
+        return [pool[at] for at in by_entropy(points[: len(pool)], chances[: len(pool)], count, random)]
+    return [pool[at] for at in nearest_centres(points[: len(pool)], points[len(pool) :], count, random)]
