@@ -43,8 +43,11 @@ def run(
     )
 
 
-def load(run: str | os.PathLike[str]) -> "Model":
-    """The model in a run folder. It has `classes`, and `predict(rows)`, which maps dicts to dicts."""
+def load(run: str | os.PathLike[str], *, level: int | None = None) -> "Model":
+    """The model in a run folder. It has `classes`, and `predict(rows)`, which maps dicts to dicts.
+
+    Of a run with levels, it is the deepest unless `level` names another depth.
+    """
     from fewfed.server.model import Model
 
-    return Model(Path(run))
+    return Model(Path(run), level)

@@ -34,7 +34,8 @@ def add_data_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def recipe_for(task: str, data: Path | None, overrides: Iterable[str]) -> Recipe:
-    folder = folder_of(task, data)
+    """`task` names a recipe, whose last part names the set."""
+    folder = folder_of(Path(task).name, data)
     files = [f"data.{part}={folder / part}.parquet" for part in ("train", "test")]
     return read_recipe(RECIPES / f"{task}.toml", [*files, *overrides])
 

@@ -11,8 +11,9 @@ import numpy as np
 import psutil
 
 from benchmarks.frame import Bench, print_table
-from fewfed.client.device import Device, Shelf
+from fewfed.client.device import Device
 from fewfed.client.meter import PeakMemory
+from fewfed.client.shelf import Shelf
 from fewfed.common.messages import Packet
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.recipe.reading import build_recipe

@@ -12,10 +12,13 @@ from importlib.metadata import version
 import psutil
 import torch
 
+from fewfed.client.capacity import capacity
 from fewfed.client.centring import centre, sketch
 from fewfed.client.intake import examples_in
+from fewfed.client.leading import lead
 from fewfed.client.meter import Meter, PeakMemory
 from fewfed.client.settings import DeviceSettings
+from fewfed.client.shelf import Shelf
 from fewfed.client.snapshots import Snapshots
 from fewfed.client.store import Store
 from fewfed.client.stream.live import LiveStream
@@ -28,8 +31,7 @@ from fewfed.common.messages import Packet
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Watcher
-from fewfed.common.models.kinds import build_classifier, sentence_encoder
-from fewfed.common.models.source import Source
+from fewfed.common.models.kinds import sentence_encoder
 from fewfed.common.progress import ProgressFile
 from fewfed.common.recipe.setup import Setup
 from fewfed.common.seeds import generator
@@ -37,33 +39,26 @@ from fewfed.common.seeds import generator
 log = logging.getLogger(__name__)
 VERBS = {
     verb.__name__: verb
-    for verb in (adapt, centre, foresee, label, listen, rehearse, scale, score, sketch, sums, teach, train)
+    for verb in (
+        adapt,
+        centre,
+        foresee,
+        label,
+        lead,
+        listen,
+        rehearse,
+        scale,
+        score,
+        sketch,
+        sums,
+        teach,
+        train,
+    )
 }
 
 
 class CancelledError(Exception):
     """Nobody is waiting for the reply any more."""
-
-
-class Shelf:
-    """Keeps the classifier loaded between requests. Devices in one process share one."""
-
-    def __init__(self) -> None:
-        self.classifier: Classifier | None = None
-
-    def holding(self, source: Source, setup: Setup) -> Classifier | None:
-        held = self.classifier
-        return (
-            held if held and (held.source, held.task, held.tune) == (source, setup.task, setup.tune) else None
-        )
-
-    def load(self, source: Source, setup: Setup) -> Classifier:
-        self.classifier = None  # so that two are never in memory
-        self.classifier = build_classifier(source, setup.task, setup.tune)
-        return self.classifier
-
-    def flops(self) -> int:
-        return self.classifier.work.flops if self.classifier else 0
 
 
 @dataclass(frozen=True)
@@ -118,6 +113,7 @@ class Device:
             if not (live := self._live(store)):
                 store.add(own.task.columns, examples)
             elif examples:
+                torch.set_num_threads(self._settings.threads or default_threads())
                 classifier = self._classifier(live.setup)
                 with self._meter.phase("keep"):
                     live.admit(classifier, examples)
@@ -125,10 +121,11 @@ class Device:
 
     def _let_arrivals_in(self) -> None:
         """They are judged under the last model received, so the weights in training are put aside."""
-        if self._turns.awaited and (classifier := self._shelf.classifier):
-            in_training = classifier.loaded()
+        if self._turns.awaited:
+            in_training = [(each, each.loaded()) for each in self._shelf.held.values() if self._settings.live]
             self._turns.give_way()
-            classifier.load(in_training)
+            for classifier, model in in_training:
+                classifier.load(model)
 
     def _live(self, store: Store) -> LiveStream | None:
         settings = self._settings
@@ -138,22 +135,23 @@ class Device:
             else None
         )
 
-    def _classifier(self, setup: Setup) -> Classifier:
-        torch.set_num_threads(self._settings.threads or default_threads())
-        if classifier := self._shelf.holding(self._settings.model, setup):
+    def _classifier(self, setup: Setup, depth: int | None = None) -> Classifier:
+        wanted = self._settings.model, setup.task, setup.tune.at(depth or setup.tune.depth)
+        if classifier := self._shelf.holding(*wanted):
             return classifier
         with self._meter.phase("load"):
-            return self._shelf.load(self._settings.model, setup)
+            return self._shelf.load(*wanted)
 
     def _serve(self, request: Packet, store: Store, watcher: _Watcher) -> Packet:
         settings, verb = self._settings, request.fields["verb"]
+        torch.set_num_threads(settings.threads or default_threads())
         if verb == "describe":
             description = {"name": settings.name, "version": version("fewfed"), "board": settings.board}
-            return Packet(description | store.counts())
+            return Packet(description | store.counts() | capacity(settings))
 
         setup = Setup.model_validate(request.fields["setup"])
         settings.check(setup)
-        classifier = self._classifier(setup)
+        classifier = self._classifier(setup, request.fields.get("level"))
         self._progress.begin(verb)
         with watcher.meter.phase(verb):
             self._snapshots.keep_only(request.fields["keep"])
@@ -169,6 +167,7 @@ class Device:
                 snapshot,
                 classifier,
                 lambda: self._encoder(setup),
+                lambda depth: self._classifier(setup, depth),
                 store,
                 self._cache,
                 shared,

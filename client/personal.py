@@ -57,7 +57,7 @@ class Adapter:
         held = self.classifier
         if held.tune.rule != "head" or not held.task.prompted:
             return self
-        classifier = build_classifier(held.source, held.task, Tune(rule="bias", layers=4))
+        classifier = build_classifier(held.source, held.task, Tune(rule="bias", layers=4).at(held.tune.depth))
         classifier.work = held.work
         named = classifier.named(classifier.weights()) | held.named(self.model["weights"])
         weights = np.concatenate([array.ravel() for array in named.values()])

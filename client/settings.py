@@ -39,5 +39,5 @@ class DeviceSettings(BaseModel, frozen=True):
 
 def mismatch(first: Task, second: Task) -> str | None:
     """What would keep examples that were stored for one task from serving the other."""
-    keys = ["columns", "classes", "kind", "length", "scale"]
+    keys = ["columns", "classes", "range", "kind", "length", "scale"]
     return next((key for key in keys if getattr(first, key) != getattr(second, key)), None)

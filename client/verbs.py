@@ -91,7 +91,7 @@ def train(visit: Visit) -> Packet:
     pseudo = [] if which == "gold" else _pseudo_labelled(visit)
     gold = [] if which == "pool" else visit.fitted.tolist()
     weight = visit.fields["gold_weight"]
-    examples = [Labelled(visit.gold, at, int(visit.gold_labels[at]), weight) for at in gold] + pseudo
+    examples = [Labelled(visit.gold, at, visit.gold_labels[at].item(), weight) for at in gold] + pseudo
     if setup.label.centred and pseudo:
         # With this device's class shares already in the logits, training has no reason to learn them.
         counts = np.bincount([example.label for example in examples], minlength=len(setup.task.classes))

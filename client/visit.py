@@ -30,6 +30,7 @@ class Visit:
     snapshot: Arrays  # replaced, never changed in place, when the device's learning state changes
     classifier: Classifier
     load_encoder: Callable[[], Classifier]  # the filter's own model
+    load_level: Callable[[int], Classifier]  # by its depth
     store: Store
     cache: Cache
     shared_cache: bool
@@ -48,8 +49,8 @@ class Visit:
 
     @cached_property
     def gold_labels(self) -> np.ndarray:
-        classes = self.setup.task.classes
-        return np.array([classes.index(label) for label in self._gold.values()], np.int64)
+        task = self.setup.task
+        return np.array(list(map(task.target, self._gold.values())), float if task.range else np.int64)
 
     @cached_property
     def gold_folds(self) -> np.ndarray:
@@ -84,7 +85,7 @@ class Visit:
         """The server's model on every example: [examples, classes]."""
         outputs = features.outputs(remember=remember, view=view, random=self.random)
         blocks = [apply_head(self.arrays, block.logits, block.features) for block in outputs]
-        return torch.cat(blocks) if blocks else torch.empty(0, len(self.setup.task.classes))
+        return torch.cat(blocks) if blocks else torch.empty(0, self.setup.task.outputs)
 
     def features(self, ids: np.ndarray, *, at_once: bool = False) -> Features:
         """`at_once` reads them now, before an arrival can evict one."""

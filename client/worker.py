@@ -4,10 +4,11 @@ import logging
 import sys
 from pathlib import Path
 
-from fewfed.client.device import Device, Shelf
+from fewfed.client.device import Device
 from fewfed.client.link import serve
 from fewfed.client.meter import PeakMemory
 from fewfed.client.settings import DeviceSettings
+from fewfed.client.shelf import Shelf
 
 
 def main(settings_file: str, socket: str) -> None:

@@ -8,6 +8,7 @@ class Board:
     flops_per_s: float
     busy_w: float
     idle_w: float
+    memory_bytes: float
     link_bytes_per_s: float = 1e6
 
     def compute_s(self, flops: float) -> float:
@@ -24,7 +25,7 @@ class Board:
 
 
 BOARDS = {
-    "pi4": Board(flops_per_s=24e9, busy_w=7.2, idle_w=1.6),
-    "pi5": Board(flops_per_s=75e9, busy_w=13.8, idle_w=2.8),
-    "tx2": Board(flops_per_s=24e9, busy_w=7.5, idle_w=2.0),  # on its CPU
+    "pi4": Board(flops_per_s=24e9, busy_w=7.2, idle_w=1.6, memory_bytes=2e9),
+    "pi5": Board(flops_per_s=75e9, busy_w=13.8, idle_w=2.8, memory_bytes=8e9),
+    "tx2": Board(flops_per_s=24e9, busy_w=7.5, idle_w=2.0, memory_bytes=8e9),  # on its CPU
 }

@@ -12,6 +12,7 @@ Arrays = dict[str, np.ndarray]
 # The arrays of a model that `apply_head` reads.
 HEAD = ("head_weight", "head_bias", "prompt_weight", "head_centre", "head_projection")
 SERVER = "server"  # the worker that holds the server's labels
+LEVEL = "level."  # and a depth: the flat weights of a model below the deepest
 _FIELDS = "__fields__"
 
 

@@ -23,8 +23,12 @@ from fewfed.deploy.output import progress_bar
 from fewfed.server.folder import RunFolder
 
 
-def adapt(run: Path, source: str, out: Path, encoding: str) -> dict[str, Any]:
+def adapt(run: Path, source: str, out: Path, encoding: str, level: int | None = None) -> dict[str, Any]:
     task, folder = read_task(run), RunFolder(out)
+    if task.range:
+        raise InputError(
+            f"{run} predicts a number, and only a classifier can be adapted. Train with your rows."
+        )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Give --out a new or empty folder.")
     recipe = read_recipe(RunFolder(run).recipe)
@@ -39,7 +43,7 @@ def adapt(run: Path, source: str, out: Path, encoding: str) -> dict[str, Any]:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Give --out another folder.") from None
-    with _adapter(run, recipe) as adapter:
+    with _adapter(run, recipe, level) as adapter:
         trial = adapter.cross_validated(examples)
         save_model(folder.model, adapter.classifier, adapter.adapted(examples))
     summary = {"format": FORMAT, "labels": len(examples), **_figures(trial)}
@@ -87,12 +91,12 @@ def _figures(trial: Trial) -> dict[str, Any]:
 
 
 @contextmanager
-def _adapter(run: Path, recipe: Recipe) -> Iterator[Adapter]:
+def _adapter(run: Path, recipe: Recipe, level: int | None = None) -> Iterator[Adapter]:
     with (
         tempfile.TemporaryDirectory(prefix="fewfed-") as scratch,
         closing(Cache(Path(scratch), recipe.cache.limit_bytes)) as cache,
         progress_bar("adapting") as bar,
     ):
         yield Adapter(
-            *load_model(run), recipe.update, recipe.personal, recipe.precision, cache, bar
+            *load_model(run, level), recipe.update, recipe.personal, recipe.precision, cache, bar
         ).loosened()

@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.deploy.board import cli as board
-from fewfed.deploy.options import AsJson, Authority, Encoding, Output, Overrides
+from fewfed.deploy.options import AsJson, Authority, Encoding, Level, Output, Overrides
 
 app = typer.Typer(
     help="Train a classifier across small devices from a few dozen labels.",
@@ -77,6 +77,7 @@ def predict(
     run: Annotated[Path, Argument(help="A run folder.")],
     source: Annotated[str, Option("--input", metavar="FILE", help="The rows to classify.")],
     output: Output = None,
+    level: Level = None,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Classify a file's rows, as CSV: its columns, then prediction and confidence."""
@@ -84,7 +85,7 @@ def predict(
 
     from fewfed.deploy.predict import predict_csv
 
-    _write(predict_csv(run, source, encoding), output)
+    _write(predict_csv(run, source, encoding, level), output)
 
 
 @app.command()
@@ -96,6 +97,7 @@ def suggest(
         Literal["centres", "entropy"], Option(help="Nearest to cluster centres, or the published rule.")
     ] = "centres",
     output: Output = None,
+    level: Level = None,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Print the unlabelled rows most worth labelling, as CSV with an empty label column."""
@@ -105,7 +107,7 @@ def suggest(
 
     from fewfed.deploy.suggest import suggest_csv
 
-    _write(suggest_csv(run, source, count, rule, encoding), output)
+    _write(suggest_csv(run, source, count, rule, encoding, level), output)
 
 
 @app.command()
@@ -113,13 +115,14 @@ def adapt(
     run: Annotated[Path, Argument(help="A run folder.")],
     source: Annotated[str, Option("--input", metavar="FILE", help="One owner's labelled rows.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the personal model goes; predict accepts it.")],
+    level: Level = None,
     encoding: Encoding = "utf-8",
     as_json: AsJson = False,
 ) -> None:
     """Personalise a model on one owner's labels, and say whether that helped."""
     from fewfed.deploy import adapt as adapting
 
-    summary = adapting.adapt(run, source, out, encoding)
+    summary = adapting.adapt(run, source, out, encoding, level)
     print(json.dumps(summary, indent=2) if as_json else adapting.adapt_text(summary, run, out))
 
 

@@ -106,7 +106,7 @@ def spelt_out(recipe: Recipe) -> Recipe:
     """Settled with no data to look at."""
     task = recipe.task
     lacking = {
-        "the classes, under [task.labels]": len(task.labels) < 2,
+        "the classes, under [task.labels]": len(task.labels) < 2 and not task.range,
         "the columns, in task.inputs": EVERY_COLUMN in task.columns,
         'task.kind: "text", "image" or "numbers"': not (task.kind or task.template),
     }
@@ -144,6 +144,8 @@ def _settled(recipe: Recipe, train: Table, server: Table | None) -> Recipe:
 
 
 def _labels(task: Task, tables: Iterable[Table]) -> dict[str, list[str]]:
+    if task.range:
+        return {}
     cells = (cell for table in tables for cell in table.column(task.label_column))
     labels = task.labels or {name: [name.replace("_", " ")] for name in classes_in(cells)}
     if not 2 <= len(labels) <= MOST_CLASSES:
@@ -177,7 +179,7 @@ def _require_labels(test: Table, column: str) -> None:
 
 
 def _require_a_teacher(recipe: Recipe, shares: dict[str, list[Example]]) -> None:
-    teaches_itself = recipe.task.prompted and recipe.stages != ["gold"]
+    teaches_itself = recipe.task.prompted and recipe.stages not in (["gold"], ["levels"])
     if (
         (recipe.rounds or "moments" in recipe.stages)
         and not teaches_itself

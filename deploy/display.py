@@ -53,8 +53,9 @@ class Display:
             f"{_counted(len(dataset.shares.keys() - {SERVER}), 'device')}, engine {engine}: "
             f"{_counted(len(examples), 'example')}, {gold:,} labelled,"
         )
+        answers = "a number to predict" if recipe.task.range else f"{len(recipe.task.classes)} classes"
         fleet = emulated if engine else "the SuperLink's devices:"
-        self.say(f"{recipe.method} with {recipe.model} on {fleet} {len(recipe.task.classes)} classes")
+        self.say(f"{recipe.method} with {recipe.model} on {fleet} {answers}")
         for fault in dataset.skipped:
             self.say(f"Skipped {fault}")
         if not fast:
@@ -120,6 +121,7 @@ def round_text(line: Mapping[str, Any]) -> str:
         f"held out {line['held_out_score']:.2f}" if line["held_out_score"] is not None else "",
         f"{line['pseudo_coverage']:.0%} labelled" if line["pseudo_coverage"] is not None else "",
         f"accuracy {line['accuracy']:.1%}" if line["accuracy"] is not None else "",
+        f"Pearson {line['pearson']:.3f}" if "pearson" in line else "",
         f"{decimal(line['bytes_up'])} up",
         duration(line["wall_s"]),
         f"(up to {duration(rounds_left * line['wall_s'])} left in this stage)" if rounds_left > 0 else "",
@@ -150,8 +152,23 @@ def _personal_text(figures: Mapping[str, Any] | None, who: str) -> str | None:
     )
 
 
+def _score_text(scores: Mapping[str, Any]) -> str:
+    if scores.get("pearson") is not None:
+        return "Pearson {pearson:.3f}, Spearman {spearman:.3f}, mean error {mean_error:.3g}".format(**scores)
+    return "not scored" if scores["accuracy"] is None else f"{scores['accuracy']:.1%}"
+
+
+def _level_text(level: Mapping[str, Any]) -> str:
+    if not level["devices"]:
+        return f"{_score_text(level)}; no device trained it, so set levels.ratios or levels.example_s"
+    cost = f"{_counted(level['devices'], 'device')}, {duration(level['device_cpu_s'])} of CPU"
+    return f"{_score_text(level)}; {cost}"
+
+
 def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
-    if summary["accuracy"] is None:
+    if summary.get("pearson") is not None:
+        accuracy = f"{_score_text(summary)} on {_counted(summary['test_rows'], 'test row')}"
+    elif summary["accuracy"] is None:
         accuracy = "not measured; set data.test to a labelled file"
     else:
         references = {
@@ -164,6 +181,7 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
     peak = f", peak memory {decimal(summary['peak_rss_bytes'])}" if summary["peak_rss_bytes"] else ""
     rows = {
         "Accuracy": accuracy,
+        **{f"Level {depth}": _level_text(level) for depth, level in (summary["levels"] or {}).items()},
         "Estimate": _estimate_text(summary),
         "Tuning": _TUNING.get(summary["tuning_kept"]),
         "Personal": _personal_text(summary.get("personal_models"), "device"),

@@ -59,8 +59,10 @@ def launch(
     from fewfed.deploy.engines.local import check_memory, run_local
     from fewfed.server.checkpoint import Checkpoint
     from fewfed.server.driver import begin
+    from fewfed.server.levels import Classifiers
 
     classifier = build_classifier(source, recipe.task, recipe.tune, recipe.seed)
+    classifiers = Classifiers.around(classifier, recipe)
     if encoder:
         sentence_encoder(encoder, recipe.task)  # refuses one that devices could not load
     if engine == "local":
@@ -85,7 +87,7 @@ def launch(
             raise InputError(f"{source.name} has changed since {out} began. Restore it, or use a new --out.")
         write_atomically(folder.job, job.model_dump_json().encode())
         if not folder.checkpoint.exists():
-            begin(folder, classifier)
+            begin(folder, classifiers)
         shutil.rmtree(folder.progress, ignore_errors=True)
         folder.logs.mkdir(exist_ok=True)
         Checkpoint.load(folder).trim_rounds(folder)
@@ -94,11 +96,12 @@ def launch(
         display.introduce(dataset, engine if isinstance(engine, str) else None, fast=classifier.fast)
         try:
             with display.following(folder):
-                if isinstance(engine, str):
-                    start = run_local if engine == "local" else run_inline
-                    start(folder, job, _devices(folder, job), classifier)
-                else:
+                if not isinstance(engine, str):
                     engine.run(folder)
+                elif engine == "local":
+                    run_local(folder, job, _devices(folder, job))
+                else:
+                    run_inline(folder, job, _devices(folder, job), classifiers)
         except OSError as error:
             raise RunError(f"{error}.") from error
         shutil.rmtree(folder.work)

@@ -9,6 +9,7 @@ Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", hel
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Encoding = Annotated[str, Option(help="Of the input, if it is a text file.")]
 Output = Annotated[Path | None, Option(metavar="FILE", help="Default: standard output.")]
+Level = Annotated[int | None, Option(metavar="N", help="Of a run with levels. Default: the deepest.")]
 Authority = Annotated[
     Path | None,
     Option(

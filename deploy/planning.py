@@ -8,10 +8,10 @@ from fewfed.common.errors import InputError
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Budget, Cache, Recipe, Tune
 from fewfed.common.text.classifier import TextClassifier
+from fewfed.common.text.memory import worker_bytes
 from fewfed.deploy.dataset import load_dataset
 from fewfed.deploy.display import Display
 from fewfed.deploy.launch import launch
-from fewfed.deploy.memory import worker_bytes
 
 _TOLERANCE = 0.01  # of accuracy
 

@@ -13,7 +13,7 @@ from fewfed.server.model import Model
 _ADDED = ["prediction", "confidence"]
 
 
-def predict_csv(run: Path, source: str, encoding: str) -> str:
+def predict_csv(run: Path, source: str, encoding: str, level: int | None = None) -> str:
     """A row whose image is broken is named on standard error, and gets no prediction."""
     task = read_task(run)
     table = read_table(source, task.columns, encoding=encoding, hub_split="test")
@@ -21,8 +21,11 @@ def predict_csv(run: Path, source: str, encoding: str) -> str:
     for fault in faults:
         print(f"Skipped {fault}", file=sys.stderr)
     with progress_bar("predicting") as bar:
-        answers = Model(run)._classify(list(usable.values()), bar)
-    added = {at: [name, f"{confidence:.4f}"] for at, (name, confidence) in zip(usable, answers, strict=True)}
+        answers = Model(run, level)._classify(list(usable.values()), bar)
+    added = {
+        at: [f"{answer:.6g}", ""] if confidence is None else [answer, f"{confidence:.4f}"]
+        for at, (answer, confidence) in zip(usable, answers, strict=True)
+    }
     header = [f"input_{name}" if name in _ADDED else name for name in table.header]
     rows = (
         ["(image)" if is_embedded(cell) else cell for cell in row] + added.get(at, ["", ""])

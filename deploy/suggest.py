@@ -50,14 +50,16 @@ class _Reader:
         return torch.cat([block.features for block in blocks]).numpy(), logits.softmax(dim=1).numpy()
 
 
-def suggest_csv(run: Path, source: str, count: int, rule: str, encoding: str) -> str:
+def suggest_csv(
+    run: Path, source: str, count: int, rule: str, encoding: str, level: int | None = None
+) -> str:
     """The input's own columns, with an empty label, so that the filled-in file can be read back."""
     task = read_task(run)
     table = read_table(source, task.columns, encoding=encoding).with_column(task.label_column)
     examples, faults = stored_examples(table, task)
     for fault in faults:
         print(f"Skipped {fault}", file=sys.stderr)
-    classifier, model = load_model(run)
+    classifier, model = load_model(run, level)
     with progress_bar("reading") as bar:
         places = picked(
             list(examples.values()), count, rule, _Reader(classifier, model, "auto", None, bar), 0

@@ -33,6 +33,8 @@ def _drive(folder: RunFolder, grid: Grid) -> None:
     from fewfed.common.models.kinds import build_classifier  # slow, so only once the launcher can watch us
     from fewfed.server.driver import Driver
     from fewfed.server.job import Job
+    from fewfed.server.levels import Classifiers
 
     job = Job.model_validate_json(folder.job.read_bytes())
-    Driver(folder, job, grid, build_classifier(job.source, job.recipe.task, job.recipe.tune)).run()
+    classifier = build_classifier(job.source, job.recipe.task, job.recipe.tune)
+    Driver(folder, job, grid, Classifiers.around(classifier, job.recipe)).run()

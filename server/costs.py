@@ -47,6 +47,9 @@ class Ledger:
         if "status" in figures:
             record |= {key: figures[key] for key in ("status", "pseudo", "pool", "snapshot")}
 
+    def place(self, name: str, level: int) -> None:
+        self._record(name)["level"] = level
+
     def exclude(self, name: str, reason: str) -> None:
         self._record(name)["excluded"] = reason
 
@@ -71,3 +74,13 @@ def totals(lines: Iterable[Mapping[str, Any]]) -> Cost:
     for line in lines:
         total = _add(total, {key: line.get(key) for key in total})
     return {**total, "energy_source": "modelled"}
+
+
+def level_totals(lines: Iterable[Mapping[str, Any]], level: int) -> Cost:
+    """Of the devices at one level, their leading of the level below included."""
+    records = [record for line in lines for record in line["devices"] if record.get("level") == level]
+    total = totals(
+        {**cost, "device_cpu_s": cost.get("cpu_s")} for each in records for cost in each["phases"].values()
+    )
+    del total["modelled_s"]  # devices work side by side
+    return {"devices": len({record["name"] for record in records}), **total}

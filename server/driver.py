@@ -9,20 +9,20 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fewfed.common.files import FORMAT
-from fewfed.common.messages import SERVER, Arrays
+from fewfed.common.messages import LEVEL, SERVER, Arrays
 from fewfed.common.models.cache import Cache
-from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.saved import model_sha256, save_model
 from fewfed.common.progress import ProgressFile
 from fewfed.common.recipe.setup import Setup
 from fewfed.server.budget import exhausted
 from fewfed.server.checkpoint import Checkpoint
-from fewfed.server.costs import Ledger, totals
+from fewfed.server.costs import Ledger, level_totals, totals
 from fewfed.server.evaluation import Evaluator
 from fewfed.server.fleet import Fleet
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
 from fewfed.server.labelling import labelling_figures
+from fewfed.server.levels import Classifiers
 from fewfed.strategies.exchange import Replies
 from fewfed.strategies.method import stages_of
 from fewfed.strategies.stage import Stage
@@ -31,6 +31,11 @@ from fewfed.strategies.state import State
 _SCORES = ("accuracy", "macro_f1")
 _OPTIONAL = (
     "calibration_error",
+    "matthews",
+    "f1",
+    "pearson",
+    "spearman",
+    "mean_error",
     "estimated_accuracy",
     "estimated_accuracy_interval",
     "class_shares",
@@ -41,23 +46,26 @@ _OPTIONAL = (
 )
 
 
-def begin(folder: RunFolder, classifier: Classifier) -> None:
+def begin(folder: RunFolder, classifiers: Classifiers) -> None:
     """Save the untrained model and the first checkpoint, so that a run has both however it ends."""
-    state = State(classifier.loaded())
-    save_model(folder.model, classifier, state.model)
+    state = State(classifiers.loaded())
+    save_model(folder.model, classifiers.main, state.model)
     Checkpoint(state).save(folder)
 
 
 class Driver:
-    def __init__(self, folder: RunFolder, job: Job, grid: Grid, classifier: Classifier) -> None:
+    def __init__(self, folder: RunFolder, job: Job, grid: Grid, classifiers: Classifiers) -> None:
         recipe = job.recipe
-        self._folder, self._job, self._classifier = folder, job, classifier
+        self._folder, self._job, self._classifiers = folder, job, classifiers
         setup = Setup.of(recipe, job.source.fingerprint, job.encoder.fingerprint if job.encoder else None)
         self._fleet = Fleet(grid, setup, recipe.round.deadline_s)
         self._cache = Cache(Path(recipe.cache.folder or folder.work / "cache"), recipe.cache.limit_bytes)
-        self._evaluate = Evaluator(
-            classifier, job.test, self._cache, ProgressFile(folder.progress / "the server")
-        )
+        progress = ProgressFile(folder.progress / "the server")
+        self._evaluate = Evaluator(classifiers.main, job.test, self._cache, progress)
+        self._evaluate_lower = {
+            depth: Evaluator(each, job.test, self._cache, progress)
+            for depth, each in classifiers.lower.items()
+        }
         self._now = Checkpoint.load(folder)
         self._earlier_wall_s = self._now.wall_s
         self._ledger = Ledger()
@@ -71,7 +79,7 @@ class Driver:
                 self._record("zero_shot_", now.state.model)
             self._fleet.wait_for(self._job.awaited)
             self._welcome()
-            for stage in stages_of(self._job.recipe)[now.stage :]:
+            for stage in stages_of(self._job.recipe, self._classifiers.levels)[now.stage :]:
                 if not now.results.get("stopped_by"):
                     self._run_stage(stage)
             self._folder.write_summary(self._summary())
@@ -103,7 +111,7 @@ class Driver:
         after = self._round(stage, before)
         line: dict[str, Any] = {"format": FORMAT, "round": self._now.lines + 1, "stage": stage.name}
         line |= {"stage_round": after.round, "most_rounds": stage.most_rounds}
-        line |= {name: after.notes.get(name) for name in ("loss", "held_out_score", "trial")}
+        line |= {name: after.notes.get(name) for name in ("loss", "held_out_score", "trial", "leaders")}
         line |= dict.fromkeys(_SCORES)
         if after.round > before.round:
             line |= self._test(after, last=stage.finished(after))
@@ -151,7 +159,7 @@ class Driver:
 
     def _save(self, line: dict[str, Any] | None = None) -> None:
         self._now.wall_s = self._wall_s()
-        save_model(self._folder.model, self._classifier, self._now.state.model)
+        save_model(self._folder.model, self._classifiers.main, self._now.state.model)
         self._now.save(self._folder, line)
 
     def _summary(self) -> dict[str, Any]:
@@ -173,5 +181,14 @@ class Driver:
             "devices_contributed": len(contributed),
             **totals(lines),
             "model_sha256": model_sha256(state.model),
-            "levels": None,
+            "levels": self._levels(state.model, lines) if self._classifiers.levels else None,
+        }
+
+    def _levels(self, model: Arrays, lines: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        scores = {self._job.recipe.levels.trained[0]: self._evaluate(model)}
+        for depth, evaluate in self._evaluate_lower.items():
+            scores[depth] = evaluate({"weights": model[f"{LEVEL}{depth}"]})
+        return {
+            str(depth): dict.fromkeys(_SCORES) | own | level_totals(lines, depth)
+            for depth, own in scores.items()
         }

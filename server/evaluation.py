@@ -2,35 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from fewfed.common.data.examples import Example
 from fewfed.common.messages import Arrays
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import EXACT, Features, Watcher
-from fewfed.common.models.saved import model_sha256, probabilities
+from fewfed.common.models.saved import logits_of, model_sha256
 from fewfed.common.progress import ProgressFile
-
-_CALIBRATION_BINS = 10
-
-
-def scores(chances: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    """Macro F1 averages over the classes that occur or are predicted."""
-    predicted, confidence = chances.argmax(axis=1), chances.max(axis=1)
-    right = predicted == truth
-    f1 = [
-        2 * (right & (truth == label)).sum() / ((truth == label).sum() + (predicted == label).sum())
-        for label in np.union1d(truth, predicted)
-    ]
-    bins = np.minimum(confidence * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
-    gaps = np.bincount(bins, weights=confidence - right)
-    return {
-        "accuracy": float(right.mean()),
-        "macro_f1": float(np.mean(f1)),
-        "calibration_error": float(np.abs(gaps).sum() / len(truth)),
-    }
+from fewfed.server.measures import glue_scores, number_scores, scores
 
 
 @dataclass(frozen=True)
@@ -47,12 +31,12 @@ class Evaluator:
     ) -> None:
         texts = [example.inputs for example in test]
         self._features = Features(classifier, texts, EXACT, cache, _Watcher(progress), shared_cache=True)
-        self._truth = np.array([classifier.task.classes.index(str(example.label)) for example in test])
+        self._truth = np.array([classifier.task.target(example.label) for example in test])
         self._progress = progress
         self._untrained = classifier.weights()
-        self._known: dict[str, dict[str, float]] = {}
+        self._known: dict[str, dict[str, Any]] = {}
 
-    def __call__(self, model: Arrays, *, settled: bool = False) -> dict[str, float]:
+    def __call__(self, model: Arrays, *, settled: bool = False) -> dict[str, Any]:
         """Empty where there are no test rows. `settled`: a stage has ended on these weights."""
         if not len(self._truth):
             return {}
@@ -61,5 +45,14 @@ class Evaluator:
             self._features.classifier.load(model)
             # Other heads may be scored on such weights, or the pretrained ones, so their outputs are kept.
             remember = settled or np.array_equal(model["weights"], self._untrained)
-            self._known[key] = scores(probabilities(self._features, model, remember=remember), self._truth)
+            self._known[key] = self._scores(logits_of(self._features, model, remember=remember))
         return self._known[key]
+
+    def _scores(self, logits: Tensor) -> dict[str, Any]:
+        task = self._features.classifier.task
+        if task.range:
+            return number_scores(
+                *(np.vectorize(task.number, [float])(each) for each in (logits[:, 0], self._truth))
+            )
+        chances = logits.softmax(dim=1).numpy()
+        return scores(chances, self._truth) | glue_scores(chances.argmax(axis=1), self._truth, task.outputs)

@@ -63,10 +63,16 @@ class Fleet:
         self, exchange: Exchange, turn: list[Any], keep: Callable[[str], Iterable[str]], ledger: Ledger
     ) -> Replies:
         """`turn` seeds the devices; `keep` gives the snapshots that a device must not delete."""
-        common = {**exchange.request.fields, "verb": exchange.verb, "turn": turn, "setup": self._setup}
+        common = {"turn": turn, "setup": self._setup}
         requests = {
             name: Packet(
-                {**common, "snapshot": snapshot, "keep": sorted(set(keep(name)))}, exchange.arrays_for(name)
+                {
+                    **exchange.fields_for(name),
+                    **common,
+                    "snapshot": snapshot,
+                    "keep": sorted(set(keep(name))),
+                },
+                exchange.arrays_for(name),
             )
             for name, snapshot in exchange.snapshots.items()
             if name in self._nodes
@@ -79,13 +85,15 @@ class Fleet:
             reply = answers[self._nodes[name]] if name in requests else _failure("it has not rejoined")
             if name in requests:
                 costs[name] = _costs(exchange.verb, requests[name], reply)
-            if fault := _fault(reply, exchange.shapes):
+            if fault := _fault(reply, exchange.shapes_for(name)):
                 self._failures[name] = fault
                 ledger.exclude(name, fault)
             else:
                 self._failures.pop(name, None)
                 ledger.accept(name, reply.fields)
                 replies[name] = reply
+            if level := exchange.fields_for(name).get("level"):
+                ledger.place(name, level)
         ledger.enter(self._boards, costs)
         self._require_life(exchange.snapshots)
         return replies

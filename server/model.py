@@ -9,21 +9,24 @@ from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import table_of_records
 from fewfed.common.errors import InputError
 from fewfed.common.models.features import Features, Watcher
-from fewfed.common.models.saved import load_model, probabilities
+from fewfed.common.models.saved import load_model, logits_of
 
 
 class Model:
     """As `fewfed.load` returns it."""
 
-    def __init__(self, run: Path) -> None:
-        self._classifier, self._arrays = load_model(run)
+    def __init__(self, run: Path, level: int | None = None) -> None:
+        self._classifier, self._arrays = load_model(run, level)
 
     @property
     def classes(self) -> list[str]:
         return self._classifier.task.classes
 
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """Each row's own keys, then `prediction`, a class name, and `confidence`, its probability."""
+        """Each row's own keys, then `prediction`, a class name, and `confidence`, its probability.
+
+        A model of a number predicts a float, with a confidence of None.
+        """
         rows = list(rows)
         if not all(isinstance(row, Mapping) for row in rows):
             raise InputError('predict takes a list of dicts, such as [{"text": "..."}].')
@@ -42,6 +45,13 @@ class Model:
             for row, (name, confidence) in zip(rows, answers, strict=True)
         ]
 
-    def _classify(self, texts: Sequence[Inputs], watcher: Watcher | None = None) -> list[tuple[str, float]]:
-        chances = probabilities(Features(self._classifier, texts, watcher=watcher), self._arrays)
-        return [(self.classes[row.argmax()], float(row.max())) for row in chances]
+    def _classify(
+        self, texts: Sequence[Inputs], watcher: Watcher | None = None
+    ) -> list[tuple[Any, float | None]]:
+        task, logits = (
+            self._classifier.task,
+            logits_of(Features(self._classifier, texts, watcher=watcher), self._arrays),
+        )
+        if task.range:
+            return [(task.number(output), None) for output in logits[:, 0].tolist()]
+        return [(self.classes[row.argmax()], float(row.max())) for row in logits.softmax(dim=1).numpy()]

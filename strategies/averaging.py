@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -52,12 +52,15 @@ class Averaging:
         verb: str = "train",
         more: Mapping[str, int] | None = None,
     ) -> Steps[Replies]:
+        shapes = {name: state.model[name].shape for name in self._merged_names(state)}
+        return ask(state, verb, trainers, {**self.fields(state), **(more or {})}, arrays, shapes, personal)
+
+    def fields(self, state: State) -> dict[str, Any]:
+        """Of a request to train."""
         fields = {name: getattr(self, name) for name in ("epochs", "examples", "hold_out", "gold_weight")}
-        fields["progress"] = min(1.0, state.round / max(1, self.rounds))
         if self.posterior_from is not None and state.round >= self.posterior_from:
             fields["delta"] = "posterior"
-        shapes = {name: state.model[name].shape for name in self._merged_names(state)}
-        return ask(state, verb, trainers, {**fields, **(more or {})}, arrays, shapes, personal)
+        return fields | {"progress": min(1.0, state.round / max(1, self.rounds))}
 
     def merged(self, state: State, replies: Replies) -> State:
         """Notes the holders' mean `loss`. With no sound reply the model is unchanged."""

@@ -1,7 +1,7 @@
 """One verb sent to named holders, and what a stage gets back."""
 
 from collections.abc import Generator, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,9 +17,17 @@ class Exchange:
     request: Packet
     shapes: Mapping[str, tuple[int, ...]]  # of the arrays that a reply must have
     personal: Mapping[str, Arrays]  # further arrays, by the holder that they are for
+    personal_fields: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    trains: str | None = None  # the array sent whose shape a reply's weights must have, where holders' differ
 
     def arrays_for(self, name: str) -> Arrays:
         return self.request.arrays | self.personal.get(name, {})
+
+    def fields_for(self, name: str) -> dict[str, Any]:
+        return {**self.request.fields, **self.personal_fields.get(name, {}), "verb": self.verb}
+
+    def shapes_for(self, name: str) -> Mapping[str, tuple[int, ...]]:
+        return {"weights": self.arrays_for(name)[self.trains].shape} if self.trains else self.shapes
 
 
 Replies = dict[str, Packet]  # the sound ones, in name order

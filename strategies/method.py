@@ -1,13 +1,18 @@
 """From a recipe to its stages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from fewfed.common.recipe.schema import Merge, Recipe
 from fewfed.strategies.alternate import Alternate
 from fewfed.strategies.averaging import GOLD_DEVICES, Averaging
 from fewfed.strategies.fedmatch import FedMatch
 from fewfed.strategies.heads import Closing, Opening
+from fewfed.strategies.levels.inclusive import Inclusive
+from fewfed.strategies.levels.layers import Level
+from fewfed.strategies.levels.life import Life
+from fewfed.strategies.levels.stage import Levelled
 from fewfed.strategies.moments.stage import Moments
 from fewfed.strategies.pacing import Pace, PaceSearch, Search
 from fewfed.strategies.personalising import Personalising
@@ -19,15 +24,17 @@ from fewfed.strategies.training import Gold, Pseudo, WarmUp
 from fewfed.strategies.validation import EarlyStopping
 
 _PSEUDO_DEVICES = 5
+_LEVEL_DEVICES = 6
 _LEADS_IN_A_PERIOD = 20
 _ROUNDS_WORTH_A_SEARCH = 60  # ten times what the quick search adds
 
 
-def stages_of(recipe: Recipe) -> list[Stage]:
+def stages_of(recipe: Recipe, levels: Sequence[Level] = ()) -> list[Stage]:
     """Numbers are scaled first. An opening corrects a prompt, and a closing ends what centring began."""
     task = recipe.task
     wanted = {"opening": task.prompted, "closing": recipe.label.centred}
-    stages = [_BUILDERS[name](recipe) for name in recipe.stages if wanted.get(name, True)]
+    builders = _BUILDERS | {"levels": partial(_levels, levels=levels)}
+    stages = [builders[name](recipe) for name in recipe.stages if wanted.get(name, True)]
     stages += [Personalising()] * recipe.personal.on_devices
     return [Scaling(), *stages] if task.kind == "numbers" and task.scale != "none" else stages
 
@@ -71,6 +78,12 @@ def _stream(recipe: Recipe) -> Stage:
     )
 
 
+def _levels(recipe: Recipe, levels: Sequence[Level]) -> Stage:
+    averaging = _averaging(recipe, recipe.round.devices or _LEVEL_DEVICES, recipe.update.gold_epochs)
+    kind = {"life": Life, "inclusive": Inclusive}.get(recipe.levels.rule, Levelled)
+    return kind(recipe.rounds, replace(averaging, examples="gold"), recipe.levels, levels)
+
+
 def _moments(recipe: Recipe) -> Stage:
     return Moments(len(recipe.task.classes))
 
@@ -110,7 +123,7 @@ _BUILDERS: dict[str, Callable[[Recipe], Stage]] = {
     "opening": lambda recipe: Opening(recipe.seed),
     "gold": _gold,
     "pseudo": _pseudo,
-    "closing": lambda recipe: Closing(recipe.seed, recipe.round.devices or _PSEUDO_DEVICES),
+    "closing": lambda recipe: Closing(recipe.seed, 2 * (recipe.round.devices or _PSEUDO_DEVICES)),
     "alternate": _alternate,
     "stream": _stream,
     "moments": _moments,

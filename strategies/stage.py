@@ -2,7 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,24 +73,17 @@ class Stage(Strategy):
             known = self._state if server_round > 1 else State({})
             holders = {str(node): known.holders.get(str(node), self.stranger) for node in grid.get_node_ids()}
             self._layout = arrays
-            self._state = known.but(model=known.model | {"weights": _flat(arrays)}, holders=holders)
+            self._state = known.but(model=known.model | self._model_in(arrays), holders=holders)
             self._steps = self.round(self._state)
             self._advance(None)
         if self._exchange is None:
             return []
         exchange = self._exchange
-        settings = {**config, **exchange.request.fields, "verb": exchange.verb, "server-round": server_round}
-        config = ConfigRecord({key: value for key, value in settings.items() if value is not None})
-        shared: dict[str, Any] = {
-            "arrays": self._shaped(exchange.request.arrays["weights"]),
-            "config": config,
-        }
 
         def content(name: str) -> RecordDict:
-            others = {
-                key: Array(array) for key, array in exchange.arrays_for(name).items() if key != "weights"
-            }
-            return RecordDict({**shared, _OTHERS: ArrayRecord(others)} if others else shared)
+            settings = {**config, **exchange.fields_for(name), "server-round": server_round}
+            chosen = ConfigRecord({key: value for key, value in settings.items() if value is not None})
+            return RecordDict({**self._records(exchange, name), "config": chosen})
 
         return [Message(content(name), int(name), "train") for name in exchange.snapshots]
 
@@ -102,7 +95,7 @@ class Stage(Strategy):
                 str(reply.metadata.src_node_id): _packet(reply) for reply in replies if reply.has_content()
             }
             self._advance({name: packets[name] for name in sorted(packets) if packets[name].finite})
-        return self._shaped(self._state.model["weights"]), None
+        return self._arrays_of(self._state.model), None
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -119,15 +112,27 @@ class Stage(Strategy):
         except StopIteration as end:
             self._exchange, self._state = None, end.value
 
-    def _shaped(self, weights: np.ndarray) -> ArrayRecord:
-        ends = np.cumsum([np.prod(array.shape, dtype=int) for array in self._layout.values()])
-        parts = zip(self._layout.items(), np.split(weights, ends[:-1]), strict=True)
-        return ArrayRecord(
-            {name: Array(part.reshape(like.shape).astype(like.dtype)) for (name, like), part in parts}
-        )
+    def _model_in(self, arrays: ArrayRecord) -> Arrays:
+        return {"weights": flat(arrays)}
+
+    def _arrays_of(self, model: Arrays) -> ArrayRecord:
+        return shaped(model["weights"], self._layout)
+
+    def _records(self, exchange: Exchange, name: str) -> dict[str, ArrayRecord]:
+        arrays = exchange.arrays_for(name)
+        others = {key: Array(array) for key, array in arrays.items() if key != "weights"}
+        return {"arrays": self._arrays_of(arrays)} | ({_OTHERS: ArrayRecord(others)} if others else {})
 
 
-def _flat(arrays: ArrayRecord) -> np.ndarray:
+def shaped(weights: np.ndarray, layout: Mapping[str, Array]) -> ArrayRecord:
+    ends = np.cumsum([np.prod(array.shape, dtype=int) for array in layout.values()])
+    parts = zip(layout.items(), np.split(weights, ends[:-1]), strict=True)
+    return ArrayRecord(
+        {name: Array(part.reshape(like.shape).astype(like.dtype)) for (name, like), part in parts}
+    )
+
+
+def flat(arrays: Mapping[str, Array]) -> np.ndarray:
     return np.concatenate([array.numpy().ravel() for array in arrays.values()])
 
 
@@ -138,5 +143,5 @@ def _packet(reply: Message) -> Packet:
     records = dict(reply.content.array_records)
     arrays = {name: array.numpy() for name, array in records.pop(_OTHERS, ArrayRecord()).items()}
     if records:
-        arrays["weights"] = _flat(*records.values())
+        arrays["weights"] = flat(*records.values())
     return Packet({**metrics, "count": metrics.get("num-examples", 1)}, arrays)

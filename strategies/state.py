@@ -15,6 +15,8 @@ class Holder:
     pool: int = 0
     pseudo: int = 0
     snapshot: str | None = None
+    memory_bytes: float = 0
+    flops_per_s: float = 0
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,10 @@ Weights = Mapping[str, Tensor]  # stand-ins for the trainable tensors, by name
 class Labelled:
     features: Features
     position: int
-    label: int
+    label: float  # a class's position, or a number
     weight: float = 1.0
     sure: bool = False  # a pseudo label of high confidence
+    taught: Tensor | None = None  # a teacher's logits
 
 
 @dataclass(frozen=True)

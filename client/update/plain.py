@@ -1,12 +1,19 @@
-"""Cross-entropy, and the interface of every loss."""
+"""The plain loss, and the interface of every loss."""
 
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fewfed.client.update.lesson import Labelled, Lesson
 from fewfed.common.messages import Arrays
+
+
+def errors(logits: Tensor, labels: Tensor) -> Tensor:
+    """Of each example: cross-entropy, or the squared error where labels are numbers."""
+    if labels.is_floating_point():
+        return (logits[:, 0] - labels).square()
+    return functional.cross_entropy(logits, labels, reduction="none")
 
 
 class Plain:
@@ -20,9 +27,7 @@ class Plain:
         """Add one batch's gradient to the trainable tensors, and return its summed loss."""
         total = 0.0
         for part in self.lesson.parts(examples):
-            losses = functional.cross_entropy(
-                self.lesson.outputs(part.batch)[0], part.labels, reduction="none"
-            )
+            losses = errors(self.lesson.outputs(part.batch)[0], part.labels)
             (losses @ part.weights / len(examples)).backward()
             total += losses.sum().item()
         return total

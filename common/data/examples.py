@@ -53,23 +53,20 @@ def _as_meant(cell: str) -> str:
     return _GUARD.sub("", cell.replace("\N{NO-BREAK SPACE}", " ")).strip()
 
 
-def examples_of(
-    table: Table, columns: Sequence[str], label_column: str, classes: Sequence[str]
-) -> list[Example]:
+def labels_of(table: Table, label_column: str, classes: Sequence[str]) -> list[str | None]:
     known = {label_key(name): name for name in classes}
     if len(known) < len(classes):
         twins = [
             name for name in classes if sum(label_key(name) == label_key(other) for other in classes) > 1
         ]
         raise InputError(f"The classes {listed(twins)} are one name. Keep one in [task.labels].")
-    examples = []
-    cells = table.column(label_column)
-    for number, inputs, cell in zip(table.numbers, inputs_of(table, columns), cells, strict=True):
+    labels = []
+    for number, cell in zip(table.numbers, table.column(label_column), strict=True):
         key = label_key(cell)
         if key and key not in known:
             raise InputError(
                 f"{table.source}, row {number}: unknown label {cell.strip()[:60]!r}. "
                 f"{suggest(cell, classes)} Correct the cell, empty it, or add the class to [task.labels]."
             )
-        examples.append(Example(inputs, known.get(key)))
-    return examples
+        labels.append(known.get(key))
+    return labels

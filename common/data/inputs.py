@@ -1,11 +1,12 @@
 """What kind of input a table's cells are, and those cells as a model stores them."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from fewfed.common.data.examples import Example, Inputs, examples_of, inputs_of
+from fewfed.common.data.examples import Example, Inputs, inputs_of, labels_of
 from fewfed.common.data.numbers import (
     MOST_VALUES,
     BadNumberError,
@@ -86,9 +87,26 @@ def stored_examples(
     table: Table, task: Task, rows: Iterable[int] | None = None
 ) -> tuple[dict[int, Example], list[str]]:
     """As `stored_inputs`, with labels if the table has them. Every row's label is checked."""
-    read = examples_of(table.with_column(task.label_column), task.columns, task.label_column, task.classes)
+    table = table.with_column(task.label_column)
+    labels = _numeric_labels(table, task) if task.range else labels_of(table, task.label_column, task.classes)
     usable, faults = stored_inputs(table, task, rows)
-    return {row: Example(inputs, read[row].label) for row, inputs in usable.items()}, faults
+    return {row: Example(inputs, labels[row]) for row, inputs in usable.items()}, faults
+
+
+def _numeric_labels(table: Table, task: Task) -> list[str | None]:
+    cells, (low, high) = [cell for [cell] in inputs_of(table, [task.label_column])], task.range
+    commas, labels = has_decimal_commas(cells), list[str | None]()
+    for number, cell in zip(table.numbers, cells, strict=True):
+        try:
+            [value] = json.loads(stored_numbers(cell, 1, commas))
+            if value < low or value > high:
+                raise BadNumberError(f"{value:g} is outside task.range. Correct it, or widen the range")
+        except BadNumberError as error:
+            raise InputError(
+                f"{table.source}, row {number}, column {task.label_column!r}: {error}."
+            ) from None
+        labels.append(None if math.isnan(value) else repr(value))
+    return labels
 
 
 def _stored_numbers(table: Table, task: Task, cells: list[Inputs], rows: Iterable[int]) -> dict[int, Inputs]:

@@ -63,7 +63,9 @@ def delimited_rows(
             splits.append((cells, at, separator))
         if any(is_header(cells, needed) for cells, _, _ in splits[-len(_SEPARATORS) :]):
             break
-    header, _, separator = max(splits, key=lambda each: likeness(*each[:2], needed), default=([], 0, ","))
+    header, _, separator = max(
+        splits, key=lambda each: likeness(each[0], each[1], needed), default=([], 0, ",")
+    )
     if len(header) == 1:
         separator = _NO_SEPARATOR  # in a file of one column, commas are text
     reader, line = csv.reader(chain(top, lines), delimiter=separator, strict=True, skipinitialspace=True), 1

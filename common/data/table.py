@@ -92,9 +92,10 @@ def read_table(
 def read_records(source: str, needed: Sequence[str], encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Numbered rows, as `read_table` finds them. Text files and standard input are read a line at a time."""
     path, suffix = Path(source), Path(source).suffix.casefold()
+    rows: Iterator[tuple[int, list[str]]]
     if source != STANDARD_INPUT and not (suffix in _BY_LINE and path.is_file()):
         table = read_table(source, needed, encoding=encoding)
-        header, rows = table.header, iter(zip(table.numbers, table.rows, strict=True))
+        header, rows = table.header, zip(table.numbers, table.rows, strict=True)
     else:
         lines, start = lines_of(None if source == STANDARD_INPUT else path, encoding), []
         for line in lines:

@@ -111,7 +111,7 @@ class Classifier(nn.Module):
         return {name: part.reshape(tuple(tensor.shape)) for (name, tensor), part in parts}
 
     def _add_head(self) -> None:
-        self.head = nn.Linear(self.feature_width, len(self.task.classes))
+        self.head = nn.Linear(self.feature_width, self.task.outputs)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 

@@ -102,7 +102,7 @@ class Features:
         self, *, remember: bool = False, view: View = "none", random: np.random.Generator = _NO_CHANCE
     ) -> Iterator[Outputs]:
         """Every example under the current weights, a block at a time. `remember` caches these too, first."""
-        classifier, classes = self.classifier, len(self.classifier.task.classes)
+        classifier, classes = self.classifier, self.classifier.task.outputs
         space = None
         if remember and view == "none" and classifier.source.pretrained:
             weights = hashlib.sha256(classifier.weights().data).hexdigest()

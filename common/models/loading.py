@@ -11,12 +11,24 @@ from fewfed.common.errors import InputError
 from fewfed.common.models.source import Source
 
 
-def load_pretrained(source: Source, *, masked: bool) -> Any:
-    """In evaluation mode; with its language-model head if `masked`."""
+def load_pretrained(source: Source, *, masked: bool, depth: int | None = None) -> Any:
+    """In evaluation mode; with its language-model head if `masked`. Layers above `depth` are never read."""
     kind = transformers.AutoModelForMaskedLM if masked else transformers.AutoModel
-    with _explained(source, "a masked language model" if masked else "an encoder"):
+    wanted = "a masked language model" if masked else "an encoder"
+    with _explained(source, wanted):
+        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    if depth and depth > (layers := getattr(config, "num_hidden_layers", 0)):
+        raise InputError(
+            f"{source.name} has {layers} layers, not {depth}. Lower levels.depths or tune.depth."
+        )
+    with _explained(source, wanted):
+        config.update({"num_hidden_layers": depth} if depth else {})
         model, report = kind.from_pretrained(
-            source.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+            source.folder,
+            config=config,
+            dtype=torch.float32,
+            output_loading_info=True,
+            trust_remote_code=False,
         )
     if any("pooler" not in name for name in report["missing_keys"]):
         raise InputError(

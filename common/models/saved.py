@@ -11,7 +11,7 @@ import torch
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import FORMAT, check_format, write_atomically
-from fewfed.common.messages import Arrays
+from fewfed.common.messages import LEVEL, Arrays
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features
 from fewfed.common.models.head import apply_head
@@ -42,15 +42,18 @@ def model_sha256(model: Arrays) -> str:
     return digest.hexdigest()
 
 
-def probabilities(features: Features, model: Arrays, *, remember: bool = False) -> np.ndarray:
-    """[texts, classes], under the weights that the classifier holds and `model`'s head."""
+def logits_of(features: Features, model: Arrays, *, remember: bool = False) -> torch.Tensor:
+    """[texts, outputs], under the weights that the classifier holds and `model`'s head."""
     blocks = [
-        apply_head(model, block.logits, block.features).softmax(dim=1)
-        for block in features.outputs(remember=remember)
+        apply_head(model, block.logits, block.features) for block in features.outputs(remember=remember)
     ]
     if not all(block.isfinite().all() for block in blocks):
         raise RunError("The model's outputs are not finite. Train it again with a lower update.rate.")
-    return torch.cat(blocks).numpy() if blocks else np.empty((0, len(features.classifier.task.classes)))
+    return torch.cat(blocks) if blocks else torch.empty(0, features.classifier.task.outputs)
+
+
+def probabilities(features: Features, model: Arrays, *, remember: bool = False) -> np.ndarray:
+    return logits_of(features, model, remember=remember).softmax(dim=1).numpy()
 
 
 def read_task(run: Path) -> Task:
@@ -69,8 +72,8 @@ def _description(run: Path) -> dict[str, Any]:
     return description
 
 
-def load_model(run: Path) -> tuple[Classifier, Arrays]:
-    """The classifier holds the arrays."""
+def load_model(run: Path, level: int | None = None) -> tuple[Classifier, Arrays]:
+    """Of one level: by default the deepest. The classifier holds the arrays."""
     description = _description(run)
     pretrained = description["pretrained"]
     try:
@@ -81,8 +84,18 @@ def load_model(run: Path) -> tuple[Classifier, Arrays]:
     if source.fingerprint != pretrained["fingerprint"]:
         raise InputError(f"{source.name} has changed since {run} was trained on it. Restore it, or retrain.")
     task, tune = Task.model_validate(description["task"]), Tune.model_validate(description["tune"])
-    classifier = build_classifier(source, task, tune)
-    weights = np.concatenate([tensors.pop(name).ravel() for name in classifier.trainable])
-    model = tensors | {"weights": weights}
+    lower = {
+        int(name.removeprefix(LEVEL)): tensors.pop(name) for name in list(tensors) if name.startswith(LEVEL)
+    }
+    if level is not None and level != tune.depth and level not in lower:
+        levels = ", ".join(map(str, sorted([tune.depth or 0, *lower], reverse=True)))
+        remedy = f"Choose one of {levels}." if lower else "It has one model; leave the level out."
+        raise InputError(f"{run} has no level {level}. {remedy}")
+    classifier = build_classifier(source, task, tune.at(level or tune.depth))
+    if level in lower:
+        model = {"weights": lower[level]}
+    else:
+        weights = np.concatenate([tensors.pop(name).ravel() for name in classifier.trainable])
+        model = tensors | {"weights": weights}
     classifier.load(model)
     return classifier, model

@@ -63,7 +63,7 @@ class Network(Classifier):
             self.body = body().requires_grad_(tune.rule == "all")
             features, body_flops = counted(self.body, torch.zeros(1, *shape))
             self.feature_width = features.shape[1]
-            self.head = nn.Linear(self.feature_width, len(task.classes))
+            self.head = nn.Linear(self.feature_width, task.outputs)
         self._flops = body_flops + 2 * self.head.weight.numel()
         self._norms = [module for module in self.body.modules() if isinstance(module, StaticNorm)]
         self._settle()

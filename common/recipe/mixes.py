@@ -11,6 +11,7 @@ def objections(recipe: Recipe) -> Iterator[str]:
     if label.rule != "none" and not stages & {"pseudo", "teaching", "alternate", "stream"}:
         yield f'{method} has no stage that uses pseudo labels; remove label.rule, or choose "fedfsl-bias"'
     yield from _of_streams(recipe, method)
+    yield from _of_levels_and_numbers(recipe, method)
     yield from _of_posteriors_and_tasks(recipe, method)
     if recipe.keep.rule == "representative" and not stages & {"pseudo", "alternate"}:
         yield f"{method} labels no pool, so there is nothing to filter; remove keep.rule"
@@ -68,7 +69,11 @@ def _of_posteriors_and_tasks(recipe: Recipe, method: str) -> Iterator[str]:
     if last == ["moments"] and (update.delta == "posterior" or recipe.merge.optimiser != "sgd"):
         yield f'{method} trains nothing; for FedPA or a server optimiser, choose "fedpa" or "fedadam"'
     if update.delta == "posterior":
-        key, epochs = ("gold_epochs", update.gold_epochs) if last == ["gold"] else ("epochs", update.epochs)
+        key, epochs = (
+            ("gold_epochs", update.gold_epochs)
+            if last in (["gold"], ["levels"])
+            else ("epochs", update.epochs)
+        )
         if epochs <= update.burn_in_epochs:
             yield f"no epoch is left to sample the posterior; raise update.{key} above update.burn_in_epochs"
         if update.schedule == "linear":
@@ -77,3 +82,19 @@ def _of_posteriors_and_tasks(recipe: Recipe, method: str) -> Iterator[str]:
         yield f"the {update.loss} loss splits each batch into support and query; raise update.batch"
     if update.loss == "protonet" and (recipe.task.prompted or recipe.tune.rule == "head"):
         yield 'ProtoNets tune features and use no prompt; set task.prompt = false, and tune more than "head"'
+
+
+def _of_levels_and_numbers(recipe: Recipe, method: str) -> Iterator[str]:
+    levelled, plain = "levels" in recipe.stages, recipe.update.loss == "plain"
+    if recipe.levels.depths and not levelled:
+        yield f'{method} trains one model; for levels, choose "life" or "inclusivefl"'
+    if levelled and (not recipe.levels.depths or recipe.stages != ["levels"] or recipe.personal.on_devices):
+        yield "levels are a run's only stage; give levels.depths, and remove personal.on_devices"
+    if (levelled or recipe.tune.depth) and recipe.task.kind not in (None, "text"):
+        yield "only a text encoder can be cut to a depth; choose another method, and remove tune.depth"
+    if recipe.task.range and (set(recipe.stages) - {"gold", "levels"} or not plain):
+        yield f'{method} needs classes; to predict a number, choose "fedavg", "fedpa" or "life"'
+    if recipe.task.range and (recipe.stop.patience or recipe.personal.on_devices or recipe.personal.shots):
+        yield "held-out labels are scored by class; with task.range, remove [stop] and [personal]"
+    if recipe.task.range and (recipe.split.balanced or recipe.split.class_skew):
+        yield "a number has no classes to balance or skew; remove split.balanced and split.class_skew"

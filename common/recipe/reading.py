@@ -71,7 +71,8 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
 
 def settled(recipe: Recipe, **task: Any) -> Recipe:
     """With the keys of its task that the data decides and, unless it names one, the model that suits them."""
-    model = recipe.model or (_MASKED_MODEL if recipe.task.template else _ENCODERS.get(task["kind"], ""))
+    masked = recipe.task.template or recipe.levels.depths
+    model = recipe.model or (_MASKED_MODEL if masked else _ENCODERS.get(task["kind"], ""))
     return _checked(_merged(recipe.model_dump(), {"model": model, "task": task}))
 
 
@@ -84,7 +85,7 @@ def _checked(table: Table) -> Recipe:
         raise InputError(_explain(first)) from None
     if objection := next(objections(recipe), None):
         raise InputError(f"In the recipe: {objection}.")
-    return recipe
+    return recipe.changed(tune=recipe.tune.at(recipe.levels.trained[0])) if recipe.levels.depths else recipe
 
 
 def recipe_text(recipe: Recipe) -> str:

@@ -17,7 +17,9 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Kind = Literal["text", "image", "numbers"]
 View = Literal["none", "weak", "strong"]
-StageName = Literal["opening", "gold", "pseudo", "closing", "alternate", "stream", "moments", "teaching"]
+StageName = Literal[
+    "opening", "gold", "pseudo", "closing", "alternate", "stream", "levels", "moments", "teaching"
+]
 
 MOST_CLASSES = 1000
 NETWORKS: dict[str, Kind] = {  # built in
@@ -42,6 +44,8 @@ class Task(Section):
     """An empty cell means unlabelled."""
     labels: dict[str, Names] = {}
     """Each class's name and its label word or words. Default: the labels in the data, as their own words."""
+    range: Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], Field(max_length=2)] = []
+    """`[lowest, highest]` makes the label a number to predict, in place of a class."""
     prompt: bool = True
     """False reads the template's columns with a new classification head."""
     max_length: Annotated[int, Field(ge=8)] = 256
@@ -63,6 +67,10 @@ class Task(Section):
             raise ValueError(f"only text takes a template; for {self.kind}, name the columns in task.inputs")
         if self.kind == "image" and len(self.columns) > 1:
             raise ValueError('an image model reads one column; give only that one, as in inputs = ["image"]')
+        if self.range and (len(self.range) < 2 or self.range[0] >= self.range[1]):
+            raise ValueError("give the range as the lowest and highest label, such as range = [0, 5]")
+        if self.range and (self.labels or self.prompted):
+            raise ValueError("a number has no label words; remove task.labels, and set task.prompt = false")
         return self
 
     @property
@@ -76,6 +84,20 @@ class Task(Section):
     @property
     def classes(self) -> list[str]:
         return list(self.labels)
+
+    @property
+    def outputs(self) -> int:
+        return 1 if self.range else len(self.labels)
+
+    def target(self, label: str | None) -> float:
+        """What the model should give for a stored label: its class's position, or a number from -1 to 1."""
+        if not self.range:
+            return self.classes.index(str(label))
+        return 2 * (float(str(label)) - self.range[0]) / (self.range[1] - self.range[0]) - 1
+
+    def number(self, output: float) -> float:
+        """The inverse of `target`, kept within the range."""
+        return self.range[0] + (min(1, max(-1, output)) + 1) / 2 * (self.range[1] - self.range[0])
 
 
 class Data(Section):
@@ -130,7 +152,7 @@ class Split(Section):
 
 class Round(Section):
     devices: Count | None = None
-    """Sampled for training in each round. Default: 32 in the gold stage, else 5."""
+    """Sampled for training in each round. Default: 32 in the gold stage, 6 over levels, else 5."""
     deadline_s: Positive = 3600
     """The longest wait for the replies to one exchange."""
     gold_rounds: Whole = 6
@@ -215,6 +237,8 @@ class Tune(Section):
     """Under `plan`: how many of those, from the top, train every weight. The others train biases."""
     rank: Count = 8
     """Of LoRA's matrices."""
+    depth: Count | None = None
+    """A text encoder's layers that are loaded at all, from the bottom. Default: all. `[levels]` sets it."""
 
     @model_validator(mode="after")
     def _full_layers_are_planned(self) -> Self:
@@ -223,6 +247,9 @@ class Tune(Section):
         ):
             raise ValueError('full_layers needs rule = "plan", and at least as many layers')
         return self
+
+    def at(self, depth: int | None) -> Self:
+        return self.model_copy(update={"depth": depth})
 
 
 class Update(Section):
@@ -303,6 +330,45 @@ class Merge(Section):
         return self
 
 
+class Levels(Section):
+    depths: list[Count] = []
+    """The encoder's layers in each level's model, deepest first."""
+    ratios: list[Count] = []
+    """Of the devices at each level, the strongest deepest. Default: each gets the deepest that fits it."""
+    example_s: Positive = 0.5
+    """With no ratios: the longest that a device may need to train on a text of 64 tokens."""
+    rule: Literal["life", "inclusive", "small", "large", "exclusive"] = "life"
+    """How levels learn from each other; or one model, for all devices or for the deepest level's alone."""
+    share: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """LIFE's p: of its labels, on which a leader fine-tunes the level below."""
+    period: Whole = 3
+    """LIFE's T: rounds between layer-wise aggregations. 0: never."""
+    order: Literal["down", "up"] = "down"
+    """In which neighbouring levels are paired."""
+    group: Count = 4
+    """A round's devices under one leader."""
+    distillation: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The teacher's weight in a leader's loss; the labels have the rest."""
+    temperature: Positive = 2.0
+    """Of that distillation."""
+    momentum: Fraction = 0.2
+    """InclusiveFL's beta: the share of a top layer's update that comes from the level above."""
+
+    @model_validator(mode="after")
+    def _has_an_order(self) -> Self:
+        if self.depths != sorted(set(self.depths), reverse=True):
+            raise ValueError("give each depth once, deepest first, such as depths = [12, 8, 4]")
+        if self.ratios and len(self.ratios) != len(self.depths):
+            raise ValueError("give a ratio for each depth, such as ratios = [1, 6, 19]")
+        return self
+
+    @property
+    def trained(self) -> list[int]:
+        """The depths that have a model."""
+        one = {"small": self.depths[-1:], "large": self.depths[:1], "exclusive": self.depths[:1]}
+        return one.get(self.rule, self.depths)
+
+
 class Personal(Section):
     on_devices: bool = False
     """Whether each device ends the run by adapting the model to its own gold labels, and keeps the result."""
@@ -360,6 +426,7 @@ class Recipe(Section):
     tune: Tune = Tune()
     update: Update = Update()
     merge: Merge = Merge()
+    levels: Levels = Levels()
     personal: Personal = Personal()
     stop: Stop = Stop()
     budget: Budget = Budget()

@@ -24,7 +24,7 @@ _DROPPED_TOKENS = 0.4  # in a strong view
 class TextClassifier(Classifier):
     def __init__(self, source: Source, task: Task, tune: Tune) -> None:
         super().__init__(source, task, tune)
-        self.model = load_pretrained(source, masked=task.prompted)
+        self.model = load_pretrained(source, masked=task.prompted, depth=tune.depth)
         tokenizer, config, layers = load_tokenizer(source), self.model.config, find_layers(self.model)
         # RoBERTa spends two of its positions on padding.
         self.text = TextEncoder(tokenizer, task, getattr(config, "max_position_embeddings", 514) - 2)
@@ -92,6 +92,10 @@ class TextClassifier(Classifier):
             if token_logits is None:
                 return self.head(features), features
             return (token_logits + self.word_bias) @ self._shares.T, features
+
+    def training_flops(self, length: int) -> int:
+        """Of one text, once the frozen layers are cached."""
+        return work.flops(self._layer_work[self.cut :], [length], backward=True, ends_at_mask=False)
 
     def noise(self) -> Inputs:
         return ("of to the and in",) * len(self.task.columns)

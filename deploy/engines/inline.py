@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fewfed.client.device import Device, Shelf
+from fewfed.client.device import Device
 from fewfed.client.settings import DeviceSettings
+from fewfed.client.shelf import Shelf
 from fewfed.common.flower import act_as_server, unwrap, with_id, wrap
-from fewfed.common.models.classifier import Classifier
 from fewfed.server.driver import Driver
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
+from fewfed.server.levels import Classifiers
 
 Node = Callable[[Message], Message | None]  # None: it never replies
 
@@ -67,14 +68,14 @@ def node_of(device: Device) -> Node:
 
 
 def run_inline(
-    folder: RunFolder, job: Job, devices: Sequence[DeviceSettings], classifier: Classifier
+    folder: RunFolder, job: Job, devices: Sequence[DeviceSettings], classifiers: Classifiers
 ) -> None:
     shelf, log = Shelf(), logging.getLogger("fewfed.client")
     grid = InlineGrid([node_of(Device(settings, shelf, memory=None)) for settings in devices])
     handler = logging.FileHandler(folder.logs / "devices.log")
     log.addHandler(handler)
     try:
-        Driver(folder, job, grid, classifier).run()
+        Driver(folder, job, grid, classifiers).run()
     finally:
         log.removeHandler(handler)
         handler.close()

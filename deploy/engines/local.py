@@ -41,7 +41,7 @@ def check_memory(holders: int, classifier: Classifier) -> None:
         )
 
 
-def run_local(folder: RunFolder, job: Job, devices: Sequence[DeviceSettings], classifier: Classifier) -> None:
+def run_local(folder: RunFolder, job: Job, devices: Sequence[DeviceSettings]) -> None:
     with ProcessGroup(folder.logs) as group, ExitStack() as reservations:
         fleet_port, control_port, *node_ports = (reserve_port(reservations) for _ in range(len(devices) + 2))
         home = group.scratch / "server"

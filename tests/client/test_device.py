@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from helpers import classifier_of
 
-from fewfed.client.device import Device, Shelf
+from fewfed.client.device import Device
 from fewfed.client.settings import DeviceSettings
+from fewfed.client.shelf import Shelf
 from fewfed.client.store import Store
 from fewfed.common.data.examples import Example
 from fewfed.common.messages import Packet

@@ -14,8 +14,9 @@ import pytest
 from helpers import FEWFED
 
 from fewfed import InputError, RunError
-from fewfed.client.device import Device, Shelf
+from fewfed.client.device import Device
 from fewfed.client.link import serve
+from fewfed.client.shelf import Shelf
 from fewfed.client.store import Store
 from fewfed.common.messages import Packet
 from fewfed.common.models.kinds import build_classifier

@@ -5,7 +5,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from fewfed.common.data.examples import Example, classes_in, examples_of
+from fewfed.common.data.examples import Example, classes_in, inputs_of, labels_of
 from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError
 
@@ -14,7 +14,8 @@ RECORDS = [{"text": "Hi, you", "label": "yes"}, {"text": "NA", "label": None}, {
 
 
 def read(path, **options):
-    return examples_of(read_table(str(path), ["text", "label"], **options), ["text"], "label", ["yes", "no"])
+    table = read_table(str(path), ["text", "label"], **options)
+    return list(map(Example, inputs_of(table, ["text"]), labels_of(table, "label", ["yes", "no"])))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import fewfed
 from fewfed.common.models.features import Features
 from fewfed.common.models.saved import probabilities, save_model
 from fewfed.deploy.tiny import write_model
-from fewfed.server.evaluation import scores
+from fewfed.server.measures import scores
 
 ROWS = [{"text": text} for (text,) in TEXTS]
 

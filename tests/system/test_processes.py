@@ -121,3 +121,28 @@ def test_smoke_keeps_to_its_time_limit(tmp_path):
     )
     assert result.returncode == 1
     assert "more than 1 s" in result.stderr
+
+
+def test_three_levels_outlive_a_leader(recipe, tmp_path):
+    """The device that would lead dies in mid-round, and the other of its level takes over."""
+    settings = [
+        "method=life",
+        "levels.depths=[3, 2, 1]",
+        "levels.ratios=[2, 1, 1]",
+        "split.devices=4",
+        "rounds=1",
+    ]
+    options = [word for setting in [*settings, "split.labels=120"] for word in ("--set", setting)]
+    with subprocess.Popen([FEWFED, "run", recipe, "--out", tmp_path / "run", *options]) as launcher:
+        try:
+            wait_until((tmp_path / "run/checkpoint/work/devices/device-1/cache").exists)
+            for process in psutil.Process(launcher.pid).children():
+                if any(word.endswith("device-1/settings.json") for word in process.cmdline()):
+                    process.kill()
+            assert launcher.wait(300) == 0
+        finally:
+            launcher.kill()
+    [line] = lines_of(tmp_path / "run")
+    assert line["leaders"] == {"2": ["device-2"], "1": ["device-3"]}
+    assert "did not answer" in line["devices"][0]["excluded"]
+    assert list(json.loads((tmp_path / "run" / "summary.json").read_text())["levels"]) == ["3", "2", "1"]

@@ -1,0 +1,35 @@
+"""A leader's work: fine-tune the level below on some of its own labels, taught by its own level's model."""
+
+import math
+from dataclasses import replace
+
+from fewfed.client.update import loop
+from fewfed.client.update.distillation import Distillation
+from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.client.visit import Visit
+from fewfed.common.messages import Packet
+
+
+def lead(visit: Visit) -> Packet:
+    """The request's model is the teacher, and its array `student` the weights to train."""
+    fields, count = visit.fields, len(visit.gold_ids)
+    drawn = visit.random.permutation(count)[: math.ceil(fields["share"] * count)]
+    taught = visit.logits(visit.features(visit.gold_ids[drawn])).float()
+    student, model = visit.load_level(fields["student_level"]), {"weights": visit.arrays["student"]}
+    student.load(model)
+    features = replace(visit, classifier=student).features(visit.gold_ids[drawn])
+    examples = [
+        Labelled(features, at, label, taught=logits)
+        for at, (label, logits) in enumerate(zip(visit.gold_labels[drawn].tolist(), taught, strict=True))
+    ]
+    if not examples:
+        return Packet({"count": 0}, model)
+    update = visit.setup.update
+    update = update.model_copy(
+        update={"epochs": 1, "delta": "last", "batch": update.gold_batch or update.batch}
+    )
+    lesson = Lesson(student, examples, update, visit.random, model, gold=True)
+    loss = Distillation(lesson, fields["distillation"], fields["temperature"])
+    return Packet(
+        {"count": len(examples)}, loop.train(lesson, visit.watcher, fields["progress"], loss).shared
+    )

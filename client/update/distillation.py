@@ -1,0 +1,39 @@
+"""Learning from labels and from a teacher's logits at once."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.client.update.plain import Plain, errors
+
+
+def disagreement(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """Of each example: `temperature^2 KL(teacher || student)`, or the squared gap between two numbers."""
+    if student.shape[1] == 1:
+        return (student - teacher).square()[:, 0]
+    softened = [(logits / temperature).log_softmax(dim=1) for logits in (student, teacher)]
+    return temperature**2 * functional.kl_div(
+        softened[0], softened[1], reduction="none", log_target=True
+    ).sum(dim=1)
+
+
+class Distillation(Plain):
+    def __init__(self, lesson: Lesson, weight: float, temperature: float) -> None:
+        super().__init__(lesson)
+        self._weight, self._temperature = weight, temperature
+
+    def backward(self, examples: Sequence[Labelled]) -> float:
+        total = 0.0
+        for span in self.lesson.spans(examples):
+            part = self.lesson.whole(span)
+            logits = self.lesson.outputs(part.batch)[0]
+            taught = torch.stack([each.taught for each in span if each.taught is not None]).to(logits.device)
+            losses = errors(logits, part.labels).lerp(
+                disagreement(logits, taught, self._temperature), self._weight
+            )
+            (losses.sum() / len(examples)).backward()
+            total += losses.sum().item()
+        return total

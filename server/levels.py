@@ -1,0 +1,40 @@
+"""A run's classifiers: one, or one for each level."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fewfed.common.messages import LEVEL, Arrays
+from fewfed.common.models.classifier import Classifier
+from fewfed.common.models.kinds import build_classifier
+from fewfed.common.recipe.schema import Recipe
+from fewfed.strategies.levels.layers import Level
+
+_TYPICAL_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Classifiers:
+    main: Classifier  # the deepest that is trained
+    lower: dict[int, Classifier]  # the others that are, by depth
+    levels: list[Level]  # of every depth
+
+    @classmethod
+    def around(cls, main: Classifier, recipe: Recipe) -> "Classifiers":
+        each = {
+            depth: main
+            if depth == main.tune.depth
+            else build_classifier(main.source, main.task, main.tune.at(depth))
+            for depth in recipe.levels.depths
+        }
+        lower = {depth: each[depth] for depth in recipe.levels.trained[1:]}
+        return cls(main, lower, [_level(depth, each[depth], recipe.update.batch) for depth in each])
+
+    def loaded(self) -> Arrays:
+        return self.main.loaded() | {f"{LEVEL}{depth}": each.weights() for depth, each in self.lower.items()}
+
+
+def _level(depth: int, classifier: Any, batch: int) -> Level:
+    from fewfed.common.text.memory import worker_bytes  # which needs transformers
+
+    sizes = {name: tensor.numel() for name, tensor in classifier.trainable.items()}
+    return Level(depth, sizes, worker_bytes(classifier, batch), classifier.training_flops(_TYPICAL_TOKENS))

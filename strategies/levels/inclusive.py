@@ -1,0 +1,30 @@
+"""InclusiveFL (Liu et al., KDD 2022): layers shared across all levels, and momentum handed down."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from fewfed.strategies.exchange import Steps
+from fewfed.strategies.levels.layers import averaged, handed_down
+from fewfed.strategies.levels.stage import Levelled, Trained
+from fewfed.strategies.state import State
+
+
+class Inclusive(Levelled):
+    def _combine(self, state: State, trained: Trained) -> Steps[State]:
+        yield from ()
+        models, beta, handed = self._models(state), self._settings.momentum, {}
+        updates = {depth: models[depth] - self._mean(own) for depth, own in trained.replies.items() if own}
+        for upper, lower in pairwise(self._levels):
+            key, nothing = (
+                f"handed.{lower.depth}",
+                handed_down(np.zeros_like(models[upper.depth]), upper, lower),
+            )
+            if lower.depth in updates:
+                own, momentum = updates[lower.depth], state.memory.get(key, nothing)
+                updates[lower.depth] = np.where(np.isnan(momentum), own, beta * momentum + (1 - beta) * own)
+            if upper.depth in updates:
+                handed[key] = handed_down(updates[upper.depth], upper, lower)
+        state = self._stepped(state, {depth: models[depth] - update for depth, update in updates.items()})
+        state = self._with(state, averaged(self._models(state), self._levels, trained.counts))
+        return state.but(memory=state.memory | handed)

@@ -1,0 +1,60 @@
+"""LIFE: leader-driven hierarchical aggregation. Only its slides are public, so this is a reconstruction."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from fewfed.strategies.exchange import Replies, Steps
+from fewfed.strategies.levels.election import groups_of, ranked
+from fewfed.strategies.levels.layers import averaged
+from fewfed.strategies.levels.stage import Levelled, Trained
+from fewfed.strategies.merge import weighted_mean
+from fewfed.strategies.state import State
+
+_ELECTIONS = 3  # in one round, for one pair of levels
+
+
+class Life(Levelled):
+    """Devices never talk to each other, so the server forms the sum of each leader's group."""
+
+    def _combine(self, state: State, trained: Trained) -> Steps[State]:
+        settings = self._settings
+        state = self._stepped(
+            state, {depth: self._by_group(own) for depth, own in trained.replies.items() if own}
+        )
+        pairs, leaders = list(pairwise(self._levels)), {}
+        for upper, lower in pairs if settings.order == "down" else pairs[::-1]:
+            if settings.period and (state.round + 1) % settings.period == 0:
+                state = self._with(state, averaged(self._models(state), [upper, lower], trained.counts))
+            replies = yield from self._lead(state, trained, upper.depth, lower.depth)
+            state, leaders[str(lower.depth)] = state.accepting(replies), sorted(replies)
+            if replies:
+                state = self._with(state, {lower.depth: self._mean(dict(sorted(replies.items())))})
+        return state.noting(leaders=leaders)
+
+    def _groups(self, replies: Replies) -> list[list[str]]:
+        return groups_of(list(replies), math.ceil(len(replies) / self._settings.group))
+
+    def _by_group(self, replies: Replies) -> np.ndarray:
+        groups = [{name: replies[name] for name in group} for group in self._groups(replies)]
+        return weighted_mean(
+            [self._mean(group) for group in groups], [sum(self._shares(group)) for group in groups]
+        )
+
+    def _lead(self, state: State, trained: Trained, upper: int, lower: int) -> Steps[Replies]:
+        """A leader for each group. One that fails is replaced by the next in rank, within the round."""
+        settings, models, alive = self._settings, self._models(state), trained.replies[upper]
+        able = (name for name in self._members(state, upper) if name in alive or name not in trained.asked)
+        candidates, seats = (
+            ranked(able, state.holders, alive),
+            max(1, len(self._groups(trained.replies[lower]))),
+        )
+        fields = settings.model_dump(include={"share", "distillation", "temperature"})
+        replies: Replies = {}
+        for _ in range(_ELECTIONS if settings.share else 0):
+            elected, candidates = candidates[: seats - len(replies)], candidates[seats - len(replies) :]
+            arrays = {name: {"weights": models[upper], "student": models[lower]} for name in elected}
+            answers = yield from self._ask(state, "lead", arrays, "student", student_level=lower, **fields)
+            replies |= {name: reply for name, reply in answers.items() if reply.fields["count"]}
+        return replies

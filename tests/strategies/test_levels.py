@@ -1,0 +1,151 @@
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from helpers import play
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fewfed.common.messages import Packet
+from fewfed.common.recipe.schema import Levels
+from fewfed.deploy.engines.inline import InlineGrid
+from fewfed.strategies.averaging import Averaging
+from fewfed.strategies.levels.election import apportioned, by_ratios, deepest_fit
+from fewfed.strategies.levels.inclusive import Inclusive
+from fewfed.strategies.levels.layers import Level, averaged, layer_of
+from fewfed.strategies.levels.life import Life
+from fewfed.strategies.state import Holder, State
+
+DEPTHS = [12, 8, 4]
+# A value per layer, then the head. Only the order of the names' numbers tells layer 1 from layer 11.
+LEVELS = [
+    Level(depth, dict.fromkeys([*(f"layer.{at}.bias" for at in range(depth)), "head"], 1)) for depth in DEPTHS
+]
+KEYS = ["weights", "level.8", "level.4"]
+
+
+def state_of(values, devices=3):
+    model = {
+        key: np.full(depth + 1, float(value)) for key, depth, value in zip(KEYS, DEPTHS, values, strict=True)
+    }
+    return State(model, {f"d{at}": Holder(gold=5, flops_per_s=99 - at) for at in range(devices)})
+
+
+def stage_of(kind=Life, devices=9, **settings):
+    settings = {"depths": DEPTHS, "ratios": [1, 1, 1], "share": 0, "period": 1} | settings
+    return kind(9, Averaging(devices), Levels(**settings), LEVELS)
+
+
+def unchanged(exchange, name):
+    return Packet({"count": 5}, {"weights": exchange.arrays_for(name)[exchange.trains]})
+
+
+@pytest.mark.parametrize(
+    ("stage", "shared"),
+    [(stage_of(), [9, 4.5, 4.5]), (stage_of(order="up"), [7.5, 7.5, 3]), (stage_of(Inclusive), [6, 6, 6])],
+)
+def test_shared_layers_mix_and_top_layers_and_heads_do_not(stage, shared):
+    model = play(stage.round(state_of([12, 6, 0])), unchanged)[0].model
+    assert [model[key][1] for key in KEYS] == shared
+    assert [model[key][-2:].tolist() for key in KEYS] == [[12, 12], [6, 6], [0, 0]]
+    assert model["weights"][3:11].tolist() == [9] * 4 + [12] * 4
+
+
+@given(st.lists(st.integers(0, 9), min_size=3, max_size=3))
+def test_mixing_conserves_the_weighted_sum(counts):
+    random, counts = np.random.default_rng(0), dict(zip(DEPTHS, counts, strict=True))
+    before = {depth: random.standard_normal(depth + 1) for depth in DEPTHS}
+    after = averaged(averaged(before, LEVELS[:2], counts), LEVELS[1:], counts)
+    assert sum(counts[at] * (after[at][:3] - before[at][:3]) for at in DEPTHS) == pytest.approx(np.zeros(3))
+
+
+def test_layers_are_matched_by_their_whole_number():
+    names = [
+        "model.encoder.layer.11.output.dense.bias",
+        "layer.1.ffn.lin2.bias",
+        "head.bias",
+        "ffn.lin1.bias",
+    ]
+    assert list(map(layer_of, names)) == [11, 1, None, None]
+
+
+@pytest.mark.parametrize("group", [1, 2, 9])
+def test_without_leading_or_mixing_each_level_is_plain_fedavg(group):
+    def answer(exchange, name):
+        number = int(name[1:])
+        return Packet({"count": number + 1}, {"weights": exchange.arrays_for(name)["weights"] + number})
+
+    state, exchanges = play(stage_of(period=0, group=group).round(state_of([0, 0, 0], devices=9)), answer)
+    expected = [np.average(range(at, at + 3), weights=range(at + 1, at + 4)) for at in (0, 3, 6)]
+    assert [state.model[key][0] for key in KEYS] == pytest.approx(expected) and len(exchanges) == 1
+
+
+def test_inclusivefl_hands_the_mean_of_the_upper_layers_update_down():
+    def answer(exchange, name):
+        weights = exchange.arrays_for(name)["weights"]
+        return Packet({"count": 5}, {"weights": weights + np.arange(len(weights))})
+
+    stage, state = stage_of(Inclusive), state_of([0, 0, 0])
+    for _ in range(2):
+        state, _ = play(stage.round(state), answer)
+    # The top layer of 8 moves by 7 a round, and layers 7 to 11 of the level above by 9 on average.
+    assert state.model["level.8"][7:].tolist() == pytest.approx([0.8 * 7 + (0.8 * 7 + 0.2 * 9), 16])
+
+
+def test_a_leader_that_drops_out_is_replaced_within_the_round():
+    def answer(exchange, name):
+        if exchange.verb == "train":
+            return unchanged(exchange, name)
+        teacher, student = (exchange.arrays_for(name)[key] for key in ("weights", "student"))
+        return None if name == "d0" else Packet({"count": 2}, {"weights": 0 * student + teacher[0] + 1})
+
+    state, exchanges = play(stage_of(share=0.3, period=0).round(state_of([10, 0, 0], devices=6)), answer)
+    assert [list(each.snapshots) for each in exchanges[1:]] == [["d0"], ["d1"], ["d2"]]
+    assert state.notes["leaders"] == {"8": ["d1"], "4": ["d2"]}
+    assert [state.model[key][0] for key in KEYS] == [10, 11, 12]  # the second pair sees the first's result
+
+
+def test_every_level_is_sampled_in_every_round():
+    assert apportioned(26, [1, 6, 19]) == [1, 6, 19]
+    state, [exchange] = play(stage_of(devices=4, ratios=[1, 6, 19]).round(state_of([0, 0, 0], 26)), unchanged)
+    assert [state.notes["places"][name] for name in exchange.snapshots].count(12) == 1
+    assert {exchange.fields_for(name)["level"] for name in exchange.snapshots} == set(DEPTHS)
+
+
+def test_a_newcomer_moves_nobody():
+    holders = {name: Holder(flops_per_s=speed) for name, speed in {"a": 1, "b": 3, "c": 2}.items()}
+    places = by_ratios(holders, {}, DEPTHS, [1, 1, 2])
+    assert places == {"b": 12, "c": 8, "a": 4}
+    assert by_ratios(holders | {"d": Holder(flops_per_s=9)}, places, DEPTHS, [1, 1, 2]) == places | {"d": 4}
+
+
+@pytest.mark.parametrize(
+    ("memory", "speed", "depth"), [(9e9, 99, 12), (1.3e9, 99, 8), (9e9, 17, 8), (1, 1, 4)]
+)
+def test_a_device_gets_the_deepest_level_that_fits(memory, speed, depth):
+    levels = [Level(each, {}, each * 1e8, each) for each in DEPTHS]
+    assert deepest_fit(Holder(memory_bytes=memory, flops_per_s=speed), levels, 0.5) == depth
+
+
+def test_life_under_stock_start_with_an_ordinary_client():
+    app = ClientApp()
+
+    @app.train()
+    def train(message, context):
+        leading = message.content["config"]["verb"] == "lead"
+        arrays = message.content["student" if leading else "arrays"]
+        moved = ArrayRecord(
+            {name: Array(each.numpy() + (10 if leading else 1)) for name, each in arrays.items()}
+        )
+        return Message(
+            RecordDict({"arrays": moved, "metrics": MetricRecord({"num-examples": 1})}), reply_to=message
+        )
+
+    grid = InlineGrid(
+        [lambda sent: app(sent, Context(1, sent.metadata.dst_node_id, {}, RecordDict(), {}))] * 3
+    )
+    start = ArrayRecord(
+        {f"{each.depth}/{name}": Array(np.zeros(1)) for each in LEVELS for name in each.sizes}
+    )
+    arrays = stage_of(share=0.3, period=0).start(grid, start, num_rounds=6).arrays  # three exchanges a round
+    assert [arrays[f"{depth}/head"].numpy()[0] for depth in DEPTHS] == [2, 22, 22]
