@@ -160,9 +160,10 @@ def regimes(bench: Bench) -> None:
     rules = ["Reservoir", "`ode`"]
     rows = []
     for name, (changes, spoil) in variants.items():
-        results = [_tuned(bench, [*RULES[rule], *changes], 3, spoil) for rule in rules]
-        rows.append([name, *(_cell(curves, results[0]) for curves in results)])
-    print_table(["", *rules], rows)
+        seeds = 10 if name in ("As above", "Capacity 2", "Drifting classes", "Rare classes") else 3
+        results = [_tuned(bench, [*RULES[rule], *changes], seeds, spoil) for rule in rules]
+        rows.append([name, len(results[0]), *(_cell(curves, results[0]) for curves in results)])
+    print_table(["", "Seeds", *rules], rows)
 
 
 if __name__ == "__main__":

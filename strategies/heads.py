@@ -37,8 +37,8 @@ class Closing(Stage):
     def round(self, state: State) -> Steps[State]:
         judges = _sampled(state, "gold", GOLD_DEVICES, self._seed)
         pools = _sampled(state, "pool", self._devices, self._seed)
-        for sources, whiten in [([], False), (pools, False), (pools, True)] if pools else ():
-            state = yield from centred(state, sources, judges, whiten=whiten)
+        for sources in ([], pools) if pools else ():
+            state = yield from centred(state, sources, judges)
         return (yield from centred(state, pools, judges, whiten=True)).but(round=1)
 
 

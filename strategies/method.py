@@ -123,7 +123,7 @@ _BUILDERS: dict[str, Callable[[Recipe], Stage]] = {
     "opening": lambda recipe: Opening(recipe.seed),
     "gold": _gold,
     "pseudo": _pseudo,
-    "closing": lambda recipe: Closing(recipe.seed, 2 * (recipe.round.devices or _PSEUDO_DEVICES)),
+    "closing": lambda recipe: Closing(recipe.seed, recipe.round.devices or _PSEUDO_DEVICES),
     "alternate": _alternate,
     "stream": _stream,
     "moments": _moments,
