@@ -1,0 +1,124 @@
+"""LIFE, as we reconstructed it from its slides: three depths of roberta-base on GLUE.
+
+python -m benchmarks.life [--data FOLDER] [--table NAME]...
+
+The small scale tunes biases, for one pass over the rows. The paper tunes every weight.
+"""
+
+import numpy as np
+
+from benchmarks.frame import Bench, main, named, percent, print_table
+from fewfed.deploy.dataset import load_dataset
+from fewfed.server.folder import RunFolder
+from fewfed.server.measures import glue_scores
+
+DEPTHS = ["12", "8", "4"]
+METHODS = ["life", "inclusivefl", "all-small", "all-large", "strong-only"]
+# The fleet, then LIFE's and InclusiveFL's published scores by depth. Their skew is sorted by level.
+FLEETS = {
+    "1:1:1": (["split.devices=27", "levels.ratios=[1, 1, 1]"], "90.0 / 91.5 / 83.4", "90.6 / 89.1 / 78.8"),
+    "1:6:19": (["split.devices=26", "levels.ratios=[1, 6, 19]"], "86.8 / 85.6 / 81.2", "81.5 / 82.6 / 79.7"),
+    "1:1:1, skewed": (
+        ["split.devices=27", "levels.ratios=[1, 1, 1]", "split.class_skew=0.6"],
+        "88.5 / 89.9 / 68.7",
+        "85.0 / 90.4 / 62.2",
+    ),
+    "1:6:19, skewed": (["split.devices=26", "levels.ratios=[1, 6, 19]", "split.class_skew=0.6"], "", ""),
+}
+MEASURES = {
+    "cola": "matthews",
+    "stsb": "pearson",
+    "qnli": "accuracy",
+    "mnli": "accuracy",
+    "mrpc": "f1",
+    "rte": "accuracy",
+}
+_EVEN = FLEETS["1:1:1"][0]
+
+
+def _size(bench: Bench, rows: int) -> list[str]:
+    if bench.paper_scale:
+        return ["tune.rule=all", "update.batch=32", "rounds=100"]
+    return [f"split.rows={rows}", "round.devices=3", "rounds=9"]
+
+
+def _runs(bench: Bench, task: str, settings: list[str], seeds: int = 1) -> list[dict]:
+    return bench.over_seeds(named(f"life/{task}", settings), f"glue/{task}", settings, seeds)
+
+
+def _by_depth(summaries: list[dict], measure: str = "accuracy") -> list[str]:
+    levels = [summary["levels"] for summary in summaries]
+    return [percent([each[depth] for each in levels if depth in each], measure) for depth in DEPTHS]
+
+
+def _fleet(bench: Bench, name: str, methods: list[str], seeds: int) -> list[list[str]]:
+    fleet, *published = FLEETS[name]
+    theirs = dict(zip(METHODS, published, strict=False))
+    runs = {
+        each: _runs(bench, "sst2", [*_size(bench, 3000), *fleet, f"method={each}"], seeds) for each in methods
+    }
+    return [[name, f"`{method}`", *_by_depth(runs[method]), theirs.get(method, "")] for method in methods]
+
+
+def even(bench: Bench) -> None:
+    print_table(["Fleet", "", *DEPTHS, "Published"], _fleet(bench, "1:1:1", METHODS[:3], 3))
+
+
+def fleets(bench: Bench) -> None:
+    rows = [row for name in FLEETS for row in _fleet(bench, name, METHODS, 1)]
+    print_table(["Fleet", "", *DEPTHS, "Published"], rows)
+
+
+def _constant(bench: Bench, task: str, settings: list[str]) -> str:
+    """The score of always answering with the commonest class, or with any one number."""
+    if MEASURES[task] == "pearson":
+        return "0.0"
+    dataset = load_dataset(bench.recipe(f"glue/{task}", settings))
+    truth = np.array([dataset.recipe.task.target(example.label) for example in dataset.test])
+    guess = np.full_like(truth, np.bincount(truth).argmax())
+    scores = glue_scores(guess, truth, dataset.recipe.task.outputs) | {"accuracy": (guess == truth).mean()}
+    return percent([scores], MEASURES[task])
+
+
+def glue(bench: Bench) -> None:
+    rows = []
+    for task, measure in MEASURES.items():
+        base = [*_size(bench, 1000), *_EVEN, *([] if bench.paper_scale else ["data.test_rows=250"])]
+        cells = [
+            " / ".join(_by_depth(_runs(bench, task, [*base, f"method={each}"]), measure))
+            for each in METHODS[:2]
+        ]
+        rows.append([f"`{task}`", measure, *cells, _constant(bench, task, base)])
+    print_table(["Task", "Measure", "`life`", "`inclusivefl`", "Majority class"], rows)
+
+
+def ablation(bench: Bench) -> None:
+    variants = {
+        "p 0.3, T 3, top down": [],
+        **{f"p {share}": [f"levels.share={share}"] for share in (0, 0.7)},
+        **{f"T {period or 'never'}": [f"levels.period={period}"] for period in (1, 0)},
+        "bottom up": ["levels.order=up"],
+    }
+    base = [*_size(bench, 3000), *_EVEN, "method=life"]
+    print_table(
+        ["", *DEPTHS],
+        [[name, *_by_depth(_runs(bench, "sst2", base + each))] for name, each in variants.items()],
+    )
+
+
+def cost(bench: Bench) -> None:
+    """Real workers in fp32, with the same rows at each depth and nobody leading."""
+    rows = []
+    for method, depth in {"all-large": "12", "all-small": "4"}.items():
+        settings = [f"method={method}", "split.rows=96", "rounds=1", "data.test_rows=1", "precision=fp32"]
+        summary = bench.run(f"life-cost/{method}", "glue/sst2", settings, cold=True, engine="local")
+        training = RunFolder(bench.out / "life-cost" / method).read_rounds()[0]["devices"][0]["phases"][
+            "train"
+        ]
+        per_example = [f"{training['flops'] / 96e9:.2f}", f"{1000 * training['cpu_s'] / 96:.0f}"]
+        rows.append([depth, *per_example, f"{summary['peak_rss_bytes'] / 1e6:.0f}"])
+    print_table(["Layers", "GFLOP an example", "CPU, ms", "Worker's peak, MB"], rows)
+
+
+if __name__ == "__main__":
+    main(__doc__, {table.__name__: table for table in (even, fleets, glue, ablation, cost)})
