@@ -3,7 +3,6 @@
 import json
 import logging
 import threading
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
@@ -129,11 +128,7 @@ class Device:
 
     def _live(self, store: Store) -> LiveStream | None:
         settings = self._settings
-        return (
-            LiveStream(settings.name, store, settings.own, time.time)
-            if settings.own and settings.live
-            else None
-        )
+        return LiveStream(settings.name, store, settings.own) if settings.own and settings.live else None
 
     def _classifier(self, setup: Setup, depth: int | None = None) -> Classifier:
         wanted = self._settings.model, setup.task, setup.tune.at(depth or setup.tune.depth)
@@ -147,6 +142,7 @@ class Device:
         torch.set_num_threads(settings.threads or default_threads())
         if verb == "describe":
             description = {"name": settings.name, "version": version("fewfed"), "board": settings.board}
+            description |= {"identity": settings.identity} if settings.identity else {}
             return Packet(description | store.counts() | capacity(settings))
 
         setup = Setup.model_validate(request.fields["setup"])

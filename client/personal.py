@@ -53,8 +53,13 @@ class Adapter:
     watcher: Watcher = field(default_factory=Watcher)
 
     def loosened(self) -> "Adapter":
-        """A prompt under a closed-form head has next to nothing to train, so free its top layers' biases."""
+        """A closed-form head leaves nothing to train: add a linear one, or free a prompt's top biases."""
         held = self.classifier
+        if not held.task.prompted and self.model.get("prompt_weight") == 0:  # its own head is switched off
+            weights = self.model["weights"].copy()
+            for name in ("head.weight", "head.bias"):
+                held.named(weights)[name][:] = 0
+            return replace(self, model=self.model | {"weights": weights, "prompt_weight": np.ones(1)})
         if held.tune.rule != "head" or not held.task.prompted:
             return self
         classifier = build_classifier(held.source, held.task, Tune(rule="bias", layers=4).at(held.tune.depth))
@@ -70,9 +75,7 @@ class Adapter:
         if self.trained.loss == "protonet" and len(set(labels)) == len(self.classifier.task.classes):
             return self._by_prototypes(features, labels)
         labelled = [Labelled(features, at, label) for at, label in enumerate(labels)]
-        lesson = Lesson(
-            self.classifier, labelled, self._update(len(labels)), generator("personal"), self.model
-        )
+        lesson = Lesson(self.classifier, labelled, self._update(features), generator("personal"), self.model)
         with self.classifier.steadily():
             return self.model | loop.train(lesson, self.watcher).shared
 
@@ -93,7 +96,7 @@ class Adapter:
                 total += self.tried(support, query)
         return total
 
-    def _update(self, count: int) -> Update:
+    def _update(self, features: Features) -> Update:
         epochs, rate = self.settings.epochs, self.settings.rate
         if self.trained.loss == "maml":
             plain = {"schedule": "constant", "momentum": 0.0, "decay": 0.0, "clip": self.trained.clip}
@@ -101,13 +104,17 @@ class Adapter:
                 {
                     "optimiser": "sgd",
                     "rate": self.trained.inner_rate,
-                    "batch": count,
+                    "batch": len(features),
                     "epochs": epochs,
                     **plain,
                 }
             )
         if "head_weight" in self.model and self.classifier.tune.rule in ("bias", "plan"):
             rate = rate or (None if self.classifier.tune.full_layers else _RATE_UNDER_A_HEAD)
+        if (
+            self.classifier.tune.rule == "head"
+        ):  # a step moves a logit by about 1, whatever the features' size
+            rate = rate or 1 / (1 + next(features.outputs()).features.abs().sum(dim=1).mean().item())
         return Update(rate=rate, batch=8, epochs=epochs)
 
     def _by_prototypes(self, features: Features, labels: list[int]) -> Arrays:

@@ -21,6 +21,7 @@ class DeviceSettings(BaseModel, frozen=True):
     cache_limit_bytes: int
     progress_file: Path
     own: Setup | None = None  # of a device that is fed; an emulated one has none
+    identity: str | None = None  # likewise; it tells a restarted device from another of the same name
 
     @property
     def live(self) -> bool:

@@ -29,9 +29,7 @@ _MEASURED_EXAMPLES = 256  # for batch norm's statistics
 
 def scale(visit: Visit) -> Packet:
     """Per column: the count, mean and summed squared deviation of the values that are not missing."""
-    if visit.live:
-        return Packet({}, {"sums": visit.live.spread})
-    total = np.zeros((3, len(visit.setup.task.columns)))
+    total = visit.live.take_spread() if visit.live else np.zeros((3, len(visit.setup.task.columns)))
     for examples in (visit.gold, visit.pool):
         for start in range(0, len(examples), _MEASURED_EXAMPLES):
             rows = range(start, min(len(examples), start + _MEASURED_EXAMPLES))

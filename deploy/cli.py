@@ -107,7 +107,7 @@ def suggest(
 
     from fewfed.deploy.suggest import suggest_csv
 
-    _write(suggest_csv(run, source, count, rule, encoding, level), output)
+    _write(suggest_csv(run, source, count, rule, encoding, level), output, encoding)  # to be read back alike
 
 
 @app.command()
@@ -179,11 +179,15 @@ def _check_output(output: Path | None, source: str) -> None:
         raise InputError(f"Cannot write {output}. Give --output a file in a folder that exists.")
 
 
-def _write(text: str, output: Path | None) -> None:
+def _write(text: str, output: Path | None, encoding: str = "utf-8") -> None:
+    try:
+        content = text.encode(encoding)
+    except (LookupError, UnicodeError):
+        raise InputError(f"These rows cannot be written as {encoding}. Leave --encoding out.") from None
     if output:
-        output.write_bytes(text.encode())
+        output.write_bytes(content)
     else:
-        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.write(content)
 
 
 def _program() -> str:

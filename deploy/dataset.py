@@ -39,7 +39,7 @@ def load_dataset(recipe: Recipe) -> Dataset:
     named = [column for column in task.columns if column != EVERY_COLUMN]
     needed = [*named, task.label_column]
     # Devices need no label column where the labels are elsewhere or there are to be none.
-    labels_optional = data.server is not None or split.labels == 0
+    labels_optional = data.server is not None or split.labels == 0 or recipe.rounds == 0
     train = _filled(read_table(data.train, named if labels_optional else needed, encoding=data.encoding))
     train = train.with_column(task.label_column)
     server = _filled(read_table(data.server, needed, encoding=data.encoding)) if data.server else None
@@ -179,12 +179,7 @@ def _require_labels(test: Table, column: str) -> None:
 
 
 def _require_a_teacher(recipe: Recipe, shares: dict[str, list[Example]]) -> None:
-    teaches_itself = recipe.task.prompted and recipe.stages not in (["gold"], ["levels"])
-    if (
-        (recipe.rounds or "moments" in recipe.stages)
-        and not teaches_itself
-        and not any(row.label for rows in shares.values() for row in rows)
-    ):
+    if recipe.needs_labels and not any(row.label for rows in shares.values() for row in rows):
         raise InputError(
             "No row has a label, so there is nothing to learn from. Label some rows, "
             'or use method "auto" with a template.'

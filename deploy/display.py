@@ -159,8 +159,6 @@ def _score_text(scores: Mapping[str, Any]) -> str:
 
 
 def _level_text(level: Mapping[str, Any]) -> str:
-    if not level["devices"]:
-        return f"{_score_text(level)}; no device trained it, so set levels.ratios or levels.example_s"
     cost = f"{_counted(level['devices'], 'device')}, {duration(level['device_cpu_s'])} of CPU"
     return f"{_score_text(level)}; {cost}"
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.progress import Progress, TaskID
 
+from fewfed.common.data.cells import FORMULA_SIGNS
 from fewfed.common.models.features import Watcher
 
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
@@ -39,5 +40,5 @@ def csv_text(rows: Iterable[Iterable[str]]) -> str:
 
 def inert(cell: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    risky = cell.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(cell)
+    risky = cell.lstrip().startswith(FORMULA_SIGNS) and not _NUMBER.fullmatch(cell)
     return ("'" * risky + cell).replace("\r", "\n")

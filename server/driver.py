@@ -8,6 +8,7 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
+from fewfed.common.errors import RunError
 from fewfed.common.files import FORMAT
 from fewfed.common.messages import LEVEL, SERVER, Arrays
 from fewfed.common.models.cache import Cache
@@ -28,6 +29,7 @@ from fewfed.strategies.method import stages_of
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
 
+_RECOUNT_ROUNDS = 3
 _SCORES = ("accuracy", "macro_f1")
 _OPTIONAL = (
     "calibration_error",
@@ -79,6 +81,7 @@ class Driver:
                 self._record("zero_shot_", now.state.model)
             self._fleet.wait_for(self._job.awaited)
             self._welcome()
+            self._require_examples()
             for stage in stages_of(self._job.recipe, self._classifiers.levels)[now.stage :]:
                 if not now.results.get("stopped_by"):
                     self._run_stage(stage)
@@ -102,7 +105,18 @@ class Driver:
         self._save()
 
     def _welcome(self) -> None:
-        self._now.state = self._now.state.accepting(self._fleet.greet(self._ledger))
+        """Some stages never ask a device that had no labels, so now and then it is asked to recount."""
+        state = self._now.state
+        due = self._now.lines % _RECOUNT_ROUNDS == 0
+        lacking = [name for name, holder in state.holders.items() if due and not holder.gold]
+        self._now.state = state.accepting(self._fleet.greet(self._ledger, lacking))
+
+    def _require_examples(self) -> None:
+        """Emulated devices' data was checked before the run began."""
+        holders, labels = self._now.state.holders.values(), self._job.recipe.needs_labels
+        if not any(holder.gold or (holder.pool and not labels) for holder in holders):
+            wanted = "a labelled" if labels else "an"
+            raise RunError(f"No device holds {wanted} example. Send some with `fewfed device feed`.")
 
     def _play(self, stage: Stage) -> dict[str, Any]:
         before, began = self._now.state, time.monotonic()

@@ -26,6 +26,7 @@ class Fleet:
         self._setup = setup.model_dump(exclude_none=True)
         self._nodes: dict[str, int] = {}
         self._met: set[int] = set()  # a restarted device's old node lingers for a minute
+        self._identities: dict[str, str] = {}  # of real devices
         self._boards: dict[str, str] = {}
         self._teachers: set[str] = set()  # who hold gold labels
         self._failures: dict[str, str] = {}  # of those whose last exchange failed
@@ -35,12 +36,13 @@ class Fleet:
         while len(list(self._grid.get_node_ids())) < count and time.monotonic() < give_up:
             time.sleep(_POLL_S)
 
-    def greet(self, ledger: Ledger) -> Replies:
-        """Ask nodes that have not been seen before to describe themselves."""
+    def greet(self, ledger: Ledger, again: Iterable[str] = ()) -> Replies:
+        """Ask new nodes to describe themselves, and `again` those of these that can have been fed since."""
         request = Packet({"verb": "describe"})
         strangers = sorted(set(self._grid.get_node_ids()) - self._met)
+        fed = [self._nodes[name] for name in again if name in self._identities and name not in self._failures]
         replies = {}
-        for node, reply in self._send(dict.fromkeys(strangers, request), _JOIN_S).items():
+        for node, reply in self._send(dict.fromkeys([*fed, *strangers], request), _JOIN_S).items():
             if "error" in reply.fields:
                 continue  # it is asked again before the next round
             name = reply.fields["name"]
@@ -49,6 +51,10 @@ class Fleet:
                     f"{name} runs fewfed {reply.fields['version']} and the server {version('fewfed')}. "
                     "Install the same version on both."
                 )
+            if (identity := reply.fields.get("identity")) and self._identities.setdefault(
+                name, identity
+            ) != identity:
+                raise RunError(f"Two devices are called {name}. Restart one with another --name.")
             self._nodes[name], self._boards[name], replies[name] = node, reply.fields["board"], reply
             self._met.add(node)
             self._teachers |= {name} if reply.fields["gold"] else set()
@@ -100,7 +106,7 @@ class Fleet:
 
     def _require_life(self, asked: Collection[str]) -> None:
         devices = set(self._nodes) - {SERVER}
-        if devices <= set(self._failures):
+        if devices and devices <= set(self._failures):
             name = min(devices & set(asked) or devices)
             raise RunError(f"Every device has failed. {name}: {self._failures[name]}.")
         if self._teachers and {*self._teachers, *asked} <= set(self._failures):

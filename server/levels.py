@@ -1,6 +1,7 @@
 """A run's classifiers: one, or one for each level."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from fewfed.common.messages import LEVEL, Arrays
@@ -27,14 +28,20 @@ class Classifiers:
             for depth in recipe.levels.depths
         }
         lower = {depth: each[depth] for depth in recipe.levels.trained[1:]}
-        return cls(main, lower, [_level(depth, each[depth], recipe.update.batch) for depth in each])
+        led = dict(pairwise(each)) if recipe.levels.rule == "life" else {}
+        levels = [_level(each[depth], each.get(led.get(depth, 0)), recipe.update.batch) for depth in each]
+        return cls(main, lower, levels)
 
     def loaded(self) -> Arrays:
         return self.main.loaded() | {f"{LEVEL}{depth}": each.weights() for depth, each in self.lower.items()}
 
 
-def _level(depth: int, classifier: Any, batch: int) -> Level:
+def _level(classifier: Any, led: Classifier | None, batch: int) -> Level:
+    """Any of its devices may be elected, and then also holds the model that it leads."""
     from fewfed.common.text.memory import worker_bytes  # which needs transformers
 
     sizes = {name: tensor.numel() for name, tensor in classifier.trainable.items()}
-    return Level(depth, sizes, worker_bytes(classifier, batch), classifier.training_flops(_TYPICAL_TOKENS))
+    needed = worker_bytes(classifier, batch) + sum(
+        tensor.nbytes for tensor in (led.parameters() if led else ())
+    )
+    return Level(classifier.tune.depth, sizes, needed, classifier.training_flops(_TYPICAL_TOKENS))

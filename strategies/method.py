@@ -81,7 +81,10 @@ def _stream(recipe: Recipe) -> Stage:
 def _levels(recipe: Recipe, levels: Sequence[Level]) -> Stage:
     averaging = _averaging(recipe, recipe.round.devices or _LEVEL_DEVICES, recipe.update.gold_epochs)
     kind = {"life": Life, "inclusive": Inclusive}.get(recipe.levels.rule, Levelled)
-    return kind(recipe.rounds, replace(averaging, examples="gold"), recipe.levels, levels)
+    settings = recipe.levels
+    if recipe.data.train and not (recipe.split.board or settings.ratios):  # emulated devices, all alike
+        settings = settings.model_copy(update={"ratios": [1] * len(settings.depths)})
+    return kind(recipe.rounds, replace(averaging, examples="gold"), settings, levels)
 
 
 def _moments(recipe: Recipe) -> Stage:

@@ -95,9 +95,11 @@ class Streaming(Stage):
 
     def _planned(self, state: State, present: list[str]) -> State:
         velocities = np.stack([state.memory[f"velocities.{name}"] for name in present])
-        same_devices = present == state.notes.get("planned")
-        if same_devices and abs(velocities - state.memory["planned"]).sum() <= _DRIFT * velocities.sum():
-            return state
+        if present == state.notes.get("planned"):
+            planned = state.memory["planned"]
+            new_class = (velocities > 0) & (planned == 0)  # however rare, it would otherwise never be stored
+            if not new_class.any() and abs(velocities - planned).sum() <= _DRIFT * velocities.sum():
+                return state
         quotas = quotas_of(velocities, self._capacity, self._keep.holders, self._keep.classes)
         plan = {
             "planned": velocities,

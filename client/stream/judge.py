@@ -53,10 +53,10 @@ class Stream:
         }
         return cls(**own, news=under("stream.news."))
 
-    def reported(self, clock: int, classes: int, span: float | None = None) -> tuple["Stream", Arrays]:
-        """Arrivals by class per round, or per unit of a `span` of time; and their mean gradient, if any."""
+    def reported(self, clock: int, classes: int) -> tuple["Stream", Arrays]:
+        """Arrivals per round by class, and their mean gradient if there were any."""
         elapsed = max(0, clock - self.clock)
-        rounds, fade = self.rounds + (elapsed if span is None else span), np.exp(-elapsed / _MEMORY_ROUNDS)
+        rounds, fade = self.rounds + elapsed, np.exp(-elapsed / _MEMORY_ROUNDS)
         report = {"velocities": np.zeros(classes) + self.counts / max(rounds, 1e-9)}
         if self.summed:
             report["gradient"] = np.asarray(self.gradient / self.summed, np.float32)
@@ -97,19 +97,22 @@ class Judge:
 
     def inform(self, stream: Stream, news: Arrays) -> Stream:
         """Take in the server's model, direction and quotas, and judge the buffer afresh."""
-        stream = replace(stream, news=news)
+        first, stream = not stream.news, replace(stream, news=news)
         rule, appraiser = self._rule(stream), self.appraiser(stream)
         held = {name: getattr(stream, name) for name in ("ids", "labels", "gold", "scores")}
         if not (rule.score or rule.random):
             held["scores"] = np.zeros(len(stream.ids))  # in place of a first sample's keys
         if len(stream.ids) and (rule.score or not stream.gold.all()):
             given = np.where(stream.gold, stream.labels, -1)
-            appraisal = replace(appraiser, threshold=0)(self.examples(stream.ids), given)
+            # A pseudo label that was once sure enough stays. Those sampled with no model have yet to be.
+            appraisal = (appraiser if first else replace(appraiser, threshold=0))(
+                self.examples(stream.ids), given
+            )
             held |= {
                 "labels": appraisal.labels,
                 "scores": rule.score(appraisal) if rule.score else held["scores"],
             }
-        return self._trimmed(stream, held)
+        return self._trimmed(stream, {name: array[held["labels"] >= 0] for name, array in held.items()})
 
     def appraiser(self, stream: Stream) -> Appraiser:
         self.classifier.load(stream.news)

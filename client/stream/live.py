@@ -1,6 +1,6 @@
 """A real stream. Its arrivals cannot be replayed, so its state is saved with the buffer, not in snapshots."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -23,13 +23,12 @@ _NOTES = ("stream", "news")  # apart, so that an arrival does not write the mode
 class LiveStream:
     """Follows the owner's setup until a run brings one, and never exceeds the owner's capacity."""
 
-    def __init__(self, name: str, store: Store, own: Setup, now_s: Callable[[], float]) -> None:
-        self._name, self._store, self._own, self._now_s = name, store, own, now_s
+    def __init__(self, name: str, store: Store, own: Setup) -> None:
+        self._name, self._store, self._own = name, store, own
         state, news = (Packet.from_bytes(note) if note else Packet() for note in map(store.note, _NOTES))
         self.setup = self._within_capacity(Setup.model_validate(news.fields) if news.fields else own)
         self.stream = replace(Stream.among(state.arrays), news=news.arrays)
-        self.spread = state.arrays.get("spread", np.zeros((3, len(own.task.columns))))  # of every arrival
-        self._reported_s = state.fields.get("reported_s", now_s())
+        self._spread = state.arrays.get("spread", np.zeros((3, len(own.task.columns))))
 
     def admit(self, classifier: Classifier, examples: Sequence[Example]) -> None:
         """When this returns, they have been judged, and those that stay are on disk."""
@@ -38,26 +37,34 @@ class LiveStream:
         given = np.array([-1 if each.label is None else task.classes.index(each.label) for each in examples])
         precision = Precision.on_device(self.setup.precision, classifier.device)
         features = Features(classifier, [example.inputs for example in examples], precision)
-        self.stream = Judge(self._name, self.setup, classifier, lambda _: features).admit(before, ids, given)
+        stream = before
+        if (np.bincount(given[given >= 0], minlength=len(task.classes)) * (before.counts == 0)).any():
+            # The plan knows nothing of this class, and no run may be there to renew it.
+            stream = replace(before, news={key: each for key, each in before.news.items() if key != "quotas"})
+        self.stream = Judge(self._name, self.setup, classifier, lambda _: features).admit(stream, ids, given)
         if task.kind == "numbers":
             values = np.hstack([cast(Sample, features.item(at)).values for at in range(len(features))])
-            self.spread = pooled([self.spread, spread_sums(values)])
+            self._spread = pooled([self._spread, spread_sums(values)])
         stayed = np.intersect1d(ids, self.stream.ids).tolist()
-        self._save(before, {each: examples[each - before.seen - 1] for each in stayed})
+        self._save(before, {each: examples[each - before.seen - 1] for each in stayed}, stream is not before)
+
+    def take_spread(self) -> np.ndarray:
+        """Of the arrivals since the last call, so that one wild reading does not spoil every later run."""
+        taken, self._spread = self._spread, np.zeros_like(self._spread)
+        self._save(self.stream, {}, False)
+        return taken
 
     def hear(self, judge: Judge, news: Arrays, clock: int) -> Arrays:
-        """Take in the server's setup and news. The report's velocities are per second."""
+        """Take in the server's setup and news, and report. A backlog counts as this run's arrivals."""
         before = stream = self.stream
-        setup, now_s = self._within_capacity(judge.setup), self._now_s()
-        if setup != self.setup or clock < stream.clock:  # another run, to which the old model means nothing
-            stream = replace(stream, gradient=0.0, summed=0, recent=np.empty(0))
+        setup = self._within_capacity(judge.setup)
+        if setup != self.setup or clock < stream.clock:  # another run, with its own model and clock
+            stream = replace(stream, gradient=0.0, summed=0, recent=np.empty(0), clock=0, rounds=0.0)
         if stream.news and setup.keep.rule != self.setup.keep.rule:
             stream = replace(stream, scores=judge.keys(stream, len(stream.ids)))
         stream = replace(judge, setup=setup).inform(stream, news)
-        span_s = max(0, now_s - self._reported_s)  # a board's clock may be set back
-        self.stream, report = stream.reported(clock, len(setup.task.classes), span_s)
-        self.setup, self._reported_s = setup, now_s
-        self._save(before, {}, Packet(setup.model_dump(exclude_none=True), news))
+        self.setup, (self.stream, report) = setup, stream.reported(clock, len(setup.task.classes))
+        self._save(before, {}, True)
         return report
 
     def _within_capacity(self, setup: Setup) -> Setup:
@@ -66,9 +73,10 @@ class LiveStream:
         capacity = min(each.stream.capacity or 0 for each in (setup, self._own))
         return setup.model_copy(update={"stream": setup.stream.model_copy(update={"capacity": capacity})})
 
-    def _save(self, before: Stream, new: Mapping[int, Example], news: Packet | None = None) -> None:
-        arrays = replace(self.stream, news={}).arrays() | {"spread": self.spread}
-        packets = zip(_NOTES, [Packet({"reported_s": self._reported_s}, arrays), news], strict=True)
+    def _save(self, before: Stream, new: Mapping[int, Example], with_news: bool) -> None:
+        news = Packet(self.setup.model_dump(exclude_none=True), self.stream.news) if with_news else None
+        arrays = replace(self.stream, news={}).arrays() | {"spread": self._spread}
+        packets = zip(_NOTES, [Packet({}, arrays), news], strict=True)
         notes = {name: packet.to_bytes() for name, packet in packets if packet}
         gone = np.setdiff1d(before.ids, self.stream.ids).tolist()
         self._store.swap(self.setup.task.columns, new, gone, notes)

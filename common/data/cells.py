@@ -11,6 +11,7 @@ from fewfed.common.data.pictures import bytes_of, embedded
 from fewfed.common.errors import InputError, listed, suggest
 
 MOST_CELL_CHARACTERS = 1_000_000
+FORMULA_SIGNS = ("=", "+", "-", "@")
 TITLE_ROWS = 20  # how far down the header may be
 
 Numbered = Iterable[tuple[int, Sequence[Any]]]
@@ -28,8 +29,13 @@ def cell_text(value: Any) -> str:
     return str(value).replace("\r\n", "\n").encode(errors="replace").decode()
 
 
+def unguarded(cell: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from running it, so that our own CSV reads back."""
+    return cell[1:] if cell[:1] == "'" and cell[1:].lstrip().startswith(FORMULA_SIGNS) else cell
+
+
 def spelling(name: str) -> str:
-    return " ".join(name.replace("_", " ").split()).casefold()
+    return " ".join(unguarded(name).replace("_", " ").split()).casefold()
 
 
 def missing_column(source: str, name: str, header: Sequence[str]) -> InputError:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from fewfed.common.data.cells import unguarded
 from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, listed, suggest
 from fewfed.common.seeds import seed_of
@@ -14,7 +15,6 @@ Inputs = tuple[str, ...]  # the cells that the model reads, in the order of the 
 
 FOLDS = 8
 HELD_OUT_FOLDS = 2  # the first so many are the validation fold
-_GUARD = re.compile(r"\A'(?=\s*[-=+@])")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def fold_of(inputs: Inputs, seed: int) -> int:
 
 def label_key(label: str) -> str:
     """Equal for spellings of one class: another letter case, stray spaces, `1` and `1.0`."""
-    key = " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
+    key = " ".join(unicodedata.normalize("NFKC", unguarded(label)).split()).casefold()
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", key)
 
 
@@ -45,12 +45,7 @@ def classes_in(labels: Iterable[str]) -> list[str]:
 
 def inputs_of(table: Table, columns: Sequence[str]) -> list[Inputs]:
     rows = zip(*map(table.column, columns), strict=True)
-    return [tuple(map(_as_meant, row)) for row in rows]
-
-
-def _as_meant(cell: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from running it, so that our own CSV reads back."""
-    return _GUARD.sub("", cell.replace("\N{NO-BREAK SPACE}", " ")).strip()
+    return [tuple(unguarded(cell.replace("\N{NO-BREAK SPACE}", " ")).strip() for cell in row) for row in rows]
 
 
 def labels_of(table: Table, label_column: str, classes: Sequence[str]) -> list[str | None]:

@@ -15,6 +15,11 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 
 
+def is_pipe(source: str) -> bool:
+    """Whether it can be read only once."""
+    return source == STANDARD_INPUT or Path(source).is_fifo() or Path(source).is_char_device()
+
+
 def lines_of(path: Path | None, encoding: str) -> Iterator[str]:
     """Of a file, or of standard input."""
     name = path or STANDARD_INPUT

@@ -17,7 +17,7 @@ from fewfed.common.data.cells import (
     spelling,
     under_header,
 )
-from fewfed.common.data.lines import STANDARD_INPUT, delimited_rows, json_records, lines_of
+from fewfed.common.data.lines import STANDARD_INPUT, delimited_rows, is_pipe, json_records, lines_of
 from fewfed.common.data.pictures import is_embedded
 from fewfed.common.errors import InputError, listed
 from fewfed.common.recipe.reading import HUB_PREFIX
@@ -93,7 +93,7 @@ def read_records(source: str, needed: Sequence[str], encoding: str) -> Iterator[
     """Numbered rows, as `read_table` finds them. Text files and standard input are read a line at a time."""
     path, suffix = Path(source), Path(source).suffix.casefold()
     rows: Iterator[tuple[int, list[str]]]
-    if source != STANDARD_INPUT and not (suffix in _BY_LINE and path.is_file()):
+    if not is_pipe(source) and not (suffix in _BY_LINE and path.is_file()):
         table = read_table(source, needed, encoding=encoding)
         header, rows = table.header, zip(table.numbers, table.rows, strict=True)
     else:

@@ -95,6 +95,6 @@ def _of_levels_and_numbers(recipe: Recipe, method: str) -> Iterator[str]:
     if recipe.task.range and (set(recipe.stages) - {"gold", "levels"} or not plain):
         yield f'{method} needs classes; to predict a number, choose "fedavg", "fedpa" or "life"'
     if recipe.task.range and (recipe.stop.patience or recipe.personal.on_devices or recipe.personal.shots):
-        yield "held-out labels are scored by class; with task.range, remove [stop] and [personal]"
+        yield "held-out labels need classes; with task.range, set stop.patience and personal.shots to 0"
     if recipe.task.range and (recipe.split.balanced or recipe.split.class_skew):
         yield "a number has no classes to balance or skew; remove split.balanced and split.class_skew"

@@ -432,5 +432,11 @@ class Recipe(Section):
     budget: Budget = Budget()
     cache: Cache = Cache()
 
+    @property
+    def needs_labels(self) -> bool:
+        """A prompt can teach itself, in a method that reads the unlabelled examples."""
+        teaches_itself = self.task.prompted and self.stages not in (["gold"], ["levels"])
+        return bool(self.rounds or "moments" in self.stages) and not teaches_itself
+
     def changed(self, **keys: Any) -> Self:
         return self.model_copy(update=keys)

@@ -3,16 +3,18 @@
 import json
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from fewfed.client.intake import MOST_BYTES
 from fewfed.client.link import calling
+from fewfed.common.data.cells import spelling
 from fewfed.common.data.examples import Example
 from fewfed.common.data.inputs import stored_examples
-from fewfed.common.data.lines import STANDARD_INPUT
+from fewfed.common.data.lines import is_pipe
+from fewfed.common.data.numbers import has_decimal_commas
 from fewfed.common.data.table import read_records, table_of_records
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.recipe.schema import Task
@@ -37,10 +39,13 @@ def feed(folder: DeviceFolder, source: str, encoding: str, say: Callable[[str], 
     try:
         with calling(folder.socket, "Feed", _PATIENCE_S) as call:
             fed.stored = json.loads(call(b"[]"))["stored"]
-            if source != STANDARD_INPUT:
-                for _ in _examples(source, own.task, encoding, lambda _: None):
+            witness: dict[str, str] = {}
+            if not is_pipe(source):
+                for _, record in read_records(source, own.task.columns, encoding):
+                    _observe(witness, record, own.task)
+                for _ in _examples(source, own.task, encoding, witness, lambda _: None):
                     pass
-            for examples in _examples(source, own.task, encoding, say):
+            for examples in _examples(source, own.task, encoding, witness, say):
                 for request, sent in _requests(examples, own.task):
                     fed.stored = json.loads(call(request))["stored"]
                     fed.judged += len(sent)
@@ -59,12 +64,32 @@ def _so_far(fed: Fed) -> str:
     return f"Rows taken before it: {fed.judged:,}." if fed.judged else "No row was taken."
 
 
-def _examples(source: str, task: Task, encoding: str, say: Callable[[str], None]) -> Iterator[list[Example]]:
+def _observe(witness: dict[str, str], record: Mapping[str, Any], task: Task) -> None:
+    """Keep, of each column met so far, the cell that says most about its commas."""
+
+    def telling(cell: str) -> int:
+        return 2 if has_decimal_commas([cell]) else int("." in cell or cell.count(",") > 1)
+
+    for key, value in record.items():
+        name = spelling(key)
+        known = witness.setdefault(name, "")
+        numeric = task.range if name == spelling(task.label_column) else task.kind == "numbers"
+        if numeric and isinstance(value, str) and telling(value.strip()) > telling(known):
+            witness[name] = value.strip()
+
+
+def _examples(
+    source: str, task: Task, encoding: str, witness: dict[str, str], say: Callable[[str], None]
+) -> Iterator[list[Example]]:
+    """The `witness` row joins each batch, so that a row is read the same wherever the batches fall."""
     records = read_records(source, task.columns, encoding)
-    for batch in _as_they_come(records) if source == STANDARD_INPUT else _evenly(records):
-        usable, faults = stored_examples(table_of_records(source, batch, task.columns), task)
+    for batch in _as_they_come(records) if is_pipe(source) else _evenly(records):
+        table = table_of_records(source, [*batch, (0, witness)], task.columns)
+        usable, faults = stored_examples(table, task, range(len(batch)))
         for fault in faults:
             say(f"Skipped {fault}")
+        for _, record in batch if is_pipe(source) else ():
+            _observe(witness, record, task)
         yield list(usable.values())
 
 

@@ -1,6 +1,7 @@
 """`fewfed device up`: keep a worker and a SuperNode running."""
 
 import re
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -104,7 +105,8 @@ def _claim(folder: DeviceFolder, settings: DeviceSettings, stack: ExitStack) -> 
             f"The examples in {folder.path} were stored with another {change}. "
             "Restore the recipe, or give a new folder."
         )
-    folder.write_settings(settings)
+    identity = folder.read_settings().identity if folder.settings.exists() else secrets.token_hex(8)
+    folder.write_settings(settings.model_copy(update={"identity": identity}))
     folder.logs.mkdir(exist_ok=True)
     folder.socket.unlink(missing_ok=True)
 

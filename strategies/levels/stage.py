@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord
 
+from fewfed.common.errors import RunError
 from fewfed.common.messages import LEVEL, SERVER, Arrays, Packet
 from fewfed.common.recipe.schema import Levels
 from fewfed.common.seeds import generator
@@ -55,6 +56,11 @@ class Levelled(Stage):
 
     def round(self, state: State) -> Steps[State]:
         state = state.noting(places=self._places(state))
+        if not self._members(state, deepest := self._levels[0].depth):
+            raise RunError(
+                f"No device with labels is at level {deepest}, so that model would learn nothing. In a new "
+                "run, remove it from levels.depths, raise levels.example_s, or set levels.ratios."
+            )
         state, trained = yield from self._train(state)
         state = yield from self._combine(state, trained)
         return state.but(round=state.round + 1)
@@ -89,11 +95,7 @@ class Levelled(Stage):
     def _train(self, state: State) -> Steps[tuple[State, Trained]]:
         """Every level that has devices is sampled in every round."""
         members = {level.depth: own for level in self._levels if (own := self._members(state, level.depth))}
-        seats = (
-            apportioned(max(self._averaging.devices, len(members)), [len(own) for own in members.values()])
-            if members
-            else []
-        )
+        seats = apportioned(max(self._averaging.devices, len(members)), list(map(len, members.values())))
         random, models = generator(self._averaging.seed, self.name, state.round), self._models(state)
         asked = [
             name

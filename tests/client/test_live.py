@@ -96,7 +96,8 @@ def test_before_any_run_it_samples_and_measures_the_scale_of_every_arrival(board
     for start in range(0, 400, 100):
         board.feed(rows(range(start, start + 100)))
     assert len(board.stored()) == 4 and min(board.stored()) < 300
-    assert board.ask("scale").arrays["sums"][:2, 0].tolist() == [400, 199.5]
+    assert board.ask("scale").arrays["sums"][:2, 0] == pytest.approx([404, 199.5], abs=2)
+    assert board.ask("scale").arrays["sums"][:2, 0] == pytest.approx([4, np.mean(board.stored())])
 
 
 def test_a_queue_forgets_the_first_sample(board):
@@ -106,11 +107,26 @@ def test_a_queue_forgets_the_first_sample(board):
     assert board.stored() == [106, 107, 108, 109]
 
 
-def test_velocities_are_arrivals_per_second(board, monkeypatch):
-    monkeypatch.setattr(time, "time", lambda: 1000.0)
+def test_a_backlog_counts_in_each_runs_own_rounds(board):
     board.feed(rows(range(30)) + rows(range(10), "b"))
-    monkeypatch.setattr(time, "time", lambda: 1020.0)
-    assert board.ask("listen").arrays["velocities"].tolist() == [1.5, 0.5]
+    assert board.ask("listen", clock=2).arrays["velocities"].tolist() == [15, 5]
+    assert board.ask("listen", clock=1).arrays["velocities"] == pytest.approx([30, 10], rel=0.02)
+
+
+def test_the_first_model_keeps_no_guess_that_it_is_unsure_of(board):
+    board.feed(rows([1]) + rows(range(50), None))
+    assert len(board.stored()) == 4
+    board.ask("listen", weights=np.zeros(6, np.float32))
+    assert board.stored() == [1]
+
+
+def test_a_class_that_the_plan_has_never_met_is_stored(board):
+    board.feed(rows([1, 2]))
+    board.ask("listen", quotas=np.array([4, 0]))
+    board.feed(rows([7], "b"))
+    board.restart()
+    board.feed(rows([8], "b"))
+    assert board.stored() == [1, 2, 7, 8]
 
 
 def test_the_server_can_lower_the_owners_capacity_and_not_raise_it(board):
@@ -187,6 +203,29 @@ def test_files_as_people_save_them(served, tmp_path, name, content):
     (tmp_path / name).write_text(content, "utf-8")
     fed = feed(served.folder, str(tmp_path / name), "utf-8", print)
     assert (fed.judged, fed.labelled, served.stored()) == (2, 1, [1.5, 2.5])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("late.csv", "x;y\n" + "1,250;1\n" * 256 + "0,125;1\n"),
+        ("early.csv", "x;y\n" + "0,125;1\n" * 256 + "1,250;1\n"),
+        ("gap.jsonl", '{"x": 0.125, "y": 1}\n' * 256 + '{"x": 1.25}\n'),
+    ],
+    ids=lambda each: each[:5],
+)
+def test_a_row_reads_the_same_wherever_the_batches_fall(served, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert feed(served.folder, str(tmp_path / name), "utf-8", print).judged == 257
+    assert set(served.stored()) <= {0.125, 1.25}
+
+
+def test_a_pipe_is_read_once(served):
+    reading, writing = os.pipe()
+    os.write(writing, b"x,y\n3,1\n")
+    os.close(writing)
+    assert feed(served.folder, f"/dev/fd/{reading}", "utf-8", print).judged == 1
+    os.close(reading)
 
 
 def test_a_file_with_a_late_fault_is_not_fed_in_part(served, tmp_path):

@@ -11,8 +11,10 @@ from helpers import lines_of, write_number_project, write_picture_project
 
 import fewfed
 from fewfed.common.data.examples import Example
+from fewfed.common.data.table import read_table
 from fewfed.common.recipe.reading import read_recipe
 from fewfed.deploy.adapt import adapt, adapt_text, support_and_query
+from fewfed.deploy.cli import suggest
 from fewfed.deploy.dataset import load_dataset
 from fewfed.deploy.output import csv_text
 from fewfed.deploy.suggest import suggest_csv
@@ -107,8 +109,9 @@ def test_the_query_comes_later_and_touches_no_support_row():
     assert (support, query) == ([0, 1, 5, 6], [3, 8, 9])
 
 
-def test_adapt_says_whether_it_helped_and_predict_takes_the_result(numbers, tmp_path):
-    numbers("method=fedavg", "rounds=6")
+@pytest.mark.parametrize("method", ["fedavg", "moments"])
+def test_adapt_says_whether_it_helped_and_predict_takes_the_result(numbers, tmp_path, method):
+    numbers(f"method={method}", "rounds=6")
     helped = adapt(tmp_path / "run", str(tmp_path / "owners.jsonl"), tmp_path / "mine", "utf-8")
     assert helped["held_out"] == 90 and helped["clear"] and helped["personal_accuracy"] > 0.85
     assert "It helped" in adapt_text(helped, Path("run"), Path("mine"))
@@ -155,6 +158,20 @@ def test_suggestions_from_no_labels_are_valid_input_once_filled_in(run, tmp_path
     (tmp_path / "filled.csv").write_text(csv_text([header, *([text, "fruit"] for text, _ in rows)]))
     dataset = load_dataset(read_recipe(tmp_path / "recipe.toml", [f"data.server={tmp_path / 'filled.csv'}"]))
     assert {example.inputs[0] for example in dataset.shares["server"]} == set(texts[:3])
+
+
+def test_suggest_needs_no_label_column_and_keeps_the_encoding(run, tmp_path):
+    (tmp_path / "bare.csv").write_text("text,@id\ncafé,1\n", "cp1252")
+    run(
+        "rounds=0",
+        "split.labels=0",
+        "split.devices=1",
+        "data.encoding=cp1252",
+        f"data.train={tmp_path / 'bare.csv'}",
+    )
+    suggest(tmp_path / "run", str(tmp_path / "bare.csv"), 1, output=tmp_path / "out.csv", encoding="cp1252")
+    table = read_table(str(tmp_path / "out.csv"), ["text", "@id", "label"], encoding="cp1252")
+    assert table.rows == [["café", "1", ""]]
 
 
 def test_suggested_images_are_found_from_any_folder(tmp_path, monkeypatch):

@@ -67,8 +67,10 @@ def test_the_direction_weighs_every_devices_last_gradient_by_its_velocity():
 def test_the_plan_is_renewed_when_velocities_drift_or_devices_come_and_go():
     fleet = Fleet()
     first = fleet.rounds(1)
+    fleet.velocities["a"] = np.array([6, 2.1, 0])
+    assert fleet.rounds(12) == first and fleet.state.memory["planned"][0, 1] == 2
     fleet.velocities["a"] = np.array([6, 2, 0.1])
-    assert fleet.rounds(12) == first
+    assert fleet.rounds(12)["a"] == [2, 1, 1]
     fleet.velocities["a"] = np.array([0, 0, 9.0])
     assert fleet.rounds(12)["a"] == [0, 0, 4]
     fleet.velocities["d"] = fleet.velocities.pop("b")
