@@ -4,6 +4,7 @@ python -m benchmarks.fedpa [--data FOLDER] [--table NAME]...
 """
 
 import time
+from statistics import mean
 
 import numpy as np
 import torch
@@ -59,7 +60,8 @@ def _compare(bench: Bench, task: str) -> None:
         def curve(on: Bench, settings: list[str], seed: int, method: list[str] = method) -> dict[int, float]:
             return on.curve(f"fedpa/{task}", task, [*base, *method, *settings, f"seed={seed}"])
 
-        chosen[name] = tuned(lambda settings: final(curve(bench.tuning(task), settings, TUNING_SEED)), knobs)
+        # By the whole curve's mean, since the claim is about speed, and one seed's last rounds are noisy.
+        chosen[name] = tuned(lambda keys: mean(curve(bench.tuning(task), keys, TUNING_SEED).values()), knobs)
         results[name] = [curve(bench, chosen[name], seed) for seed in bench.seeds(3)]
     level = max(mean_curve(results["FedAvg, 1 epoch"]).values())
     print_table(

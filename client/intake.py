@@ -2,6 +2,8 @@
 
 import json
 
+from pydantic_core import to_json
+
 from fewfed.common.data.examples import Example
 from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.table import table_of_records
@@ -24,6 +26,8 @@ def examples_in(request: bytes, task: Task) -> list[Example]:
         )
     if not rows:
         return []
+    for row in rows if task.kind == "numbers" else ():  # several times quicker than `str` on a long series
+        row |= {key: to_json(value).decode() for key, value in row.items() if isinstance(value, list)}
     usable, faults = stored_examples(table_of_records("The request", enumerate(rows, 1), task.columns), task)
     if faults:
         raise InputError(f"{faults[0]} Send an image's absolute path, or a data: URI.")

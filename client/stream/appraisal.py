@@ -14,6 +14,8 @@ from fewfed.common.models.classifier import Batch, Classifier
 from fewfed.common.models.features import MOST_TOKEN_LAYERS, Features, in_parts
 from fewfed.common.models.head import apply_head
 
+_AT_ONCE = 20  # examples, which bounds the memory of valuing
+
 
 @dataclass(frozen=True)
 class Appraisal:
@@ -36,11 +38,12 @@ class Appraiser:
 
     def __call__(self, examples: Features, given: np.ndarray, *, summed: bool = False) -> Appraisal:
         """`given` has each example's class, or -1."""
-        prepared, parts = list(map(examples.prepared, range(len(examples)))), []
-        most_tokens = MOST_TOKEN_LAYERS // self.classifier.tuned_depth
+        most_tokens, parts = MOST_TOKEN_LAYERS // self.classifier.tuned_depth, []
         with self.classifier.steadily():
-            for span in in_parts([each.item for each in prepared], most_tokens):
-                parts.append(self._part(examples.batch(prepared[span]), given[span], summed))
+            for start in range(0, len(examples), _AT_ONCE):
+                prepared = list(map(examples.prepared, range(len(examples))[start : start + _AT_ONCE]))
+                for span in in_parts([each.item for each in prepared], most_tokens):
+                    parts.append(self._part(examples.batch(prepared[span]), given[start:][span], summed))
         *columns, gradients = zip(*parts, strict=True)
         labels, losses, norms, values = map(np.concatenate, columns)
         return Appraisal(labels, losses, norms, values, np.sum(gradients, axis=0))

@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -35,7 +36,11 @@ def values_in(cell: str, decimal_commas: bool | None = False) -> list[float]:
     if cell.startswith("[") and cell.endswith("]"):
         inner = cell[1:-1].strip()
         separator = ";" if ";" in inner else "," if "," in inner else None
-        return [_number(part.strip(), separator == ";") for part in inner.split(separator)]
+        parts = inner.split(separator)
+        with suppress(ValueError):  # most lists are plain, and have very many values
+            if sum(map(abs, values := list(map(float, parts)))) <= _LARGEST:
+                return values
+        return [_number(part.strip(), separator == ";") for part in parts]
     return [_number(cell, decimal_commas)]
 
 
@@ -54,7 +59,7 @@ def array_of(inputs: Inputs) -> np.ndarray:
 def _number(text: str, decimal_commas: bool | None) -> float:
     try:
         if abs(value := float(text)) <= _LARGEST:
-            return value  # most are this plain, and a series has very many
+            return value
     except ValueError:
         pass
     plain = _SPACE_IN_THOUSANDS.sub("", unicodedata.normalize("NFKC", text)).replace("\N{MINUS SIGN}", "-")
