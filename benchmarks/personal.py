@@ -3,7 +3,6 @@
 python -m benchmarks.personal [--data FOLDER] [--table NAME]...
 """
 
-import statistics
 from dataclasses import replace
 
 from benchmarks.frame import RATES, TUNING_SEED, Bench, main, named, percent, plot, print_table, tuned
@@ -43,13 +42,18 @@ def _unseen(bench: Bench, task: str, training: list[str], adapting: list[str]) -
         return {"accuracy": 0, "personal_accuracy": 0}
 
 
-def _on_activity(bench: Bench, method: list[str], of_training: dict, of_adapting: dict) -> list[str]:
+def _tuned(
+    bench: Bench, task: str, base: list[str], of_training: dict, of_adapting: dict
+) -> tuple[list[str], list[str]]:
     def score(training: list[str], adapting: list[str]) -> float:
-        settings = [*_BASE, *method, *training, f"seed={TUNING_SEED}"]
-        return _unseen(bench.tuning("uci_har"), "uci_har", settings, adapting)["personal_accuracy"]
+        return _unseen(bench, task, [*base, *training, f"seed={TUNING_SEED}"], adapting)["personal_accuracy"]
 
     training = tuned(lambda settings: score(settings, []), of_training)
-    adapting = tuned(lambda settings: score(training, settings), of_adapting)
+    return training, tuned(lambda settings: score(training, settings), of_adapting)
+
+
+def _on_activity(bench: Bench, method: list[str], *knobs: dict) -> list[str]:
+    training, adapting = _tuned(bench.tuning("uci_har"), "uci_har", [*_BASE, *method], *knobs)
     runs = [
         _unseen(bench, "uci_har", [*_BASE, *method, *training, f"seed={seed}"], adapting)
         for seed in bench.seeds(3)
@@ -67,27 +71,22 @@ def activity(bench: Bench) -> None:
 
 
 def tasks(bench: Bench) -> None:
-    def error(method: list[str], owners: int, rows: int) -> float:
-        scores = []
-        for seed in bench.seeds(1):
-            data = write_tasks(bench.out / "tasks-data" / f"{seed}-{owners}-{rows}", seed, owners, rows)
-            settings = [
-                *_BASE,
-                *method,
-                "rounds=60",
-                f"split.devices={owners}",
-                f"split.rows={owners * rows}",
-            ]
-            scores.append(_unseen(replace(bench, data=data), "tasks", [*settings, f"seed={seed}"], []))
-        return 100 * (1 - statistics.mean(each["personal_accuracy"] for each in scores))
+    """Each method is tuned once, on another family of 64 tasks. With equal tasks, Reptile is FedAvg."""
 
-    methods = {name.replace("`", ""): each[0] for name, each in METHODS.items() if "first order" not in name}
-    by_tasks = {
-        name: {count: error(each, count, 32) for count in (4, 16, 64, 256)} for name, each in methods.items()
-    }
-    by_rows = {
-        name: {count: error(each, 64, count) for count in (8, 32, 128)} for name, each in methods.items()
-    }
+    def family(seed: int, owners: int, rows: int) -> tuple[Bench, list[str]]:
+        data = write_tasks(bench.out / "tasks-data" / f"{seed}-{owners}-{rows}", seed, owners, rows)
+        return replace(bench, data=data), [*_BASE, "rounds=60", f"split.rows={owners * rows}"]
+
+    def error(method: list[str], keys: tuple[list[str], list[str]], owners: int, rows: int) -> float:
+        on, base = family(0, owners, rows)
+        return 100 * (1 - _unseen(on, "tasks", [*base, *method, *keys[0]], keys[1])["personal_accuracy"])
+
+    by_tasks, by_rows = {}, {}
+    for name in ("reptile", "maml", "protonet"):
+        (method, *knobs), (on, base) = METHODS[f"`{name}`"], family(TUNING_SEED, 64, 32)
+        keys = _tuned(on, "tasks", [*base, *method], *knobs)
+        by_tasks[name] = {count: error(method, keys, count, 32) for count in (4, 16, 64, 256)}
+        by_rows[name] = {count: error(method, keys, 64, count) for count in (8, 32, 128)}
     panels = {
         ("tasks, of 32 examples", "error, %"): by_tasks,
         ("examples in each of 64 tasks", "error, %"): by_rows,

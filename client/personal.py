@@ -24,6 +24,7 @@ FEWEST_LABELS = 4
 _FOLDS = 4
 _ENOUGH_HELD_OUT = 100  # after so many, further folds cost more than they tell
 _RATE_UNDER_A_HEAD = 1e-3  # which magnifies every change in the features
+_RATE_OF_A_SMALL_NETWORK = 3e-3
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,8 @@ class Adapter:
             self.classifier.tune.rule == "head"
         ):  # a step moves a logit by about 1, whatever the features' size
             rate = rate or 1 / (1 + next(features.outputs()).features.abs().sum(dim=1).mean().item())
+        if not self.classifier.source.pretrained:
+            rate = rate or _RATE_OF_A_SMALL_NETWORK
         return Update(rate=rate, batch=8, epochs=epochs)
 
     def _by_prototypes(self, features: Features, labels: list[int]) -> Arrays:
