@@ -44,16 +44,21 @@ METHODS = {
     "`fedadam`, 4 epochs": (["method=fedadam"], _CLIENT | {"merge.rate": (RATES, 0.01)}),
     "`fedpa`, 4 epochs": (["method=fedpa"], _CLIENT | _SERVER | {"update.shrinkage": (RATES, 0.3)}),
 }
-FLEETS = {
-    "fashion_mnist": (10_000, ["split.devices=100", "split.class_skew=3.0", "round.devices=4"]),
-    "uci_har": (2000, ["round.devices=4"]),
+FLEETS = {  # rows, rounds and settings
+    "fashion_mnist": (
+        10_000,
+        30,
+        ["split.devices=100", "split.class_skew=3.0", "round.devices=4", "data.test_every=2"],
+    ),
+    # With four users a round, a curve's best point would only show who was sampled.
+    "uci_har": (2000, 20, ["round.devices=10", "data.test_every=1"]),
 }
 
 
 def _compare(bench: Bench, task: str) -> None:
-    rows, fleet = FLEETS[task]
+    rows, rounds, fleet = FLEETS[task]
     bench = bench.cut(task, rows, 1000)
-    base = [*fleet, f"rounds={300 if bench.paper_scale else 30}", "data.test_every=2", "data.test_rows=1000"]
+    base = [*fleet, f"rounds={300 if bench.paper_scale else rounds}", "data.test_rows=1000"]
     results, chosen = {}, {}
     for name, (method, knobs) in METHODS.items():
 

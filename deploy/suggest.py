@@ -23,7 +23,7 @@ from fewfed.common.models.head import apply_head
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.saved import load_model, read_task
 from fewfed.common.models.source import find_model
-from fewfed.common.picking import by_entropy, nearest_centres, spread_out
+from fewfed.common.picking import by_entropy, doubt, nearest_centres, spread_out
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.seeds import generator
 from fewfed.deploy.output import csv_text, progress_bar
@@ -41,13 +41,13 @@ class _Reader:
     watcher: Watcher
 
     def __call__(self, examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
-        """Features and class probabilities."""
+        """Features and logits."""
         precision = Precision.on_device(self.precision, self.classifier.device)
         inputs = [example.inputs for example in examples]
         features = Features(self.classifier, inputs, precision, self.cache, self.watcher, shared_cache=True)
         blocks = list(features.outputs(remember=self.cache is not None))
         logits = torch.cat([apply_head(self.model, block.logits, block.features) for block in blocks])
-        return torch.cat([block.features for block in blocks]).numpy(), logits.softmax(dim=1).numpy()
+        return torch.cat([block.features for block in blocks]).numpy(), logits.numpy()
 
 
 def suggest_csv(
@@ -101,8 +101,12 @@ def picked(examples: Sequence[Example], count: int, rule: str, read: _Reader, se
     )
     if not pool or not count:
         return []
-    features, chances = read([examples[at] for at in pool + labelled])
-    points, random = spread_out(features), generator(seed, "pick")
+    features, logits = read([examples[at] for at in pool + labelled])
+    (points, fixed), logits = np.split(spread_out(features), [len(pool)]), logits[: len(pool)]
+    random = generator(seed, "pick")
     if rule == "entropy":
-        return [pool[at] for at in by_entropy(points[: len(pool)], chances[: len(pool)], count, random)]
-    return [pool[at] for at in nearest_centres(points[: len(pool)], points[len(pool) :], count, random)]
+        return [pool[at] for at in by_entropy(points, logits, count, random)]
+    # A label says little where the prompt is already sure, once its liking for some classes is taken out.
+    return [
+        pool[at] for at in nearest_centres(points, doubt(logits - logits.mean(axis=0)), fixed, count, random)
+    ]

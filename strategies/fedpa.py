@@ -29,7 +29,7 @@ class FedPA(Gold):
         epochs: int = 5,
         burn_in_rounds: int = 0,
         burn_in_epochs: int = 1,
-        shrinkage: float = 1.0,
+        shrinkage: float = 0.1,
         shrinkage_unit: Literal["spread", "absolute"] = "spread",
         optimiser: Literal["sgd", "adam", "adagrad"] = "sgd",
         rate: float | None = None,

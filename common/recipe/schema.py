@@ -261,7 +261,7 @@ class Update(Section):
     """Before the posterior is used."""
     burn_in_epochs: Whole = 1
     """Of each round, that give no sample of the posterior. Every later epoch gives one."""
-    shrinkage: Amount = 1.0
+    shrinkage: Amount = 0.1
     """How far the samples' covariance is trusted. 0: the delta is to their mean."""
     shrinkage_unit: Literal["spread", "absolute"] = "spread"
     """`spread`: the samples' own, whatever the weights' scale. `absolute`: the paper's rho."""
