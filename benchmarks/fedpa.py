@@ -35,7 +35,7 @@ from fewfed.deploy.dataset import load_dataset
 from fewfed.deploy.display import Display
 from fewfed.deploy.launch import launch
 
-_CLIENT = {"update.rate": (RATES, 0.03)}
+_CLIENT = {"update.rate": (RATES, 0.1)}
 _SERVER = {"merge.rate": ([0.25, 0.5, 1.0, 2.0, 4.0], 1.0)}
 _AVERAGED = ["method=fedavg", "merge.momentum=0.5"]
 METHODS = {
@@ -51,7 +51,7 @@ FLEETS = {  # rows, rounds and settings
         ["split.devices=100", "split.class_skew=3.0", "round.devices=4", "data.test_every=2"],
     ),
     # With four users a round, a curve's best point would only show who was sampled.
-    "uci_har": (2000, 20, ["round.devices=10", "data.test_every=1"]),
+    "uci_har": (10_000, 20, ["round.devices=10", "data.test_every=1"]),
 }
 
 

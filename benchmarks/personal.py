@@ -75,7 +75,12 @@ def tasks(bench: Bench) -> None:
 
     def family(seed: int, owners: int, rows: int) -> tuple[Bench, list[str]]:
         data = write_tasks(bench.out / "tasks-data" / f"{seed}-{owners}-{rows}", seed, owners, rows)
-        return replace(bench, data=data), [*_BASE, "rounds=60", f"split.rows={owners * rows}"]
+        return replace(bench, data=data), [
+            *_BASE,
+            "rounds=60",
+            f"split.devices={owners}",
+            f"split.rows={owners * rows}",
+        ]
 
     def error(method: list[str], keys: tuple[list[str], list[str]], owners: int, rows: int) -> float:
         on, base = family(0, owners, rows)
