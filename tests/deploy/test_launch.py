@@ -19,6 +19,12 @@ from fewfed.server import checkpoint
 SHORT = ["round.gold_rounds=2", "rounds=3"]
 
 
+def short(method):
+    """The tiny model has three layers."""
+    levels = ["levels.depths=[3, 2]", "split.devices=4"] if "levels" in presets()[method] else []
+    return [f"method={method}", *SHORT, *levels]
+
+
 @pytest.mark.parametrize("settings", [["tune.rule=lora"], ["task.prompt=false"], ["method=fedcls"]], ids=str)
 def test_it_learns(run, settings):
     summary = run("rounds=5", "split.labels=120", "update.rate=0.01", *settings)
@@ -85,14 +91,14 @@ def run_with_cuts(run, tmp_path, monkeypatch, settings):
 
 @pytest.mark.parametrize("method", presets())
 def test_a_run_cut_off_during_any_save_resumes_to_the_same_model(run, tmp_path, monkeypatch, method):
-    settings = [f"method={method}", *SHORT]
+    settings = short(method)
     whole, resumed = run(*settings, out="whole"), run_with_cuts(run, tmp_path, monkeypatch, settings)
     assert (resumed["model_sha256"], resumed["rounds"]) == (whole["model_sha256"], whole["rounds"])
 
 
 @pytest.mark.parametrize("method", presets())
 def test_hidden_labels_and_test_rows_steer_nothing(run, recipe, tmp_path, method):
-    settings = [f"method={method}", *SHORT]
+    settings = short(method)
     before = run(*settings)["model_sha256"]
     shares = load_dataset(read_recipe(recipe)).shares.values()
     gold = {example.inputs[0] for share in shares for example in share if example.label}
@@ -130,7 +136,7 @@ def test_no_text_or_path_travels(run, tmp_path, monkeypatch, method):
         return traffic[-1]
 
     monkeypatch.setattr(Device, "answer", overheard)
-    run(f"method={method}", *SHORT)
+    run(*short(method))
     assert len(traffic) > 10
     assert not [secret for secret in [b"apple", b"green", bytes(tmp_path)] if secret in b"".join(traffic)]
 
