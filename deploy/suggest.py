@@ -68,7 +68,8 @@ def suggest_csv(
         raise InputError(
             f"{source} has no unlabelled row to suggest. Empty its column {task.label_column!r}."
         )
-    rows = [list(examples)[place] for place in places]
+    usable = list(examples)
+    rows = [usable[place] for place in places]
     cells = [table.rows[row] for row in rows]
     if task.kind == "image":  # the output may be saved in another folder
         at = table.place(task.columns[0])

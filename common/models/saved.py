@@ -52,8 +52,8 @@ def logits_of(features: Features, model: Arrays, *, remember: bool = False) -> t
     return torch.cat(blocks) if blocks else torch.empty(0, features.classifier.task.outputs)
 
 
-def probabilities(features: Features, model: Arrays, *, remember: bool = False) -> np.ndarray:
-    return logits_of(features, model, remember=remember).softmax(dim=1).numpy()
+def probabilities(features: Features, model: Arrays) -> np.ndarray:
+    return logits_of(features, model).softmax(dim=1).numpy()
 
 
 def read_task(run: Path) -> Task:

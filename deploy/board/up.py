@@ -100,12 +100,13 @@ def _claim(folder: DeviceFolder, settings: DeviceSettings, stack: ExitStack) -> 
         ) from None
     except OSError as error:
         raise InputError(f"Cannot write to {folder.path}: {error.strerror}. Give another folder.") from None
-    if folder.settings.exists() and (change := _change(folder.read_settings(), settings)):
+    before = folder.read_settings() if folder.settings.exists() else None
+    if before and (change := _change(before, settings)):
         raise InputError(
             f"The examples in {folder.path} were stored with another {change}. "
             "Restore the recipe, or give a new folder."
         )
-    identity = folder.read_settings().identity if folder.settings.exists() else secrets.token_hex(8)
+    identity = before.identity if before else secrets.token_hex(8)
     folder.write_settings(settings.model_copy(update={"identity": identity}))
     folder.logs.mkdir(exist_ok=True)
     folder.socket.unlink(missing_ok=True)

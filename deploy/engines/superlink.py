@@ -1,6 +1,5 @@
 """Real devices, behind a SuperLink that the operator runs on this machine."""
 
-import socket
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 from fewfed.common import flower
 from fewfed.common.errors import InputError
 from fewfed.deploy.engines.processes import ProcessGroup
-from fewfed.deploy.engines.running import environment, follow, submit, wait
+from fewfed.deploy.engines.running import environment, follow, listening, submit, wait
 from fewfed.server.folder import RunFolder
 
 _STOP_S = 30
@@ -22,12 +21,11 @@ class SuperLink:
     devices: int  # to wait for
 
     def check(self) -> None:
-        with socket.socket() as probe:
-            if probe.connect_ex((flower.LOOPBACK, self.control_port)):
-                raise InputError(
-                    f"No SuperLink listens on port {self.control_port} of this machine. Start "
-                    "flower-superlink, and give --superlink its --port, not the port that devices dial."
-                )
+        if not listening(self.control_port):
+            raise InputError(
+                f"No SuperLink listens on port {self.control_port} of this machine. Start "
+                "flower-superlink, and give --superlink its --port, not the port that devices dial."
+            )
 
     def run(self, folder: RunFolder) -> None:
         with ProcessGroup(folder.logs) as group:

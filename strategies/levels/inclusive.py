@@ -16,12 +16,11 @@ class Inclusive(Levelled):
         models, beta, handed = self._models(state), self._settings.momentum, {}
         updates = {depth: models[depth] - self._mean(own) for depth, own in trained.replies.items() if own}
         for upper, lower in pairwise(self._levels):
-            key, nothing = (
-                f"handed.{lower.depth}",
-                handed_down(np.zeros_like(models[upper.depth]), upper, lower),
-            )
+            key = f"handed.{lower.depth}"
             if lower.depth in updates:
-                own, momentum = updates[lower.depth], state.memory.get(key, nothing)
+                own, momentum = updates[lower.depth], state.memory.get(key)
+                if momentum is None:  # zeros, in the top layer alone
+                    momentum = handed_down(np.zeros_like(models[upper.depth]), upper, lower)
                 updates[lower.depth] = np.where(np.isnan(momentum), own, beta * momentum + (1 - beta) * own)
             if upper.depth in updates:
                 handed[key] = handed_down(updates[upper.depth], upper, lower)
