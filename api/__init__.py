@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fewfed.common.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from fewfed.server.model import Model
+    from fewfed.common.models.model import Model
 
 __all__ = ["InputError", "RunError", "load", "run"]
 
@@ -48,6 +48,6 @@ def load(run: str | os.PathLike[str], *, level: int | None = None) -> "Model":
 
     Of a run with levels, it is the deepest unless `level` names another depth.
     """
-    from fewfed.server.model import Model
+    from fewfed.common.models.model import Model
 
     return Model(Path(run), level)

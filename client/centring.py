@@ -7,7 +7,7 @@ import numpy as np
 from fewfed.client.visit import Visit
 from fewfed.common.messages import Packet
 from fewfed.common.models.features import Outputs
-from fewfed.common.models.head import apply_head
+from fewfed.common.portable.head import apply_head
 from fewfed.common.sketch import sketch_of
 
 Sorted = Iterator[tuple[Outputs, np.ndarray]]  # blocks of examples, each with its share in every class

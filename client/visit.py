@@ -16,7 +16,7 @@ from fewfed.common.messages import Arrays
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features, Precision, Watcher
-from fewfed.common.models.head import apply_head
+from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import View
 from fewfed.common.recipe.setup import Setup
 

@@ -127,6 +127,19 @@ def adapt(
 
 
 @app.command()
+def export(
+    run: Annotated[Path, Argument(help="A run folder.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
+    level: Level = None,
+) -> None:
+    """Write a model that stock transformers or torch loads without fewfed."""
+    from fewfed.deploy.export import export as write
+
+    write(run, out, level)
+    print(f"Exported to {out}. Its README.md says how to use it.")
+
+
+@app.command()
 def plan(
     recipe: Annotated[Path, Argument(help="A recipe for a public task like yours, with data.test.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the trial runs go.")],

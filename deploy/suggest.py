@@ -19,11 +19,11 @@ from fewfed.common.messages import Arrays
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features, Precision, Watcher
-from fewfed.common.models.head import apply_head
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.saved import load_model, read_task
 from fewfed.common.models.source import find_model
 from fewfed.common.picking import by_entropy, doubt, nearest_centres, spread_out
+from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.seeds import generator
 from fewfed.deploy.output import csv_text, progress_bar

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Batch, Classifier
 from fewfed.common.models.features import MOST_TOKEN_LAYERS, Features, in_parts
-from fewfed.common.models.head import apply_head
+from fewfed.common.portable.head import apply_head
 
 _AT_ONCE = 20  # examples, which bounds the memory of valuing
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Batch, Classifier
 from fewfed.common.models.features import MOST_TOKEN_LAYERS, Features, in_parts
-from fewfed.common.models.head import apply_head
+from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import Update, View
 
 Weights = Mapping[str, Tensor]  # stand-ins for the trainable tensors, by name

@@ -1,8 +1,10 @@
 """A pretrained ViT, DINOv2 or ResNet under a new head, with its frozen layers cached."""
 
 import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,9 @@ from fewfed.common.data.examples import Inputs
 from fewfed.common.data.pictures import noise_picture, pixels_of
 from fewfed.common.errors import InputError
 from fewfed.common.image.views import viewed
+from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Batch, Classifier
-from fewfed.common.models.loading import load_pretrained
+from fewfed.common.models.loading import load_pretrained, save_stock
 from fewfed.common.models.source import Source
 from fewfed.common.models.tuning import choose_trainable, find_layers, frozen_depth
 from fewfed.common.models.work import counted
@@ -88,6 +91,12 @@ class ImageClassifier(Classifier):
         features = self._upper(tensor).float()
         with torch.autocast(self.device.type, enabled=False):
             return self.head(features), features
+
+    def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
+        save_stock(self.model, folder)
+        shutil.copyfile(self.source.folder / "preprocessor_config.json", folder / "preprocessor_config.json")
+        scale = torch.stack([self._mean, self._spread]).numpy()
+        return {"side": self._side}, super().export(folder)[1] | {"input_scale": scale}
 
     def noise(self) -> Inputs:
         return (noise_picture(),)

@@ -1,6 +1,8 @@
 """A built-in network as an image classifier."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,11 +10,12 @@ from torch import Tensor
 
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.pictures import noise_picture, pixels_of
-from fewfed.common.image.networks import BODIES
 from fewfed.common.image.views import viewed
+from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Batch
 from fewfed.common.models.scratch import Network, Sample
 from fewfed.common.models.source import Source
+from fewfed.common.portable.networks import IMAGE_BODIES
 from fewfed.common.recipe.schema import Task, Tune, View
 
 _SIDE = 32
@@ -20,7 +23,7 @@ _SIDE = 32
 
 class ImageNetwork(Network):
     def __init__(self, source: Source, task: Task, tune: Tune, seed: int) -> None:
-        super().__init__(source, task, tune, seed, BODIES[source.name], (3, _SIDE, _SIDE))
+        super().__init__(source, task, tune, seed, IMAGE_BODIES[source.name], (3, _SIDE, _SIDE))
 
     def encode(self, inputs: Inputs) -> Sample:
         return Sample(pixels_of(inputs[0], _SIDE))
@@ -30,6 +33,11 @@ class ImageNetwork(Network):
     ) -> Batch:
         pixels = viewed(np.stack([item.values for item in items]), view, random, flip=self.task.flip)
         return Batch(items, torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) / 64.0 - 2)
+
+    def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
+        settings, head = super().export(folder)
+        scale = np.array([[128], [64]], np.float32) / 255  # as in `collate`
+        return settings | {"side": _SIDE}, head | {"input_scale": scale}
 
     def noise(self) -> Inputs:
         return (noise_picture(),)

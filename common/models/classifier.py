@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -84,6 +85,10 @@ class Classifier(nn.Module):
     def noise(self) -> Inputs:
         """A fixed, meaningless example."""
         raise NotImplementedError
+
+    def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
+        """Write the body, and return the settings and head's arrays that `portable.model.Model` reads."""
+        return {}, {name: tensor.detach().cpu().numpy() for name, tensor in self.head.named_parameters()}
 
     def measure(self, batch: Batch) -> Arrays:
         """The model's `statistics` on this batch, if it normalises by any."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,3 +61,13 @@ def _explained(source: Source, wanted: str) -> Iterator[None]:
             f"Cannot load {source.name} as {wanted}: {reason} "
             "Choose a model such as FacebookAI/roberta-base for text, or facebook/dinov2-small for images."
         ) from None
+
+
+def save_stock(model: Any, folder: Path) -> None:
+    """With any LoRA matrices folded into the weights. The model is left that way."""
+    for name, module in list(model.named_modules()):
+        if hasattr(module, "lora_A"):
+            module.merge()
+            model.set_submodule(name, module.base_layer)
+    vars(model).pop("peft_config", None)
+    model.save_pretrained(folder)

@@ -14,9 +14,9 @@ from fewfed.common.files import FORMAT, check_format, write_atomically
 from fewfed.common.messages import LEVEL, Arrays
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features
-from fewfed.common.models.head import apply_head
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_model
+from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import Task, Tune
 
 _DESCRIPTION, _TENSORS = "model.json", "trained.safetensors"

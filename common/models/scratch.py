@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Batch, Classifier
 from fewfed.common.models.source import Source
 from fewfed.common.models.work import counted
+from fewfed.common.portable.model import BODY
+from fewfed.common.portable.networks import StaticNorm
 from fewfed.common.recipe.schema import Task, Tune
 
 
@@ -20,27 +23,6 @@ from fewfed.common.recipe.schema import Task, Tune
 class Sample:
     values: np.ndarray
     length = 1
-
-
-class StaticNorm(nn.Module):
-    """Training uses each batch's own statistics and records none. Scoring uses those last measured."""
-
-    mean: Tensor
-    variance: Tensor
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
-        self.register_buffer("mean", torch.zeros(channels))
-        self.register_buffer("variance", torch.ones(channels))
-        self.learning = self.measuring = False
-
-    def forward(self, values: Tensor) -> Tensor:
-        if self.learning:
-            return functional.batch_norm(values, None, None, self.weight, self.bias, training=True)
-        return functional.batch_norm(
-            values, self.mean, self.variance, self.weight, self.bias, training=self.measuring, momentum=1.0
-        )
 
 
 class Network(Classifier):
@@ -80,6 +62,10 @@ class Network(Classifier):
     def mixed(self, first: Batch, second: Batch, share: float) -> tuple[Tensor, Tensor]:
         assert first.tensor is not None and second.tensor is not None
         return self(first.items, second.tensor.lerp(first.tensor, share))
+
+    def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
+        (folder / BODY).write_bytes(safetensors.torch.save(self.body.state_dict()))
+        return {"network": self.source.name}, super().export(folder)[1]
 
     @torch.no_grad()
     def measure(self, batch: Batch) -> Arrays:

@@ -1,47 +1,23 @@
 """The built-in networks for vectors and series, and their views."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.numbers import array_of
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Batch
-from fewfed.common.models.scratch import Network, Sample, StaticNorm
+from fewfed.common.models.scratch import Network, Sample
 from fewfed.common.models.source import Source
+from fewfed.common.portable.networks import NUMBER_BODIES
 from fewfed.common.recipe.schema import Task, Tune, View
 
 _NOISE = {"weak": 0.03, "strong": 0.15}  # in units of the scaled values
 _HIDDEN_SHARE = 0.2  # of a strong view's columns, or of its time
-
-
-def _mlp(columns: int, length: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Flatten(), nn.Linear(columns * length, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU()
-    )
-
-
-def _cnn1d(columns: int, length: int) -> nn.Module:
-    """Two strided convolutions and a mean over time."""
-    layers: list[nn.Module] = []
-    for inputs, outputs in [(columns, 16), (16, 32)]:
-        layers += [
-            nn.Conv1d(inputs, outputs, 7, stride=2, padding=3, bias=False),
-            StaticNorm(outputs),
-            nn.ReLU(),
-        ]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten())
-
-
-_BODIES: dict[str, Callable[[int, int], nn.Module]] = {
-    "linear": lambda *_: nn.Flatten(),
-    "mlp": _mlp,
-    "cnn1d": _cnn1d,
-}
 
 
 class NumberNetwork(Network):
@@ -49,7 +25,7 @@ class NumberNetwork(Network):
 
     def __init__(self, source: Source, task: Task, tune: Tune, seed: int) -> None:
         shape = len(task.columns), task.length or 1
-        super().__init__(source, task, tune, seed, partial(_BODIES[source.name], *shape), shape)
+        super().__init__(source, task, tune, seed, partial(NUMBER_BODIES[source.name], *shape), shape)
         self._shape, self._scale = shape, np.array([[0], [1]], np.float32).repeat(shape[0], axis=1)
 
     def encode(self, inputs: Inputs) -> Sample:

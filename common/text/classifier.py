@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 from itertools import compress
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fewfed.common.data.examples import Inputs
+from fewfed.common.messages import Arrays
 from fewfed.common.models import work
 from fewfed.common.models.classifier import Batch, Classifier
-from fewfed.common.models.loading import load_pretrained, load_tokenizer
+from fewfed.common.models.loading import load_pretrained, load_tokenizer, save_stock
 from fewfed.common.models.source import Source
 from fewfed.common.models.tuning import choose_trainable, find_layers, frozen_depth
+from fewfed.common.portable.filling import Tokens
 from fewfed.common.recipe.schema import Task, Tune, View
 from fewfed.common.text.packed import PackedEncoder, family_of
 from fewfed.common.text.stock import StockEncoder
-from fewfed.common.text.tokens import TextEncoder, Tokens
+from fewfed.common.text.tokens import TextEncoder
 
 _DROPPED_TOKENS = 0.4  # in a strong view
 
@@ -96,6 +100,20 @@ class TextClassifier(Classifier):
     def training_flops(self, length: int) -> int:
         """Of one text, once the frozen layers are cached."""
         return work.flops(self._layer_work[self.cut :], [length], backward=True, ends_at_mask=False)
+
+    def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
+        save_stock(self.model, folder)
+        load_tokenizer(self.source).save_pretrained(folder)
+        settings = {"max_length": self.text.max_length}
+        if self._token_ids is None:
+            return settings, super().export(folder)[1]
+        shares, bias = self._shares.cpu().numpy(), self.word_bias.detach().cpu().numpy()
+        prompt = {
+            "template": self.task.template,
+            "token_ids": self._token_ids.tolist(),
+            "transformed": self.fast,
+        }
+        return {**settings, **prompt}, {"weight": shares, "bias": shares @ bias}
 
     def noise(self) -> Inputs:
         return ("of to the and in",) * len(self.task.columns)

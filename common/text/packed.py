@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fewfed.common.models.features import MOST_TOKEN_LAYERS
-from fewfed.common.text.tokens import Tokens
+from fewfed.common.portable.filling import Tokens
 
 LONGEST_KEPT_ATTENTION = 128  # in tokens
 Parts = Sequence[Callable[[Tensor], Tensor]]  # of one layer, in the order that `Family` names them

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fewfed.common.text.tokens import Tokens
+from fewfed.common.portable.filling import Tokens
 
 
 class StockEncoder:

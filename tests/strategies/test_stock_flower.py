@@ -6,8 +6,8 @@ import torch
 from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from fewfed.common.models.head import apply_head
 from fewfed.common.moments import Block, sums
+from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import Keep, Merge
 from fewfed.deploy.engines.inline import InlineGrid
 from fewfed.strategies.alternate import Alternate

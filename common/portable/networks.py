@@ -1,12 +1,32 @@
-"""Bodies of the built-in image networks, for 32 x 32 colour images."""
+"""Bodies of the built-in networks: for 32 x 32 colour images, and for [columns, length] numbers."""
 
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fewfed.common.models.scratch import StaticNorm
+
+class StaticNorm(nn.Module):
+    """Training uses each batch's own statistics and records none. Scoring uses those last measured."""
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
+        self.register_buffer("mean", torch.zeros(channels))
+        self.register_buffer("variance", torch.ones(channels))
+        self.learning = self.measuring = False
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.learning:
+            return functional.batch_norm(values, None, None, self.weight, self.bias, training=True)
+        return functional.batch_norm(
+            values, self.mean, self.variance, self.weight, self.bias, training=self.measuring, momentum=1.0
+        )
 
 
 def lenet() -> nn.Module:
@@ -49,8 +69,33 @@ def wide_resnet_28(widening: int) -> nn.Module:
     return body
 
 
-BODIES: dict[str, Callable[[], nn.Module]] = {
+IMAGE_BODIES: dict[str, Callable[[], nn.Module]] = {
     "lenet": lenet,
     "wrn-28-2": partial(wide_resnet_28, 2),
     "wrn-28-8": partial(wide_resnet_28, 8),
+}
+
+
+def _mlp(columns: int, length: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(columns * length, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU()
+    )
+
+
+def _cnn1d(columns: int, length: int) -> nn.Module:
+    """Two strided convolutions and a mean over time."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in [(columns, 16), (16, 32)]:
+        layers += [
+            nn.Conv1d(inputs, outputs, 7, stride=2, padding=3, bias=False),
+            StaticNorm(outputs),
+            nn.ReLU(),
+        ]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten())
+
+
+NUMBER_BODIES: dict[str, Callable[[int, int], nn.Module]] = {
+    "linear": lambda *_: nn.Flatten(),
+    "mlp": _mlp,
+    "cnn1d": _cnn1d,
 }

@@ -1,13 +1,14 @@
 """The last step from a classifier's outputs to the model's logits, which the server sets in closed form."""
 
+from collections.abc import Mapping
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fewfed.common.messages import Arrays
 
-
-def apply_head(model: Arrays, logits: Tensor, features: Tensor) -> Tensor:
+def apply_head(model: Mapping[str, np.ndarray], logits: Tensor, features: Tensor) -> Tensor:
     """`prompt_weight * logits + features @ head_weight.T + head_bias`, with whichever of them `model` has.
 
     With a `head_projection`, the features are first centred, projected and scaled to unit length.

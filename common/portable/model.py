@@ -1,0 +1,102 @@
+"""An exported model: `Model(folder).predict(rows)`. It needs torch and, if pretrained, transformers."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .filling import Filler
+from .head import apply_head
+from .networks import IMAGE_BODIES, NUMBER_BODIES
+
+SETTINGS, HEAD, BODY = "classifier.json", "head.safetensors", "body.safetensors"
+
+
+class Model:
+    def __init__(self, folder: str | Path) -> None:
+        folder = Path(folder)
+        self.settings = settings = json.loads((folder / SETTINGS).read_bytes())
+        self._head = safetensors.numpy.load_file(folder / HEAD)
+        if network := settings["network"]:
+            shape = len(settings["columns"]), settings["length"]
+            self._body: Any = (
+                IMAGE_BODIES[network]() if network in IMAGE_BODIES else NUMBER_BODIES[network](*shape)
+            )
+            self._body.load_state_dict(safetensors.torch.load_file(folder / BODY))
+            return
+        import transformers
+
+        kind = transformers.AutoModelForMaskedLM if settings["template"] else transformers.AutoModel
+        self._body = kind.from_pretrained(folder, dtype=torch.float32).eval()
+        if settings["kind"] == "text":
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+            self._text = Filler(tokenizer, settings["template"], settings["columns"], settings["max_length"])
+
+    def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Each row's own keys, then `prediction` and `confidence`."""
+        return [{**row, **self._answer([row[name] for name in self.settings["columns"]])} for row in rows]
+
+    @torch.no_grad()
+    def _answer(self, cells: list[Any]) -> dict[str, Any]:
+        read = {"text": self._of_text, "image": self._of_image, "numbers": self._of_numbers}
+        features, outputs = read[self.settings["kind"]](cells)
+        logits = outputs @ torch.tensor(self._head["weight"]).T + torch.tensor(self._head["bias"])
+        [logits] = apply_head(self._head, logits, features)
+        if self.settings["range"]:
+            low, high = self.settings["range"]
+            return {
+                "prediction": low + (logits.clamp(-1, 1).item() + 1) / 2 * (high - low),
+                "confidence": None,
+            }
+        confidence, at = logits.softmax(dim=0).max(dim=0)
+        return {"prediction": self.settings["classes"][at], "confidence": confidence.item()}
+
+    def _of_text(self, cells: list[Any]) -> tuple[Tensor, Tensor]:
+        """Features, and what the class logits are linear in: under a prompt, the label words' logits."""
+        tokens = self._text.encode(
+            [str(cell or "").replace("\N{NO-BREAK SPACE}", " ").strip() for cell in cells]
+        )
+        ids, seen = torch.tensor([tokens.ids]), []
+        if tokens.mask_at is None:
+            features = self._body(input_ids=ids).last_hidden_state.mean(dim=1)
+            return features, features
+        with self._body.get_output_embeddings().register_forward_pre_hook(
+            lambda _, inputs: seen.extend(inputs)
+        ):
+            output = self._body(input_ids=ids, output_hidden_states=True)
+        at_mask = (seen[0] if self.settings["transformed"] else output.hidden_states[-1])[:, tokens.mask_at]
+        features = torch.cat([at_mask, output.hidden_states[-2].mean(dim=1)], dim=1)
+        return features, output.logits[:, tokens.mask_at, self.settings["token_ids"]]
+
+    def _of_image(self, cells: list[Any]) -> tuple[Tensor, Tensor]:
+        from PIL import Image
+
+        from .pixels import FORMATS, shrunk, square
+
+        with Path(cells[0]).open("rb") as file, Image.open(file, formats=FORMATS) as image:
+            pixels = torch.tensor(square(shrunk(image), self.settings["side"]))
+        mean, spread = torch.tensor(self._head["input_scale"])
+        hidden = self._body(((pixels / 255 - mean) / spread).permute(2, 0, 1)[None])
+        if not self.settings["network"]:
+            hidden = hidden.last_hidden_state  # a ResNet's maps, or a transformer's tokens
+            parts = (
+                [hidden.mean(dim=(2, 3))] if hidden.ndim == 4 else [hidden[:, 0], hidden[:, 1:].mean(dim=1)]
+            )
+            hidden = torch.cat(parts, dim=1)
+        return hidden, hidden
+
+    def _of_numbers(self, cells: list[Any]) -> tuple[Tensor, Tensor]:
+        parsed = (json.loads(cell or "null") if isinstance(cell, str) else cell for cell in cells)
+        values = np.stack(
+            [np.broadcast_to(np.array(each, np.float32), self.settings["length"]) for each in parsed]
+        )
+        values = np.sign(values) * np.log1p(abs(values)) if self.settings["scale"] == "log" else values
+        mean, spread = self._head["input_scale"][..., None]
+        features = self._body(torch.tensor(np.nan_to_num((values - mean) / spread))[None])
+        return features, features
