@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.frame import Bench, print_table
 from fewfed.client.device import Device
-from fewfed.client.meter import PeakMemory
+from fewfed.client.meters.meter import PeakMemory
 from fewfed.client.shelf import Shelf
 from fewfed.common.messages import Packet
 from fewfed.common.models.kinds import build_classifier

@@ -8,7 +8,7 @@ from dataclasses import replace
 from benchmarks.frame import RATES, TUNING_SEED, Bench, main, named, percent, plot, print_table, tuned
 from benchmarks.synthetic import write_tasks
 from fewfed.common.errors import RunError
-from fewfed.deploy.adapt import unseen_owners
+from fewfed.deploy.commands.adapt import unseen_owners
 from fewfed.deploy.dataset import load_dataset
 
 _CLIENT = {"update.rate": (RATES, 0.03)}

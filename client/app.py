@@ -6,8 +6,8 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fewfed.client.link import SOCKET_VARIABLE, calling
 from fewfed.common.flower import unwrap, wrap
+from fewfed.common.link import SOCKET_VARIABLE, calling
 from fewfed.common.messages import Packet
 
 app = ClientApp()

@@ -11,19 +11,19 @@ from importlib.metadata import version
 import psutil
 import torch
 
-from fewfed.client.capacity import capacity
-from fewfed.client.centring import centre, sketch
-from fewfed.client.intake import examples_in
-from fewfed.client.leading import lead
-from fewfed.client.meter import Meter, PeakMemory
+from fewfed.client.held.intake import examples_in
+from fewfed.client.held.snapshots import Snapshots
+from fewfed.client.held.store import Store
+from fewfed.client.meters.capacity import capacity
+from fewfed.client.meters.meter import Meter, PeakMemory
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.shelf import Shelf
-from fewfed.client.snapshots import Snapshots
-from fewfed.client.store import Store
 from fewfed.client.stream.live import LiveStream
-from fewfed.client.stream.verbs import foresee, listen, rehearse
 from fewfed.client.turns import Turns
-from fewfed.client.verbs import adapt, label, scale, score, sums, teach, train
+from fewfed.client.verbs.centring import centre, sketch
+from fewfed.client.verbs.leading import lead
+from fewfed.client.verbs.learning import adapt, label, scale, score, sums, teach, train
+from fewfed.client.verbs.streaming import foresee, listen, rehearse
 from fewfed.client.visit import Visit
 from fewfed.common.errors import InputError
 from fewfed.common.messages import Packet

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fewfed.client.held.store import Store, StoredTexts
 from fewfed.client.keep.pool import kept_count, kept_positions
-from fewfed.client.store import Store, StoredTexts
 from fewfed.client.stream.live import LiveStream
 from fewfed.common.data.examples import HELD_OUT_FOLDS, fold_of
 from fewfed.common.messages import Arrays

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 from fewfed.client.device import Device
-from fewfed.client.link import serve
-from fewfed.client.meter import PeakMemory
+from fewfed.client.meters.meter import PeakMemory
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.shelf import Shelf
+from fewfed.common.link import serve
 
 
 def main(settings_file: str, socket: str) -> None:

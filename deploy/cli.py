@@ -83,7 +83,7 @@ def predict(
     """Classify a file's rows, as CSV: its columns, then prediction and confidence."""
     _check_output(output, source)
 
-    from fewfed.deploy.predict import predict_csv
+    from fewfed.deploy.commands.predict import predict_csv
 
     _write(predict_csv(run, source, encoding, level), output)
 
@@ -105,7 +105,7 @@ def suggest(
     if output and output.exists():
         raise InputError(f"{output} exists, and may hold labels that you have filled in. Name another file.")
 
-    from fewfed.deploy.suggest import suggest_csv
+    from fewfed.deploy.commands.suggest import suggest_csv
 
     _write(suggest_csv(run, source, count, rule, encoding, level), output, encoding)  # to be read back alike
 
@@ -120,7 +120,7 @@ def adapt(
     as_json: AsJson = False,
 ) -> None:
     """Personalise a model on one owner's labels, and say whether that helped."""
-    from fewfed.deploy import adapt as adapting
+    from fewfed.deploy.commands import adapt as adapting
 
     summary = adapting.adapt(run, source, out, encoding, level)
     print(json.dumps(summary, indent=2) if as_json else adapting.adapt_text(summary, run, out))
@@ -133,7 +133,7 @@ def export(
     level: Level = None,
 ) -> None:
     """Write a model that stock transformers or torch loads without fewfed."""
-    from fewfed.deploy.export import export as write
+    from fewfed.deploy.commands.export import export as write
 
     write(run, out, level)
     print(f"Exported to {out}. Its README.md says how to use it.")
@@ -150,7 +150,7 @@ def plan(
     from dataclasses import asdict
 
     from fewfed.common.recipe.reading import read_recipe
-    from fewfed.deploy import planning
+    from fewfed.deploy.commands import planning
     from fewfed.deploy.display import Display
 
     chosen, tried = planning.plan(read_recipe(recipe, overrides or ()), out, Display())
@@ -168,7 +168,7 @@ def smoke(
     as_json: AsJson = False,
 ) -> None:
     """Check this installation: real Flower processes, a tiny generated model, no network."""
-    from fewfed.deploy.smoke import smoke as run_smoke
+    from fewfed.deploy.commands.smoke import smoke as run_smoke
 
     try:
         if out:

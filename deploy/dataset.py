@@ -68,7 +68,7 @@ def load_dataset(recipe: Recipe) -> Dataset:
 
 
 def _picked(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int]:
-    from fewfed.deploy.suggest import picked_gold  # which needs torch
+    from fewfed.deploy.commands.suggest import picked_gold  # which needs torch
 
     return picked_gold(recipe, examples, count)
 

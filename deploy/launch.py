@@ -112,7 +112,7 @@ def _completed(folder: RunFolder, dataset: Dataset) -> dict[str, Any]:
     """The summary, with the one test that needs a device's code, which the server does not have."""
     summary = folder.read_summary()
     if dataset.unseen and not summary.get("unseen_owners"):
-        from fewfed.deploy.adapt import unseen_owners
+        from fewfed.deploy.commands.adapt import unseen_owners
 
         summary["unseen_owners"] = unseen_owners(folder.path, dataset.recipe, dataset.unseen)
         folder.write_summary(summary)
@@ -181,7 +181,7 @@ def _locked(folder: RunFolder) -> Iterator[None]:
 
 
 def _stock_devices(folder: RunFolder, dataset: Dataset) -> None:
-    from fewfed.client.store import Store
+    from fewfed.client.held.store import Store
 
     shutil.rmtree(folder.work, ignore_errors=True)
     for name, examples in dataset.shares.items():

@@ -19,7 +19,7 @@ from fewfed.server.budget import exhausted
 from fewfed.server.checkpoint import Checkpoint
 from fewfed.server.costs import Ledger, level_totals, totals
 from fewfed.server.evaluation import Evaluator
-from fewfed.server.fleet import Fleet
+from fewfed.server.fleet.members import Fleet
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
 from fewfed.server.labelling import labelling_figures

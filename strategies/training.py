@@ -6,9 +6,9 @@ from fewfed.common.messages import Arrays
 from fewfed.common.recipe.schema import Label
 from fewfed.common.seeds import generator
 from fewfed.strategies.averaging import GOLD_DEVICES, Averaging
-from fewfed.strategies.centring import centred
 from fewfed.strategies.exchange import Steps, ask, sample
-from fewfed.strategies.pacing import Pace
+from fewfed.strategies.fes.centring import centred
+from fewfed.strategies.fes.pacing import Pace
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
 

@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from fewfed.client.store import Store
+from fewfed.client.held.store import Store
 from fewfed.client.stream.judge import Judge, Stream
 from fewfed.common.data.examples import Example
 from fewfed.common.errors import InputError

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from fewfed.client.intake import MOST_BYTES
-from fewfed.client.link import calling
+from fewfed.client.held.intake import MOST_BYTES
 from fewfed.common.data.cells import spelling
 from fewfed.common.data.examples import Example
 from fewfed.common.data.inputs import stored_examples
@@ -17,6 +16,7 @@ from fewfed.common.data.lines import is_pipe
 from fewfed.common.data.numbers import has_decimal_commas
 from fewfed.common.data.table import read_records, table_of_records
 from fewfed.common.errors import InputError, RunError
+from fewfed.common.link import calling
 from fewfed.common.recipe.schema import Task
 from fewfed.deploy.board.folder import DeviceFolder
 

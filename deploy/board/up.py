@@ -11,11 +11,11 @@ from typing import NoReturn
 
 from filelock import FileLock, Timeout
 
-from fewfed.client.link import SOCKET_VARIABLE
 from fewfed.client.settings import DeviceSettings, mismatch
 from fewfed.common import flower
 from fewfed.common.boards import BOARDS
 from fewfed.common.errors import InputError, suggest
+from fewfed.common.link import SOCKET_VARIABLE
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.recipe.setup import Setup

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 
 import psutil
 
-from fewfed.client.link import SOCKET_VARIABLE
 from fewfed.client.settings import DeviceSettings
 from fewfed.common import flower
 from fewfed.common.errors import InputError
+from fewfed.common.link import SOCKET_VARIABLE
 from fewfed.common.models.classifier import Classifier
 from fewfed.deploy.engines.processes import ProcessGroup
 from fewfed.deploy.engines.running import (

@@ -5,9 +5,9 @@ import pytest
 from helpers import classifier_of
 
 from fewfed.client.device import Device
+from fewfed.client.held.store import Store
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.shelf import Shelf
-from fewfed.client.store import Store
 from fewfed.common.data.examples import Example
 from fewfed.common.messages import Packet
 from fewfed.common.recipe.reading import build_recipe

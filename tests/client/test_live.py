@@ -15,9 +15,9 @@ from helpers import FEWFED
 
 from fewfed import InputError, RunError
 from fewfed.client.device import Device
-from fewfed.client.link import serve
+from fewfed.client.held.store import Store
 from fewfed.client.shelf import Shelf
-from fewfed.client.store import Store
+from fewfed.common.link import serve
 from fewfed.common.messages import Packet
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.recipe.reading import build_recipe

@@ -1,4 +1,4 @@
-from fewfed.client.meter import Meter, PeakMemory
+from fewfed.client.meters.meter import Meter, PeakMemory
 
 
 def test_an_inner_phase_is_not_charged_to_the_outer(tmp_path):

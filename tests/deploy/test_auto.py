@@ -7,7 +7,7 @@ import pytest
 from helpers import lines_of, write_pictures
 
 import fewfed
-from fewfed.client.store import Store
+from fewfed.client.held.store import Store
 from fewfed.common.data.examples import Example
 from fewfed.common.recipe.reading import read_recipe
 from fewfed.deploy.dataset import load_dataset
@@ -82,7 +82,7 @@ def test_a_late_device_and_late_rows_are_folded_in(run, tmp_path, monkeypatch):
         return list(grid.nodes)
 
     monkeypatch.setattr(InlineGrid, "get_node_ids", node_ids)
-    monkeypatch.setattr("fewfed.server.fleet._JOIN_S", 0.5)
+    monkeypatch.setattr("fewfed.server.fleet.members._JOIN_S", 0.5)
     summary = run("method=moments")
     assert [len(line["devices"]) for line in lines_of(tmp_path / "run")][:2] == [1, 2]
     assert summary["class_shares"][1] == pytest.approx((240 + 40) / 360, abs=0.1)

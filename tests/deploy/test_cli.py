@@ -8,7 +8,7 @@ from helpers import lines_of
 
 from fewfed.common.errors import RunError
 from fewfed.deploy.cli import main
-from fewfed.deploy.smoke import check_contributions
+from fewfed.deploy.commands.smoke import check_contributions
 from fewfed.server.folder import RunFolder
 
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import write_image_model, write_number_project, write_picture_project
 
 import fewfed
-from fewfed.deploy.export import export
+from fewfed.deploy.commands.export import export
 from fewfed.deploy.tiny import write_model
 
 # With -S no .pth file is read, and an editable fewfed is found through one.

@@ -11,7 +11,7 @@ import fewfed
 from fewfed.client.device import Device
 from fewfed.common.messages import Packet
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.predict import predict_csv
+from fewfed.deploy.commands.predict import predict_csv
 
 
 @pytest.fixture

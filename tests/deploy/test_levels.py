@@ -11,7 +11,7 @@ from helpers import TEXTS, classifier_of, lines_of
 import fewfed
 from fewfed.client.update.distillation import disagreement
 from fewfed.common.models.features import Features
-from fewfed.deploy.predict import predict_csv
+from fewfed.deploy.commands.predict import predict_csv
 from fewfed.deploy.tiny import TOPICS, write_project
 from fewfed.server.measures import glue_scores, number_scores
 

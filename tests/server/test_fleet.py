@@ -12,7 +12,7 @@ from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.recipe.setup import Setup
 from fewfed.deploy.engines.inline import InlineGrid
 from fewfed.server.costs import Ledger
-from fewfed.server.fleet import Fleet
+from fewfed.server.fleet.members import Fleet
 from fewfed.strategies.exchange import Exchange
 
 SETUP = Setup.of(build_recipe({"task": {"inputs": "text"}, "data": {"train": "-"}}), "f")

@@ -4,9 +4,9 @@ from helpers import play
 
 from fewfed.common.messages import Packet
 from fewfed.common.recipe.schema import Merge
-from fewfed.strategies.alternate import Alternate
 from fewfed.strategies.averaging import Averaging
-from fewfed.strategies.fedmatch import FedMatch
+from fewfed.strategies.fl2.alternate import Alternate
+from fewfed.strategies.fl2.fedmatch import FedMatch
 from fewfed.strategies.merge import shares_of
 from fewfed.strategies.state import Holder, State
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fewfed.common.sketch import sketch_of, whitened
-from fewfed.strategies.centring import head_of
+from fewfed.strategies.fes.centring import head_of
 
 MEANS = np.array([[101.0, 5.0], [99.0, 5.0]])  # the first feature tells the predicted classes apart
 

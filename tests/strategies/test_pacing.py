@@ -6,8 +6,8 @@ from helpers import play
 
 from fewfed.common.messages import Packet
 from fewfed.common.recipe.reading import build_recipe
+from fewfed.strategies.fes.pacing import Pace, Search, aug_e
 from fewfed.strategies.method import stages_of
-from fewfed.strategies.pacing import Pace, Search, aug_e
 from fewfed.strategies.state import Holder, State
 
 START = State({"weights": np.zeros(1)}, {name: Holder(gold=4, pool=120) for name in "abcd"})

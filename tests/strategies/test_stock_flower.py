@@ -10,10 +10,10 @@ from fewfed.common.moments import Block, sums
 from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import Keep, Merge
 from fewfed.deploy.engines.inline import InlineGrid
-from fewfed.strategies.alternate import Alternate
 from fewfed.strategies.averaging import Averaging
+from fewfed.strategies.fl2.alternate import Alternate
 from fewfed.strategies.moments.stage import Moments
-from fewfed.strategies.streaming import Streaming
+from fewfed.strategies.ode.streaming import Streaming
 from fewfed.strategies.training import Gold
 
 

@@ -8,9 +8,9 @@ from hypothesis.extra.numpy import arrays
 from fewfed.common.messages import Packet
 from fewfed.common.recipe.schema import Keep
 from fewfed.strategies.averaging import Averaging
+from fewfed.strategies.ode.storage import class_weights_of, quotas_of
+from fewfed.strategies.ode.streaming import Streaming
 from fewfed.strategies.state import Holder, State
-from fewfed.strategies.storage import class_weights_of, quotas_of
-from fewfed.strategies.streaming import Streaming
 
 VELOCITIES = np.array([[6.0, 2, 0], [3, 0, 1], [4, 4, 0]])
 

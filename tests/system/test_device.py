@@ -10,7 +10,7 @@ import pytest
 from helpers import FEWFED, lines_of, wait_until
 
 import fewfed
-from fewfed.client.store import Store
+from fewfed.client.held.store import Store
 from fewfed.common import flower
 from fewfed.deploy.engines.processes import ProcessGroup, alive
 from fewfed.deploy.engines.running import environment, listening, reserve_port

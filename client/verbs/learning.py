@@ -1,4 +1,4 @@
-"""What a device can be asked to do. Only numbers come back."""
+"""The verbs that sum, label, train and score."""
 
 import math
 from collections.abc import Iterator

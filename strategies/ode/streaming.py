@@ -10,9 +10,9 @@ from fewfed.common.seeds import generator
 from fewfed.strategies.averaging import Averaging
 from fewfed.strategies.exchange import Replies, Steps, ask, sample
 from fewfed.strategies.merge import weighted_mean
+from fewfed.strategies.ode.storage import class_weights_of, quotas_of
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
-from fewfed.strategies.storage import class_weights_of, quotas_of
 
 _DRIFT = 0.1  # of all arrivals, at which the plan is renewed
 _MISSES = 2  # in a row, after which a device is taken to have left

@@ -2,8 +2,8 @@
 
 from fewfed.common.seeds import generator
 from fewfed.strategies.averaging import GOLD_DEVICES
-from fewfed.strategies.centring import centred
 from fewfed.strategies.exchange import Steps, sample
+from fewfed.strategies.fes.centring import centred
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fewfed.strategies.alternate import Alternate
 from fewfed.strategies.exchange import Steps
+from fewfed.strategies.fl2.alternate import Alternate
 from fewfed.strategies.state import State
 
 _PEERS = 2

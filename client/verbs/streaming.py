@@ -5,7 +5,7 @@ import numpy as np
 from fewfed.client.stream.judge import Judge, Stream
 from fewfed.client.stream.replay import arrivals
 from fewfed.client.update.lesson import Labelled
-from fewfed.client.verbs import learn
+from fewfed.client.verbs.learning import learn
 from fewfed.client.visit import Visit
 from fewfed.common.messages import Arrays, Packet
 

@@ -1,4 +1,4 @@
-"""The sums behind `strategies.centring`. Both verbs, and `label`, share one pass over the examples."""
+"""The sums behind `strategies.fes.centring`. Both verbs, and `label`, share one pass over the examples."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ Sorted = Iterator[tuple[Outputs, np.ndarray]]  # blocks of examples, each with i
 
 
 def centre(visit: Visit) -> Packet:
-    """The sums that `strategies.centring.head_of` describes."""
+    """The sums that `strategies.fes.centring.head_of` describes."""
     classes, width = len(visit.setup.task.classes), visit.classifier.feature_width
     shapes = {"counts": classes, "logits": (classes, classes), "features": (classes, width), "squares": width}
     shapes |= {"gold_counts": classes, "gold_features": (classes, width)}

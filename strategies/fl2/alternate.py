@@ -2,8 +2,8 @@
 
 from fewfed.common.recipe.schema import Merge
 from fewfed.strategies.averaging import GOLD_DEVICES, Averaging
-from fewfed.strategies.centring import centred
 from fewfed.strategies.exchange import Steps
+from fewfed.strategies.fes.centring import centred
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import Holder, State
 

@@ -1,0 +1,1 @@
+"""What a device holds: its examples, where they come from, and its learning state."""

@@ -1,0 +1,1 @@
+"""FeS: paced pseudo labels, and the heads around them."""

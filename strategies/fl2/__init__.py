@@ -1,0 +1,1 @@
+"""(FL)² and its baselines."""

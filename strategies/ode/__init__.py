@@ -1,0 +1,1 @@
+"""ODE: training on streams, and planning their storage."""
