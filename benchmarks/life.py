@@ -14,16 +14,13 @@ from fewfed.server.measures import glue_scores
 
 DEPTHS = ["12", "8", "4"]
 METHODS = ["life", "inclusivefl", "all-small", "all-large", "strong-only"]
+_UNEVEN, _SKEWED = "levels.ratios=[1, 6, 19]", "split.class_skew=0.6"
 # The fleet, then LIFE's and InclusiveFL's published scores by depth. Their skew is sorted by level.
 FLEETS = {
-    "1:1:1": (["split.devices=27", "levels.ratios=[1, 1, 1]"], "90.0 / 91.5 / 83.4", "90.6 / 89.1 / 78.8"),
-    "1:6:19": (["split.devices=26", "levels.ratios=[1, 6, 19]"], "86.8 / 85.6 / 81.2", "81.5 / 82.6 / 79.7"),
-    "1:1:1, skewed": (
-        ["split.devices=27", "levels.ratios=[1, 1, 1]", "split.class_skew=0.6"],
-        "88.5 / 89.9 / 68.7",
-        "85.0 / 90.4 / 62.2",
-    ),
-    "1:6:19, skewed": (["split.devices=26", "levels.ratios=[1, 6, 19]", "split.class_skew=0.6"], "", ""),
+    "1:1:1": ([], "90.0 / 91.5 / 83.4", "90.6 / 89.1 / 78.8"),
+    "1:6:19": ([_UNEVEN], "86.8 / 85.6 / 81.2", "81.5 / 82.6 / 79.7"),
+    "1:1:1, skewed": ([_SKEWED], "88.5 / 89.9 / 68.7", "85.0 / 90.4 / 62.2"),
+    "1:6:19, skewed": ([_UNEVEN, _SKEWED], "", ""),
 }
 MEASURES = {
     "cola": "matthews",
@@ -33,13 +30,19 @@ MEASURES = {
     "mrpc": "f1",
     "rte": "accuracy",
 }
-_EVEN = FLEETS["1:1:1"][0]
 
 
-def _size(bench: Bench, rows: int) -> list[str]:
+def _size(bench: Bench, rows: int, rounds: int = 9, devices: int = 26) -> list[str]:
     if bench.paper_scale:
-        return ["tune.rule=all", "update.batch=32", "rounds=100"]
-    return [f"split.rows={rows}", "round.devices=3", "rounds=9"]
+        return ["split.devices=26", "tune.rule=all", "update.batch=32", "rounds=100"]
+    return [f"split.devices={devices}", f"split.rows={rows}", "round.devices=3", f"rounds={rounds}"]
+
+
+def _method(bench: Bench, fleet: list[str], method: str) -> list[str]:
+    """Ratios do not matter where all train one model. Strong devices alone keep their one seat a round."""
+    seats = ["round.devices=1"] if method == "strong-only" and not bench.paper_scale else []
+    own = [each for each in fleet if each != _UNEVEN or not method.startswith("all-")]
+    return [*_size(bench, 3000), *own, *seats, f"method={method}"]
 
 
 def _runs(bench: Bench, task: str, settings: list[str], seeds: int = 1) -> list[dict]:
@@ -54,9 +57,7 @@ def _by_depth(summaries: list[dict], measure: str = "accuracy") -> list[str]:
 def _fleet(bench: Bench, name: str, methods: list[str], seeds: int) -> list[list[str]]:
     fleet, *published = FLEETS[name]
     theirs = dict(zip(METHODS, published, strict=False))
-    runs = {
-        each: _runs(bench, "sst2", [*_size(bench, 3000), *fleet, f"method={each}"], seeds) for each in methods
-    }
+    runs = {each: _runs(bench, "sst2", _method(bench, fleet, each), seeds) for each in methods}
     return [[name, f"`{method}`", *_by_depth(runs[method]), theirs.get(method, "")] for method in methods]
 
 
@@ -83,7 +84,7 @@ def _constant(bench: Bench, task: str, settings: list[str]) -> str:
 def glue(bench: Bench) -> None:
     rows = []
     for task, measure in MEASURES.items():
-        base = [*_size(bench, 1000), *_EVEN, *([] if bench.paper_scale else ["data.test_rows=250"])]
+        base = [*_size(bench, 600, 4, 12), *([] if bench.paper_scale else ["data.test_rows=200"])]
         cells = [
             " / ".join(_by_depth(_runs(bench, task, [*base, f"method={each}"]), measure))
             for each in METHODS[:2]
@@ -99,7 +100,7 @@ def ablation(bench: Bench) -> None:
         **{f"T {period or 'never'}": [f"levels.period={period}"] for period in (1, 0)},
         "bottom up": ["levels.order=up"],
     }
-    base = [*_size(bench, 3000), *_EVEN, "method=life"]
+    base = [*_size(bench, 1000, 6, 18), "method=life", *([] if bench.paper_scale else ["data.test_rows=400"])]
     print_table(
         ["", *DEPTHS],
         [[name, *_by_depth(_runs(bench, "sst2", base + each))] for name, each in variants.items()],

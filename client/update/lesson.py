@@ -46,6 +46,7 @@ class Lesson:
     received: Arrays = field(default_factory=dict)  # the server's model, and whatever came with it
     memory: Arrays = field(default_factory=dict)  # what this device kept from its last lesson
     gold: bool = False  # no example has a pseudo label
+    rate_factor: float = 1.0
 
     def spans(self, examples: Sequence[Labelled]) -> Iterator[Sequence[Labelled]]:
         """Runs of a batch that fit in memory."""

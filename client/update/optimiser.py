@@ -19,7 +19,7 @@ def optimiser_for(
     decay = _DECAY[update.optimiser] if update.decay is None else update.decay
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, tensor in [*trainable.items(), *(("head.private", tensor) for tensor in private)]:
-        rate = rate_factor * (update.rate or _default_rate(lesson, name))
+        rate = rate_factor * lesson.rate_factor * (update.rate or _default_rate(lesson, name))
         members.setdefault((rate, decay if tensor.ndim > 1 else 0), []).append(tensor)
     groups = [{"params": group, "lr": lr, "weight_decay": decay} for (lr, decay), group in members.items()]
     if update.optimiser == "adamw":
@@ -43,6 +43,8 @@ def _default_rate(lesson: Lesson, name: str) -> float:
     classifier = lesson.classifier
     if lesson.update.optimiser == "sgd":
         return _SGD_RATE
+    if classifier.tune.depth and classifier.tune.rule == "bias" and not classifier.task.prompted:
+        return 1e-2 / classifier.tuned_depth**0.5  # fewer layers must each move further
     if name.startswith("head.") or "lora_" in name or not classifier.source.pretrained:
         return 1e-3
     whole_module = (

@@ -25,10 +25,10 @@ def lead(visit: Visit) -> Packet:
     if not examples:
         return Packet({"count": 0}, model)
     update = visit.setup.update
-    update = update.model_copy(
-        update={"epochs": 1, "delta": "last", "batch": update.gold_batch or update.batch}
-    )
-    lesson = Lesson(student, examples, update, visit.random, model, gold=True)
+    # The result replaces the level's model, so the few examples are taken in more and gentler steps.
+    batch = math.ceil((update.gold_batch or update.batch) / 4)
+    update = update.model_copy(update={"epochs": 1, "delta": "last", "batch": batch})
+    lesson = Lesson(student, examples, update, visit.random, model, gold=True, rate_factor=0.5)
     loss = Distillation(lesson, fields["distillation"], fields["temperature"])
     return Packet(
         {"count": len(examples)}, loop.train(lesson, visit.watcher, fields["progress"], loss).shared

@@ -24,8 +24,11 @@ class Life(Levelled):
             state, {depth: self._by_group(own) for depth, own in trained.replies.items() if own}
         )
         pairs, leaders = list(pairwise(self._levels)), {}
+        # Mixing shifts the features under each head, and after the last round nothing would refit it.
+        mixing = settings.period and (state.round + 1) % settings.period == 0
+        mixing = mixing and state.round + 1 < self.most_rounds
         for upper, lower in pairs if settings.order == "down" else pairs[::-1]:
-            if settings.period and (state.round + 1) % settings.period == 0:
+            if mixing:
                 state = self._with(state, averaged(self._models(state), [upper, lower], trained.counts))
             replies = yield from self._lead(state, trained, upper.depth, lower.depth)
             state, leaders[str(lower.depth)] = state.accepting(replies), sorted(replies)
