@@ -3,7 +3,10 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 SOURCE := client common deploy server strategies
 
-.PHONY: demo test lint setup
+PINS := deploy/kit/pins
+RESOLVE := $(BIN)/uv pip compile --quiet --python-version 3.11 --only-binary :all: --no-header --no-annotate
+
+.PHONY: demo test lint setup faults boards pins
 
 demo: setup
 	rm -rf runs/demo
@@ -11,7 +14,19 @@ demo: setup
 	$(BIN)/fewfed predict runs/demo --input examples/demo/new.csv
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+faults: setup
+	$(BIN)/python -m benchmarks.faults campaign
+
+boards: setup
+	$(BIN)/python -m benchmarks.boards
+
+# Keeps the versions that are pinned. To move them, delete the .txt files first.
+pins: setup
+	$(RESOLVE) $(PINS)/device.in $(PINS)/arm64.in --python-platform aarch64-manylinux_2_28 -o $(PINS)/arm64.txt
+	$(RESOLVE) $(PINS)/device.in $(PINS)/tx2.in --python-platform aarch64-manylinux2014 -o $(PINS)/tx2.txt \
+		--override $(PINS)/tx2-overrides.in
 
 # mypy and import-linter need the root folders laid out as they are installed.
 lint: setup
@@ -34,6 +49,6 @@ setup: .venv/installed
 			$(BIN)/pip install --quiet uv && \
 			$(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu '$(TORCH)'; }; \
 	fi
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev,ray]'
 	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@

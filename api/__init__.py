@@ -28,18 +28,24 @@ def run(
     overrides: Iterable[str] = (),
     resume: bool = False,
     quiet: bool = False,
+    start_from: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Train as `fewfed run` does, and return the run's summary.
 
-    `overrides` are `KEY=VALUE` strings, as for `--set`. Raises `InputError` for bad input, before anything
-    starts, and `RunError` if the run fails.
+    `overrides` are `KEY=VALUE` strings, as for `--set`, and `start_from` is `--from`. Raises `InputError`
+    for bad input, before anything starts, and `RunError` if the run fails.
     """
     from fewfed.common.recipe.reading import read_recipe
     from fewfed.deploy.display import Display
     from fewfed.deploy.launch import launch
 
     return launch(
-        read_recipe(Path(recipe), overrides), Path(out), engine, resume=resume, display=Display(quiet=quiet)
+        read_recipe(Path(recipe), overrides),
+        Path(out),
+        engine,
+        resume=resume,
+        display=Display(quiet=quiet),
+        earlier=Path(start_from) if start_from else None,
     )
 
 

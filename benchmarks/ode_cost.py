@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from benchmarks.frame import Bench, print_table
+from fewfed.client.desk import Desk
 from fewfed.client.device import Device
 from fewfed.client.meters.meter import PeakMemory
 from fewfed.client.shelf import Shelf
@@ -59,12 +60,12 @@ def _fed(model: str, overrides: list[str], arrivals: int) -> tuple[float, float,
         if error := Packet.from_bytes(device.answer(news.to_bytes())).fields.get("error"):
             raise RuntimeError(error)
         requests = [request(_BATCH) for _ in range(10)]
-        device.feed(request(1))
+        Desk(device).feed(request(1))
         memory, peaks = PeakMemory(), []
         memory.take_bytes()
         idle, began = psutil.Process().memory_info().rss, time.process_time()
         for at in range(arrivals // _BATCH):
-            device.feed(requests[at % len(requests)])
+            Desk(device).feed(requests[at % len(requests)])
             if (at + 1) * _BATCH in (2000, arrivals):
                 peaks.append((memory.take_bytes() - idle) / 1e6)
         return 1000 * (time.process_time() - began) / arrivals, peaks[0], max(peaks)

@@ -1,21 +1,28 @@
 """A device: it answers serialised requests from its own store, whichever engine carries them."""
 
-import json
 import logging
+import math
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
+from typing import Any
 
-import psutil
 import torch
 
-from fewfed.client.held.intake import examples_in
+from fewfed.client.held.holdings import Holdings
+from fewfed.client.held.labels import Labels
+from fewfed.client.held.served import Served
 from fewfed.client.held.snapshots import Snapshots
 from fewfed.client.held.store import Store
-from fewfed.client.meters.capacity import capacity
+from fewfed.client.library import Library
+from fewfed.client.meters.capacity import capacity, default_threads
+from fewfed.client.meters.clock import CancelledError, Clock
+from fewfed.client.meters.gauge import Gauge
+from fewfed.client.meters.health import Health, reason_to_rest, spend
 from fewfed.client.meters.meter import Meter, PeakMemory
+from fewfed.client.meters.sensors import find_sensor
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.shelf import Shelf
 from fewfed.client.stream.live import LiveStream
@@ -23,8 +30,10 @@ from fewfed.client.turns import Turns
 from fewfed.client.verbs.centring import centre, sketch
 from fewfed.client.verbs.leading import lead
 from fewfed.client.verbs.learning import adapt, label, scale, score, sums, teach, train
+from fewfed.client.verbs.serving import assess, publish
 from fewfed.client.verbs.streaming import foresee, listen, rehearse
 from fewfed.client.visit import Visit
+from fewfed.common.boards import FLOWER_BYTES
 from fewfed.common.errors import InputError
 from fewfed.common.messages import Packet
 from fewfed.common.models.cache import Cache
@@ -36,7 +45,7 @@ from fewfed.common.recipe.setup import Setup
 from fewfed.common.seeds import generator
 
 log = logging.getLogger(__name__)
-VERBS = {
+_RUN_VERBS = {
     verb.__name__: verb
     for verb in (
         adapt,
@@ -54,15 +63,13 @@ VERBS = {
         train,
     )
 }
-
-
-class CancelledError(Exception):
-    """Nobody is waiting for the reply any more."""
+_ERRANDS = {verb.__name__: verb for verb in (assess, publish)}
 
 
 @dataclass(frozen=True)
 class _Watcher(Watcher):
     meter: Meter
+    clock: Clock
     progress: ProgressFile
     wanted: Callable[[], bool]
     pause: Callable[[], None]
@@ -71,122 +78,203 @@ class _Watcher(Watcher):
         return self.meter.phase(name)
 
     def advance(self, done: int, total: int) -> None:
-        if not self.wanted():
-            raise CancelledError("the deadline passed")
+        self.clock.keep_pace(self.wanted)
         self.progress.advance(done, total)
         self.pause()
+
+    def time_spent(self) -> float:
+        return self.clock.spent()
 
 
 class Device:
     def __init__(self, settings: DeviceSettings, shelf: Shelf, memory: PeakMemory | None) -> None:
-        self._settings, self._shelf, self._memory = settings, shelf, memory
-        self._snapshots = Snapshots(settings.folder)
+        self.settings, self._shelf, self._memory = settings, shelf, memory
+        self._library, self._snapshots = Library(settings), Snapshots(settings.folder)
         self._progress = ProgressFile(settings.progress_file)
         self._cache = Cache(settings.cache_folder or settings.folder / "cache", settings.cache_limit_bytes)
-        self._meter = Meter(shelf.flops, memory)  # feeding is charged to the next reply
-        self._answering, self._turns = threading.Lock(), Turns()
+        sensor = find_sensor(settings.system) if settings.real else None
+        self._gauge = Gauge(sensor) if sensor else None
+        self.meter = self._new_meter()  # feeding is charged to the next reply
+        self.answering, self.turns = threading.Lock(), Turns()
 
-    def answer(self, request: bytes, wanted: Callable[[], bool] = lambda: True) -> bytes:
+    def answer(
+        self, request: bytes, wanted: Callable[[], bool] = lambda: True, left_s: float = math.inf
+    ) -> bytes:
         """Never raises: a failure becomes a reply with `error`, and its details stay in this device's log."""
-        with self._answering, self._turns.taken():
-            watcher = _Watcher(self._meter, self._progress, wanted, self._let_arrivals_in)
+        with self.answering, self.turns.taken(), self._gauge.running() if self._gauge else nullcontext():
+            meter = self.meter
             try:
-                with closing(Store(self._settings.folder)) as store, closing(self._cache):
-                    reply = self._serve(Packet.from_bytes(request), store, watcher)
+                with self.holdings() as holdings, closing(self._cache):
+                    reply = self._serve(Packet.from_bytes(request), holdings, wanted, left_s)
             except (InputError, CancelledError) as error:
                 reply = Packet({"error": str(error)})
             except Exception as error:  # its text might quote an example
-                log.exception("%s failed", self._settings.name)
+                log.exception("%s failed", self.settings.name)
                 reply = Packet({"error": f"{type(error).__name__}; see the device's log"})
             self._progress.end()
-            self._meter = Meter(self._shelf.flops, self._memory)
-        return Packet({**reply.fields, "phases": watcher.meter.phases}, reply.arrays).to_bytes()
+            self.meter = self._new_meter()
+            return Packet(reply.fields | self._readings(meter), reply.arrays).to_bytes()
 
-    def feed(self, request: bytes) -> bytes:
-        """Returns once every row has been judged, which is what slows a producer down."""
-        own = self._settings.own
-        if own is None:
-            raise InputError("This device is emulated. Feed one that `fewfed device up` started.")
-        examples = examples_in(request, own.task)
-        with self._turns.taken(), closing(Store(self._settings.folder)) as store:
-            if not (live := self._live(store)):
-                store.add(own.task.columns, examples)
-            elif examples:
-                torch.set_num_threads(self._settings.threads or default_threads())
-                classifier = self._classifier(live.setup)
-                with self._meter.phase("keep"):
-                    live.admit(classifier, examples)
-            return json.dumps({"judged": len(examples), "stored": sum(store.counts().values())}).encode()
+    @contextmanager
+    def holdings(self) -> Iterator[Holdings]:
+        with closing(Store(self.settings.folder)) as store:
+            yield Holdings(self.settings, store, self._cache)
+
+    def live(self, store: Store) -> LiveStream | None:
+        settings = self.settings
+        return LiveStream(settings.name, store, settings.own) if settings.own and settings.live else None
+
+    def classifier(self, setup: Setup, depth: int | None = None) -> Classifier:
+        source = self._library.find(setup.fingerprint, setup.model)
+        wanted = source, setup.task, setup.tune.at(depth or setup.tune.depth)
+        if classifier := self._shelf.holding(*wanted):
+            return classifier
+        with self.meter.phase("load"):
+            return self._shelf.load(*wanted)
+
+    def use_threads(self) -> None:
+        """Torch keeps the number for each calling thread."""
+        torch.set_num_threads(self.settings.threads or default_threads())
+
+    def _serve(
+        self, request: Packet, holdings: Holdings, wanted: Callable[[], bool], left_s: float
+    ) -> Packet:
+        settings, verb = self.settings, request.fields["verb"]
+        self.use_threads()
+        if verb == "describe":
+            return Packet(self._description(holdings) | self._fit(request, holdings))
+        if (
+            settings.real
+            and verb != "publish"
+            and (reason := reason_to_rest(Health.of(settings.system), settings.limits, holdings.store))
+        ):
+            return Packet({"error": f"it sits out, since {reason}", "absent": True})
+        clock = Clock(
+            settings,
+            self._shelf.flops,
+            request.size_bytes,
+            request.fields.get("deadline_s", math.inf),
+            left_s,
+        )
+        watcher = _Watcher(self.meter, clock, self._progress, wanted, self._let_arrivals_in)
+        self._progress.begin(verb)
+        try:
+            with watcher.phase(verb):
+                errand = _ERRANDS.get(verb)
+                reply = (
+                    errand(request, holdings, self._library, watcher)
+                    if errand
+                    else self._visit(request, holdings, watcher)
+                )
+                clock.keep_pace(wanted)
+        finally:
+            if settings.limits.daily_energy_j:
+                spend(holdings.store, self._joules(watcher.meter))
+        self._require_room(watcher.meter)
+        return Packet(self._description(holdings)) if verb == "publish" else reply
+
+    def _visit(self, request: Packet, holdings: Holdings, watcher: _Watcher) -> Packet:
+        settings, store, fields = self.settings, holdings.store, request.fields
+        setup = self._admitted(fields["setup"], holdings)
+        classifier, epoch = self.classifier(setup, fields.get("level")), store.epoch
+        self._snapshots.keep_only(fields["keep"])
+        snapshot = self._snapshots.load(fields["snapshot"], epoch)
+        classifier.load(request.arrays)
+        visit = Visit(
+            settings.name,
+            setup,
+            fields,
+            request.arrays,
+            snapshot,
+            classifier,
+            lambda: sentence_encoder(self._library.find(setup.keep.encoder or "", setup.encoder), setup.task),
+            lambda depth: self.classifier(setup, depth),
+            store,
+            self._cache,
+            bool(settings.cache_folder or settings.inherited or settings.real),
+            generator(setup.seed, settings.name, fields["turn"]),
+            watcher,
+            self.live(store),
+        )
+        reply = _RUN_VERBS[fields["verb"]](visit)
+        name = (
+            fields["snapshot"] if visit.snapshot is snapshot else self._snapshots.save(visit.snapshot, epoch)
+        )
+        counts = Labels.of(store, setup.task, setup.reserved).counts
+        return Packet({**reply.fields, **counts, "snapshot": name}, reply.arrays)
+
+    def _admitted(self, described: dict[str, Any], holdings: Holdings) -> Setup:
+        """A run's setup, if this device can serve it."""
+        settings, setup = self.settings, Setup.model_validate(described)
+        self._library.find(setup.fingerprint, setup.model)
+        if settings.own and settings.live != bool(setup.stream.capacity):
+            has = (
+                "has a stream, and the run has none"
+                if settings.live
+                else "has no stream, and the run has one"
+            )
+            raise InputError(f"its recipe {has}; give both the same method")
+        if settings.real:
+            holdings.adopt(setup.task)
+        return setup
+
+    def _description(self, holdings: Holdings) -> dict[str, Any]:
+        settings, (total, gold) = self.settings, holdings.store.sizes()
+        description: dict[str, Any] = {
+            "name": settings.name,
+            "version": version("fewfed"),
+            "board": settings.board,
+        }
+        description |= {"gold": gold, "pool": total - gold, **capacity(settings)}
+        if not settings.real:
+            return description
+        health = Health.of(settings.system)
+        resting = reason_to_rest(health, settings.limits, holdings.store)
+        return (
+            description
+            | asdict(health)
+            | {"identity": settings.identity, "resting": resting, "served": Served(settings.folder).id}
+        )
+
+    def _fit(self, request: Packet, holdings: Holdings) -> dict[str, Any]:
+        """To the run that the request describes, if any. Another version's setup might not be readable."""
+        if "setup" not in request.fields or request.fields["version"] != version("fewfed"):
+            return {}
+        try:
+            setup = self._admitted(request.fields["setup"], holdings)
+        except InputError as error:
+            return {"misfit": str(error)}
+        labels = Labels.of(holdings.store, setup.task, setup.reserved)
+        return labels.counts | {"unknown": labels.unknown}
+
+    def _require_room(self, meter: Meter) -> None:
+        peak = max(cost["peak_rss_bytes"] or 0 for cost in meter.phases.values()) + FLOWER_BYTES
+        if self.settings.throttled and peak > (limit := self.settings.profile.memory_bytes):
+            raise InputError(
+                f"with Flower it needs {peak / 1e9:.1f} GB, and a {self.settings.board} has {limit / 1e9:g}; "
+                "tune fewer layers, or choose another board"
+            )
 
     def _let_arrivals_in(self) -> None:
         """They are judged under the last model received, so the weights in training are put aside."""
-        if self._turns.awaited:
-            in_training = [(each, each.loaded()) for each in self._shelf.held.values() if self._settings.live]
-            self._turns.give_way()
+        if self.turns.awaited:
+            in_training = [(each, each.loaded()) for each in self._shelf.held.values() if self.settings.live]
+            self.turns.give_way()
             for classifier, model in in_training:
                 classifier.load(model)
 
-    def _live(self, store: Store) -> LiveStream | None:
-        settings = self._settings
-        return LiveStream(settings.name, store, settings.own) if settings.own and settings.live else None
+    def _new_meter(self) -> Meter:
+        return Meter(self._shelf.flops, self._memory, joules=self._gauge.joules if self._gauge else None)
 
-    def _classifier(self, setup: Setup, depth: int | None = None) -> Classifier:
-        wanted = self._settings.model, setup.task, setup.tune.at(depth or setup.tune.depth)
-        if classifier := self._shelf.holding(*wanted):
-            return classifier
-        with self._meter.phase("load"):
-            return self._shelf.load(*wanted)
+    def _readings(self, meter: Meter) -> dict[str, Any]:
+        if self._gauge and self._gauge.sound:
+            return {
+                "phases": meter.phases,
+                "sensor": [self._gauge.sensor.source, self._gauge.sensor.coverage],
+            }
+        unread = {"measured_j": None} if self._gauge else {}
+        return {"phases": {name: cost | unread for name, cost in meter.phases.items()}}
 
-    def _serve(self, request: Packet, store: Store, watcher: _Watcher) -> Packet:
-        settings, verb = self._settings, request.fields["verb"]
-        torch.set_num_threads(settings.threads or default_threads())
-        if verb == "describe":
-            description = {"name": settings.name, "version": version("fewfed"), "board": settings.board}
-            description |= {"identity": settings.identity} if settings.identity else {}
-            return Packet(description | store.counts() | capacity(settings))
-
-        setup = Setup.model_validate(request.fields["setup"])
-        settings.check(setup)
-        classifier = self._classifier(setup, request.fields.get("level"))
-        self._progress.begin(verb)
-        with watcher.meter.phase(verb):
-            self._snapshots.keep_only(request.fields["keep"])
-            snapshot = self._snapshots.load(request.fields["snapshot"])
-            classifier.load(request.arrays)
-            random = generator(setup.seed, settings.name, request.fields["turn"])
-            shared = settings.cache_folder is not None
-            visit = Visit(
-                settings.name,
-                setup,
-                request.fields,
-                request.arrays,
-                snapshot,
-                classifier,
-                lambda: self._encoder(setup),
-                lambda depth: self._classifier(setup, depth),
-                store,
-                self._cache,
-                shared,
-                random,
-                watcher,
-                self._live(store),
-            )
-            reply = VERBS[verb](visit)
-            name = (
-                request.fields["snapshot"]
-                if visit.snapshot is snapshot
-                else self._snapshots.save(visit.snapshot)
-            )
-        return Packet({**reply.fields, **store.counts(), "snapshot": name}, reply.arrays)
-
-    def _encoder(self, setup: Setup) -> Classifier:
-        source = self._settings.encoder
-        if source is None or source.fingerprint != setup.keep.encoder:
-            raise InputError("it does not have the server's keep.encoder; install the same one")
-        return sentence_encoder(source, setup.task)
-
-
-def default_threads() -> int:
-    process = psutil.Process()
-    usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else 4
-    return min(4, usable, psutil.cpu_count(logical=False) or 1)
+    def _joules(self, meter: Meter) -> float:
+        costs = self._readings(meter)["phases"].values()
+        return sum(cost.get("measured_j") or self.settings.profile.energy_j(cost["flops"]) for cost in costs)

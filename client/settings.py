@@ -4,41 +4,53 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fewfed.common.errors import InputError
+from fewfed.common.boards import Board, profile_of
 from fewfed.common.models.source import Source
-from fewfed.common.recipe.schema import Task
+from fewfed.common.recipe.schema import Positive, Section, Share
 from fewfed.common.recipe.setup import Setup
+
+
+class Limits(Section):
+    cpu_share: Share = 1.0  # of all cores
+    max_celsius: Positive = 80.0
+    daily_energy_j: Positive | None = None
+    train_when_underpowered: bool = False
 
 
 class DeviceSettings(BaseModel, frozen=True):
     name: str
     folder: Path
-    model: Source
-    encoder: Source | None = None  # for the representative filter
     board: str
-    threads: int | None
-    cache_folder: Path | None  # one that others share
-    cache_limit_bytes: int
+    model: Source | None = None
+    encoder: Source | None = None  # for the representative filter
+    approved: list[str] = []  # further models that it may load: Hub names and folders
+    threads: int | None = None
+    cache_folder: Path | None = None  # one that others share
+    cache_limit_bytes: int = 2_000_000_000
     progress_file: Path
-    own: Setup | None = None  # of a device that is fed; an emulated one has none
-    identity: str | None = None  # likewise; it tells a restarted device from another of the same name
+
+    # Of a real device.
+    identity: str | None = None  # tells a restarted device from another of the same name
+    own: Setup | None = None  # from its owner's recipe
+    data: Path | None = None
+    encoding: str = "utf-8"
+    limits: Limits = Limits()
+    system: Path = Path("/")  # where its sensors are
+
+    # Of an emulated one.
+    gflops: float | None = None  # in place of its board's speed
+    modelled: bool = False  # whether deadlines count its board's time
+    throttled: bool = False  # whether it also takes that time
+    inherited: bool = False  # whether its cache began with an earlier run's
+
+    @property
+    def real(self) -> bool:
+        return bool(self.identity or self.own)
 
     @property
     def live(self) -> bool:
         return bool(self.own and self.own.stream.capacity)
 
-    def check(self, setup: Setup) -> None:
-        """Whether this device can serve a run."""
-        if setup.fingerprint != self.model.fingerprint:
-            raise InputError("its pretrained model differs from the server's; install the same one")
-        if self.own and (key := mismatch(self.own.task, setup.task)):
-            raise InputError(f"its recipe and the server's differ in the task's {key}; make them the same")
-        if self.own and self.live != bool(setup.stream.capacity):
-            has = "has a stream, and the run has none" if self.live else "has no stream, and the run has one"
-            raise InputError(f"its recipe {has}; give both the same method")
-
-
-def mismatch(first: Task, second: Task) -> str | None:
-    """What would keep examples that were stored for one task from serving the other."""
-    keys = ["columns", "classes", "range", "kind", "length", "scale"]
-    return next((key for key in keys if getattr(first, key) != getattr(second, key)), None)
+    @property
+    def profile(self) -> Board:
+        return profile_of(self.board, self.gflops)

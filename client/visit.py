@@ -1,6 +1,6 @@
 """One request's view of a device: its examples under the server's model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from fewfed.client.held.store import Store, StoredTexts
+from fewfed.client.held.labels import Labels
+from fewfed.client.held.store import Store
 from fewfed.client.keep.pool import kept_count, kept_positions
 from fewfed.client.stream.live import LiveStream
-from fewfed.common.data.examples import HELD_OUT_FOLDS, fold_of
+from fewfed.common.data.examples import HELD_OUT_FOLDS, Inputs, fold_of
 from fewfed.common.messages import Arrays
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
@@ -39,9 +40,20 @@ class Visit:
     live: LiveStream | None = None
 
     @cached_property
-    def _gold(self) -> dict[int, str]:
+    def labels(self) -> Labels:
         """Read once, since examples may be fed while a request lasts."""
-        return self.store.gold()
+        return Labels.of(self.store, self.setup.task, self.setup.reserved)
+
+    @cached_property
+    def _gold(self) -> dict[int, str]:
+        gold = self.labels.gold
+        return gold if self._buffer is None else {at: gold[at] for at in self._buffer.tolist() if at in gold}
+
+    @property
+    def _buffer(self) -> np.ndarray | None:
+        """Under a replayed stream, the only examples that the device would really have."""
+        replayed = self.setup.stream.capacity and not self.live and self.fields["verb"] != "scale"
+        return np.unique(self.snapshot.get("stream.ids", np.empty(0, np.int64))) if replayed else None
 
     @cached_property
     def gold_ids(self) -> np.ndarray:
@@ -70,7 +82,7 @@ class Visit:
         """The unlabelled examples that this device considers. The filter runs once, when first needed."""
         if "kept_ids" in self.snapshot:
             return self.snapshot["kept_ids"]
-        ids = self.store.pool()
+        ids = self.store.pool() if self._buffer is None else np.intersect1d(self.store.pool(), self._buffer)
         if kept_count(len(ids), self.setup.keep) < len(ids):
             with self.watcher.phase("filter"):
                 ids = ids[kept_positions(self._vectors(ids), len(ids), self.setup.keep)]
@@ -79,7 +91,8 @@ class Visit:
 
     @cached_property
     def pool(self) -> Features:
-        return self.features(self.pool_ids)
+        """A slow device passes over as much of it as there is time for."""
+        return self.features(self.pool_ids, hurried=True)
 
     def logits(self, features: Features, *, remember: bool = False, view: View = "none") -> torch.Tensor:
         """The server's model on every example: [examples, classes]."""
@@ -87,19 +100,25 @@ class Visit:
         blocks = [apply_head(self.arrays, block.logits, block.features) for block in outputs]
         return torch.cat(blocks) if blocks else torch.empty(0, self.setup.task.outputs)
 
-    def features(self, ids: np.ndarray, *, at_once: bool = False) -> Features:
+    def features(self, ids: np.ndarray, *, at_once: bool = False, hurried: bool = False) -> Features:
         """`at_once` reads them now, before an arrival can evict one."""
         texts = self._texts(ids)[:] if at_once else self._texts(ids)
         return Features(
-            self.classifier, texts, self._precision, self.cache, self.watcher, shared_cache=self.shared_cache
+            self.classifier,
+            texts,
+            self._precision,
+            self.cache,
+            self.watcher,
+            shared_cache=self.shared_cache,
+            hurried=hurried,
         )
 
     @property
     def _precision(self) -> Precision:
         return Precision.on_device(self.setup.precision, self.classifier.device)
 
-    def _texts(self, ids: np.ndarray) -> StoredTexts:
-        return StoredTexts(self.store, ids, self.setup.task.columns)
+    def _texts(self, ids: np.ndarray) -> Sequence[Inputs]:
+        return self.store.texts(ids, self.setup.task.columns)
 
     def _vectors(self, ids: np.ndarray) -> Iterator[np.ndarray]:
         if self.setup.keep.encoder is None:

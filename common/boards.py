@@ -1,6 +1,6 @@
 """Board profiles, which turn counted work into modelled time and energy. See docs/meters.md for sources."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,16 @@ class Board:
         return self.compute_s(flops) * self.busy_w + self.transfer_s(size_bytes) * self.idle_w
 
 
+FLOWER_BYTES = 400e6  # of a device's memory: a SuperNode, its SuperExec and a ClientApp
+
 BOARDS = {
     "pi4": Board(flops_per_s=24e9, busy_w=7.2, idle_w=1.6, memory_bytes=2e9),
     "pi5": Board(flops_per_s=75e9, busy_w=13.8, idle_w=2.8, memory_bytes=8e9),
     "tx2": Board(flops_per_s=24e9, busy_w=7.5, idle_w=2.0, memory_bytes=8e9),  # on its CPU
+    "orin": Board(flops_per_s=75e9, busy_w=10.0, idle_w=5.0, memory_bytes=8e9),  # likewise
 }
+
+
+def profile_of(board: str, gflops: float | None = None) -> Board:
+    """At a stated or measured speed, if there is one."""
+    return replace(BOARDS[board], flops_per_s=gflops * 1e9) if gflops else BOARDS[board]

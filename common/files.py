@@ -12,12 +12,12 @@ from fewfed.common.errors import InputError
 FORMAT = 1
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
     """A crash or power cut leaves the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     try:
-        with draft.open("wb") as file:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
@@ -47,9 +47,9 @@ def new_folder(path: Path) -> Iterator[Path]:
         raise InputError(f"Cannot write to {path}: {error.strerror}. Name another folder.") from None
 
 
-def check_format(found: int, path: Path) -> None:
-    if found > FORMAT:
-        raise InputError(f"{path} has format {found}, and this fewfed reads up to {FORMAT}. Upgrade fewfed.")
+def check_format(found: int, path: Path, newest: int = FORMAT) -> None:
+    if found > newest:
+        raise InputError(f"{path} has format {found}, and this fewfed reads up to {newest}. Upgrade fewfed.")
 
 
 def located(path: str, folder: Path) -> Path:

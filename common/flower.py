@@ -1,8 +1,12 @@
 """Everything that is specific to Flower 1.39: its environment, commands and internal message identity."""
 
+import sys
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+import grpc
 import tomli_w
 from flwr.app import Array, ArrayRecord, Message, Metadata, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
@@ -14,7 +18,14 @@ QUIET = {
 }
 MESSAGE_TYPE = "train"
 LOOPBACK = "127.0.0.1"
+WRONG_TIME, WRONG_NODE = "Invalid timestamp", "Invalid node ID"  # the SuperLink's words
 _CONNECTION = "fewfed"
+_KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.max_reconnect_backoff_ms", 5_000),
+]
 
 
 def wrap(packet: bytes) -> RecordDict:
@@ -41,54 +52,108 @@ def with_id(message: Message, message_id: str) -> Message:
     return Message(message.content, metadata=metadata)  # type: ignore[call-overload]
 
 
-def superlink_command(fleet_port: int, control_port: int) -> list[str]:
-    """Left to itself the SuperLink would start its SuperExec in a new session, out of our reach."""
+def superlink_command(listen: str, control_port: int, secured: Path | None = None) -> list[str]:
+    """`secured` is a fleet's folder. We start the SuperExec, which would otherwise be out of reach."""
+    files = {
+        "ssl-ca-certfile": "ca.crt",
+        "ssl-certfile": "server.crt",
+        "ssl-keyfile": "server.key",
+        "database": "state.db",
+    }
+    security = (
+        ["--enable-supernode-auth", *(f"--{flag}={secured / name}" for flag, name in files.items())]
+        if secured
+        else ["--insecure"]
+    )
     return [
-        *("flower-superlink", "--insecure", "--isolation", "process"),
-        *("--fleet-api-address", f"{LOOPBACK}:{fleet_port}", "--host", LOOPBACK, "--port", str(control_port)),
+        *("flower-superlink", *security, "--isolation", "process"),
+        *("--fleet-api-address", listen, "--host", LOOPBACK, "--port", str(control_port)),
         "--disable-runtime-dependency-installation",
     ]
 
 
-def superexec_command(control_port: int) -> list[str]:
-    return ["flower-superexec", "--insecure", "--runtime-api-address", f"{LOOPBACK}:{control_port}"]
+def superexec_command(port: int, authority: Path | None = None) -> list[str]:
+    return ["flower-superexec", *_trusting(authority), "--runtime-api-address", f"{LOOPBACK}:{port}"]
 
 
 def supernode_command(
     superlink: str, own_port: int, authority: Path | None = None, key: Path | None = None
 ) -> list[str]:
-    security = ["--root-certificates", str(authority)] if authority else ["--insecure"]
-    security += ["--auth-supernode-private-key", str(key)] if key else []
+    """Its SuperExec is ours to start, since Flower would not restart one that died."""
     return [
-        "flower-supernode",
-        *security,
-        "--superlink",
-        superlink,
-        "--host",
-        LOOPBACK,
-        "--port",
-        str(own_port),
+        *(
+            sys.executable,
+            "-m",
+            __name__,
+            "flower-supernode",
+            *_trusting(authority),
+            "--isolation",
+            "process",
+        ),
+        *(["--auth-supernode-private-key", str(key)] if key else []),
+        *("--superlink", superlink, "--host", LOOPBACK, "--port", str(own_port)),
     ]
 
 
-def stop_command(run_id: str) -> list[str]:
-    return ["flwr", "stop", run_id, _CONNECTION]
+def control_command(*words: object) -> list[str]:
+    """Of the `flwr` command line, on the connection that `write_connection` has set up."""
+    return ["flwr", *map(str, words), _CONNECTION, "--format", "json"]
 
 
-def submit_command(home: Path, control: str, run_folder: Path, authority: Path | None = None) -> list[str]:
-    """Write, under `home`, a Flower app that only names our installed one, and give the command to run it."""
-    app = home / "app"
-    app.mkdir(parents=True)
+def write_connection(home: Path, control_port: int, authority: Path | None) -> None:
+    security = {"root-certificates": str(authority)} if authority else {"insecure": True}
+    connections = {"default": _CONNECTION, _CONNECTION: {"address": f"{LOOPBACK}:{control_port}", **security}}
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "config.toml").write_text(tomli_w.dumps({"superlink": connections}), "utf-8")
+
+
+def write_app(folder: Path, config: Mapping[str, str | int]) -> Path:
+    """A Flower app that only names our installed one."""
     components = {"serverapp": "fewfed.server.app:app", "clientapp": "fewfed.client.app:app"}
     project = {"name": "fewfed-launcher", "version": "1.0.0", "description": "Runs fewfed", "license": "MIT"}
-    settings = {"publisher": "fewfed", "components": components, "config": {"out": str(run_folder)}}
-    manifest = {"project": project, "tool": {"flwr": {"app": settings}}}
-    (app / "pyproject.toml").write_text(tomli_w.dumps(manifest), "utf-8")
-    connection = {
-        "address": control,
-        **({"root-certificates": str(authority)} if authority else {"insecure": True}),
-    }
-    (home / "config.toml").write_text(
-        tomli_w.dumps({"superlink": {"default": _CONNECTION, _CONNECTION: connection}})
+    settings = {"publisher": "fewfed", "components": components, "config": config}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "pyproject.toml").write_text(
+        tomli_w.dumps({"project": project, "tool": {"flwr": {"app": settings}}}), "utf-8"
     )
-    return ["flwr", "run", str(app), _CONNECTION, "--format", "json"]
+    return folder
+
+
+def refusal(address: str, authority: Path, key: Path, timeout_s: float) -> str:
+    """Why the SuperLink refuses a signed request that asks for nothing. It checks the time before the key."""
+    from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+    from flwr.client.grpc_rere_client.node_auth_client_interceptor import NodeAuthClientInterceptor
+    from flwr.proto.fleet_pb2_grpc import FleetStub
+    from flwr.proto.run_pb2 import GetRunRequest
+
+    private: Any = load_ssh_private_key(key.read_bytes(), None)
+    with grpc.secure_channel(address, grpc.ssl_channel_credentials(authority.read_bytes())) as channel:
+        signed = grpc.intercept_channel(channel, NodeAuthClientInterceptor(private, private.public_key()))
+        try:
+            FleetStub(signed).GetRun(GetRunRequest(), timeout=timeout_s)
+        except grpc.RpcError as error:
+            return str(error.details())
+    return ""
+
+
+def _trusting(authority: Path | None) -> list[str]:
+    return ["--root-certificates", str(authority)] if authority else ["--insecure"]
+
+
+def _run_supernode() -> None:
+    """Flower's own, with keepalives on its channel. Without them, a link that drops silently stalls it."""
+    from flwr.supernode.cli import flower_supernode
+
+    def kept_alive(open_channel: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *address, options=(): open_channel(*address, options=[*options, *_KEEPALIVE])
+
+    grpc.secure_channel, grpc.insecure_channel = (
+        kept_alive(grpc.secure_channel),
+        kept_alive(grpc.insecure_channel),
+    )
+    del sys.argv[0]
+    flower_supernode()
+
+
+if __name__ == "__main__":
+    _run_supernode()

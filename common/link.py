@@ -1,13 +1,15 @@
 """The gRPC link to a device's worker, over a unix socket: bytes in, bytes out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import grpc
 
 from fewfed.common.errors import InputError
+from fewfed.common.messages import Packet
 
 SOCKET_VARIABLE = "FEWFED_WORKER_SOCKET"
 _SERVICE = "fewfed.Worker"
@@ -16,17 +18,22 @@ _CALLERS = 4  # at once; the requests of others are not read until their turn
 
 
 def serve(
-    socket: Path, answer: Callable[[bytes, Callable[[], bool]], bytes], feed: Callable[[bytes], bytes]
+    socket: Path,
+    answer: Callable[[bytes, Callable[[], bool], float], bytes],
+    routes: Mapping[str, Callable[[bytes], bytes]],
 ) -> grpc.Server:
-    """Start answering. `answer` is also told whether its caller still waits."""
+    """Start answering. `answer` is also told whether its caller still waits, and for how long it will."""
 
-    def take(request: bytes, context: grpc.ServicerContext) -> bytes:
+    def take(route: Callable[[bytes], bytes], request: bytes, context: grpc.ServicerContext) -> bytes:
         try:
-            return feed(request)
+            return route(request)
         except InputError as error:
             return context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
-    methods = {"Exchange": lambda request, context: answer(request, context.is_active), "Feed": take}
+    methods: dict[str, Callable[..., bytes]] = {name: partial(take, route) for name, route in routes.items()}
+    methods["Exchange"] = lambda request, context: answer(
+        request, context.is_active, context.time_remaining()
+    )
     handlers = {name: grpc.unary_unary_rpc_method_handler(method) for name, method in methods.items()}
     service = grpc.method_handlers_generic_handler(_SERVICE, handlers)
     server = grpc.server(ThreadPoolExecutor(_CALLERS), [service], options=_OPTIONS)
@@ -48,3 +55,12 @@ def calling(socket: Path, method: str, timeout_s: float) -> Iterator[Callable[[b
                 raise ConnectionError(f"its worker did not answer ({error.code().name.lower()})") from None
 
         yield call
+
+
+def relayed(socket: Path, request: bytes, left_s: float) -> bytes:
+    """The worker's reply to an exchange, or one that says why there is none."""
+    try:
+        with calling(socket, "Exchange", left_s) as call:
+            return call(request)
+    except ConnectionError as error:
+        return Packet({"error": str(error), "absent": True}).to_bytes()

@@ -13,6 +13,7 @@ Arrays = dict[str, np.ndarray]
 HEAD = ("head_weight", "head_bias", "prompt_weight", "head_centre", "head_projection")
 SERVER = "server"  # the worker that holds the server's labels
 LEVEL = "level."  # and a depth: the flat weights of a model below the deepest
+MOST_MESSAGE_BYTES = 2_000_000_000  # gRPC carries little more
 _FIELDS = "__fields__"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -34,7 +35,8 @@ class ProgressFile:
         elif now - self._written >= _EVERY_S:
             self._written = now
             remaining_s = (now - self._began) * (total - done) / done if done else None
-            self._path.write_text(json.dumps(asdict(Step(self._activity, done, total, remaining_s))))
+            with suppress(OSError):  # a full disk is for the writers that matter to report
+                self._path.write_text(json.dumps(asdict(Step(self._activity, done, total, remaining_s))))
 
     def end(self) -> None:
         self._path.unlink(missing_ok=True)

@@ -13,3 +13,8 @@ def seed_of(*parts: object) -> int:
 
 def generator(*parts: object) -> np.random.Generator:
     return np.random.default_rng(seed_of(*parts))
+
+
+def sample(total: int, wanted: int | None, seed: int, purpose: str) -> list[int]:
+    """Positions of a seeded sample in file order; all of them if fewer than `wanted`."""
+    return sorted(generator(seed, purpose).permutation(total)[:wanted].tolist())

@@ -8,14 +8,28 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.deploy.board import cli as board
-from fewfed.deploy.options import AsJson, Authority, Encoding, Level, Output, Overrides
+from fewfed.deploy.fleet import cli as fleets
+from fewfed.deploy.options import (
+    AsJson,
+    Authority,
+    Encoding,
+    LabelCount,
+    Level,
+    OnFleet,
+    Output,
+    Overrides,
+    PickRule,
+    Rows,
+    check_output,
+    write_output,
+)
 
 app = typer.Typer(
     help="Train a classifier across small devices from a few dozen labels.",
@@ -24,47 +38,108 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(fleets.app, name="fleet")
 app.add_typer(board.app, name="device")
+
+
+@app.command()
+def init(
+    data: Annotated[str, Argument(help="A data file, or a folder per class. Some rows must have labels.")],
+    out: Annotated[Path, Option(metavar="RECIPE", help="The recipe to write.")],
+    fleet: OnFleet = None,
+    label: Annotated[
+        str | None, Option(metavar="COLUMN", help="Default: the one that looks like it.")
+    ] = None,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Write a commented recipe that fits your data. With --fleet, the data is the server's labels."""
+    from fewfed.deploy.commands.init import write_recipe
+
+    if fleet:
+        fleets.opened(fleet)
+    found = write_recipe(data, out, label, encoding, on_fleet=bool(fleet))
+    words = [_program(), "run", str(out), "--out", "runs/first", *(["--fleet", str(fleet)] if fleet else [])]
+    print(f"{found}\nWrote {out}. Next: {shlex.join(words)}")
 
 
 @app.command()
 def run(
     recipe: Annotated[Path, Argument(help="A TOML recipe.")],
-    out: Annotated[Path, Option(metavar="RUN", help="The run folder to write.")],
-    engine: Annotated[str, Option(help="local: real Flower processes. inline: one process.")] = "local",
+    out: Annotated[Path | None, Option(metavar="RUN", help="The run folder to write.")] = None,
+    engine: Annotated[
+        str | None, Option(help="local, the default: real Flower processes. inline: one process. ray.")
+    ] = None,
+    fleet: OnFleet = None,
     overrides: Overrides = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in RUN from its last round.")] = False,
-    superlink: Annotated[
-        int | None,
-        Option(
-            metavar="PORT", min=1, max=65535, help="Train real devices, through this machine's SuperLink."
-        ),
+    earlier: Annotated[
+        Path | None, Option("--from", metavar="RUN", help="Start from this run's model and caches.")
     ] = None,
-    wait_for: Annotated[int, Option(min=1, metavar="N", help="Real devices to wait for.")] = 1,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only estimate each device's time, memory and traffic.")
+    ] = False,
+    superlink: Annotated[
+        int | None, Option(metavar="PORT", min=1, max=65535, help="Of your own SuperLink on this machine.")
+    ] = None,
     authority: Authority = None,
+    wait_for: Annotated[
+        int | None, Option(min=1, metavar="N", help="Real devices to wait for. Default: a fleet's all, or 1.")
+    ] = None,
+    wait: Annotated[float, Option(min=0, metavar="SECONDS", help="The longest wait for real devices.")] = 120,
+    skip_misfits: Annotated[
+        bool, Option("--skip-misfits", help="Go on without devices that do not fit.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a model."""
     from fewfed.common.recipe.reading import read_recipe
     from fewfed.deploy.display import Display, result_text
+    from fewfed.deploy.engines.control import Control
+    from fewfed.deploy.engines.engine import Engine, engine_named
     from fewfed.deploy.engines.superlink import SuperLink
-    from fewfed.deploy.launch import launch
+    from fewfed.deploy.fleet.engine import FleetEngine
+    from fewfed.deploy.launch import launch, prepared
     from fewfed.server.folder import RunFolder
 
-    if (engine != "local") if superlink else (authority or wait_for > 1):
-        raise InputError("Give --engine to emulate devices, or --superlink with its options, but not both.")
-    where = (
-        ["--superlink", str(superlink), "--wait-for", str(wait_for)] if superlink else ["--engine", engine]
+    if sum(map(bool, [engine, fleet, superlink])) > 1:
+        raise InputError("Give one of --engine, --fleet and --superlink.")
+    if (authority and not superlink) or ((wait_for or skip_misfits) and not (fleet or superlink)):
+        raise InputError(
+            "--wait-for and --skip-misfits need --fleet or --superlink, and --root-certificates the latter."
+        )
+    where: Engine = (
+        FleetEngine(fleets.opened(fleet), wait_for, wait, skip_misfits)
+        if fleet
+        else SuperLink(Control(superlink, authority), wait_for, wait, skip_misfits)
+        if superlink
+        else engine_named(engine or "local")
     )
-    where += ["--root-certificates", str(authority)] if authority else []
-    grid = SuperLink(superlink, authority, wait_for) if superlink else engine
+    settings = read_recipe(recipe, overrides or ())
+    if dry_run:
+        dataset = prepared(settings, where)
+        from fewfed.deploy.commands.estimate import estimate, estimate_text
+
+        figures = estimate(dataset)
+        print(json.dumps(figures, indent=2) if as_json else estimate_text(figures))
+        return
+    if out is None:
+        raise InputError("Give --out, the run folder to write.")
     try:
-        summary = launch(read_recipe(recipe, overrides or ()), out, grid, resume=resume, display=Display())
+        summary = launch(settings, out, where, resume=resume, display=Display(), earlier=earlier)
     except (RunError, KeyboardInterrupt) as error:
         folder = RunFolder(out)
         if not folder.checkpoint.exists():
             raise
-        again = shlex.join([_program(), "run", str(folder.recipe), "--out", str(out), *where, "--resume"])
+        options = {
+            "engine": engine,
+            "fleet": fleet,
+            "superlink": superlink,
+            "root-certificates": authority,
+            "wait-for": wait_for,
+        }
+        words = [word for name, value in options.items() if value for word in (f"--{name}", str(value))]
+        words += ["--skip-misfits"] * skip_misfits
+        again = shlex.join([_program(), "run", str(folder.recipe), "--out", str(out), *words, "--resume"])
         raise RunError(
             f"{error if isinstance(error, RunError) else 'Interrupted.'}\n"
             f"The model so far is in {folder.model}, and the logs in {folder.logs}. To continue:\n  {again}"
@@ -75,39 +150,60 @@ def run(
 @app.command()
 def predict(
     run: Annotated[Path, Argument(help="A run folder.")],
-    source: Annotated[str, Option("--input", metavar="FILE", help="The rows to classify.")],
+    source: Rows,
     output: Output = None,
     level: Level = None,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Classify a file's rows, as CSV: its columns, then prediction and confidence."""
-    _check_output(output, source)
+    check_output(output, source)
 
     from fewfed.deploy.commands.predict import predict_csv
 
-    _write(predict_csv(run, source, encoding, level), output)
+    write_output(predict_csv(run, source, encoding, level), output)
+
+
+@app.command()
+def evaluate(
+    run: Annotated[Path, Argument(help="A run folder, or a personal model's.")],
+    source: Annotated[str | None, Option("--input", metavar="FILE", help="Labelled rows.")] = None,
+    fleet: OnFleet = None,
+    level: Level = None,
+    encoding: Encoding = "utf-8",
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on a labelled file or, with --fleet, on the devices' own gold labels."""
+    if bool(source) == bool(fleet):
+        raise InputError("Give either --input, a labelled file, or --fleet.")
+
+    from fewfed.deploy.commands import evaluate as scoring
+
+    scores = (
+        scoring.on_fleet(run, fleets.opened(fleet), level)
+        if fleet
+        else scoring.on_file(run, str(source), encoding, level)
+    )
+    print(json.dumps(scores, indent=2) if as_json else scoring.scores_text(scores))
 
 
 @app.command()
 def suggest(
     run: Annotated[Path, Argument(help="A run folder. It may have been trained on no labels.")],
     source: Annotated[str, Option("--input", metavar="FILE", help="Rows, of which some may have labels.")],
-    count: Annotated[int, Option(min=1, max=1000, metavar="N", help="How many rows you will label.")],
-    rule: Annotated[
-        Literal["centres", "entropy"], Option(help="Nearest to cluster centres, or the published rule.")
-    ] = "centres",
+    count: LabelCount,
+    rule: PickRule = "centres",
     output: Output = None,
     level: Level = None,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Print the unlabelled rows most worth labelling, as CSV with an empty label column."""
-    _check_output(output, source)
-    if output and output.exists():
-        raise InputError(f"{output} exists, and may hold labels that you have filled in. Name another file.")
+    check_output(output, source, labels=True)
 
     from fewfed.deploy.commands.suggest import suggest_csv
 
-    _write(suggest_csv(run, source, count, rule, encoding, level), output, encoding)  # to be read back alike
+    write_output(
+        suggest_csv(run, source, count, rule, encoding, level), output, encoding
+    )  # to be read back alike
 
 
 @app.command()
@@ -124,6 +220,23 @@ def adapt(
 
     summary = adapting.adapt(run, source, out, encoding, level)
     print(json.dumps(summary, indent=2) if as_json else adapting.adapt_text(summary, run, out))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], Argument(help="Run folders, finished or not.")],
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Default: RUN/report.html, or comparison.html.")
+    ] = None,
+) -> None:
+    """Write one HTML page that needs no network. Several runs are compared."""
+    from fewfed.deploy.report.page import write_report
+
+    check_output(output)
+    write_report(
+        runs, output := output or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
+    )
+    print(f"Wrote {output}")
 
 
 @app.command()
@@ -159,6 +272,36 @@ def plan(
 
 
 @app.command()
+def presets(as_json: AsJson = False) -> None:
+    """List the methods, and when to use each."""
+    from fewfed.common.recipe.reading import preset_uses
+    from fewfed.deploy.wording import table_text
+
+    print(
+        json.dumps(preset_uses(), indent=2)
+        if as_json
+        else table_text(["Method", "Use it"], list(preset_uses().items()))
+    )
+
+
+@app.command()
+def doctor(
+    folder: Annotated[
+        Path | None, Argument(help="A device's or a fleet's. Default: an installed kit's.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check this machine and its path to the server, and give the remedy for each fault."""
+    from dataclasses import asdict
+
+    from fewfed.deploy.doctor.examination import examine
+
+    findings = examine(folder)
+    print(json.dumps(list(map(asdict, findings)), indent=2) if as_json else "\n".join(map(str, findings)))
+    raise typer.Exit(any(finding.state == "fault" for finding in findings))
+
+
+@app.command()
 def smoke(
     out: Annotated[
         Path | None, Option(help="Where to keep the run and its logs. Default: a new folder.")
@@ -185,28 +328,9 @@ def smoke(
     print(json.dumps({**summary, "logs": str(logs)}, indent=2) if as_json else passed)
 
 
-def _check_output(output: Path | None, source: str) -> None:
-    if output and output.resolve() == Path(source).resolve():
-        raise InputError(f"--output would overwrite the input {source}. Name another file.")
-    if output and (output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir()):
-        raise InputError(f"Cannot write {output}. Give --output a file in a folder that exists.")
-
-
-def _write(text: str, output: Path | None, encoding: str = "utf-8") -> None:
-    try:
-        content = text.encode(encoding)
-    except (LookupError, UnicodeError):
-        raise InputError(f"These rows cannot be written as {encoding}. Leave --encoding out.") from None
-    if output:
-        output.write_bytes(content)
-    else:
-        sys.stdout.buffer.write(content)
-
-
 def _program() -> str:
     """This command, as the user can type it again."""
-    on_path = shutil.which("fewfed")
-    return "fewfed" if on_path and Path(on_path) == Path(sys.argv[0]) else sys.argv[0]
+    return "fewfed" if sys.argv[0] in (shutil.which("fewfed"), __file__) else sys.argv[0]
 
 
 def main() -> None:
@@ -217,3 +341,7 @@ def main() -> None:
     except (InputError, RunError) as error:
         print(f"fewfed: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -14,7 +14,8 @@ from fewfed.common.errors import InputError, listed
 from fewfed.common.messages import SERVER
 from fewfed.common.recipe.reading import settled
 from fewfed.common.recipe.schema import EVERY_COLUMN, MOST_CLASSES, Recipe, Split, Task
-from fewfed.deploy.split import deal, sample
+from fewfed.common.seeds import sample
+from fewfed.deploy.split import deal
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Dataset:
 def load_dataset(recipe: Recipe) -> Dataset:
     task, data, split = recipe.task, recipe.data, recipe.split
     if data.train is None:
-        raise InputError("The recipe lacks 'data.train'. Add it, or reach real devices with --superlink.")
+        raise InputError("The recipe lacks 'data.train'. Add it, or reach real devices with --fleet.")
     named = [column for column in task.columns if column != EVERY_COLUMN]
     needed = [*named, task.label_column]
     # Devices need no label column where the labels are elsewhere or there are to be none.
@@ -92,14 +93,17 @@ def fleet_dataset(recipe: Recipe) -> Dataset:
     """For real devices, which hold their own data."""
     if recipe.data.train or recipe.split != Split():
         raise InputError("Real devices hold their own data. Remove data.train and [split] from the recipe.")
-    if recipe.data.server:
-        raise InputError(
-            "Under --superlink the server's labels need a worker of their own. Remove data.server, and feed "
-            "that file to a device started with `fewfed device up --name server`."
-        )
-    recipe = spelt_out(recipe)
+    data, shares, skipped = recipe.data, {}, list[str]()
+    if data.server:
+        named = [column for column in recipe.task.columns if column != EVERY_COLUMN]
+        server = _filled(read_table(data.server, [*named, recipe.task.label_column], encoding=data.encoding))
+        recipe = _settled(recipe, server, None)
+        usable, skipped = _examples(server, recipe.task, list(range(len(server.rows))))
+        shares[SERVER] = list(usable.values())
+    else:
+        recipe = spelt_out(recipe)
     test, faults = _test_rows(recipe)
-    return Dataset(recipe, {}, test, {}, faults)
+    return Dataset(recipe, shares, test, {}, skipped + faults)
 
 
 def spelt_out(recipe: Recipe) -> Recipe:
@@ -111,7 +115,7 @@ def spelt_out(recipe: Recipe) -> Recipe:
         'task.kind: "text", "image" or "numbers"': not (task.kind or task.template),
     }
     if wanted := next((what for what, lacks in lacking.items() if lacks), None):
-        raise InputError(f"With no data.train to look at, the recipe must give {wanted}. Add that.")
+        raise InputError(f"With no data to look at, the recipe must give {wanted}. Add that.")
     length = task.length or (1 if task.kind == "numbers" else None)
     return settled(recipe, kind=task.kind or "text", length=length, labels=_labels(task, []))
 
@@ -146,7 +150,9 @@ def _settled(recipe: Recipe, train: Table, server: Table | None) -> Recipe:
 def _labels(task: Task, tables: Iterable[Table]) -> dict[str, list[str]]:
     if task.range:
         return {}
+    renamed = {label_key(old): new for old, new in task.renamed.items()}
     cells = (cell for table in tables for cell in table.column(task.label_column))
+    cells = (renamed.get(label_key(cell), cell) for cell in cells)
     labels = task.labels or {name: [name.replace("_", " ")] for name in classes_in(cells)}
     if not 2 <= len(labels) <= MOST_CLASSES:
         raise InputError(

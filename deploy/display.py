@@ -16,10 +16,12 @@ from rich.text import Text
 from fewfed.common.messages import SERVER
 from fewfed.common.progress import read_step
 from fewfed.deploy.dataset import Dataset
+from fewfed.deploy.wording import counted, duration
 from fewfed.server.folder import RunFolder
 
 _POLL_S = 0.25
 _PLAIN_EVERY_S = 10  # between progress lines where they cannot overwrite each other
+_FAULTS_SHOWN = 10  # of a round
 _TUNING = {
     True: "kept: held-out gold labels support it",
     False: "dropped: held-out gold labels showed no clear gain",
@@ -27,14 +29,16 @@ _TUNING = {
 _ACTIVITIES = {"train": "training, step", "test": "scoring test row"}
 
 
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+class _Tail:
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, path.stat().st_size
 
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    def new_lines(self) -> list[str]:
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            lines = file.read().split(b"\n")[:-1]
+        self._offset += sum(len(line) + 1 for line in lines)
+        return [line.decode() for line in lines]
 
 
 class Display:
@@ -50,11 +54,11 @@ class Display:
         recipe, examples = dataset.recipe, [example for share in dataset.shares.values() for example in share]
         gold = sum(example.label is not None for example in examples)
         emulated = (
-            f"{_counted(len(dataset.shares.keys() - {SERVER}), 'device')}, engine {engine}: "
-            f"{_counted(len(examples), 'example')}, {gold:,} labelled,"
+            f"{counted(len(dataset.shares.keys() - {SERVER}), 'device')}, engine {engine}: "
+            f"{counted(len(examples), 'example')}, {gold:,} labelled,"
         )
         answers = "a number to predict" if recipe.task.range else f"{len(recipe.task.classes)} classes"
-        fleet = emulated if engine else "the SuperLink's devices:"
+        fleet = emulated if engine else "real devices:"
         self.say(f"{recipe.method} with {recipe.model} on {fleet} {answers}")
         for fault in dataset.skipped:
             self.say(f"Skipped {fault}")
@@ -68,8 +72,8 @@ class Display:
     def following(self, folder: RunFolder) -> Iterator[None]:
         """Show rounds and progress from the run folder, whichever process writes them."""
         over = threading.Event()
-        offset = folder.rounds.stat().st_size
-        thread = threading.Thread(target=self._follow, args=(folder, offset, over), daemon=True)
+        tails = _Tail(folder.rounds), _Tail(folder.notices)
+        thread = threading.Thread(target=self._follow, args=(folder, *tails, over), daemon=True)
         thread.start()
         try:
             yield
@@ -77,16 +81,14 @@ class Display:
             over.set()
             thread.join()
 
-    def _follow(self, folder: RunFolder, offset: int, over: threading.Event) -> None:
+    def _follow(self, folder: RunFolder, rounds: _Tail, notices: _Tail, over: threading.Event) -> None:
         idle, said, quiet_since, ending = "starting", "", time.monotonic(), False
         with self._console.status(idle) as status:
             while not ending:
                 ending = over.wait(_POLL_S)
-                with folder.rounds.open("rb") as rounds:
-                    rounds.seek(offset)
-                    lines = rounds.read().split(b"\n")[:-1]
-                for line in lines:
-                    offset += len(line) + 1
+                for notice in notices.new_lines():
+                    self.say(notice)
+                for line in rounds.new_lines():
                     self.say(round_text(json.loads(line)))
                     idle, quiet_since = "waiting for devices", time.monotonic()
                 activity = _activity(folder) or idle
@@ -116,7 +118,7 @@ def round_text(line: Mapping[str, Any]) -> str:
         f"round {line['round']:>2}",
         f"{line['stage']} {line['stage_round']}/{line['most_rounds']}",
         f"trial of pace {line['trial']}" if line["trial"] else "",
-        _counted(sum(record["contributed"] for record in line["devices"]), "device"),
+        counted(sum(record["contributed"] for record in line["devices"]), "device"),
         f"loss {line['loss']:.3f}" if line["loss"] is not None else "",
         f"held out {line['held_out_score']:.2f}" if line["held_out_score"] is not None else "",
         f"{line['pseudo_coverage']:.0%} labelled" if line["pseudo_coverage"] is not None else "",
@@ -132,6 +134,7 @@ def round_text(line: Mapping[str, Any]) -> str:
         for record in records
         if record["excluded"]
     ]
+    faults[_FAULTS_SHOWN:] = [f"\n  and {len(faults) - _FAULTS_SHOWN:,} more"] * (len(faults) > _FAULTS_SHOWN)
     return "  ".join(filter(None, parts)) + "".join(faults)
 
 
@@ -148,7 +151,7 @@ def _personal_text(figures: Mapping[str, Any] | None, who: str) -> str | None:
         return None
     return (
         f"{figures['personal_accuracy']:.1%} after adapting and {figures['accuracy']:.1%} before, on "
-        f"{_counted(figures['held_out'], 'held-out label')} of {_counted(figures[f'{who}s'], who)}"
+        f"{counted(figures['held_out'], 'held-out label')} of {counted(figures[f'{who}s'], who)}"
     )
 
 
@@ -159,13 +162,13 @@ def _score_text(scores: Mapping[str, Any]) -> str:
 
 
 def _level_text(level: Mapping[str, Any]) -> str:
-    cost = f"{_counted(level['devices'], 'device')}, {duration(level['device_cpu_s'])} of CPU"
+    cost = f"{counted(level['devices'], 'device')}, {duration(level['device_cpu_s'])} of CPU"
     return f"{_score_text(level)}; {cost}"
 
 
 def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
     if summary.get("pearson") is not None:
-        accuracy = f"{_score_text(summary)} on {_counted(summary['test_rows'], 'test row')}"
+        accuracy = f"{_score_text(summary)} on {counted(summary['test_rows'], 'test row')}"
     elif summary["accuracy"] is None:
         accuracy = "not measured; set data.test to a labelled file"
     else:
@@ -174,7 +177,7 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
             "gold labels alone": summary["gold_only_accuracy"],
         }
         beside = "".join(f"; {name} {value:.1%}" for name, value in references.items() if value is not None)
-        accuracy = f"{summary['accuracy']:.1%} on {_counted(summary['test_rows'], 'test row')}{beside}"
+        accuracy = f"{summary['accuracy']:.1%} on {counted(summary['test_rows'], 'test row')}{beside}"
         accuracy += f"; calibration error {summary['calibration_error']:.1%}"
     peak = f", peak memory {decimal(summary['peak_rss_bytes'])}" if summary["peak_rss_bytes"] else ""
     rows = {
@@ -184,13 +187,16 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
         "Tuning": _TUNING.get(summary["tuning_kept"]),
         "Personal": _personal_text(summary.get("personal_models"), "device"),
         "Unseen": _personal_text(summary.get("unseen_owners"), "owner"),
-        "Run": f"{_counted(summary['rounds'], 'round')} in {duration(summary['wall_s'])}; "
-        f"{summary['devices_contributed']} of {_counted(summary['devices_joined'], 'device')} contributed"
+        "Run": f"{counted(summary['rounds'], 'round')} in {duration(summary['wall_s'])}; "
+        f"{summary['devices_contributed']} of {counted(summary['devices_joined'], 'device')} contributed"
         + (f"; stopped by the {summary['stopped_by']}" if summary["stopped_by"] else ""),
         "Devices": f"{duration(summary['device_cpu_s'])} of CPU, {decimal(summary['bytes_up'])} up, "
         f"{decimal(summary['bytes_down'])} down{peak}",
-        "On boards": f"{duration(summary['modelled_s'])} and {summary['energy_j']:,.0f} J (modelled)",
+        "On boards": f"{duration(summary['modelled_s'])} (modelled) and {summary['energy_j']:,.0f} J "
+        f"({summary['energy_source']})",
+        "Fleet": (summary.get("publication") or {}).get("verdict"),
         "Model": str(out / "model"),
+        "Report": str(out / "report.html"),
         "Next": f"{shlex.join([program, 'predict', str(out)])} --input FILE",
     }
     return "\n".join(f"{name:<11}{text}" for name, text in rows.items() if text)

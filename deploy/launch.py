@@ -1,127 +1,169 @@
 """From a recipe to a finished run folder: check everything, set the devices up, and start an engine."""
 
 import shutil
+import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from fewfed.client.settings import DeviceSettings
-from fewfed.common.errors import InputError, RunError, suggest
+from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import write_atomically
-from fewfed.common.messages import SERVER
-from fewfed.common.models.source import find_model
+from fewfed.common.messages import MOST_MESSAGE_BYTES
+from fewfed.common.models.bundle import read_description
+from fewfed.common.models.source import Source, find_model
 from fewfed.common.recipe.reading import read_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
-from fewfed.deploy.dataset import Dataset, fleet_dataset, load_dataset
+from fewfed.deploy.dataset import Dataset
 from fewfed.deploy.display import Display
+from fewfed.deploy.engines.emulated import keep_caches, stock
+from fewfed.deploy.engines.engine import Engine, engine_named
+from fewfed.deploy.report.page import write_report
+from fewfed.server.checkpoint import Checkpoint
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
 
 if TYPE_CHECKING:
-    from fewfed.deploy.engines.superlink import SuperLink
+    from fewfed.server.levels import Classifiers
 
-ENGINES = ("local", "inline")
 _LOCK = ".lock"
 _SERVER_EXIT_S = 15
 
 
 def launch(
-    recipe: Recipe, out: Path, engine: "str | SuperLink", *, resume: bool, display: Display
+    recipe: Recipe,
+    out: Path,
+    engine: str | Engine,
+    *,
+    resume: bool,
+    display: Display,
+    earlier: Path | None = None,
 ) -> dict[str, Any]:
     """Return the summary. Nothing is written, and no process starts, until all input has been checked."""
-    began_at = time.time()
-    if not isinstance(engine, str):
-        engine.check()
-    elif engine not in ENGINES:
-        raise InputError(f"Unknown engine {engine!r}. {suggest(engine, ENGINES)}")
-    folder = RunFolder(out.resolve())
-    dataset = load_dataset(recipe) if isinstance(engine, str) else fleet_dataset(recipe)
-    if recipe.budget.memory_bytes:
-        from fewfed.deploy.memory import within_budget
-
-        dataset = replace(dataset, recipe=within_budget(dataset.recipe, find_model(dataset.recipe.model)))
-    recipe = dataset.recipe
+    began_at, folder = time.time(), RunFolder(out.resolve())
+    engine = engine_named(engine) if isinstance(engine, str) else engine
+    dataset = prepared(recipe, engine)
     _check_folder(folder, dataset, resume)
-    if folder.summary.exists():
-        return _completed(folder, dataset)
+    if folder.summary.exists() and not folder.job.exists():
+        return folder.read_summary()
+    recipe, fresh = dataset.recipe, not folder.checkpoint.exists()
+    if earlier and fresh:
+        read_description(earlier)
     source = find_model(recipe.model)
     encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
+    classifiers = classifiers_of(recipe, source, encoder)
+    engine.check(dataset, classifiers)
 
-    # Only now, so that a mistake is reported without the wait for torch.
-    from fewfed.common.models.kinds import build_classifier, sentence_encoder
-    from fewfed.deploy.engines.inline import run_inline
-    from fewfed.deploy.engines.local import check_memory, run_local
-    from fewfed.server.checkpoint import Checkpoint
     from fewfed.server.driver import begin
+
+    first_model = classifiers.loaded()
+    if earlier and fresh:
+        from fewfed.deploy.earlier import inherited
+
+        first_model = inherited(earlier, classifiers, display.say)
+    try:
+        with engine.claimed(), _locked(folder):
+            _check_folder(folder, dataset, resume)  # another run may have come and gone while torch loaded
+            before = _stored_job(folder) if folder.checkpoint.exists() else None
+            if before and before.source.fingerprint != source.fingerprint:
+                raise InputError(
+                    f"{source.name} has changed since {out} began. Restore it, or use a new --out."
+                )
+            job = Job(
+                recipe=recipe,
+                source=source,
+                encoder=encoder,
+                holders=sorted(dataset.shares),
+                joining=engine.joining(dataset),
+                test=dataset.test,
+                hidden=dataset.hidden,
+                data_digest=dataset.digest(),
+                began_at=began_at,
+                inherited=before.inherited if before else bool(earlier),
+            )
+            if not before:
+                write_atomically(folder.recipe, recipe_text(recipe).encode())
+                stock(folder, dataset, RunFolder(earlier) if earlier else None)
+            write_atomically(folder.job, job.model_dump_json().encode())
+            if not before:
+                begin(folder, classifiers, first_model)
+            _clear_leftovers(folder)
+            display.introduce(dataset, engine.name, fast=classifiers.main.fast)
+            with display.following(folder):
+                if not folder.summary.exists():
+                    engine.run(folder, job, classifiers)
+                engine.finish(folder, job)
+            return _completed(folder, dataset)
+    except (OSError, sqlite3.OperationalError) as error:
+        raise RunError(f"Cannot write the run: {error}. If the disk is full, free some room.") from error
+
+
+def prepared(recipe: Recipe, engine: Engine) -> Dataset:
+    """The data, and the recipe as the data and any memory budget settle it."""
+    dataset = engine.dataset(recipe)
+    if not recipe.budget.memory_bytes:
+        return dataset
+    from fewfed.deploy.memory import within_budget
+
+    return replace(dataset, recipe=within_budget(dataset.recipe, find_model(dataset.recipe.model)))
+
+
+def classifiers_of(recipe: Recipe, source: Source, encoder: Source | None = None) -> "Classifiers":
+    """Imports torch, so call it once whatever can be checked without has been."""
+    from fewfed.common.models.kinds import build_classifier, sentence_encoder
     from fewfed.server.levels import Classifiers
 
-    classifier = build_classifier(source, recipe.task, recipe.tune, recipe.seed)
-    classifiers = Classifiers.around(classifier, recipe)
+    classifiers = Classifiers.around(build_classifier(source, recipe.task, recipe.tune, recipe.seed), recipe)
     if encoder:
         sentence_encoder(encoder, recipe.task)  # refuses one that devices could not load
-    if engine == "local":
-        check_memory(len(dataset.shares), classifier)
-    holders = sorted(dataset.shares)
-    job = Job(
-        recipe=recipe,
-        source=source,
-        encoder=encoder,
-        holders=holders,
-        awaited=len(holders) if isinstance(engine, str) else engine.devices,
-        test=dataset.test,
-        hidden=dataset.hidden,
-        data_digest=dataset.digest(),
-        began_at=began_at,
+    trained = sum(
+        tensor.nbytes
+        for each in (classifiers.main, *classifiers.lower.values())
+        for tensor in each.trainable.values()
     )
-    with _locked(folder):
-        if not folder.checkpoint.exists():
-            write_atomically(folder.recipe, recipe_text(recipe).encode())
-            _stock_devices(folder, dataset)
-        elif _stored_job(folder).source.fingerprint != source.fingerprint:
-            raise InputError(f"{source.name} has changed since {out} began. Restore it, or use a new --out.")
-        write_atomically(folder.job, job.model_dump_json().encode())
-        if not folder.checkpoint.exists():
-            begin(folder, classifiers)
-        shutil.rmtree(folder.progress, ignore_errors=True)
-        folder.logs.mkdir(exist_ok=True)
-        Checkpoint.load(folder).trim_rounds(folder)
-        folder.server_pid.unlink(missing_ok=True)
-        folder.failure.unlink(missing_ok=True)
-        display.introduce(dataset, engine if isinstance(engine, str) else None, fast=classifier.fast)
-        try:
-            with display.following(folder):
-                if not isinstance(engine, str):
-                    engine.run(folder)
-                elif engine == "local":
-                    run_local(folder, job, _devices(folder, job))
-                else:
-                    run_inline(folder, job, _devices(folder, job), classifiers)
-        except OSError as error:
-            raise RunError(f"{error}.") from error
-        shutil.rmtree(folder.work)
-        return _completed(folder, dataset)
+    if trained > MOST_MESSAGE_BYTES:
+        raise InputError(
+            f"The trained weights take {trained / 1e9:.1f} GB, "
+            f"and a message at most {MOST_MESSAGE_BYTES / 1e9:g}. "
+            'Set tune.rule = "bias" or "lora".'
+        )
+    return classifiers
+
+
+def _clear_leftovers(folder: RunFolder) -> None:
+    """Of a launch that was cut off."""
+    shutil.rmtree(folder.progress, ignore_errors=True)
+    folder.logs.mkdir(exist_ok=True)
+    folder.notices.touch()
+    Checkpoint.load(folder).trim_rounds(folder)
+    folder.server_pid.unlink(missing_ok=True)
+    folder.failure.unlink(missing_ok=True)
 
 
 def _completed(folder: RunFolder, dataset: Dataset) -> dict[str, Any]:
-    """The summary, with the one test that needs a device's code, which the server does not have."""
+    """With the one test that needs a device's code, which the server does not have. The job goes last."""
     summary = folder.read_summary()
     if dataset.unseen and not summary.get("unseen_owners"):
         from fewfed.deploy.commands.adapt import unseen_owners
 
         summary["unseen_owners"] = unseen_owners(folder.path, dataset.recipe, dataset.unseen)
         folder.write_summary(summary)
+    write_report([folder.path], folder.report)
+    keep_caches(folder, dataset)
+    folder.job.unlink()
+    shutil.rmtree(folder.work)
     return summary
 
 
 def _check_folder(folder: RunFolder, dataset: Dataset, resume: bool) -> None:
     path = folder.path
-    if not path.exists() or (path.is_dir() and {entry.name for entry in path.iterdir()} <= {_LOCK}):
+    if not path.exists() or (
+        path.is_dir() and {entry.name for entry in path.iterdir()} <= {_LOCK, ".recipe.toml.draft"}
+    ):
         return
     if not (folder.recipe.is_file() and (path / _LOCK).exists()) and not folder.checkpoint.exists():
         raise InputError(f"{path} exists and is not a run folder. Give --out a new or empty folder.")
@@ -178,31 +220,3 @@ def _locked(folder: RunFolder) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _stock_devices(folder: RunFolder, dataset: Dataset) -> None:
-    from fewfed.client.held.store import Store
-
-    shutil.rmtree(folder.work, ignore_errors=True)
-    for name, examples in dataset.shares.items():
-        with closing(Store(folder.device(name))) as store:
-            store.add(dataset.recipe.task.columns, examples)
-
-
-def _devices(folder: RunFolder, job: Job) -> list[DeviceSettings]:
-    recipe = job.recipe
-    names = sorted(job.holders, key=lambda name: name == SERVER)
-    return [
-        DeviceSettings(
-            name=name,
-            folder=folder.device(name),
-            model=job.source,
-            encoder=job.encoder,
-            board=board,
-            threads=recipe.threads,
-            cache_folder=Path(recipe.cache.folder) if recipe.cache.folder else None,
-            cache_limit_bytes=recipe.cache.limit_bytes,
-            progress_file=folder.progress / name,
-        )
-        for name, board in zip(names, cycle(recipe.split.board or ["pi4"]))
-    ]

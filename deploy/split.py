@@ -14,11 +14,6 @@ from fewfed.common.seeds import generator
 Pick = Callable[[Sequence[Example], int], list[int]]
 
 
-def sample(total: int, wanted: int | None, seed: int, purpose: str) -> list[int]:
-    """Positions of a seeded sample in file order; all of them if fewer than `wanted`."""
-    return sorted(generator(seed, purpose).permutation(total)[:wanted].tolist())
-
-
 def deal(
     examples: Sequence[Example],
     split: Split,

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from fewfed.common.recipe.schema import Recipe
+from fewfed.common.rules import built_in
 
 PAGE = Path(__file__).with_name("recipes.md")
 HEADER = "| Key | Default | Meaning |"
@@ -22,6 +23,12 @@ def tables(section: type[BaseModel] = Recipe, prefix: str = "") -> str:
         unset = field.is_required() or field.default in (None, "", [], {})
         literals = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
         choices = [f"`{choice}`" for each in literals for choice in get_args(each)]
+        choices += [
+            f"`{name}`"
+            for each in field.metadata
+            if isinstance(each, AfterValidator)
+            for name in built_in(*each.func.args)
+        ]
         meaning = (
             f"{field.description} One of {', '.join(choices)}." if len(choices) > 1 else field.description
         )

@@ -1,14 +1,22 @@
 """The Flower ServerApp. Flower hides its failures from `flwr run`, so it leaves word in the run folder."""
 
 import os
+import threading
+import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import psutil
 from filelock import FileLock
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import write_atomically
+from fewfed.common.link import relayed
+from fewfed.server.fleet.folder import FleetFolder
+from fewfed.server.fleet.steward import Steward
 from fewfed.server.folder import RunFolder
 
 app = ServerApp()
@@ -16,11 +24,25 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    folder = RunFolder(Path(str(context.run_config["out"])))
+    """Its `launcher` is a process id. It then has either a `fleet` to look after, or a run in `out`."""
+    config = context.run_config
+    threading.Thread(target=_end_with, args=[int(config["launcher"])], daemon=True).start()
+    if "fleet" in config:
+        Steward(FleetFolder(Path(str(config["fleet"]))), grid).run()
+    else:
+        serve_run(
+            RunFolder(Path(str(config["out"]))),
+            grid,
+            Path(str(config["worker"])) if "worker" in config else None,
+        )
+
+
+def serve_run(folder: RunFolder, grid: Grid, own_worker: Path | None = None) -> None:
+    """`own_worker` is the socket of the one that holds the server's labels, if it is not on the grid."""
     write_atomically(folder.server_pid, str(os.getpid()).encode())
     try:
         with FileLock(folder.server_lock):
-            _drive(folder, grid)
+            _drive(folder, grid, own_worker)
     except Exception as error:
         expected = isinstance(error, RunError | InputError | OSError)
         write_atomically(
@@ -29,7 +51,16 @@ def main(grid: Grid, context: Context) -> None:
         raise
 
 
-def _drive(folder: RunFolder, grid: Grid) -> None:
+def _end_with(launcher: int) -> None:
+    """A SuperLink would keep us going without it."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(launcher)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(1)
+
+
+def _drive(folder: RunFolder, grid: Grid, own_worker: Path | None) -> None:
     from fewfed.common.models.kinds import build_classifier  # slow, so only once the launcher can watch us
     from fewfed.server.driver import Driver
     from fewfed.server.job import Job
@@ -37,4 +68,5 @@ def _drive(folder: RunFolder, grid: Grid) -> None:
 
     job = Job.model_validate_json(folder.job.read_bytes())
     classifier = build_classifier(job.source, job.recipe.task, job.recipe.tune)
-    Driver(folder, job, grid, Classifiers.around(classifier, job.recipe)).run()
+    own = partial(relayed, own_worker) if own_worker else None
+    Driver(folder, job, grid, Classifiers.around(classifier, job.recipe), own).run()

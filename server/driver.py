@@ -1,6 +1,7 @@
 """The one loop that runs every stage. It owns metering, evaluation and checkpoints."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 from itertools import count
 from pathlib import Path
@@ -14,11 +15,11 @@ from fewfed.common.messages import LEVEL, SERVER, Arrays
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.saved import model_sha256, save_model
 from fewfed.common.progress import ProgressFile
-from fewfed.common.recipe.setup import Setup
 from fewfed.server.budget import exhausted
 from fewfed.server.checkpoint import Checkpoint
 from fewfed.server.costs import Ledger, level_totals, totals
 from fewfed.server.evaluation import Evaluator
+from fewfed.server.fleet.courier import Courier
 from fewfed.server.fleet.members import Fleet
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
@@ -33,6 +34,7 @@ _RECOUNT_ROUNDS = 3
 _SCORES = ("accuracy", "macro_f1")
 _OPTIONAL = (
     "calibration_error",
+    "confusion",
     "matthews",
     "f1",
     "pearson",
@@ -45,23 +47,32 @@ _OPTIONAL = (
     "stopped_by",
     "personal_models",
     "unseen_owners",
+    "publication",
 )
 
 
-def begin(folder: RunFolder, classifiers: Classifiers) -> None:
-    """Save the untrained model and the first checkpoint, so that a run has both however it ends."""
-    state = State(classifiers.loaded())
+def begin(folder: RunFolder, classifiers: Classifiers, model: Arrays) -> None:
+    """Save the first model and checkpoint, so that a run has both however it ends."""
+    state = State(model)
     save_model(folder.model, classifiers.main, state.model)
     Checkpoint(state).save(folder)
 
 
 class Driver:
-    def __init__(self, folder: RunFolder, job: Job, grid: Grid, classifiers: Classifiers) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        job: Job,
+        grid: Grid,
+        classifiers: Classifiers,
+        own_worker: Callable[[bytes, float], bytes] | None = None,
+    ) -> None:
         recipe = job.recipe
         self._folder, self._job, self._classifiers = folder, job, classifiers
-        setup = Setup.of(recipe, job.source.fingerprint, job.encoder.fingerprint if job.encoder else None)
-        self._fleet = Fleet(grid, setup, recipe.round.deadline_s)
-        self._cache = Cache(Path(recipe.cache.folder or folder.work / "cache"), recipe.cache.limit_bytes)
+        self._untrained = classifiers.main.loaded()
+        courier = Courier(grid, folder.work, job.joining.window, own_worker)
+        self._fleet = Fleet(courier, job.setup, recipe.round, job.joining, folder.say)
+        self._cache = Cache(Path(recipe.cache.folder or folder.test_cache), recipe.cache.limit_bytes)
         progress = ProgressFile(folder.progress / "the server")
         self._evaluate = Evaluator(classifiers.main, job.test, self._cache, progress)
         self._evaluate_lower = {
@@ -78,9 +89,8 @@ class Driver:
         now = self._now
         with closing(self._cache):
             if not now.lines and self._job.recipe.task.prompted:
-                self._record("zero_shot_", now.state.model)
-            self._fleet.wait_for(self._job.awaited)
-            self._welcome()
+                self._record("zero_shot_", self._untrained)
+            now.state = now.state.accepting(self._fleet.gather(self._ledger))
             self._require_examples()
             for stage in stages_of(self._job.recipe, self._classifiers.levels)[now.stage :]:
                 if not now.results.get("stopped_by"):
@@ -116,7 +126,9 @@ class Driver:
         holders, labels = self._now.state.holders.values(), self._job.recipe.needs_labels
         if not any(holder.gold or (holder.pool and not labels) for holder in holders):
             wanted = "a labelled" if labels else "an"
-            raise RunError(f"No device holds {wanted} example. Send some with `fewfed device feed`.")
+            raise RunError(
+                f"No device holds {wanted} example. Add some to a device's data, or set data.server."
+            )
 
     def _play(self, stage: Stage) -> dict[str, Any]:
         before, began = self._now.state, time.monotonic()
@@ -165,7 +177,7 @@ class Driver:
             return {}
         scores = self._evaluate(state.model, settled=last)
         self._test_again_at = began + 3 * (time.monotonic() - began)
-        return scores
+        return {name: score for name, score in scores.items() if name != "confusion"}
 
     def _record(self, prefix: str, model: Arrays) -> None:
         scores = self._evaluate(model)
@@ -189,6 +201,7 @@ class Driver:
             **self._now.results,
             **self._evaluate(state.model),
             "test_rows": len(self._job.test),
+            "classes": self._job.recipe.task.classes,
             "rounds": len(lines),
             "wall_s": self._wall_s(),
             "devices_joined": len(state.holders.keys() - {SERVER}),

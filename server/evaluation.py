@@ -55,4 +55,7 @@ class Evaluator:
                 *(np.vectorize(task.number, [float])(each) for each in (logits[:, 0], self._truth))
             )
         chances = logits.softmax(dim=1).numpy()
-        return scores(chances, self._truth) | glue_scores(chances.argmax(axis=1), self._truth, task.outputs)
+        predicted = chances.argmax(axis=1)
+        pairs, counts = np.unique(np.stack([self._truth, predicted], axis=1), axis=0, return_counts=True)
+        confusion = {"confusion": np.column_stack([pairs, counts]).tolist()}
+        return scores(chances, self._truth) | glue_scores(predicted, self._truth, task.outputs) | confusion

@@ -37,9 +37,26 @@ class RunFolder:
         return self.path / "logs"
 
     @property
+    def notices(self) -> Path:
+        return self.logs / "notices.txt"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def cache(self) -> Path:
+        """What a finished run's emulated devices had cached."""
+        return self.path / "cache"
+
+    @property
     def work(self) -> Path:
         """Emulated devices, caches and the like, which only an unfinished run needs."""
         return self.path / "checkpoint" / "work"
+
+    @property
+    def test_cache(self) -> Path:
+        return self.work / "cache"
 
     @property
     def job(self) -> Path:
@@ -60,6 +77,11 @@ class RunFolder:
     @property
     def failure(self) -> Path:
         return self.work / "failure.txt"
+
+    def say(self, text: str) -> None:
+        """To whoever follows the run."""
+        with self.notices.open("a", encoding="utf-8") as notices:
+            notices.write(text + "\n")
 
     def device(self, name: str) -> Path:
         return self.work / "devices" / name

@@ -13,11 +13,11 @@ def labelling_figures(
     records: Sequence[Mapping[str, Any]], folder: RunFolder, hidden: Mapping[str, Sequence[int]]
 ) -> dict[str, float | None]:
     """No message carries a pseudo label: their accuracy is read from emulated devices' own snapshots."""
-    labellers = [record for record in records if "status" in record]
+    labellers = [record for record in records if "status" in record and "pseudo" in record]
     hits: list[bool] = []
     for record in labellers:
-        path = folder.device(record["name"]) / "snapshots" / record["snapshot"]
-        if record["name"] in hidden and record["snapshot"].isalnum() and path.exists():
+        path = folder.device(record["name"]) / "snapshots" / str(record["snapshot"])
+        if record["name"] in hidden and path.name == record["snapshot"] and path.is_file():
             snapshot = Packet.from_bytes(path.read_bytes()).arrays
             truth = np.array(hidden[record["name"]])[snapshot["pseudo_ids"] - 1]  # a store's ids start at 1
             hits += (truth == snapshot["pseudo_labels"])[truth >= 0].tolist()

@@ -10,7 +10,7 @@ from fewfed.common.messages import SERVER, Arrays
 from fewfed.common.recipe.schema import Merge
 from fewfed.common.seeds import generator
 from fewfed.strategies.exchange import Replies, Steps, ask, sample
-from fewfed.strategies.merge import server_step, shares_of, weighted_mean
+from fewfed.strategies.merge import combined, server_step, shares_of, weighted_mean
 from fewfed.strategies.state import State
 
 GOLD_DEVICES = 32  # gold labels are so few that all who hold some can take part in each round
@@ -27,6 +27,7 @@ class Averaging:
     gold_weight: float = 1
     rounds: int = 1  # that a schedule spans
     posterior_from: int | None = None  # the round from which devices send FedPA's delta
+    extra: int = 0  # devices that are asked too, in case some are slow or gone
 
     def step(self, state: State, stage: str) -> Steps[State]:
         """A whole round."""
@@ -40,7 +41,9 @@ class Averaging:
             return {"gold": holder.gold, "pool": pool, "all": holder.gold + holder.pseudo}[self.examples]
 
         return sample(
-            filter(able, state.holders), self.devices, generator(self.seed, stage, state.round, "train")
+            filter(able, state.holders),
+            self.devices + self.extra,
+            generator(self.seed, stage, state.round, "train"),
         )
 
     def ask(
@@ -53,7 +56,16 @@ class Averaging:
         more: Mapping[str, int] | None = None,
     ) -> Steps[Replies]:
         shapes = {name: state.model[name].shape for name in self._merged_names(state)}
-        return ask(state, verb, trainers, {**self.fields(state), **(more or {})}, arrays, shapes, personal)
+        return ask(
+            state,
+            verb,
+            trainers,
+            {**self.fields(state), **(more or {})},
+            arrays,
+            shapes,
+            personal,
+            self.devices,
+        )
 
     def fields(self, state: State) -> dict[str, Any]:
         """Of a request to train."""
@@ -70,10 +82,7 @@ class Averaging:
             return state.noting(loss=None)
         figures = [reply.fields for reply in updates]
         shares = shares_of(figures, self.merge.weights)
-        model = {
-            name: weighted_mean([reply.arrays[name] for reply in updates], shares)
-            for name in self._merged_names(state)
-        }
+        model = {name: combined(updates, name, self.merge) for name in self._merged_names(state)}
         if "statistics" in model:  # the variance of a mixture includes that of its parts' means
             means = np.stack([reply.arrays["statistics"][0] for reply in updates])
             model["statistics"][1] += weighted_mean(list((means - model["statistics"][0]) ** 2), shares)

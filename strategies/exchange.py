@@ -19,6 +19,7 @@ class Exchange:
     personal: Mapping[str, Arrays]  # further arrays, by the holder that they are for
     personal_fields: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     trains: str | None = None  # the array sent whose shape a reply's weights must have, where holders' differ
+    enough: int | None = None  # of a round of updates: the devices whose replies end it
 
     def arrays_for(self, name: str) -> Arrays:
         return self.request.arrays | self.personal.get(name, {})
@@ -43,13 +44,14 @@ def ask(
     arrays: Arrays | None = None,
     shapes: Mapping[str, tuple[int, ...]] | None = None,
     personal: Mapping[str, Arrays] | None = None,
+    enough: int | None = None,
 ) -> Steps[Replies]:
     """Send the state's model, and `arrays` beside it. With nobody to ask, there is no exchange."""
     snapshots = {name: state.holders[name].snapshot for name in sorted(names)}
     if not snapshots:
         return {}
     request = Packet(dict(fields or {}), state.model | (arrays or {}))
-    return (yield Exchange(verb, snapshots, request, shapes or {}, personal or {}))
+    return (yield Exchange(verb, snapshots, request, shapes or {}, personal or {}, enough=enough))
 
 
 def sample(names: Iterable[str], count: int, random: np.random.Generator) -> list[str]:

@@ -1,22 +1,43 @@
 """The arithmetic of combining updates, and the server's step."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fewfed.common.messages import Arrays
+from fewfed.common.lazy import LazyMap
+from fewfed.common.messages import Arrays, Packet
 from fewfed.common.recipe.schema import Merge
+from fewfed.common.rules import rule
 
 _ADAPTIVITY = 1e-3
 
 
 def weighted_mean(vectors: Sequence[np.ndarray], shares: Sequence[float]) -> np.ndarray:
-    """Summed in the order given, in float64."""
+    """A running sum in the order given, in float64."""
     total = np.zeros(vectors[0].shape)
     for vector, share in zip(vectors, shares, strict=True):
         total += vector * np.float64(share)
-    return (total / sum(shares)).astype(vectors[0].dtype)
+    return (total / sum(shares)).astype(vector.dtype)
+
+
+def median(vectors: Sequence[np.ndarray], shares: Sequence[float]) -> np.ndarray:
+    """Of each coordinate. A share is the sender's own claim, so a robust rule cannot use it."""
+    return np.median(list(vectors), axis=0, overwrite_input=True)
+
+
+def trimmed_mean(vectors: Sequence[np.ndarray], shares: Sequence[float]) -> np.ndarray:
+    """Of each coordinate, without the highest and lowest fifth, rounded up as far as leaves a middle."""
+    cut = min(math.ceil(len(vectors) / 5), (len(vectors) - 1) // 2)
+    return np.sort(list(vectors), axis=0)[cut : len(vectors) - cut].mean(axis=0)
+
+
+def combined(replies: Sequence[Packet], name: str, merge: Merge) -> np.ndarray:
+    """One array of these replies, under the recipe's rule and shares."""
+    shares = shares_of([reply.fields for reply in replies], merge.weights)
+    vectors = LazyMap(lambda reply: reply.arrays[name], replies)
+    return np.asarray(rule("merge", merge.rule)(vectors, shares), vectors[0].dtype)
 
 
 def shares_of(figures: Sequence[Mapping[str, Any]], weights: str) -> list[float]:

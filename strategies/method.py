@@ -14,6 +14,7 @@ from fewfed.strategies.levels.inclusive import Inclusive
 from fewfed.strategies.levels.layers import Level
 from fewfed.strategies.levels.life import Life
 from fewfed.strategies.levels.stage import Levelled
+from fewfed.strategies.levels.streamed import Streamed
 from fewfed.strategies.moments.stage import Moments
 from fewfed.strategies.ode.streaming import Streaming
 from fewfed.strategies.personalising import Personalising
@@ -71,10 +72,15 @@ def _alternate(recipe: Recipe) -> Stage:
     return kind(recipe.rounds, pools, recipe.update.gold_epochs, centre=recipe.label.centred)
 
 
-def _stream(recipe: Recipe) -> Stage:
+def _stream(recipe: Recipe) -> Streaming:
     lead = max(1, (recipe.stream.period or recipe.rounds) // _LEADS_IN_A_PERIOD)
     return Streaming(
-        recipe.rounds, _with_pseudo_labels(recipe), recipe.keep, recipe.stream.capacity or 0, lead
+        recipe.rounds,
+        _with_pseudo_labels(recipe),
+        recipe.keep,
+        recipe.stream.capacity or 0,
+        lead,
+        recipe.label,
     )
 
 
@@ -84,7 +90,15 @@ def _levels(recipe: Recipe, levels: Sequence[Level]) -> Stage:
     settings = recipe.levels
     if recipe.data.train and not (recipe.split.board or settings.ratios):  # emulated devices, all alike
         settings = settings.model_copy(update={"ratios": [1] * len(settings.depths)})
-    return kind(recipe.rounds, replace(averaging, examples="gold"), settings, levels)
+    arguments = (
+        recipe.rounds,
+        replace(averaging, examples="gold", gold_weight=recipe.label.gold_weight),
+        settings,
+        levels,
+    )
+    if recipe.stream.capacity:
+        return Streamed(*arguments, streaming=_stream(recipe), centre=recipe.label.centred)
+    return kind(*arguments)
 
 
 def _moments(recipe: Recipe) -> Stage:
@@ -102,7 +116,15 @@ def _with_pseudo_labels(recipe: Recipe) -> Averaging:
 
 def _averaging(recipe: Recipe, devices: int, epochs: int) -> Averaging:
     burn_in = recipe.update.burn_in_rounds if recipe.update.delta == "posterior" else None
-    return Averaging(devices, epochs, recipe.seed, recipe.merge, rounds=recipe.rounds, posterior_from=burn_in)
+    return Averaging(
+        devices,
+        epochs,
+        recipe.seed,
+        recipe.merge,
+        rounds=recipe.rounds,
+        posterior_from=burn_in,
+        extra=recipe.round.extra,
+    )
 
 
 def _stops_early(recipe: Recipe) -> bool:

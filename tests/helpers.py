@@ -1,3 +1,4 @@
+import csv
 import json
 import sys
 import time
@@ -106,3 +107,22 @@ def wait_until(ready, limit_s=240):
     while not ready():
         assert time.monotonic() < give_up
         time.sleep(0.1)
+
+
+def plant(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(str(content))
+        (root / name).chmod(0o755)
+    return root
+
+
+def write_rows(path, rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+def read_rows(path):
+    """Without the header."""
+    return list(csv.reader(path.read_text().splitlines()))[1:]

@@ -1,20 +1,77 @@
 """What an app on the board may feed its device: a JSON list of rows."""
 
 import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 from pydantic_core import to_json
 
-from fewfed.common.data.examples import Example
-from fewfed.common.data.inputs import stored_examples
-from fewfed.common.data.table import table_of_records
+from fewfed.client.held.store import Store
+from fewfed.common.data.examples import Example, Inputs, tag_of
+from fewfed.common.data.inputs import stored_inputs, stored_labels
+from fewfed.common.data.table import Table, table_of_records
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Task
 
 MOST_ROWS, MOST_BYTES = 1000, 16_000_000  # in one request
 
 
-def examples_in(request: bytes, task: Task) -> list[Example]:
+ROW_ID = "row_id"  # the column by which a suggested row is known again
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    examples: list[Example]
+    answers: dict[str, str]  # labels of suggested rows, by row id
+    rows: int
+
+
+def row_id(example_id: int, inputs: Inputs) -> str:
+    """With part of the example's tag, so that it fits no other device's row. No spreadsheet alters it."""
+    return f"row-{example_id}-{tag_of(inputs) % 16**6:06x}"
+
+
+def arrivals_in(request: bytes, task: Task) -> Arrivals:
     """All of them, or an error."""
+    if not (rows := rows_in(request, task)):
+        return Arrivals([], {}, 0)
+    answering = {ROW_ID: "", **dict.fromkeys(task.columns)} if any(ROW_ID in row for row in rows) else {}
+    records = enumerate((answering | row if ROW_ID in row else row for row in rows), 1)
+    examples, answers, faults = sorted_rows(
+        table_of_records("The request", records, task.columns), task, range(len(rows))
+    )
+    if faults:
+        raise InputError(f"{faults[0]} Send an image's absolute path, or a data: URI.")
+    return Arrivals(examples, answers, len(rows))
+
+
+def sorted_rows(table: Table, task: Task, rows: range) -> tuple[list[Example], dict[str, str], list[str]]:
+    """New examples, answers to suggestions, and a sentence on each broken image."""
+    ids = [cell.strip().casefold() for cell in table.with_column(ROW_ID).column(ROW_ID)]
+    suggested = {row for row in rows if re.fullmatch(r"row-\d{1,18}-[0-9a-f]{6}", ids[row])}
+    labels = stored_labels(table, task, keep_unknown=True)
+    usable, faults = stored_inputs(table, task, [row for row in rows if row not in suggested])
+    answers = {ids[row]: label for row in sorted(suggested) if (label := labels[row]) is not None}
+    return [Example(inputs, labels[row]) for row, inputs in usable.items()], answers, faults
+
+
+def take_answers(store: Store, task: Task, answers: Mapping[str, str]) -> int:
+    """How many were of rows that the store still has."""
+    taken = 0
+    with store.database:
+        for name, label in answers.items():
+            with suppress(KeyError):
+                inputs = store.inputs(example_id := int(name.split("-")[1]), task.columns)
+                if row_id(example_id, inputs) == name:
+                    store.answer(example_id, tag_of(inputs), label)
+                    taken += 1
+    return taken
+
+
+def rows_in(request: bytes, task: Task) -> list[dict[str, Any]]:
     try:
         rows = json.loads(request) if len(request) <= MOST_BYTES else None
     except (ValueError, RecursionError):
@@ -24,11 +81,6 @@ def examples_in(request: bytes, task: Task) -> list[Example]:
             f"Send a JSON list of at most {MOST_ROWS:,} objects and {MOST_BYTES // 10**6} MB, such as "
             f"{json.dumps([dict.fromkeys([*task.columns[:2], task.label_column], '...')])}."
         )
-    if not rows:
-        return []
     for row in rows if task.kind == "numbers" else ():  # several times quicker than `str` on a long series
         row |= {key: to_json(value).decode() for key, value in row.items() if isinstance(value, list)}
-    usable, faults = stored_examples(table_of_records("The request", enumerate(rows, 1), task.columns), task)
-    if faults:
-        raise InputError(f"{faults[0]} Send an image's absolute path, or a data: URI.")
-    return list(usable.values())
+    return rows

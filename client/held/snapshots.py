@@ -16,17 +16,18 @@ class Snapshots:
     def __init__(self, folder: Path) -> None:
         self._folder = folder / "snapshots"
 
-    def load(self, name: str | None) -> Arrays:
-        if name is None:
-            return {}
-        if not name.isalnum():
+    def load(self, name: str | None, epoch: int) -> Arrays:
+        """Empty if the store has changed under it, or another run has deleted it. All of it can be remade."""
+        if name is not None and not name.isalnum():
             raise ValueError(f"{name!r} is not a snapshot's name")
+        if name is None or not (self._folder / name).exists():
+            return {}
         stored = Packet.from_bytes((self._folder / name).read_bytes())
         check_format(stored.fields["format"], self._folder / name)
-        return stored.arrays
+        return stored.arrays if stored.fields.get("epoch", 0) == epoch else {}
 
-    def save(self, arrays: Arrays) -> str:
-        content = Packet({"format": FORMAT}, arrays).to_bytes()
+    def save(self, arrays: Arrays, epoch: int) -> str:
+        content = Packet({"format": FORMAT, "epoch": epoch}, arrays).to_bytes()
         name = hashlib.sha256(content).hexdigest()[:16]
         write_atomically(self._folder / name, content)
         return name

@@ -10,8 +10,11 @@ def learning_status(probabilities: np.ndarray) -> float:
 
 def class_thresholds(probabilities: np.ndarray) -> np.ndarray:
     """The learning status, lowered for classes that the model seldom predicts here."""
-    means = probabilities.mean(axis=0)
-    return learning_status(probabilities) * means / means.max()
+    return thresholds_from(learning_status(probabilities), probabilities.mean(axis=0))
+
+
+def thresholds_from(status: float, class_means: np.ndarray) -> np.ndarray:
+    return status * class_means / class_means.max()
 
 
 def passing(probabilities: np.ndarray, thresholds: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
@@ -20,3 +23,8 @@ def passing(probabilities: np.ndarray, thresholds: np.ndarray | float) -> tuple[
     needed = np.broadcast_to(thresholds, probabilities.shape[1])[labels]
     chosen = np.flatnonzero(probabilities.max(axis=1) >= needed - 1e-12)  # a mean can round above its terms
     return chosen, labels[chosen]
+
+
+def above_class_thresholds(probabilities: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """However many pass."""
+    return passing(probabilities, class_thresholds(probabilities))

@@ -32,9 +32,11 @@ class Meter:
         memory: PeakMemory | None,
         clock: Callable[[], float] = time.monotonic,
         cpu_clock: Callable[[], float] = time.process_time,
+        joules: Callable[[], float] | None = None,
     ) -> None:
         self.phases: dict[str, dict[str, Any]] = {}
-        self._counters = {"time_s": clock, "cpu_s": cpu_clock, "flops": flops}
+        self._counters: dict[str, Callable[[], float]] = {"time_s": clock, "cpu_s": cpu_clock, "flops": flops}
+        self._counters |= {"measured_j": joules} if joules else {}
         self._memory = memory
         self._open: list[str] = []
         self._readings: dict[str, float] = {}

@@ -23,6 +23,7 @@ class Appraisal:
     losses: np.ndarray
     norms: np.ndarray  # of each gradient at the last layer
     values: np.ndarray  # each gradient's dot product with the direction; zeros without one
+    chances: np.ndarray  # [examples, classes]
     gradient: np.ndarray  # summed over the labelled examples, if asked for
 
 
@@ -34,7 +35,9 @@ class Appraiser:
     model: Arrays
     direction: np.ndarray | None = None
     head_only: bool = False  # gradients are those of the last layer, its bias first
-    threshold: float = np.inf  # the confidence that a pseudo label needs
+    threshold: float | np.ndarray = (
+        np.inf
+    )  # the confidence that a pseudo label needs, in all or in each class
 
     def __call__(self, examples: Features, given: np.ndarray, *, summed: bool = False) -> Appraisal:
         """`given` has each example's class, or -1."""
@@ -45,8 +48,8 @@ class Appraiser:
                 for span in in_parts([each.item for each in prepared], most_tokens):
                     parts.append(self._part(examples.batch(prepared[span]), given[start:][span], summed))
         *columns, gradients = zip(*parts, strict=True)
-        labels, losses, norms, values = map(np.concatenate, columns)
-        return Appraisal(labels, losses, norms, values, np.sum(gradients, axis=0))
+        labels, losses, norms, values, chances = map(np.concatenate, columns)
+        return Appraisal(labels, losses, norms, values, chances, np.sum(gradients, axis=0))
 
     @property
     def _closed_form(self) -> bool:
@@ -56,13 +59,15 @@ class Appraiser:
         with torch.set_grad_enabled(summed and not self._closed_form):
             raw, features = self.classifier(*batch)
             logits = apply_head(self.model, raw, features).float()
-        confidence, guesses = logits.detach().softmax(dim=1).max(dim=1)
+        chances = logits.detach().softmax(dim=1)
+        confidence, guesses = chances.max(dim=1)
+        needed = torch.tensor(self.threshold).to(chances).expand(chances.shape[1])[guesses]
         known = torch.tensor(given, device=logits.device)
-        labels = torch.where(known >= 0, known, torch.where(confidence >= self.threshold, guesses, -1))
+        labels = torch.where(known >= 0, known, torch.where(confidence >= needed, guesses, -1))
         losses = functional.cross_entropy(logits, labels, reduction="none", ignore_index=-1)
         truth = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
         errors, features = (
-            (logits.detach().softmax(dim=1) - truth.float()) * truth.any(1, True),
+            (chances - truth.float()) * truth.any(1, True),
             features.detach(),
         )
 
@@ -76,7 +81,7 @@ class Appraiser:
             gradient = torch.cat([tensor.flatten() for tensor in each])
         norms = errors.norm(dim=1) * (features.square().sum(dim=1) + 1).sqrt()
         values = (errors * self._movement(batch, features)).sum(dim=1)
-        return [each.detach().cpu().numpy() for each in (labels, losses, norms, values, gradient)]
+        return [each.detach().cpu().numpy() for each in (labels, losses, norms, values, chances, gradient)]
 
     @torch.no_grad()
     def _movement(self, batch: Batch, features: Tensor) -> Tensor | float:

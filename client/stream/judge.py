@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
+from fewfed.client.label.threshold import thresholds_from
 from fewfed.client.stream.appraisal import Appraiser
 from fewfed.client.stream.buffer import survivors
-from fewfed.client.stream.rules import RULES, WINDOW, Rule, outliers
+from fewfed.client.stream.rules import WINDOW, Rule, outliers
+from fewfed.common import rules
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features
@@ -30,7 +32,16 @@ class Stream:
     rounds: float = 0.0  # over which they came, fading likewise
     gradient: np.ndarray | float = 0.0  # summed over the arrivals since the last report
     summed: int = 0
+    chances: np.ndarray | float = (
+        0.0  # summed by class over the arrivals that a model saw, halved at each report
+    )
+    confidence: float = 0.0  # their highest, likewise
     news: Arrays = field(default_factory=dict)  # the last model received, with any `direction` and `quotas`
+
+    @property
+    def status(self) -> float | None:
+        """(FL)²'s learning status, of the latest arrivals."""
+        return min(1.0, self.confidence / float(np.sum(self.chances))) if self.confidence else None
 
     def arrays(self) -> Arrays:
         own = {
@@ -63,7 +74,7 @@ class Stream:
         faded = replace(
             self, clock=clock, counts=self.counts * fade, rounds=rounds * fade, gradient=0.0, summed=0
         )
-        return faded, report
+        return replace(faded, chances=self.chances / 2, confidence=self.confidence / 2), report
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,11 @@ class Judge:
         if rule.score or valuing or (given.min() < 0 and self.setup.label.rule != "none"):
             appraisal = self.appraiser(stream)(self.examples(ids), given, summed=valuing)
             labels, scores = appraisal.labels, rule.score(appraisal) if rule.score else scores
+            stream = replace(
+                stream,
+                chances=stream.chances + appraisal.chances.sum(axis=0, dtype=float),
+                confidence=stream.confidence + float(appraisal.chances.max(axis=1).sum()),
+            )
             if valuing:
                 summed = stream.summed + int((labels >= 0).sum())
                 stream = replace(stream, gradient=stream.gradient + appraisal.gradient, summed=summed)
@@ -116,14 +132,17 @@ class Judge:
 
     def appraiser(self, stream: Stream) -> Appraiser:
         self.classifier.load(stream.news)
-        threshold = np.inf if self.setup.label.rule == "none" else self.setup.label.threshold
+        label = self.setup.label
+        threshold: float | np.ndarray = np.inf if label.rule == "none" else label.threshold
+        if label.rule == "adaptive-threshold" and stream.status:
+            threshold = thresholds_from(stream.status, np.asarray(stream.chances))
         head_only = self.setup.keep.gradient == "head"
         return Appraiser(self.classifier, stream.news, stream.news.get("direction"), head_only, threshold)
 
     def _rule(self, stream: Stream) -> Rule:
         """Until the server has a direction to value by, a uniform sample is the best guess."""
         blind = self.setup.keep.rule == "valuable" and "direction" not in stream.news
-        return RULES["reservoir" if blind else self.setup.keep.rule]
+        return rules.rule("keep", "reservoir" if blind else self.setup.keep.rule)
 
     def keys(self, stream: Stream, count: int) -> np.ndarray:
         return generator(self.setup.seed, self.name, "keep", stream.seen).random(count)

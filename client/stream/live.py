@@ -8,7 +8,7 @@ import numpy as np
 
 from fewfed.client.held.store import Store
 from fewfed.client.stream.judge import Judge, Stream
-from fewfed.common.data.examples import Example
+from fewfed.common.data.examples import Example, class_finder
 from fewfed.common.errors import InputError
 from fewfed.common.messages import Arrays, Packet
 from fewfed.common.models.classifier import Classifier
@@ -33,8 +33,13 @@ class LiveStream:
     def admit(self, classifier: Classifier, examples: Sequence[Example]) -> None:
         """When this returns, they have been judged, and those that stay are on disk."""
         task, before = self.setup.task, self.stream
+        examples, strangers = self._by_class(examples)
+        waiting = self._newest([*self._store.waiting(task.columns), *strangers]) if strangers else None
+        if not examples:
+            self._save(before, {}, False, waiting)
+            return
         ids = before.seen + 1 + np.arange(len(examples))
-        given = np.array([-1 if each.label is None else task.classes.index(each.label) for each in examples])
+        given = self._given(examples)
         precision = Precision.on_device(self.setup.precision, classifier.device)
         features = Features(classifier, [example.inputs for example in examples], precision)
         stream = before
@@ -46,7 +51,9 @@ class LiveStream:
             values = np.hstack([cast(Sample, features.item(at)).values for at in range(len(features))])
             self._spread = pooled([self._spread, spread_sums(values)])
         stayed = np.intersect1d(ids, self.stream.ids).tolist()
-        self._save(before, {each: examples[each - before.seen - 1] for each in stayed}, stream is not before)
+        self._save(
+            before, {each: examples[each - before.seen - 1] for each in stayed}, stream is not before, waiting
+        )
 
     def take_spread(self) -> np.ndarray:
         """Of the arrivals since the last call, so that one wild reading does not spoil every later run."""
@@ -56,8 +63,10 @@ class LiveStream:
 
     def hear(self, judge: Judge, news: Arrays, clock: int) -> Arrays:
         """Take in the server's setup and news, and report. A backlog counts as this run's arrivals."""
-        before = stream = self.stream
         setup = self._within_capacity(judge.setup)
+        if setup.task.classes != self.setup.task.classes:
+            self._begin_again(replace(judge, setup=setup))
+        before = stream = self.stream
         if setup != self.setup or clock < stream.clock:  # another run, with its own model and clock
             stream = replace(stream, gradient=0.0, summed=0, recent=np.empty(0), clock=0, rounds=0.0)
         if stream.news and setup.keep.rule != self.setup.keep.rule:
@@ -67,16 +76,48 @@ class LiveStream:
         self._save(before, {}, True)
         return report
 
+    def _begin_again(self, judge: Judge) -> None:
+        """With other classes, the queues are rebuilt from the buffer and from the examples that waited."""
+        before, columns, labels = self.stream, judge.setup.task.columns, self._store.gold()
+        held = [Example(self._store.inputs(at, columns), labels.get(at)) for at in before.ids.tolist()]
+        self.setup = judge.setup
+        examples, strangers = self._by_class([*held, *self._store.waiting(columns)])
+        ids = before.seen + 1 + np.arange(len(examples))
+        self.stream = judge.admit(Stream(seen=before.seen), ids, self._given(examples))
+        stayed = {at: examples[at - before.seen - 1] for at in self.stream.ids.tolist()}
+        self._save(before, stayed, True, self._newest(strangers))
+
+    def _by_class(self, examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+        """Those that the task can use, and those of classes that it lacks."""
+        class_of = class_finder(self.setup.task)
+        usable = [each for each in examples if each.label is None or class_of(each.label)]
+        return usable, [each for each in examples if each.label is not None and not class_of(each.label)]
+
+    def _given(self, examples: Sequence[Example]) -> np.ndarray:
+        task, class_of = self.setup.task, class_finder(self.setup.task)
+        return np.array(
+            [-1 if each.label is None else task.target(class_of(each.label)) for each in examples], np.int64
+        )
+
+    def _newest(self, waiting: list[Example]) -> list[Example]:
+        return waiting[-(self._own.stream.capacity or 0) :]
+
     def _within_capacity(self, setup: Setup) -> Setup:
         if setup.keep.rule == "all" or setup.keep.gradient == "exact":
             raise InputError("unlimited storage and the exact gradient exist only in emulation; remove them")
         capacity = min(each.stream.capacity or 0 for each in (setup, self._own))
         return setup.model_copy(update={"stream": setup.stream.model_copy(update={"capacity": capacity})})
 
-    def _save(self, before: Stream, new: Mapping[int, Example], with_news: bool) -> None:
+    def _save(
+        self,
+        before: Stream,
+        new: Mapping[int, Example],
+        with_news: bool,
+        waiting: list[Example] | None = None,
+    ) -> None:
         news = Packet(self.setup.model_dump(exclude_none=True), self.stream.news) if with_news else None
         arrays = replace(self.stream, news={}).arrays() | {"spread": self._spread}
         packets = zip(_NOTES, [Packet({}, arrays), news], strict=True)
         notes = {name: packet.to_bytes() for name, packet in packets if packet}
         gone = np.setdiff1d(before.ids, self.stream.ids).tolist()
-        self._store.swap(self.setup.task.columns, new, gone, notes)
+        self._store.swap(self.setup.task.columns, new, gone, notes, waiting)

@@ -18,16 +18,13 @@ class Rule:
     outlier_quantile: float | None = None
 
 
-RULES = {
-    "valuable": Rule(lambda appraisal: appraisal.values),
-    "reservoir": Rule(random=True),
-    "fifo": Rule(),  # equal scores, so the newest stay
-    "all": Rule(),
-    "loss": Rule(lambda appraisal: appraisal.losses),
-    "gradient-norm": Rule(lambda appraisal: appraisal.norms),
-    "fedbalancer": Rule(lambda appraisal: appraisal.losses, outlier_quantile=0.9),
-    "sld": Rule(lambda appraisal: appraisal.norms, outlier_quantile=0.5),
-}
+VALUABLE = Rule(lambda appraisal: appraisal.values)
+RESERVOIR = Rule(random=True)
+NEWEST = Rule()  # equal scores, so the newest stay
+LOSS = Rule(lambda appraisal: appraisal.losses)
+GRADIENT_NORM = Rule(lambda appraisal: appraisal.norms)
+FEDBALANCER = Rule(LOSS.score, outlier_quantile=0.9)
+SLD = Rule(GRADIENT_NORM.score, outlier_quantile=0.5)
 
 
 def outliers(scores: np.ndarray, recent: np.ndarray, quantile: float) -> np.ndarray:

@@ -27,6 +27,8 @@ class Sampler:
 
     def weights(self) -> np.ndarray:
         """The received weights less the delta, so that the server merges them as any others."""
+        if not self._samples:  # time ran out first
+            return torch.cat([tensor.flatten() for tensor in self._tensors]).cpu().numpy()
         relative = self._update.shrinkage_unit == "spread"
         return self._received - posterior_delta(
             self._received, self._samples, self._update.shrinkage, relative=relative

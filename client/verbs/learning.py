@@ -8,8 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from fewfed.client.label.rules import RULES
-from fewfed.client.label.threshold import learning_status
+from fewfed.client.label.threshold import learning_status, passing
 from fewfed.client.personal import FEWEST_LABELS, Adapter, Trial
 from fewfed.client.update import loop
 from fewfed.client.update.lesson import Labelled, Lesson
@@ -22,6 +21,7 @@ from fewfed.common.models.saved import save_model
 from fewfed.common.models.scratch import Sample
 from fewfed.common.numbers.spread import pooled, spread_sums
 from fewfed.common.recipe.schema import View
+from fewfed.common.rules import rule
 
 _NONE = np.empty(0, np.int64)
 _MEASURED_EXAMPLES = 256  # for batch norm's statistics
@@ -63,7 +63,11 @@ def label(visit: Visit, *, remember: bool = False) -> Packet:
         return Packet({"pseudo": 0})
     percent = visit.fields.get("percent")
     count = settings.count if percent is None else math.floor(len(chances) * percent / 100)
-    chosen, labels = RULES[settings.rule](chances, count, settings)
+    chosen, labels = (
+        passing(chances, settings.threshold)
+        if settings.rule == "fixed-threshold"
+        else rule("label", settings.rule)(chances, count)
+    )
     visit.snapshot = visit.snapshot | {
         "pseudo_ids": visit.pool_ids[chosen],
         "pseudo_labels": labels,
@@ -115,7 +119,8 @@ def learn(visit: Visit, examples: list[Labelled], model: Arrays, *, gold: bool) 
         drawn = visit.random.permutation(len(examples))[:_MEASURED_EXAMPLES]
         statistics = classifier.measure(lesson.whole([examples[at] for at in drawn], "none").batch)
     count = sum(example.weight for example in examples)
-    return Packet({"count": count, "loss": outcome.loss}, outcome.shared | statistics)
+    cut_short = {"count": count * outcome.done, "work_done": outcome.done} if outcome.done < 1 else {}
+    return Packet({"count": count, "loss": outcome.loss, **cut_short}, outcome.shared | statistics)
 
 
 def _pseudo_labelled(visit: Visit) -> list[Labelled]:
@@ -155,7 +160,7 @@ def _brier(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 def adapt(visit: Visit) -> Packet:
     """Save a personal model in this device's folder, and say only how the adapting did on held-out labels."""
-    setup, labelled = visit.setup, visit.store.gold().items()
+    setup, labelled = visit.setup, visit.labels.gold.items()
     examples = [Example(visit.store.inputs(each, setup.task.columns), label) for each, label in labelled]
     if len(examples) < FEWEST_LABELS:
         return Packet(asdict(Trial()))

@@ -11,6 +11,9 @@ from fewfed.common.data.pictures import bytes_of, embedded
 from fewfed.common.errors import InputError, listed, suggest
 
 MOST_CELL_CHARACTERS = 1_000_000
+MOST_ROW_CHARACTERS = 8_000_000  # in a line of a text file
+LABEL_COLUMNS = ("label", "labels", "class", "category", "target", "topic", "sentiment", "intent")
+_USUAL_COLUMNS = (*LABEL_COLUMNS, "text", "image")  # which show the header, where no column is asked for
 FORMULA_SIGNS = ("=", "+", "-", "@")
 TITLE_ROWS = 20  # how far down the header may be
 
@@ -38,12 +41,18 @@ def spelling(name: str) -> str:
     return " ".join(unguarded(name).replace("_", " ").split()).casefold()
 
 
+class MissingColumnError(InputError):
+    column: str
+
+
 def missing_column(source: str, name: str, header: Sequence[str]) -> InputError:
     hint = suggest(name, header)
-    return InputError(
+    error = MissingColumnError(
         f"{source} has no column {name!r}; it has {listed(header)}. "
         f"Rename the column, or correct the recipe. {hint if hint.endswith('?') else ''}".strip()
     )
+    error.column = name
+    return error
 
 
 def cell_too_long(source: str, number: int) -> InputError:
@@ -62,7 +71,9 @@ def require(source: str, header: Sequence[str], needed: Sequence[str]) -> None:
 def likeness(cells: Sequence[Any], place: int, needed: Sequence[str]) -> tuple[int, int, int]:
     """How much a row looks like the header. A later one may be data that happens to name a column."""
     names = {spelling(cell_text(cell)) for cell in cells} - {""}
-    found = len(names & set(map(spelling, needed)))
+    found = len(names & set(map(spelling, needed or _USUAL_COLUMNS)))
+    if not (found or needed):  # then it is the first row that is more than a title
+        return 0, -place if len(names) > 1 else -(10**9), len(names)
     return found, -place if found else 0, len(names)
 
 
@@ -82,9 +93,11 @@ def under_header(
         if is_header(row[1], needed):
             break
     if not top:
-        raise InputError(f"{source} is empty. Give it a header with {listed(needed)}, then the rows.")
+        raise InputError(
+            f"{source} is empty. Give it a header with {listed(needed) or 'its columns'}, then the rows."
+        )
     scores = [likeness(cells, place, needed) for place, cells in top]
-    at = scores.index(max(scores)) if max(scores)[0] else 0
+    at = scores.index(max(scores)) if max(scores)[0] or not needed else 0
     header = [cell.strip() for cell in top[at][1]]
     while not header[-1]:
         header.pop()

@@ -83,12 +83,16 @@ def stored_inputs(
     return usable, faults
 
 
+def stored_labels(table: Table, task: Task, *, keep_unknown: bool = False) -> list[str | None]:
+    table = table.with_column(task.label_column)
+    return _numeric_labels(table, task) if task.range else labels_of(table, task, keep_unknown=keep_unknown)
+
+
 def stored_examples(
-    table: Table, task: Task, rows: Iterable[int] | None = None
+    table: Table, task: Task, rows: Iterable[int] | None = None, *, keep_unknown: bool = False
 ) -> tuple[dict[int, Example], list[str]]:
     """As `stored_inputs`, with labels if the table has them. Every row's label is checked."""
-    table = table.with_column(task.label_column)
-    labels = _numeric_labels(table, task) if task.range else labels_of(table, task.label_column, task.classes)
+    labels = stored_labels(table, task, keep_unknown=keep_unknown)
     usable, faults = stored_inputs(table, task, rows)
     return {row: Example(inputs, labels[row]) for row, inputs in usable.items()}, faults
 

@@ -3,11 +3,19 @@
 import csv
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from fewfed.common.data.cells import MOST_CELL_CHARACTERS, TITLE_ROWS, cell_too_long, is_header, likeness
+from fewfed.common.data.cells import (
+    MOST_CELL_CHARACTERS,
+    MOST_ROW_CHARACTERS,
+    TITLE_ROWS,
+    cell_too_long,
+    is_header,
+    likeness,
+)
 from fewfed.common.errors import InputError
 
 STANDARD_INPUT = "standard input"
@@ -25,7 +33,12 @@ def lines_of(path: Path | None, encoding: str) -> Iterator[str]:
     name = path or STANDARD_INPUT
     try:
         with open(path or 0, encoding=encoding, closefd=path is not None) as file:
-            for at, line in enumerate(file):
+            for at, line in enumerate(iter(partial(file.readline, MOST_ROW_CHARACTERS + 1), "")):
+                if len(line) > MOST_ROW_CHARACTERS:
+                    raise InputError(
+                        f"{name}, line {at + 1} is longer than {MOST_ROW_CHARACTERS:,} characters. "
+                        "Put each row on a line of its own."
+                    )
                 if "\0" in line:
                     raise UnicodeError
                 yield line if at else line.removeprefix("\ufeff")
@@ -46,7 +59,7 @@ def json_records(source: str, lines: Iterable[str]) -> Iterator[tuple[int, dict[
             continue
         try:
             record = json.loads(line)
-        except json.JSONDecodeError:
+        except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict):
             raise InputError(

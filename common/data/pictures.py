@@ -28,13 +28,17 @@ def is_embedded(cell: str) -> bool:
     return cell.startswith("data:image")
 
 
+def picture_path(cell: str, folder: Path) -> Path:
+    return located(cell.replace("\\", "/"), folder)
+
+
 def stored_picture(cell: str, folder: Path) -> str:
     """From a cell that holds an image, or its path relative to `folder`. Transparency becomes white."""
     if not cell:
         raise BrokenPictureError("its cell is empty")
     try:
         # Given a path, Pillow maps the file into memory, and scrambles a turned TIFF.
-        source = _opened(cell) if is_embedded(cell) else located(cell.replace("\\", "/"), folder).open("rb")
+        source = _opened(cell) if is_embedded(cell) else picture_path(cell, folder).open("rb")
         with source, Image.open(source, formats=FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError

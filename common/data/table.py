@@ -3,15 +3,17 @@
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from fewfed.common.data.cells import (
     MOST_CELL_CHARACTERS,
+    TITLE_ROWS,
     Numbered,
     cell_text,
     cell_too_long,
+    likeness,
     missing_column,
     require,
     spelling,
@@ -80,7 +82,7 @@ def read_table(
             case ".jsonl" | ".ndjson":
                 return table_of_records(source, json_records(source, lines_of(path, encoding)), needed)
             case ".xlsx":
-                return _from_grid(source, _sheet_rows(path), needed)
+                return _from_grid(source, _sheet_rows(path, needed), needed)
             case ".csv" | ".tsv" | ".txt" | "":
                 return _from_grid(source, delimited_rows(source, lines_of(path, encoding), needed), needed)
         path.stat()
@@ -153,20 +155,31 @@ def _parquet_records(path: Path) -> Iterable[tuple[int, dict[str, Any]]]:
         raise InputError(f"{path} is not a whole Parquet file. Save it again, or correct its name.") from None
 
 
-def _sheet_rows(path: Path) -> Numbered:
+def _sheet_rows(path: Path, needed: Sequence[str]) -> Numbered:
+    """Of the one sheet that has the columns. The rows of a second would be lost without a word."""
     import openpyxl
 
     try:
-        return enumerate(openpyxl.load_workbook(path, data_only=True).worksheets[0].values, 1)
+        sheets = openpyxl.load_workbook(path, data_only=True).worksheets
     except (zipfile.BadZipFile, KeyError):
         raise InputError(f"{path} is not an Excel workbook. Save it again as .xlsx or CSV.") from None
+    matches = [
+        max((likeness(row, 0, needed)[0] for row in islice(sheet.values, TITLE_ROWS)), default=0)
+        for sheet in sheets
+    ]
+    best = [sheet for sheet, match in zip(sheets, matches, strict=True) if match == max(matches)]
+    if len(best) > 1 and max(matches):
+        raise InputError(
+            f"{path} has rows on the sheets {listed(sheet.title for sheet in best)}. Put them all on one."
+        )
+    return enumerate(best[0].values, 1)
 
 
 def _folder_records(
     folder: Path, encoding: str, needed: Sequence[str]
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """An image or `.txt` file per example. Its subfolder is its label; one directly in `folder` has none."""
-    files = [path.relative_to(folder) for path in _files_under(folder)]
+    files = [path.relative_to(folder) for path in files_under(folder)]
     texts = [] if "image" in map(spelling, needed) else [f for f in files if f.suffix.casefold() == ".txt"]
     images = [file for file in files if file.suffix.casefold() not in _NOT_IMAGES]
     for number, file in enumerate(texts or images, 1):
@@ -177,7 +190,7 @@ def _folder_records(
         yield number, {**cells, "label": label}
 
 
-def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Links are followed, unless they lead back up. Hidden files are left out."""
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
@@ -186,7 +199,7 @@ def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         if path.is_file():
             yield path
         elif path.is_dir() and path.resolve() not in above:
-            yield from _files_under(path, above)
+            yield from files_under(path, above)
 
 
 def _hub_records(source: str, default_split: str) -> Iterable[tuple[int, dict[str, Any]]]:

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewfed.common.data.examples import Inputs
-from fewfed.common.models.cache import Cache
+from fewfed.common.data.examples import Inputs, tag_of
+from fewfed.common.models.cache import Cache, Entry
 from fewfed.common.models.classifier import Batch, Classifier, Item
 from fewfed.common.recipe.schema import View
 
@@ -24,6 +24,7 @@ SCORING_TOKENS = 1024  # at once; a block of long examples goes in parts
 # Activations kept for the backward pass grow with tokens times tuned layers. Larger batches go in parts.
 MOST_TOKEN_LAYERS = 2048
 _ENCODED_ITEMS = 1024  # kept in memory, so that a small pool is decoded once for all its epochs
+_PASS_TIME = 0.45  # of what a request allows, since training may follow
 _NO_CHANCE = np.random.default_rng(0)  # for the view "none", which draws nothing
 
 # bf16 kernels are compiled per shape, and packed batches seldom repeat one. Left alone, torch would keep
@@ -63,6 +64,10 @@ class Watcher:
     def advance(self, done: int, total: int) -> None:
         """May raise, to cancel the pass."""
 
+    def time_spent(self) -> float:
+        """As a share of the time allowed."""
+        return 0.0
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -87,8 +92,13 @@ class Features:
         watcher: Watcher | None = None,
         *,
         shared_cache: bool = False,
+        hurried: bool = False,
     ) -> None:
-        """A shared cache holds parts of other runs' blocks, so there a miss computes only what is missing."""
+        """A shared cache holds parts of other runs' blocks, so there a miss computes only what is missing.
+
+        If `hurried`, `outputs` stops early when time is short.
+        """
+        self._examples, self._hurried = examples, hurried
         self.classifier, self.precision, self._count = classifier, precision, len(examples)
         self._cache, self._shared_cache, self._watcher = cache, shared_cache, watcher or Watcher()
         self._space = f"{classifier.source.fingerprint} {classifier.cut} {precision}"
@@ -109,8 +119,9 @@ class Features:
             space = f"{self._space} {classifier.task.labels} {classifier.tune} {weights}"
 
         @torch.no_grad()
-        def score(items: list[Item]) -> list[bytes]:
-            prepared = list(map(Prepared, items, self._frozen(items)))
+        def score(positions: Sequence[int]) -> list[bytes]:
+            items = list(map(self.item, positions))
+            prepared = list(map(Prepared, items, self._frozen(positions)))
             batches = (self.batch(prepared[part], view, random) for part in in_parts(items, SCORING_TOKENS))
             with self.precision.applied(classifier.device):
                 parts = [torch.cat(classifier(*batch), dim=1) for batch in batches]
@@ -122,6 +133,8 @@ class Features:
             rows = torch.frombuffer(bytearray().join(stored), dtype=torch.float32).view(len(block), -1)
             self._watcher.advance(start + len(block), len(self))
             yield Outputs(start, rows[:, :classes], rows[:, classes:])
+            if self._hurried and self._watcher.time_spent() > _PASS_TIME:
+                return
 
     def vectors(self) -> Iterator[np.ndarray]:
         """One per example: the mean of the frozen layers' output, or its features where nothing is frozen."""
@@ -148,7 +161,8 @@ class Features:
             self._last_block = position - offset, self._frozen(self._block(position - offset))
         frozen = self._last_block[1][offset]
         if self._cache and not self._cache.get([key]):
-            self._cache.put({key: frozen}, urgent=True)  # or each epoch would pay for the whole block
+            # Or each epoch would pay for the whole block.
+            self._cache.put([Entry(key, frozen, tag_of(self._examples[position]))], urgent=True)
         return Prepared(item, frozen)
 
     def batch(
@@ -160,11 +174,12 @@ class Features:
             hidden = torch.from_numpy(values).to(classifier.device).float().view(-1, classifier.frozen_width)
         return classifier.collate([each.item for each in examples], hidden, view, random)
 
-    def _block(self, start: int) -> list[Item]:
-        return list(map(self.item, range(start, min(len(self), start + self.classifier.block))))
+    def _block(self, start: int) -> range:
+        return range(start, min(len(self), start + self.classifier.block))
 
-    def _frozen(self, block: list[Item]) -> list[bytes]:
-        def compute(items: list[Item]) -> list[bytes]:
+    def _frozen(self, block: Sequence[int]) -> list[bytes]:
+        def compute(positions: Sequence[int]) -> list[bytes]:
+            items = list(map(self.item, positions))
             with self._watcher.phase("first_pass"), self.precision.applied(self.classifier.device):
                 outputs = (
                     output
@@ -180,21 +195,25 @@ class Features:
     def _cached(
         self,
         space: str,
-        block: list[Item],
-        compute: Callable[[list[Item]], list[bytes]],
+        block: Sequence[int],
+        compute: Callable[[Sequence[int]], list[bytes]],
         *,
         urgent: bool = False,
     ) -> list[bytes]:
         if self._cache is None:
             return compute(block)
-        keys = [_key(space, item) for item in block]
+        keys = [_key(space, self.item(at)) for at in block]
         found = self._cache.get(keys)
         if missing := [at for at, key in enumerate(keys) if key not in found]:
             wanted = missing if self._shared_cache else list(range(len(block)))
             computed = zip(wanted, compute([block[at] for at in wanted]), strict=True)
-            fresh = {keys[at]: value for at, value in computed if at in missing}
-            self._cache.put(fresh, urgent=urgent)
-            found |= fresh
+            fresh = {
+                keys[at]: Entry(keys[at], value, tag_of(self._examples[block[at]]))
+                for at, value in computed
+                if at in missing
+            }
+            self._cache.put(list(fresh.values()), urgent=urgent)
+            found |= {key: entry.value for key, entry in fresh.items()}
         return [found[key] for key in keys]
 
 

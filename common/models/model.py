@@ -8,7 +8,8 @@ from fewfed.common.data.examples import Inputs
 from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import table_of_records
 from fewfed.common.errors import InputError
-from fewfed.common.models.features import Features, Watcher
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.features import EXACT, Features, Precision, Watcher
 from fewfed.common.models.saved import load_model, logits_of
 
 
@@ -46,12 +47,12 @@ class Model:
         ]
 
     def _classify(
-        self, texts: Sequence[Inputs], watcher: Watcher | None = None
+        self, texts: Sequence[Inputs], watcher: Watcher | None = None, cache: Cache | None = None
     ) -> list[tuple[Any, float | None]]:
-        task, logits = (
-            self._classifier.task,
-            logits_of(Features(self._classifier, texts, watcher=watcher), self._arrays),
-        )
+        task, device = self._classifier.task, self._classifier.device
+        precision = Precision.on_device("auto", device) if cache else EXACT  # as training left it there
+        features = Features(self._classifier, texts, precision, cache, watcher, shared_cache=True)
+        logits = logits_of(features, self._arrays, remember=cache is not None)
         if task.range:
             return [(task.number(output), None) for output in logits[:, 0].tolist()]
         return [(self.classes[row.argmax()], float(row.max())) for row in logits.softmax(dim=1).numpy()]

@@ -3,23 +3,21 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
 import torch
 
 from fewfed.common.errors import InputError, RunError
-from fewfed.common.files import FORMAT, check_format, write_atomically
+from fewfed.common.files import FORMAT, write_atomically
 from fewfed.common.messages import LEVEL, Arrays
+from fewfed.common.models.bundle import DESCRIPTION, TENSORS, read_description, read_tensors
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_model
 from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import Task, Tune
-
-_DESCRIPTION, _TENSORS = "model.json", "trained.safetensors"
 
 
 def save_model(folder: Path, classifier: Classifier, model: Arrays) -> None:
@@ -31,8 +29,8 @@ def save_model(folder: Path, classifier: Classifier, model: Arrays) -> None:
         "tune": classifier.tune.model_dump(),
     }
     head = {name: np.asarray(array, order="C") for name, array in model.items() if name != "weights"}
-    write_atomically(folder / _TENSORS, safetensors.numpy.save(classifier.named(model["weights"]) | head))
-    write_atomically(folder / _DESCRIPTION, json.dumps(description, indent=2).encode() + b"\n")
+    write_atomically(folder / TENSORS, safetensors.numpy.save(classifier.named(model["weights"]) | head))
+    write_atomically(folder / DESCRIPTION, json.dumps(description, indent=2).encode() + b"\n")
 
 
 def model_sha256(model: Arrays) -> str:
@@ -56,30 +54,11 @@ def probabilities(features: Features, model: Arrays) -> np.ndarray:
     return logits_of(features, model).softmax(dim=1).numpy()
 
 
-def read_task(run: Path) -> Task:
-    return Task.model_validate(_description(run)["task"])
-
-
-def _description(run: Path) -> dict[str, Any]:
-    path = run / "model" / _DESCRIPTION
-    try:
-        description = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        raise InputError(
-            f"{run} holds no fewfed model. Give the folder that `fewfed run --out` wrote."
-        ) from None
-    check_format(description["format"], path)
-    return description
-
-
 def load_model(run: Path, level: int | None = None) -> tuple[Classifier, Arrays]:
     """Of one level: by default the deepest. The classifier holds the arrays."""
-    description = _description(run)
+    description = read_description(run)
     pretrained = description["pretrained"]
-    try:
-        tensors = safetensors.numpy.load_file(run / "model" / _TENSORS)
-    except (OSError, safetensors.SafetensorError):
-        raise InputError(f"{run / 'model' / _TENSORS} is missing or damaged. Copy it again.") from None
+    tensors = read_tensors(run)
     source = find_model(pretrained["name"], pretrained["revision"])
     if source.fingerprint != pretrained["fingerprint"]:
         raise InputError(f"{source.name} has changed since {run} was trained on it. Restore it, or retrain.")

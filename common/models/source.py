@@ -45,6 +45,19 @@ def find_model(name: str, revision: str | None = None) -> Source:
     return Source(name, revision, folder, digest.hexdigest()[:32])
 
 
+def public_name(name: str) -> str:
+    """A model's name without the path to it."""
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def model_files(source: Source) -> list[Path]:
+    """All that loading it reads."""
+    return [
+        *(path for pattern in _DESCRIPTIONS for path in source.folder.glob(pattern)),
+        *_weight_files(source.folder),
+    ]
+
+
 def _weight_files(folder: Path) -> list[Path]:
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
 

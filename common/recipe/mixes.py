@@ -8,16 +8,17 @@ from fewfed.common.recipe.schema import NETWORKS, Recipe
 def objections(recipe: Recipe) -> Iterator[str]:
     stages, method = set(recipe.stages), f"method {recipe.method!r}"
     label, update, tune = recipe.label, recipe.update, recipe.tune
-    if label.rule != "none" and not stages & {"pseudo", "teaching", "alternate", "stream"}:
+    streamed = "stream" in stages or bool("levels" in stages and recipe.stream.capacity)
+    if label.rule != "none" and not (streamed or stages & {"pseudo", "teaching", "alternate"}):
         yield f'{method} has no stage that uses pseudo labels; remove label.rule, or choose "fedfsl-bias"'
-    yield from _of_streams(recipe, method)
+    yield from _of_streams(recipe, method, streamed)
     yield from _of_levels_and_numbers(recipe, method)
     yield from _of_posteriors_and_tasks(recipe, method)
     if recipe.keep.rule == "representative" and not stages & {"pseudo", "alternate"}:
         yield f"{method} labels no pool, so there is nothing to filter; remove keep.rule"
-    if (label.pace or label.search != "none") and "pseudo" not in stages:
+    if ((label.pace and not streamed) or label.search != "none") and "pseudo" not in stages:
         yield f'{method} has no curriculum; for a pace, choose "fes"'
-    if label.centred and not stages & {"pseudo", "alternate"}:
+    if label.centred and not (stages & {"pseudo", "alternate"} or (streamed and "levels" in stages)):
         yield f'{method} does not relabel in rounds; for centring, choose "fes"'
     if label.rule == "none" and "alternate" in stages and update.loss != "fedcon":
         yield f'{method} needs pseudo labels; set label.rule, or choose "server-only"'
@@ -25,7 +26,7 @@ def objections(recipe: Recipe) -> Iterator[str]:
         yield f"the {update.loss} loss acts on pseudo labels; set label.rule, or remove update.loss"
     if label.rule == "none" and label.centred:
         yield "centring prepares the model to label; set label.rule, or remove label.centred"
-    if recipe.merge.weights == "status" and (label.rule == "none" or "alternate" not in stages):
+    if recipe.merge.weights == "status" and (label.rule == "none" or not (streamed or "alternate" in stages)):
         yield 'learning status comes from labelling a pool as "fl2" does; choose it, or remove merge.weights'
     if update.loss in ("fedmatch", "fedcon") and "alternate" not in stages:
         yield f"the {update.loss} loss needs the rounds of its own method; set method = {update.loss!r}"
@@ -44,9 +45,9 @@ def objections(recipe: Recipe) -> Iterator[str]:
         yield "a worker's memory can be estimated for text models only; remove budget.memory_bytes"
 
 
-def _of_streams(recipe: Recipe, method: str) -> Iterator[str]:
+def _of_streams(recipe: Recipe, method: str, streamed: bool) -> Iterator[str]:
     keep = recipe.keep
-    if "stream" not in recipe.stages:
+    if not streamed:
         if recipe.stream.capacity or keep.plan or keep.rule not in ("all", "representative"):
             yield f'{method} needs every example at hand; for a stream, choose "ode" or "reservoir"'
         return
@@ -60,8 +61,12 @@ def _of_streams(recipe: Recipe, method: str) -> Iterator[str]:
         yield 'only keep.rule = "valuable" uses a gradient; remove keep.gradient'
     if keep.gradient == "head" and recipe.task.prompted:
         yield "a prompt has no last layer of its own to value by; remove keep.gradient"
-    if recipe.label.rule not in ("none", "fixed-threshold"):
-        yield 'arrivals are labelled one by one; set label.rule = "fixed-threshold" or "none"'
+    if recipe.label.rule not in ("none", "fixed-threshold", "adaptive-threshold"):
+        yield 'arrivals are labelled one by one; set label.rule to a threshold, or to "none"'
+    if "levels" in recipe.stages and (
+        recipe.levels.rule == "inclusive" or keep.gradient == "exact" or recipe.task.range
+    ):
+        yield 'streams in levels need classes, leaders and an estimated gradient; start from "combined"'
 
 
 def _of_posteriors_and_tasks(recipe: Recipe, method: str) -> Iterator[str]:

@@ -18,6 +18,7 @@ Table = dict[str, Any]
 HUB_PREFIX = "hf:"
 _MASKED_MODEL = "FacebookAI/roberta-base"
 _ENCODERS = {"text": "sentence-transformers/all-mpnet-base-v2", "image": "facebook/dinov2-small"}
+DEFAULT_MODELS = [_MASKED_MODEL, *_ENCODERS.values()]
 # Presets are written for pretrained models. A built-in network takes these, then its preset's [scratch].
 _SCRATCH = {
     "precision": "fp32",
@@ -30,6 +31,10 @@ _PATH_KEYS = [("data", "train"), ("data", "test"), ("data", "server"), ("cache",
 def presets() -> dict[str, Table]:
     files = sorted((resources.files("fewfed.common") / "presets").iterdir(), key=lambda file: file.name)
     return {file.name.removesuffix(".toml"): tomllib.loads(file.read_text("utf-8")) for file in files}
+
+
+def preset_uses() -> dict[str, str]:
+    return {name: preset["use"] for name, preset in presets().items()}
 
 
 def read_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
@@ -61,7 +66,11 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
     if method not in known:
         raise InputError(f"Unknown method {method!r}. {suggest(method, known)}")
     defaults, model = known[method], str(table.get("model", "")).casefold()
-    for_scratch = defaults.pop("scratch", {})
+    for_scratch, _ = defaults.pop("scratch", {}), defaults.pop("use")
+    if isinstance(table.get("levels"), dict) and "depths" in table["levels"]:
+        ratios = defaults.get("levels", {}).get("ratios", [])
+        if not isinstance(table["levels"]["depths"], list) or len(ratios) != len(table["levels"]["depths"]):
+            ratios.clear()  # they went with the preset's depths
     if model in NETWORKS:
         task = {"kind": NETWORKS[model], "inputs": ["image" if NETWORKS[model] == "image" else EVERY_COLUMN]}
         defaults = _merged(_merged(defaults, {**_SCRATCH, "task": task}), for_scratch)
@@ -157,6 +166,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"The recipe lacks {key!r}. Add it; docs/recipes.md lists the keys."
     if problem["type"] == "value_error":
-        return f"In the recipe{f' under [{key}]' if key else ''}: {problem['ctx']['error']}."
+        return f"In the recipe{f' under [{key}]' if key else ''}: {problem['ctx']['error']}.".replace(
+            "?.", "?"
+        )
     wanted = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
     return f"The recipe's {key} cannot be {problem['input']!r}. {wanted.replace('Input', 'It', 1)}."

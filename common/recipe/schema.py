@@ -1,10 +1,12 @@
 """Every key of a recipe, with its type, default and meaning."""
 
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fewfed.common.portable.template import Template
+from fewfed.common.rules import checked
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
@@ -12,7 +14,11 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(gt=0, le=1)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Names = Annotated[list[str], OneOrMore, Field(min_length=1)]
-BoardName = Literal["pi4", "pi5", "tx2"]
+KeepRule = Annotated[str, AfterValidator(partial(checked, "keep"))]
+LabelRule = Annotated[str, AfterValidator(partial(checked, "label"))]
+Loss = Annotated[str, AfterValidator(partial(checked, "loss"))]
+MergeRule = Annotated[str, AfterValidator(partial(checked, "merge"))]
+BoardName = Literal["pi4", "pi5", "tx2", "orin"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Kind = Literal["text", "image", "numbers"]
@@ -44,6 +50,8 @@ class Task(Section):
     """An empty cell means unlabelled."""
     labels: dict[str, Names] = {}
     """Each class's name and its label word or words. Default: the labels in the data, as their own words."""
+    renamed: dict[str, str] = {}
+    """Former names of classes, as `old = "new"`. A label spelt the old way counts as the new class."""
     range: Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], Field(max_length=2)] = []
     """`[lowest, highest]` makes the label a number to predict, in place of a class."""
     prompt: bool = True
@@ -69,6 +77,10 @@ class Task(Section):
             raise ValueError('an image model reads one column; give only that one, as in inputs = ["image"]')
         if self.range and (len(self.range) < 2 or self.range[0] >= self.range[1]):
             raise ValueError("give the range as the lowest and highest label, such as range = [0, 5]")
+        if self.labels and (lost := sorted(set(self.renamed.values()) - set(self.labels))):
+            raise ValueError(
+                f"task.renamed leads to {lost[0]!r}, which is not a class; add it to task.labels"
+            )
         if self.range and (self.labels or self.prompted):
             raise ValueError("a number has no label words; remove task.labels, and set task.prompt = false")
         return self
@@ -80,6 +92,12 @@ class Task(Section):
     @property
     def columns(self) -> list[str]:
         return Template.parse(self.template).columns if self.template is not None else self.inputs or []
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """What decides how an example is stored."""
+        kind = "regression" if self.range else "classification"
+        return {"columns": self.columns, "kind": self.kind or "text", "length": self.length, "answers": kind}
 
     @property
     def classes(self) -> list[str]:
@@ -135,12 +153,16 @@ class Split(Section):
     by: str | None = None
     """One device per value of this column."""
     board: Annotated[list[BoardName], OneOrMore, Field(min_length=1)] | None = None
-    """The profile behind modelled time and energy; a list is dealt out in turn. Default: `pi4`."""
+    """The boards to emulate; a list is dealt out in turn. Default: unthrottled, and costed as a `pi4`."""
+    gflops: Annotated[list[Positive], OneOrMore] = []
+    """Their speeds, likewise, in place of the profiles'. `fewfed doctor` measures a board's."""
 
     @model_validator(mode="after")
     def _deals_one_way(self) -> Self:
         if self.by and (self.class_skew or self.label_skew):
             raise ValueError("`by` decides which device holds each row; remove class_skew and label_skew")
+        if self.gflops and not self.board:
+            raise ValueError('a speed belongs to a board; set split.board, such as "pi4"')
         if self.balanced and self.labels is None:
             raise ValueError("`balanced` needs the number of gold labels; set split.labels")
         if self.pick != "random" and (self.balanced or self.labels is None):
@@ -154,23 +176,17 @@ class Round(Section):
     devices: Count | None = None
     """Sampled for training in each round. Default: 32 in the gold stage, 6 over levels, else 5."""
     deadline_s: Positive = 3600
-    """The longest wait for the replies to one exchange."""
+    """The longest wait for the replies to one exchange. A device that would miss it does less work."""
+    extra: Whole = 0
+    """Devices sampled beyond `devices`. The round ends once `devices` of them have answered."""
+    quorum: Count | Share | None = None
+    """Sound updates, as a number or a share of `devices`, without which a round changes nothing."""
     gold_rounds: Whole = 6
     """Caps the gold stage where another stage follows it."""
 
 
 class Keep(Section):
-    rule: Literal[
-        "all",
-        "representative",
-        "valuable",
-        "reservoir",
-        "fifo",
-        "loss",
-        "gradient-norm",
-        "fedbalancer",
-        "sld",
-    ] = "all"
+    rule: KeepRule = "all"
     """Which examples a device considers or, from a stream, stores."""
     share: Share = 0.2
     """Of the pool, that the filter keeps."""
@@ -202,7 +218,7 @@ class Stream(Section):
 
 
 class Label(Section):
-    rule: Literal["none", "top", "balanced", "fixed-threshold", "adaptive-threshold"] = "none"
+    rule: LabelRule = "none"
     """Which examples get pseudo labels."""
     threshold: Share = 0.95
     """The confidence that `fixed-threshold` asks for, and above which the sharpness loss applies."""
@@ -253,7 +269,7 @@ class Tune(Section):
 
 
 class Update(Section):
-    loss: Literal["plain", "sharpness", "mixup", "fedmatch", "fedcon", "maml", "protonet"] = "plain"
+    loss: Loss = "plain"
     """What local training minimises."""
     delta: Literal["last", "posterior"] = "last"
     """What a device sends: its last weights, or FedPA's correction by its local posterior."""
@@ -306,8 +322,8 @@ class Update(Section):
 
 
 class Merge(Section):
-    rule: Literal["mean"] = "mean"
-    """How updates are combined."""
+    rule: MergeRule = "mean"
+    """How updates are combined. `median` and `trimmed`, which cuts a fifth from each end, ignore shares."""
     weights: Literal["count", "uniform", "status"] = "count"
     """Each update's share: by its number of examples, equal, or by how unsure the model was on its device."""
     optimiser: Literal["sgd", "adam", "adagrad"] = "sgd"
@@ -396,9 +412,16 @@ class Budget(Section):
 
 class Cache(Section):
     folder: str | None = None
-    """A cache that runs share and that outlives them. Default: one per device, deleted at the end."""
+    """A cache that runs share and that outlives them. Default: one per device."""
     limit_bytes: Whole = 2_000_000_000
     """Of each cache. What does not fit is computed again."""
+    keep: bool = True
+    """Whether a finished run keeps its emulated devices' caches, for `--from`."""
+
+
+class Publish(Section):
+    held_out: Fraction = 0.2
+    """On a fleet: the share of gold labels that no run fits, on which a model must earn its place."""
 
 
 class Recipe(Section):
@@ -431,6 +454,7 @@ class Recipe(Section):
     stop: Stop = Stop()
     budget: Budget = Budget()
     cache: Cache = Cache()
+    publish: Publish = Publish()
 
     @property
     def needs_labels(self) -> bool:

@@ -14,10 +14,17 @@ class Setup(Section):
     tune: Tune
     update: Update
     personal: Personal = Personal()
+    model: str | None = None  # its name, by which a device can tell whether its owner approves of fetching it
+    encoder: str | None = None  # likewise, of `keep.encoder`
+    reserved: float | None = None  # the share of gold labels that is kept back for publishing
 
     @classmethod
     def of(cls, recipe: Recipe, fingerprint: str, encoder_fingerprint: str | None = None) -> "Setup":
-        sections = {name: getattr(recipe, name) for name in cls.model_fields if name != "fingerprint"}
+        sections = {
+            name: getattr(recipe, name)
+            for name, field in cls.model_fields.items()
+            if field.default is not None and name != "fingerprint"
+        }
         sections["keep"] = recipe.keep.model_copy(update={"encoder": encoder_fingerprint})
         sections["stream"] = recipe.stream.model_copy(
             update={"period": recipe.stream.period or recipe.rounds or 1}

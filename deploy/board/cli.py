@@ -2,7 +2,6 @@
 
 import json
 import socket
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -11,19 +10,37 @@ import typer
 from typer import Argument, Option
 
 from fewfed.common.errors import InputError
-from fewfed.deploy.options import AsJson, Authority, Encoding, Overrides
+from fewfed.deploy.options import (
+    AsJson,
+    Authority,
+    Encoding,
+    LabelCount,
+    Output,
+    Overrides,
+    PickRule,
+    Rows,
+    check_output,
+    write_output,
+)
+from fewfed.deploy.wording import say
 
-app = typer.Typer(help="Run and feed a real device.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="A real device's own commands.", no_args_is_help=True, rich_markup_mode=None)
 Folder = Annotated[Path, Argument(help="The device's own folder, which holds its examples.")]
 
 
 @app.command()
 def up(
     folder: Folder,
-    recipe: Annotated[Path, Option(help="Names the model, the task and any stream's capacity.")],
-    superlink: Annotated[str, Option(metavar="HOST:PORT", help="The SuperLink's Fleet API.")],
+    superlink: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Its Fleet API. Default: the kit's.")
+    ] = None,
+    data: Annotated[Path | None, Option(resolve_path=True, help="The owner's data file or folder.")] = None,
+    model: Annotated[list[str] | None, Option(metavar="NAME", help="One that the device may load.")] = None,
+    recipe: Annotated[
+        Path | None, Option(help="Fixes the model, the task and any stream's capacity.")
+    ] = None,
     name: Annotated[str | None, Option(help="Unique in the fleet. Default: the host's name.")] = None,
-    board: Annotated[str, Option(help="The profile behind modelled time and energy.")] = "pi4",
+    board: Annotated[str | None, Option(help="The profile behind modelled energy.")] = None,
     authority: Authority = None,
     key: Annotated[
         Path | None, Option(exists=True, dir_okay=False, resolve_path=True, help="The node's private key.")
@@ -31,22 +48,37 @@ def up(
     insecure: Annotated[bool, Option("--insecure", help="Dial without TLS.")] = False,
     overrides: Overrides = None,
 ) -> None:
-    """Start a worker and a SuperNode, and restart either if it ends."""
-    if insecure == bool(authority) or (insecure and key):
-        raise InputError("Give either --root-certificates, with any --key, or --insecure.")
-    if not superlink.rpartition(":")[2].isdigit() or ":" not in superlink or "/" in superlink:
-        raise InputError(f"--superlink {superlink} is not an address. Write HOST:PORT, as in 10.0.0.5:9092.")
-
+    """Run a worker, a SuperNode and its executor. A kit's folder needs no options."""
+    from fewfed.client.meters.sensors import board_of
     from fewfed.common.recipe.reading import read_recipe
     from fewfed.deploy.board import up as starting
-    from fewfed.deploy.board.folder import DeviceFolder
+    from fewfed.deploy.board.folder import DeviceFolder, Uplink
+    from fewfed.deploy.kit.packing import approved
+    from fewfed.deploy.names import host_and_port
 
-    device, known_as = DeviceFolder(folder.resolve()), name or socket.gethostname()
-    settings = starting.settings_for(device, read_recipe(recipe, overrides or ()), known_as, board)
+    device = DeviceFolder(folder.resolve())
+    kit, uplink = device.kit, device.uplink
+    if not (kit and uplink) or superlink or authority or key or insecure:
+        if not superlink:
+            raise InputError("Give --superlink HOST:PORT, or only the folder in which a kit was installed.")
+        if insecure == bool(authority) or (insecure and key):
+            raise InputError("Give either --root-certificates, with any --key, or --insecure.")
+        host_and_port(superlink)
+        uplink = Uplink(address=superlink, authority=authority, key=key)
+    if overrides and not recipe:
+        raise InputError("--set changes a recipe. Give --recipe too.")
+    settings = starting.settings_for(
+        device,
+        read_recipe(recipe, overrides or ()) if recipe else None,
+        name or (kit.name if kit else socket.gethostname()),
+        board or (kit.board if kit else board_of(Path("/")) or "pi4"),
+        data,
+        list(map(approved, model or ())),
+    )
     try:
-        starting.up(device, settings, starting.Uplink(superlink, authority, key), _say)
+        starting.up(device, settings, uplink, say)
     except KeyboardInterrupt:
-        _say(f"{known_as} has stopped.")
+        say(f"{settings.name} has stopped.")
 
 
 @app.command()
@@ -62,11 +94,33 @@ def feed(
     from fewfed.deploy.board.folder import DeviceFolder
 
     fed = feeding.feed(
-        DeviceFolder(folder.resolve()), STANDARD_INPUT if source == "-" else source, encoding, _say
+        DeviceFolder(folder.resolve()), STANDARD_INPUT if source == "-" else source, encoding, say
     )
-    text = f"Fed {fed.judged:,} rows, {fed.labelled:,} of them labelled. The device stores {fed.stored:,}."
-    print(json.dumps(asdict(fed)) if as_json else text)
+    print(json.dumps(asdict(fed)) if as_json else fed)
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+@app.command()
+def predict(folder: Folder, source: Rows, output: Output = None, encoding: Encoding = "utf-8") -> None:
+    """Classify a file's rows with the published model. It needs neither the server nor the worker."""
+    check_output(output, source)
+
+    from fewfed.client.held.served import Served
+    from fewfed.deploy.board.folder import DeviceFolder
+
+    DeviceFolder(folder).read_settings()
+    model, level = Served(folder).current()
+
+    from fewfed.deploy.commands.predict import predict_csv
+
+    write_output(predict_csv(model, source, encoding, level), output)
+
+
+@app.command()
+def suggest(folder: Folder, count: LabelCount, rule: PickRule = "centres", output: Output = None) -> None:
+    """Print the device's rows most worth labelling. Fill in the labels, and feed the file back."""
+    check_output(output, labels=True)
+
+    from fewfed.deploy.board.folder import DeviceFolder
+    from fewfed.deploy.board.suggest import suggest_csv
+
+    write_output(suggest_csv(DeviceFolder(folder.resolve()), count, rule), output)

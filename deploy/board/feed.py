@@ -1,27 +1,19 @@
 """`fewfed device feed`: send a file or standard input to the running worker, in memory that does not grow."""
 
 import json
-import queue
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from fewfed.client.held.intake import MOST_BYTES
-from fewfed.common.data.cells import spelling
-from fewfed.common.data.examples import Example
-from fewfed.common.data.inputs import stored_examples
+from fewfed.client.held.intake import MOST_BYTES, ROW_ID, sorted_rows
+from fewfed.common.data.batches import batches
 from fewfed.common.data.lines import is_pipe
-from fewfed.common.data.numbers import has_decimal_commas
-from fewfed.common.data.table import read_records, table_of_records
-from fewfed.common.errors import InputError, RunError
+from fewfed.common.errors import InputError, RunError, listed
 from fewfed.common.link import calling
 from fewfed.common.recipe.schema import Task
 from fewfed.deploy.board.folder import DeviceFolder
 
-Record = tuple[int, dict[str, Any]]
-_BATCH = 256
+Rows = list[dict[str, Any]]
 _PATIENCE_S = 3600  # for one batch to be judged
 
 
@@ -30,26 +22,43 @@ class Fed:
     judged: int = 0
     labelled: int = 0
     stored: int = 0
+    answered: int = 0  # suggested rows that now have their label
+    unmatched: int = 0  # and those that the device no longer has
+    unknown_labels: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        sentences = [
+            f"Fed {self.judged:,} rows, {self.labelled:,} of them labelled. "
+            f"The device stores {self.stored:,}.",
+            self.answered and f"{self.answered:,} were rows that it had suggested.",
+            self.unmatched
+            and f"{self.unmatched:,} have a {ROW_ID} that is not this device's, or no longer is, "
+            "and were left out.",
+            self.unknown_labels
+            and f"The model has no class {listed(self.unknown_labels)}; "
+            "those labels are kept for a run that has.",
+        ]
+        return " ".join(map(str, filter(None, sentences)))
 
 
 def feed(folder: DeviceFolder, source: str, encoding: str, say: Callable[[str], None]) -> Fed:
     """A file is checked whole before a row of it is sent."""
-    own, fed = folder.read_settings().own, Fed()
-    assert own is not None
+    fed = Fed()
+    with folder.holdings() as holdings:
+        task = holdings.require_task()
     try:
         with calling(folder.socket, "Feed", _PATIENCE_S) as call:
             fed.stored = json.loads(call(b"[]"))["stored"]
-            witness: dict[str, str] = {}
-            if not is_pipe(source):
-                for _, record in read_records(source, own.task.columns, encoding):
-                    _observe(witness, record, own.task)
-                for _ in _examples(source, own.task, encoding, witness, lambda _: None):
-                    pass
-            for examples in _examples(source, own.task, encoding, witness, say):
-                for request, sent in _requests(examples, own.task):
-                    fed.stored = json.loads(call(request))["stored"]
-                    fed.judged += len(sent)
-                    fed.labelled += sum(example.label is not None for example in sent)
+            for _ in () if is_pipe(source) else _rows(source, task, encoding, lambda _: None):
+                pass
+            for rows in _rows(source, task, encoding, say):
+                for request, sent in _requests(rows):
+                    reply = json.loads(call(request))
+                    fed.stored, fed.judged = reply["stored"], fed.judged + len(sent)
+                    fed.labelled += sum(row[task.label_column] is not None for row in sent)
+                    fed.answered += reply.get("answered", 0)
+                    fed.unmatched += reply.get("unmatched", 0)
+                    fed.unknown_labels = sorted({*fed.unknown_labels, *reply.get("unknown_labels", ())})[:100]
     except InputError as error:
         raise InputError(f"{error} {_so_far(fed)}") from None
     except ConnectionError as error:
@@ -64,68 +73,19 @@ def _so_far(fed: Fed) -> str:
     return f"Rows taken before it: {fed.judged:,}." if fed.judged else "No row was taken."
 
 
-def _observe(witness: dict[str, str], record: Mapping[str, Any], task: Task) -> None:
-    """Keep, of each column met so far, the cell that says most about its commas."""
-
-    def telling(cell: str) -> int:
-        return 2 if has_decimal_commas([cell]) else int("." in cell or cell.count(",") > 1)
-
-    for key, value in record.items():
-        name = spelling(key)
-        known = witness.setdefault(name, "")
-        numeric = task.range if name == spelling(task.label_column) else task.kind == "numbers"
-        if numeric and isinstance(value, str) and telling(value.strip()) > telling(known):
-            witness[name] = value.strip()
-
-
-def _examples(
-    source: str, task: Task, encoding: str, witness: dict[str, str], say: Callable[[str], None]
-) -> Iterator[list[Example]]:
-    """The `witness` row joins each batch, so that a row is read the same wherever the batches fall."""
-    records = read_records(source, task.columns, encoding)
-    for batch in _as_they_come(records) if is_pipe(source) else _evenly(records):
-        table = table_of_records(source, [*batch, (0, witness)], task.columns)
-        usable, faults = stored_examples(table, task, range(len(batch)))
+def _rows(source: str, task: Task, encoding: str, say: Callable[[str], None]) -> Iterator[Rows]:
+    names = [*task.columns, task.label_column]
+    for table, rows in batches(source, task, encoding):
+        examples, answers, faults = sorted_rows(table, task, rows)
         for fault in faults:
             say(f"Skipped {fault}")
-        for _, record in batch if is_pipe(source) else ():
-            _observe(witness, record, task)
-        yield list(usable.values())
+        new: Rows = [dict(zip(names, [*each.inputs, each.label], strict=True)) for each in examples]
+        yield new + [{ROW_ID: row, task.label_column: label} for row, label in answers.items()]
 
 
-def _requests(examples: list[Example], task: Task) -> Iterator[tuple[bytes, list[Example]]]:
-    names = [*task.columns, task.label_column]
-    request = json.dumps([dict(zip(names, [*each.inputs, each.label], strict=True)) for each in examples])
-    if len(request) <= MOST_BYTES or len(examples) == 1:
-        yield request.encode(), examples
+def _requests(rows: Rows) -> Iterator[tuple[bytes, Rows]]:
+    if len(request := json.dumps(rows)) <= MOST_BYTES or len(rows) == 1:
+        yield request.encode(), rows
     else:
-        yield from _requests(examples[: len(examples) // 2], task)
-        yield from _requests(examples[len(examples) // 2 :], task)
-
-
-def _evenly(records: Iterator[Record]) -> Iterator[list[Record]]:
-    while batch := list(islice(records, _BATCH)):
-        yield batch
-
-
-def _as_they_come(records: Iterator[Record]) -> Iterator[list[Record]]:
-    """Whatever has arrived, so that a slow producer's row is not kept waiting for a full batch."""
-    waiting: queue.Queue[Record | Exception | None] = queue.Queue(_BATCH)
-
-    def read() -> None:
-        try:
-            for record in records:
-                waiting.put(record)
-            waiting.put(None)
-        except Exception as error:  # raised again below, after the rows before it
-            waiting.put(error)
-
-    threading.Thread(target=read, daemon=True).start()
-    while True:
-        items = [waiting.get(), *(waiting.get() for _ in range(min(_BATCH - 1, waiting.qsize())))]
-        if batch := [item for item in items if isinstance(item, tuple)]:
-            yield batch
-        if isinstance(items[-1], Exception):
-            raise items[-1]
-        if items[-1] is None:
-            return
+        yield from _requests(rows[: len(rows) // 2])
+        yield from _requests(rows[len(rows) // 2 :])

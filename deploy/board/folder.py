@@ -1,12 +1,50 @@
 """The layout of a device's folder."""
 
 import json
+import tomllib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from fewfed.client.settings import DeviceSettings
+from pydantic import BaseModel, ValidationError
+
+from fewfed.client.held.holdings import Holdings
+from fewfed.client.held.store import Store
+from fewfed.client.settings import DeviceSettings, Limits
 from fewfed.common.errors import InputError
-from fewfed.common.files import FORMAT, check_format, write_atomically
+from fewfed.common.files import FORMAT, check_format, located, write_atomically
+from fewfed.common.models.cache import Cache
+from fewfed.common.recipe.schema import Count, Section
+
+
+class Uplink(BaseModel, frozen=True):
+    address: str
+    authority: Path | None = None
+    key: Path | None = None
+
+
+class Kit(Section):
+    """What a kit's installer has left."""
+
+    format: int
+    name: str
+    board: str
+    superlink: str
+    models: list[str]
+    data: str = "data.csv"
+    encoding: str = "utf-8"
+
+
+class Owner(Section):
+    data: str | None = None
+    encoding: str | None = None
+    threads: Count | None = None
+    limits: Limits = Limits()
+
+
+Written = TypeVar("Written", Kit, Owner)
 
 
 @dataclass(frozen=True)
@@ -28,6 +66,59 @@ class DeviceFolder:
     @property
     def logs(self) -> Path:
         return self.path / "logs"
+
+    @property
+    def kit(self) -> Kit | None:
+        return self._read(Kit, "kit.toml")
+
+    @property
+    def owner(self) -> Owner:
+        return self._read(Owner, "owner.toml") or Owner()
+
+    @property
+    def uplink(self) -> Uplink | None:
+        """The kit's, or else the last that was dialled."""
+        if kit := self.kit:
+            return Uplink(address=kit.superlink, authority=self.path / "ca.crt", key=self.path / "node.key")
+        path = self.path / "uplink.json"
+        return Uplink.model_validate_json(path.read_bytes()) if path.exists() else None
+
+    def write_uplink(self, uplink: Uplink) -> None:
+        write_atomically(self.path / "uplink.json", uplink.model_dump_json().encode())
+
+    def data_path(self, typed: str | None = None) -> Path | None:
+        data = typed or self.owner.data or (self.kit and self.kit.data)
+        return located(data, self.path) if data else None
+
+    @contextmanager
+    def holdings(self) -> Iterator[Holdings]:
+        """Beside any worker, which may be using them too."""
+        settings = self.read_settings()
+        with (
+            closing(Store(self.path)) as store,
+            closing(Cache(self.path / "cache", settings.cache_limit_bytes)) as cache,
+        ):
+            yield Holdings(settings, store, cache)
+
+    def _read(self, kind: type[Written], name: str) -> Written | None:
+        path = self.path / name
+        try:
+            table = tomllib.loads(path.read_text("utf-8-sig"))
+            check_format(table.get("format", FORMAT), path)
+            return kind.model_validate(table)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {path}: {error.strerror}. Act as the device's user: sudo -u fewfed."
+            ) from None
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(
+                f"{path}, {'.'.join(map(str, problem['loc']))}: {problem['msg']}. Correct that key."
+            ) from None
+        except (tomllib.TOMLDecodeError, UnicodeError) as error:
+            raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
 
     def read_settings(self) -> DeviceSettings:
         try:

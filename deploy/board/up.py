@@ -1,65 +1,78 @@
-"""`fewfed device up`: keep a worker and a SuperNode running."""
+"""`fewfed device up`: keep a worker, a SuperNode and its executor running."""
 
-import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from filelock import FileLock, Timeout
 
-from fewfed.client.settings import DeviceSettings, mismatch
+from fewfed.client.held.holdings import mismatch
+from fewfed.client.settings import DeviceSettings
 from fewfed.common import flower
-from fewfed.common.boards import BOARDS
-from fewfed.common.errors import InputError, suggest
+from fewfed.common.errors import InputError
 from fewfed.common.link import SOCKET_VARIABLE
 from fewfed.common.models.source import find_model
+from fewfed.common.recipe.reading import DEFAULT_MODELS
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.recipe.setup import Setup
-from fewfed.deploy.board.folder import DeviceFolder
+from fewfed.deploy.board.folder import DeviceFolder, Uplink
 from fewfed.deploy.dataset import spelt_out
 from fewfed.deploy.engines.processes import ProcessGroup
 from fewfed.deploy.engines.running import environment, reserve_port, wait, worker_command
+from fewfed.deploy.names import check_device
+from fewfed.deploy.supervisor import Supervisor
 
 _LONGEST_SOCKET_PATH = 100  # bytes; the kernel allows few more
-_RESTART_S = 10  # at the soonest, after the last start
 
 
-@dataclass(frozen=True)
-class Uplink:
-    address: str
-    authority: Path | None
-    key: Path | None
-
-
-def settings_for(folder: DeviceFolder, recipe: Recipe, name: str, board: str) -> DeviceSettings:
-    """The recipe's model is the only one that this device will load."""
-    if not re.fullmatch(r"\w[\w.-]{0,62}", name):
-        raise InputError(f"A device cannot be called {name!r}. Give --name letters, digits and hyphens.")
-    if board not in BOARDS:
-        raise InputError(f"Unknown board {board!r}. {suggest(board, BOARDS)}")
+def settings_for(
+    folder: DeviceFolder,
+    recipe: Recipe | None,
+    name: str,
+    board: str,
+    data: Path | None = None,
+    models: Sequence[str] = (),
+) -> DeviceSettings:
+    """With a recipe, the device knows its task before any run, and loads only that recipe's model."""
+    check_device(name, board)
     if len(bytes(folder.socket)) > _LONGEST_SOCKET_PATH:
         raise InputError(f"The path {folder.path} is too long to hold a socket. Choose a shorter one.")
+    kit, owner = folder.kit, folder.owner
+    models = models or (kit.models if kit else [] if recipe else DEFAULT_MODELS)
+    settings = DeviceSettings(
+        name=name,
+        folder=folder.path,
+        board=board,
+        approved=[str(folder.path / each) if each.startswith("./") else each for each in models],
+        threads=owner.threads,
+        progress_file=folder.path / "progress",
+        data=folder.data_path(str(data) if data else None),
+        encoding=owner.encoding or (kit.encoding if kit else "utf-8"),
+        limits=owner.limits,
+    )
+    if recipe is None:
+        return settings
     if recipe.stream.capacity and (recipe.keep.rule == "all" or recipe.keep.gradient == "exact"):
         raise InputError("Unlimited storage and the exact gradient exist only in emulation. Remove them.")
+    if recipe.stream.capacity and data:
+        raise InputError(
+            "A stream is fed, and has no data file. Leave --data out, and use `fewfed device feed`."
+        )
     recipe = spelt_out(recipe)
     model = find_model(recipe.model)
     encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
-    return DeviceSettings(
-        name=name,
-        folder=folder.path,
-        model=model,
-        encoder=encoder,
-        board=board,
-        threads=recipe.threads,
-        cache_folder=None,
-        cache_limit_bytes=recipe.cache.limit_bytes,
-        progress_file=folder.path / "progress",
-        own=Setup.of(recipe, model.fingerprint, encoder.fingerprint if encoder else None),
-    )
+    own = {
+        "model": model,
+        "encoder": encoder,
+        "threads": owner.threads or recipe.threads,
+        "cache_limit_bytes": recipe.cache.limit_bytes,
+        "own": Setup.of(recipe, model.fingerprint, encoder.fingerprint if encoder else None),
+        "data": None if recipe.stream.capacity else settings.data,
+    }
+    return settings.model_copy(update=own)
 
 
 def up(
@@ -67,30 +80,33 @@ def up(
 ) -> NoReturn:
     with ExitStack() as stack:
         _claim(folder, settings, stack)
-        group = stack.enter_context(ProcessGroup(folder.logs))
-        node = flower.supernode_command(uplink.address, reserve_port(stack), uplink.authority, uplink.key)
-        commands = {"worker": worker_command(folder.settings, folder.socket), "supernode": node}
-        variables = environment(group.scratch) | {SOCKET_VARIABLE: str(folder.socket)}
-        group.start("worker", commands["worker"], variables)
+        folder.write_uplink(uplink)
+        group, port = stack.enter_context(ProcessGroup(folder.logs)), reserve_port(stack)
+        supervisor = Supervisor(
+            group, environment(group.scratch) | {SOCKET_VARIABLE: str(folder.socket)}, say
+        )
+        stack.callback(supervisor.stop, "supernode")
+        supervisor.start({"worker": worker_command(folder.settings, folder.socket)})
         wait(folder.socket.exists, group, "the worker")
-        group.start("supernode", node, variables)
-        say(f"{settings.name} is up and dials {uplink.address}. Logs: {folder.logs}")
-        started = dict.fromkeys(commands, time.monotonic())
+        node = flower.supernode_command(uplink.address, port, uplink.authority, uplink.key)
+        supervisor.start({"supernode": node, "executor": flower.superexec_command(port)})
+        say(
+            f"{settings.name} is up and dials {uplink.address}. If it does not join, "
+            f"run `fewfed doctor {folder.path}`."
+        )
         while True:
             time.sleep(0.5)
-            for name, command in commands.items():
-                status = group.children[name].poll()
-                if status is not None and time.monotonic() > started[name] + _RESTART_S:
-                    say(f"The {name} ended with status {status}, and is restarted. See {group.log(name)}.")
-                    group.start(name, command, variables)
-                    started[name] = time.monotonic()
+            supervisor.look()
 
 
 def _claim(folder: DeviceFolder, settings: DeviceSettings, stack: ExitStack) -> None:
     """Lock the folder, and refuse settings that its stored examples would not fit."""
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
-        if not folder.settings.exists() and set(folder.path.iterdir()) - {folder.lock}:
+        if not (folder.settings.exists() or folder.kit) and set(folder.path.iterdir()) - {
+            folder.lock,
+            folder.path / "owner.toml",
+        }:
             raise InputError(f"{folder.path} is not a device's folder. Give a new or empty one.")
         folder.path.chmod(0o700)  # whoever can reach the socket can feed the device
         stack.enter_context(FileLock(folder.lock, timeout=2))
@@ -108,14 +124,20 @@ def _claim(folder: DeviceFolder, settings: DeviceSettings, stack: ExitStack) -> 
         )
     identity = before.identity if before else secrets.token_hex(8)
     folder.write_settings(settings.model_copy(update={"identity": identity}))
+    if settings.own and not (before and before.own == settings.own):
+        with folder.holdings() as holdings:
+            holdings.adopt(settings.own.task)
     folder.logs.mkdir(exist_ok=True)
     folder.socket.unlink(missing_ok=True)
 
 
 def _change(before: DeviceSettings, now: DeviceSettings) -> str | None:
-    assert before.own and now.own
-    if key := mismatch(before.own.task, now.own.task):
-        return f"task: its {key} changed"
+    if before.own and now.own and (key := mismatch(before.own.task, now.own.task)):
+        return f"task: it had other {key}"
     if before.live != now.live:
         return "method: only one of the two has a stream"
-    return "model" if now.live and before.model.fingerprint != now.model.fingerprint else None
+    return (
+        "model"
+        if now.live and before.own and now.own and before.own.fingerprint != now.own.fingerprint
+        else None
+    )

@@ -15,8 +15,9 @@ from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError
 from fewfed.common.files import FORMAT, write_atomically
+from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import Cache
-from fewfed.common.models.saved import load_model, read_task, save_model
+from fewfed.common.models.saved import load_model, save_model
 from fewfed.common.recipe.reading import read_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
 from fewfed.deploy.output import progress_bar

@@ -11,6 +11,7 @@ import safetensors.numpy
 from fewfed.common import portable
 from fewfed.common.files import FORMAT, new_folder
 from fewfed.common.models.saved import load_model
+from fewfed.common.models.source import public_name
 from fewfed.common.portable.model import HEAD, SETTINGS
 from fewfed.deploy.pages import render
 from fewfed.server.folder import RunFolder
@@ -42,7 +43,7 @@ def export(run: Path, out: Path, level: int | None = None) -> None:
         card = render(
             "model-card.md",
             task=task,
-            base=Path(source.name).name if Path(source.name).is_absolute() else source.name,
+            base=public_name(source.name),
             pretrained=source.pretrained,
             depth=classifier.tune.depth,
             summary=summary | (summary.get("levels") or {}).get(str(classifier.tune.depth), {}),

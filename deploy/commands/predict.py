@@ -6,8 +6,8 @@ from pathlib import Path
 from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.pictures import is_embedded
 from fewfed.common.data.table import read_table
+from fewfed.common.models.bundle import read_task
 from fewfed.common.models.model import Model
-from fewfed.common.models.saved import read_task
 from fewfed.deploy.output import csv_text, progress_bar
 
 _ADDED = ["prediction", "confidence"]

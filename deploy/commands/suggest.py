@@ -16,24 +16,24 @@ from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError
 from fewfed.common.files import located
 from fewfed.common.messages import Arrays
+from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features, Precision, Watcher
 from fewfed.common.models.kinds import build_classifier
-from fewfed.common.models.saved import load_model, read_task
+from fewfed.common.models.saved import load_model
 from fewfed.common.models.source import find_model
 from fewfed.common.picking import by_entropy, doubt, nearest_centres, spread_out
 from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import Recipe
-from fewfed.common.seeds import generator
+from fewfed.common.seeds import generator, sample
 from fewfed.deploy.output import csv_text, progress_bar
-from fewfed.deploy.split import sample
 
 MOST_CANDIDATES = 10_000  # of more, a seeded sample is read
 
 
 @dataclass(frozen=True)
-class _Reader:
+class Reader:
     classifier: Classifier
     model: Arrays
     precision: str
@@ -61,9 +61,7 @@ def suggest_csv(
         print(f"Skipped {fault}", file=sys.stderr)
     classifier, model = load_model(run, level)
     with progress_bar("reading") as bar:
-        places = picked(
-            list(examples.values()), count, rule, _Reader(classifier, model, "auto", None, bar), 0
-        )
+        places = picked(list(examples.values()), count, rule, Reader(classifier, model, "auto", None, bar), 0)
     if not places:
         raise InputError(
             f"{source} has no unlabelled row to suggest. Empty its column {task.label_column!r}."
@@ -83,14 +81,14 @@ def picked_gold(recipe: Recipe, examples: Sequence[Example], count: int) -> list
     """By the untrained model, which sees no label."""
     classifier = build_classifier(find_model(recipe.model), recipe.task, recipe.tune, recipe.seed)
     cache = Cache(Path(recipe.cache.folder), recipe.cache.limit_bytes) if recipe.cache.folder else None
-    reader = _Reader(classifier, classifier.loaded(), recipe.precision, cache, Watcher())
+    reader = Reader(classifier, classifier.loaded(), recipe.precision, cache, Watcher())
     with closing(cache) if cache else nullcontext():
         return picked(
             [Example(each.inputs) for each in examples], count, recipe.split.pick, reader, recipe.seed
         )
 
 
-def picked(examples: Sequence[Example], count: int, rule: str, read: _Reader, seed: int) -> list[int]:
+def picked(examples: Sequence[Example], count: int, rule: str, read: Reader, seed: int) -> list[int]:
     """Positions of unlabelled examples, none of them the twin of another or of a labelled one."""
     known = {example.inputs: at for at, example in enumerate(examples) if example.label is not None}
     distinct = {

@@ -4,19 +4,20 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fewfed.client.device import Device
-from fewfed.client.settings import DeviceSettings
-from fewfed.client.shelf import Shelf
 from fewfed.common.flower import act_as_server, unwrap, with_id, wrap
-from fewfed.server.driver import Driver
+from fewfed.deploy.engines.emulated import settings_of
+from fewfed.deploy.engines.engine import Engine
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
-from fewfed.server.levels import Classifiers
+
+if TYPE_CHECKING:  # these bring torch, which a mistake in the recipe should not wait for
+    from fewfed.client.device import Device
+    from fewfed.server.levels import Classifiers
 
 Node = Callable[[Message], Message | None]  # None: it never replies
 
@@ -56,26 +57,33 @@ class InlineGrid(Grid):
     run = property(_unsupported)
 
 
-def node_of(device: Device) -> Node:
+def node_of(device: "Device") -> Node:
     """Devices take turns here, so each one's deadline counts from its own start."""
 
     def answer(message: Message) -> Message:
         give_up = time.monotonic() + message.metadata.ttl
-        reply = device.answer(unwrap(message.content), lambda: time.monotonic() < give_up)
+        reply = device.answer(
+            unwrap(message.content), lambda: time.monotonic() < give_up, message.metadata.ttl
+        )
         return Message(wrap(reply), reply_to=message)
 
     return answer
 
 
-def run_inline(
-    folder: RunFolder, job: Job, devices: Sequence[DeviceSettings], classifiers: Classifiers
-) -> None:
-    shelf, log = Shelf(), logging.getLogger("fewfed.client")
-    grid = InlineGrid([node_of(Device(settings, shelf, memory=None)) for settings in devices])
-    handler = logging.FileHandler(folder.logs / "devices.log")
-    log.addHandler(handler)
-    try:
-        Driver(folder, job, grid, classifiers).run()
-    finally:
-        log.removeHandler(handler)
-        handler.close()
+class Inline(Engine):
+    name, window = "inline", 4
+
+    def run(self, folder: RunFolder, job: Job, classifiers: "Classifiers") -> None:
+        from fewfed.client.device import Device
+        from fewfed.client.shelf import Shelf
+        from fewfed.server.driver import Driver
+
+        shelf, log = Shelf(), logging.getLogger("fewfed.client")
+        grid = InlineGrid([node_of(Device(settings, shelf, None)) for settings in settings_of(folder, job)])
+        handler = logging.FileHandler(folder.logs / "devices.log")
+        log.addHandler(handler)
+        try:
+            Driver(folder, job, grid, classifiers).run()
+        finally:
+            log.removeHandler(handler)
+            handler.close()

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from shutil import rmtree
@@ -40,6 +40,18 @@ class ProcessGroup:
             )
         return self.children[name]
 
+    def stop(self, name: str) -> None:
+        """Politely at first: a SuperNode that signs off can sign on again at once."""
+        child, descendants = self.children[name], _descendants([self.children[name]])
+        child.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_EXIT_S)
+        child.kill()
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        child.wait()
+
     def log(self, name: str) -> Path:
         return self._logs / f"{name}.log"
 
@@ -48,10 +60,7 @@ class ProcessGroup:
 
     def __exit__(self, *error: object) -> None:
         """All that they keep is written atomically, so there is nothing to wind down."""
-        members = []
-        for child in self.children.values():
-            with suppress(psutil.NoSuchProcess):
-                members += psutil.Process(child.pid).children(recursive=True)
+        members = _descendants(self.children.values())
         os.killpg(self._keeper.pid, signal.SIGKILL)
         self._keeper.communicate()
         for child in self.children.values():
@@ -60,6 +69,14 @@ class ProcessGroup:
         while any(alive(member.pid) for member in members) and time.monotonic() < give_up:
             time.sleep(0.02)
         rmtree(self.scratch, ignore_errors=True)
+
+
+def _descendants(children: Iterable[subprocess.Popen[bytes]]) -> list[psutil.Process]:
+    found = []
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            found += psutil.Process(child.pid).children(recursive=True) if child.poll() is None else []
+    return found
 
 
 def alive(pid: int) -> bool:

@@ -1,7 +1,6 @@
 """Starting Flower's processes and our worker, and following a run through them."""
 
 import os
-import re
 import socket
 import sys
 import sysconfig
@@ -10,12 +9,22 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from fewfed.client.settings import DeviceSettings
 from fewfed.common import flower
 from fewfed.common.errors import RunError
 from fewfed.deploy.engines.processes import ProcessGroup, alive
 from fewfed.server.folder import RunFolder
 
 _START_S = 300
+
+
+def start_worker(group: ProcessGroup, settings: DeviceSettings, socket_file: Path) -> None:
+    """An emulated device's, or the one for the server's labels."""
+    settings_file = settings.folder / "settings.json"
+    settings_file.write_text(settings.model_dump_json(), "utf-8")
+    group.start(
+        f"worker-{settings.name}", worker_command(settings_file, socket_file), environment(group.scratch)
+    )
 
 
 def worker_command(settings_file: Path, socket_file: Path) -> list[str]:
@@ -56,17 +65,6 @@ def listening(port: int) -> bool:
         return probe.connect_ex((flower.LOOPBACK, port)) == 0
 
 
-def submit(command: list[str], group: ProcessGroup, home: Path) -> str:
-    """The run's id. `flwr run` exits 0 when it is refused, so read what it printed."""
-    group.log("submit").unlink(missing_ok=True)
-    submission = group.start("submit", command, environment(home))
-    del group.children["submit"]  # it is meant to exit
-    wait(lambda: submission.poll() is not None, group, "flwr run")
-    if not re.search(rb'"success":\s*true', group.log("submit").read_bytes()):
-        raise RunError(f"Flower did not start the run. See {group.log('submit')}.")
-    return re.findall(r'"run-id":\s*"?(\d+)', group.log("submit").read_text("utf-8"))[0]
-
-
 def wait(ready: Callable[[], bool], group: ProcessGroup, what: str) -> None:
     give_up = time.monotonic() + _START_S
     while not ready():
@@ -82,7 +80,13 @@ def _require_running(group: ProcessGroup, names: Sequence[str]) -> None:
             raise RunError(f"The process {name} ended with status {status}. See {group.log(name)}.")
 
 
-def follow(folder: RunFolder, group: ProcessGroup, vital: Sequence[str], hint: str) -> None:
+def follow(
+    folder: RunFolder,
+    group: ProcessGroup,
+    vital: Sequence[str],
+    hint: str,
+    check: Callable[[], None] = lambda: None,
+) -> None:
     """A device may die, and the driver goes on without it. The server's side may not."""
     server = int(folder.server_pid.read_text())
     while True:
@@ -94,4 +98,5 @@ def follow(folder: RunFolder, group: ProcessGroup, vital: Sequence[str], hint: s
         if not running:
             raise RunError(f"The ServerApp died. {hint}")
         _require_running(group, vital)
+        check()
         time.sleep(0.2)

@@ -1,42 +1,72 @@
-"""Real devices, behind a SuperLink that the operator runs on this machine."""
+"""Real devices, behind a SuperLink that runs on this machine."""
 
-import subprocess
+import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from fewfed.common import flower
-from fewfed.common.errors import InputError
+from fewfed.common.errors import InputError, RunError
+from fewfed.common.recipe.schema import Recipe
+from fewfed.deploy.dataset import Dataset, fleet_dataset
+from fewfed.deploy.engines.control import Control
+from fewfed.deploy.engines.emulated import settings_of
+from fewfed.deploy.engines.engine import Engine
 from fewfed.deploy.engines.processes import ProcessGroup
-from fewfed.deploy.engines.running import environment, follow, listening, submit, wait
+from fewfed.deploy.engines.running import follow, start_worker, wait
 from fewfed.server.folder import RunFolder
+from fewfed.server.job import Job, Joining
 
-_STOP_S = 30
+if TYPE_CHECKING:
+    from fewfed.server.levels import Classifiers
+
+_OUTAGE_S = 90  # Flower fails a run after one of about a minute
 
 
-@dataclass(frozen=True)
-class SuperLink:
-    control_port: int  # on loopback, since the ServerApp shares the run folder with us
-    authority: Path | None
-    devices: int  # to wait for
+@dataclass
+class SuperLink(Engine):
+    control: Control  # on loopback, since the ServerApp shares the run folder with us
+    awaited: int | None = None
+    wait_s: float = 120
+    skip_misfits: bool = False
 
-    def check(self) -> None:
-        if not listening(self.control_port):
+    def dataset(self, recipe: Recipe) -> Dataset:
+        return fleet_dataset(recipe)
+
+    def check(self, dataset: Dataset, classifiers: "Classifiers") -> None:
+        if not self.control.is_up:
             raise InputError(
-                f"No SuperLink listens on port {self.control_port} of this machine. Start "
+                f"No SuperLink listens on port {self.control.port} of this machine. Start "
                 "flower-superlink, and give --superlink its --port, not the port that devices dial."
             )
 
-    def run(self, folder: RunFolder) -> None:
+    def joining(self, dataset: Dataset) -> Joining:
+        return Joining(
+            awaited=self.awaited or 1, wait_s=self.wait_s, real=True, skip_misfits=self.skip_misfits
+        )
+
+    def run(self, folder: RunFolder, job: Job, classifiers: "Classifiers") -> None:
+        heard_at = time.monotonic()
+
+        def require_superlink() -> None:
+            nonlocal heard_at
+            heard_at = time.monotonic() if self.control.is_up else heard_at
+            if time.monotonic() > heard_at + _OUTAGE_S:
+                raise RunError(f"The SuperLink has been down for {_OUTAGE_S} s. Start it again.")
+
         with ProcessGroup(folder.logs) as group:
-            home, control = group.scratch / "server", f"{flower.LOOPBACK}:{self.control_port}"
-            run_id = submit(flower.submit_command(home, control, folder.path, self.authority), group, home)
+            config, socket = {"out": str(folder.path)}, group.scratch / "server.sock"
+            for settings in settings_of(folder, job):  # the server's labels, if it has any
+                start_worker(group, settings, socket)
+                wait(socket.exists, group, "the worker for the server's labels")
+                config["worker"] = str(socket)
+            run_id = self.control.submit(**config)
             try:
                 wait(
                     folder.server_pid.exists, group, "the ServerApp, which needs fewfed beside the SuperLink,"
                 )
-                follow(folder, group, [], "See the SuperLink's log.")
-            except KeyboardInterrupt:
-                with suppress(subprocess.TimeoutExpired):
-                    group.start("stop", flower.stop_command(run_id), environment(home)).wait(_STOP_S)
+                follow(folder, group, list(group.children), "See the SuperLink's log.", require_superlink)
+            except (KeyboardInterrupt, RunError):
+                with suppress(RunError):
+                    if self.control.is_up and not folder.failure.exists():
+                        self.control.call("stop", run_id)
                 raise

@@ -1,75 +1,78 @@
-"""The devices behind a Flower grid, by name: joining, deadlines and the checks on replies."""
+"""The devices of a run, by name: who has joined, whose replies count, and whether the run can go on."""
 
+import math
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from importlib.metadata import version
 from typing import Any
 
-from flwr.app import Message
-from flwr.serverapp import Grid
-from safetensors import SafetensorError
-
-from fewfed.common.errors import RunError
-from fewfed.common.flower import MESSAGE_TYPE, unwrap, wrap
+from fewfed.common.errors import RunError, listed
 from fewfed.common.messages import SERVER, Packet
+from fewfed.common.recipe.schema import Round
 from fewfed.common.recipe.setup import Setup
 from fewfed.server.costs import Ledger
+from fewfed.server.fleet.checks import faults
+from fewfed.server.fleet.courier import OWN_NODE, UNNEEDED, Courier, failure
+from fewfed.server.fleet.description import Description
+from fewfed.server.job import Joining
 from fewfed.strategies.exchange import Exchange, Replies
 
-_POLL_S = 0.2
-_JOIN_S = 300
+_POLL_S, _RETRY_S = 0.2, 3
+_FIRST_GREETING_S, _LATER_GREETING_S = 600, 30  # the first may include reading a large data file
+_SHORT_ROUNDS = 5  # in a row without a quorum, which end the run
 
 
 class Fleet:
-    def __init__(self, grid: Grid, setup: Setup, deadline_s: float) -> None:
-        self._grid, self._deadline_s = grid, deadline_s
+    def __init__(
+        self, courier: Courier, setup: Setup, rules: Round, joining: Joining, say: Callable[[str], None]
+    ) -> None:
+        self._courier, self._rules, self._joining, self._say = courier, rules, joining, say
         self._setup = setup.model_dump(exclude_none=True)
         self._nodes: dict[str, int] = {}
+        self._members: dict[str, Description] = {}
         self._met: set[int] = set()  # a restarted device's old node lingers for a minute
-        self._identities: dict[str, str] = {}  # of real devices
-        self._boards: dict[str, str] = {}
-        self._teachers: set[str] = set()  # who hold gold labels
-        self._failures: dict[str, str] = {}  # of those whose last exchange failed
+        self._failures: dict[str, Packet] = {}  # of those whose last exchange failed
+        self._short_rounds = 0
 
-    def wait_for(self, count: int) -> None:
-        give_up = time.monotonic() + _JOIN_S
-        while len(list(self._grid.get_node_ids())) < count and time.monotonic() < give_up:
+    def gather(self, ledger: Ledger) -> Replies:
+        """Wait a bounded time for the devices, and name those that are missing or do not fit."""
+        joining, give_up = self._joining, time.monotonic() + self._joining.wait_s
+        while len(self._courier.nodes() - {OWN_NODE}) < joining.awaited and time.monotonic() < give_up:
             time.sleep(_POLL_S)
+        replies, misfits = self._greeted(ledger, [], _FIRST_GREETING_S)
+        if misfits and not joining.skip_misfits:
+            raise RunError(
+                "\n".join([*misfits, "Correct that, or go on without them by adding --skip-misfits."])
+            )
+        for misfit in misfits:
+            self._say(misfit)
+        if absent := sorted(name for node, name in joining.roster.items() if node not in self._met):
+            self._say(f"Not yet joined: {listed(absent)}. `fewfed doctor` on a device says why.")
+        if not self._nodes.keys() - ({SERVER} if self._nodes.get(SERVER) == OWN_NODE else set()):
+            raise RunError(f"No device joined within {joining.wait_s:g} s.")
+        return replies
 
     def greet(self, ledger: Ledger, again: Iterable[str] = ()) -> Replies:
         """Ask new nodes to describe themselves, and `again` those of these that can have been fed since."""
-        request = Packet({"verb": "describe"})
-        strangers = sorted(set(self._grid.get_node_ids()) - self._met)
-        fed = [self._nodes[name] for name in again if name in self._identities and name not in self._failures]
-        replies = {}
-        for node, reply in self._send(dict.fromkeys([*fed, *strangers], request), _JOIN_S).items():
-            if "error" in reply.fields:
-                continue  # it is asked again before the next round
-            name = reply.fields["name"]
-            if reply.fields["version"] != version("fewfed"):
-                raise RunError(
-                    f"{name} runs fewfed {reply.fields['version']} and the server {version('fewfed')}. "
-                    "Install the same version on both."
-                )
-            if (identity := reply.fields.get("identity")) and self._identities.setdefault(
-                name, identity
-            ) != identity:
-                raise RunError(f"Two devices are called {name}. Restart one with another --name.")
-            self._nodes[name], self._boards[name], replies[name] = node, reply.fields["board"], reply
-            self._met.add(node)
-            self._teachers |= {name} if reply.fields["gold"] else set()
-        ledger.enter(
-            self._boards, {name: _costs("describe", request, reply) for name, reply in replies.items()}
-        )
-        if not self._nodes:
-            raise RunError("No device joined.")
-        return dict(sorted(replies.items()))
+        fed = [
+            name
+            for name in again
+            if name in self._members and self._members[name].identity and name not in self._failures
+        ]
+        deadline_s = min(_FIRST_GREETING_S, max(_LATER_GREETING_S, self._rules.deadline_s))
+        replies, misfits = self._greeted(ledger, [self._nodes[name] for name in fed], deadline_s)
+        for misfit in misfits:
+            self._say(misfit)
+        return replies
 
     def exchange(
         self, exchange: Exchange, turn: list[Any], keep: Callable[[str], Iterable[str]], ledger: Ledger
     ) -> Replies:
-        """`turn` seeds the devices; `keep` gives the snapshots that a device must not delete."""
-        common = {"turn": turn, "setup": self._setup}
+        """`turn` seeds the devices; `keep` gives the snapshots that a device must not delete.
+
+        If real devices are all away, they are asked again for as long as the run first waited for them.
+        """
+        common = {"turn": turn, "setup": self._setup, "deadline_s": self._rules.deadline_s}
         requests = {
             name: Packet(
                 {
@@ -81,79 +84,119 @@ class Fleet:
                 exchange.arrays_for(name),
             )
             for name, snapshot in exchange.snapshots.items()
-            if name in self._nodes
         }
-        answers = self._send(
-            {self._nodes[name]: request for name, request in requests.items()}, self._deadline_s
-        )
-        replies, costs = {}, {}
-        for name in exchange.snapshots:
-            reply = answers[self._nodes[name]] if name in requests else _failure("it has not rejoined")
-            if name in requests:
-                costs[name] = _costs(exchange.verb, requests[name], reply)
-            if fault := _fault(reply, exchange.shapes_for(name)):
-                self._failures[name] = fault
-                ledger.exclude(name, fault)
-            else:
-                self._failures.pop(name, None)
-                ledger.accept(name, reply.fields)
-                replies[name] = reply
-            if level := exchange.fields_for(name).get("level"):
-                ledger.place(name, level)
-        ledger.enter(self._boards, costs)
-        self._require_life(exchange.snapshots)
+        replies, give_up = self._ask(exchange, requests, ledger), time.monotonic() + self._joining.wait_s
+        while lifeless := self._lifeless(requests):
+            away = {
+                name: requests[name]
+                for name in requests
+                if self._failures.get(name, Packet()).fields.get("absent")
+            }
+            if not (self._joining.real and away and time.monotonic() < give_up):
+                raise RunError(lifeless)
+            time.sleep(_RETRY_S)
+            self._greeted(ledger, [], _LATER_GREETING_S, newcomers=False)
+            replies |= self._ask(exchange, away, ledger)
+        replies = self._quorate(exchange, dict(sorted(replies.items())), ledger)
+        for name, reply in replies.items():
+            ledger.accept(name, reply.fields)
         return replies
 
-    def _require_life(self, asked: Collection[str]) -> None:
-        devices = set(self._nodes) - {SERVER}
-        if devices and devices <= set(self._failures):
-            name = min(devices & set(asked) or devices)
-            raise RunError(f"Every device has failed. {name}: {self._failures[name]}.")
-        if self._teachers and {*self._teachers, *asked} <= set(self._failures):
-            name = min(self._teachers)
-            raise RunError(f"Every holder of gold labels has failed. {name}: {self._failures[name]}.")
+    def _greeted(
+        self, ledger: Ledger, again: Iterable[int], deadline_s: float, *, newcomers: bool = True
+    ) -> tuple[Replies, list[str]]:
+        """Without `newcomers`, only devices that have come back under a new node are taken in."""
+        run = {"setup": self._setup, "version": version("fewfed")} if self._joining.real else {}
+        request, replies, misfits = Packet({"verb": "describe", **run}), {}, []
+        nodes = [*again, *sorted(self._courier.nodes() - self._met)]
+        for node, reply in sorted(self._courier.send(dict.fromkeys(nodes, request), deadline_s).items()):
+            if (said := Description.of(reply)) is None:
+                continue  # it is asked again before the next round
+            name, first = self._joining.roster.get(node, said.name), node not in self._met
+            if not newcomers and name not in self._members:
+                continue
+            self._met.add(node)
+            if misfit := self._misfit(name, node, said):
+                misfits.append(misfit)
+                continue
+            self._nodes[name], self._members[name] = node, said
+            replies[name] = Packet(
+                said.model_dump(include={"gold", "pool", "memory_bytes", "flops_per_s"}, exclude_none=True)
+            )
+            ledger.note(name, said, "describe", request, reply)
+            if first and said.unknown:
+                self._say(
+                    f"{name} keeps {said.unknown:,} labels of classes that this run lacks. "
+                    "To use them, add those to [task.labels]."
+                )
+            if first and self._joining.real and not said.gold + said.pool:
+                self._say(f"{name} holds no examples yet.")
+        ledger.close_exchange()
+        return dict(sorted(replies.items())), misfits
 
-    def _send(self, requests: Mapping[int, Packet], deadline_s: float) -> dict[int, Packet]:
-        if not requests:
-            return {}
-        give_up = time.monotonic() + deadline_s
-        # The SuperLink's own error replies do not carry the node's id, so match on the message's.
-        waiting: dict[str, int] = {}
-        for node, request in requests.items():  # one by one, since each may carry a whole model
-            message = Message(wrap(request.to_bytes()), node, MESSAGE_TYPE, ttl=deadline_s)
-            waiting |= {sent: node for sent in self._grid.push_messages([message]) if sent}
-        replies = dict.fromkeys(requests, _failure(f"no reply within {deadline_s:g} s"))
-        while True:
-            for message in self._grid.pull_messages(list(waiting)):
-                replies[waiting.pop(message.metadata.reply_to_message_id)] = _opened(message)
-            if not waiting or time.monotonic() >= give_up:
-                return replies
-            time.sleep(_POLL_S)
+    def _misfit(self, name: str, node: int, said: Description) -> str | None:
+        if said.version != version("fewfed"):
+            return (
+                f"{name} runs fewfed {said.version} and the server {version('fewfed')}. "
+                "Install the same version on both."
+            )
+        taken = name in self._members and self._members[name].identity != said.identity
+        if taken or (node not in self._joining.roster and name in self._joining.roster.values()):
+            return f"Two devices are called {name}. Restart one with another --name."
+        return said.misfit and f"{name} does not fit this run: {said.misfit}."
 
+    def _ask(self, exchange: Exchange, requests: dict[str, Packet], ledger: Ledger) -> Replies:
+        online = self._courier.nodes()
+        asked = {self._nodes[name]: name for name in requests if self._nodes.get(name) in online}
+        spare = [node for node, name in asked.items() if name != SERVER and exchange.enough]
+        answers = self._courier.send(
+            {node: requests[name] for node, name in asked.items()},
+            self._rules.deadline_s,
+            spare,
+            exchange.enough or 0,
+        )
+        replies = {name: failure("it is offline", absent=True) for name in requests}
+        for node, name in asked.items():
+            replies[name] = answers[node]
+            ledger.note(name, self._members[name], exchange.verb, requests[name], answers[node])
+        ledger.close_exchange()
+        found = faults(exchange, replies)
+        for name, reply in replies.items():
+            self._failures.pop(name, None)
+            if name in found:
+                ledger.exclude(name, found[name])
+            if name in found and found[name] != UNNEEDED:
+                self._failures[name] = failure(found[name], absent=reply.fields.get("absent") is True)
+            if level := exchange.fields_for(name).get("level"):
+                ledger.place(name, level)
+        return {name: reply for name, reply in replies.items() if name not in found}
 
-def _failure(reason: str) -> Packet:
-    return Packet({"error": reason})
+    def _quorate(self, exchange: Exchange, replies: Replies, ledger: Ledger) -> Replies:
+        quorum, wanted = (
+            self._rules.quorum,
+            min(exchange.enough or 0, len(exchange.snapshots.keys() - {SERVER})),
+        )
+        if not (quorum and wanted):
+            return replies
+        needed = min(wanted, quorum if isinstance(quorum, int) else math.ceil(quorum * wanted))
+        came = len(replies.keys() - {SERVER})
+        self._short_rounds = self._short_rounds + 1 if came < needed else 0
+        if self._short_rounds >= _SHORT_ROUNDS:
+            raise RunError(
+                f"{_SHORT_ROUNDS} rounds in a row lacked the quorum of {needed} devices. Bring more online."
+            )
+        for name in replies if came < needed else ():
+            ledger.exclude(name, f"only {came} of a quorum of {needed} answered")
+        return replies if came >= needed else {}
 
-
-def _opened(message: Message) -> Packet:
-    if message.has_error():
-        return _failure(f"Flower reported error {message.error.code}: {(message.error.reason or '')[:200]}")
-    try:
-        return Packet.from_bytes(unwrap(message.content))
-    except (KeyError, ValueError, SafetensorError):
-        return _failure("its reply was unreadable")
-
-
-def _fault(reply: Packet, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-    if "error" in reply.fields:
-        return str(reply.fields["error"])
-    if any(name not in reply.arrays or reply.arrays[name].shape != shape for name, shape in shapes.items()):
-        return "its reply had the wrong shape"
-    return None if reply.finite else "its reply was not finite; if all are so, lower update.rate"
-
-
-def _costs(verb: str, request: Packet, reply: Packet) -> dict[str, dict[str, Any]]:
-    """The meter's own readings are not counted as payload, since their length varies with the clock."""
-    phases = reply.fields.pop("phases", None)
-    traffic = {"bytes_down": request.size_bytes, "bytes_up": 0 if phases is None else reply.size_bytes}
-    return {**(phases or {}), verb: {**(phases or {}).get(verb, {}), **traffic}}
+    def _lifeless(self, asked: Collection[str]) -> str | None:
+        """Why the run cannot go on."""
+        devices, failed = set(self._nodes) - {SERVER}, self._failures.keys()
+        teachers = {name for name, said in self._members.items() if said.gold}
+        if devices and devices <= failed:
+            who, name = "device", min(devices & set(asked) or devices)
+        elif teachers and {*teachers, *asked} <= failed:
+            who, name = "holder of gold labels", min(teachers)
+        else:
+            return None
+        return f"Every {who} has failed. {name}: {self._failures[name].fields['error']}."

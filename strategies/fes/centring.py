@@ -5,6 +5,7 @@ labelling starts by centring the logits, and by adding each text's nearness to t
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -81,4 +82,7 @@ def _class_spread(sums: Arrays) -> tuple[np.ndarray, np.ndarray]:
 
 def _total(replies: Replies) -> Arrays:
     names = {name for reply in replies.values() for name in reply.arrays}
-    return {name: np.sum([reply.arrays[name] for reply in replies.values()], 0, float) for name in names}
+    return {
+        name: reduce(np.add, (reply.arrays[name].astype(float) for reply in replies.values()))
+        for name in names
+    }

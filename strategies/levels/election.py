@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from fewfed.common.boards import FLOWER_BYTES
 from fewfed.strategies.levels.layers import Level
 from fewfed.strategies.state import Holder
-
-_FLOWER_BYTES = 400e6  # a SuperNode, its SuperExec and a ClientApp
 
 
 def deepest_fit(holder: Holder, levels: Sequence[Level], example_s: float) -> int:
@@ -15,7 +14,7 @@ def deepest_fit(holder: Holder, levels: Sequence[Level], example_s: float) -> in
     fitting = [
         level.depth
         for level in levels
-        if level.memory_bytes + _FLOWER_BYTES <= holder.memory_bytes
+        if level.memory_bytes + FLOWER_BYTES <= holder.memory_bytes
         and level.example_flops <= example_s * holder.flops_per_s
     ]
     return max(fitting, default=levels[-1].depth)

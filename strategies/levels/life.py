@@ -40,6 +40,9 @@ class Life(Levelled):
         return groups_of(list(replies), math.ceil(len(replies) / self._settings.group))
 
     def _by_group(self, replies: Replies) -> np.ndarray:
+        merge = self._averaging.merge
+        if (merge.rule, merge.weights) != ("mean", "count"):  # which cannot be taken a group at a time
+            return self._mean(replies)
         groups = [{name: replies[name] for name in group} for group in self._groups(replies)]
         return weighted_mean(
             [self._mean(group) for group in groups], [sum(self._shares(group)) for group in groups]
@@ -57,7 +60,7 @@ class Life(Levelled):
         replies: Replies = {}
         for _ in range(_ELECTIONS if settings.share else 0):
             elected, candidates = candidates[: seats - len(replies)], candidates[seats - len(replies) :]
-            arrays = {name: {"weights": models[upper], "student": models[lower]} for name in elected}
+            arrays = {name: self._model_at(state, upper) | {"student": models[lower]} for name in elected}
             answers = yield from self._ask(state, "lead", arrays, "student", student_level=lower, **fields)
             replies |= {name: reply for name, reply in answers.items() if reply.fields["count"]}
         return replies

@@ -8,16 +8,16 @@ import numpy as np
 from flwr.app import Array, ArrayRecord
 
 from fewfed.common.errors import RunError
-from fewfed.common.messages import LEVEL, SERVER, Arrays, Packet
+from fewfed.common.messages import HEAD, LEVEL, SERVER, Arrays, Packet
 from fewfed.common.recipe.schema import Levels
 from fewfed.common.seeds import generator
 from fewfed.strategies.averaging import Averaging
 from fewfed.strategies.exchange import Exchange, Replies, Steps, sample
 from fewfed.strategies.levels.election import apportioned, by_ratios, deepest_fit
 from fewfed.strategies.levels.layers import Level, Models
-from fewfed.strategies.merge import server_step, shares_of, weighted_mean
+from fewfed.strategies.merge import combined, server_step, shares_of
 from fewfed.strategies.stage import Stage, flat, shaped
-from fewfed.strategies.state import State
+from fewfed.strategies.state import Holder, State
 
 
 @dataclass(frozen=True)
@@ -89,27 +89,40 @@ class Levelled(Stage):
 
     def _members(self, state: State, depth: int) -> list[str]:
         return [
-            name for name, each in state.holders.items() if each.gold and state.notes["places"][name] == depth
+            name
+            for name, each in state.holders.items()
+            if self._can_train(each) and state.notes["places"][name] == depth
         ]
 
-    def _train(self, state: State) -> Steps[tuple[State, Trained]]:
+    def _can_train(self, holder: Holder) -> bool:
+        return bool(holder.gold)
+
+    def _sampled(self, state: State) -> list[str]:
         """Every level that has devices is sampled in every round."""
         members = {level.depth: own for level in self._levels if (own := self._members(state, level.depth))}
-        seats = apportioned(max(self._averaging.devices, len(members)), list(map(len, members.values())))
-        random, models = generator(self._averaging.seed, self.name, state.round), self._models(state)
-        asked = [
+        seats = apportioned(
+            max(self._averaging.devices + self._averaging.extra, len(members)),
+            list(map(len, members.values())),
+        )
+        random = generator(self._averaging.seed, self.name, state.round)
+        return [
             name
             for own, count in zip(members.values(), seats, strict=True)
             for name in sample(own, count, random)
         ]
+
+    def _train(self, state: State) -> Steps[tuple[State, Trained]]:
+        asked = self._sampled(state)
+        arrays = {name: self._model_at(state, state.notes["places"][name]) for name in asked}
+        return self._trained(state, asked, (yield from self._ask(state, "train", arrays, "weights")))
+
+    def _trained(self, state: State, asked: list[str], replies: Replies) -> tuple[State, Trained]:
         places = state.notes["places"]
-        arrays = {name: {"weights": models[places[name]]} for name in asked}
-        replies = yield from self._ask(state, "train", arrays, "weights")
         by_level = {
             depth: {
                 name: each for name, each in replies.items() if places[name] == depth and each.fields["count"]
             }
-            for depth in models
+            for depth in self._models(state)
         }
         trained = Trained(by_level, asked)
         losses = sum(each.fields.get("loss", 0) * each.fields["count"] for each in replies.values())
@@ -124,13 +137,14 @@ class Levelled(Stage):
         snapshots = {name: state.holders[name].snapshot for name in sorted(arrays)}
         levels = {name: {"level": state.notes["places"][name]} for name in arrays}
         request = Packet(self._averaging.fields(state) | more)
-        return (yield Exchange(verb, snapshots, request, {}, arrays, levels, trains))
+        enough = max(self._averaging.devices, len(self._levels)) if trains == "weights" else None
+        return (yield Exchange(verb, snapshots, request, {}, arrays, levels, trains, enough))
 
     def _shares(self, replies: Replies) -> list[float]:
         return shares_of([each.fields for each in replies.values()], self._averaging.merge.weights)
 
     def _mean(self, replies: Replies) -> np.ndarray:
-        return weighted_mean([each.arrays["weights"] for each in replies.values()], self._shares(replies))
+        return combined(list(replies.values()), "weights", self._averaging.merge)
 
     def _stepped(self, state: State, targets: Models) -> State:
         """Each level has its own server optimiser."""
@@ -147,6 +161,13 @@ class Levelled(Stage):
 
     def _models(self, state: State) -> Models:
         return {level.depth: state.model[self._key(level.depth)] for level in self._levels}
+
+    def _model_at(self, state: State, depth: int) -> Arrays:
+        """Any head in closed form is the deepest level's."""
+        head = {
+            name: state.model[name] for name in HEAD if name in state.model and self._key(depth) == "weights"
+        }
+        return {"weights": state.model[self._key(depth)], **head}
 
     def _with(self, state: State, models: Models) -> State:
         return state.but(model=state.model | {self._key(depth): weights for depth, weights in models.items()})

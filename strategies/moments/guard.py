@@ -6,12 +6,12 @@ linear, it moves smoothly with the data, and it stays near the prior where the l
 judged by likelihood, so they also calibrate the confidence.
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from fewfed.common.moments import softmax
+from fewfed.common.tally import wilson
 
 SCALES = np.array([0.0, 0.06, 0.12, 0.2, 0.3, 0.45, 0.65, 1.0, 1.5, 2.3])
 PROMPT_WEIGHTS = np.array([0.0, 0.2, 0.4, 0.7, 1.0, 1.5, 2.2])
@@ -20,7 +20,6 @@ DEFAULT_PROMPT_WEIGHT = 0.5
 UNCHECKED_SCALE = 0.2  # Without gold labels, beside a prompt at full weight.
 # Cross-validated predictions share their training labels, so they say less than independent ones would.
 _EVIDENCE_WEIGHT = 0.7
-_NORMAL_QUANTILE = 1.96
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,4 @@ def estimate_accuracy(belief: np.ndarray, hits: np.ndarray, labels: int) -> Esti
     opposite.
     """
     rate = min(float((belief * hits).sum()) / labels, 1.0)
-    slack = _NORMAL_QUANTILE**2 / labels
-    middle = (rate + slack / 2) / (1 + slack)
-    reach = math.sqrt(slack * rate * (1 - rate) + slack**2 / 4) / (1 + slack)
-    return Estimate(rate, max(middle - reach, 0.0), min(middle + reach, 1.0), labels)
+    return Estimate(rate, *wilson(rate, labels), labels)

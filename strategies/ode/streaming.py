@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from fewfed.common.messages import Arrays
-from fewfed.common.recipe.schema import Keep
+from fewfed.common.recipe.schema import Keep, Label
 from fewfed.common.seeds import generator
 from fewfed.strategies.averaging import Averaging
 from fewfed.strategies.exchange import Replies, Steps, ask, sample
@@ -25,32 +25,56 @@ class Streaming(Stage):
     name = "stream"
 
     def __init__(
-        self, most_rounds: int, averaging: Averaging, keep: Keep, capacity: int, lead: int = 1
+        self,
+        most_rounds: int,
+        averaging: Averaging,
+        keep: Keep,
+        capacity: int,
+        lead: int = 1,
+        label: Label | None = None,
     ) -> None:
         """Streams run for `lead` rounds before training starts, so that there are velocities to plan by."""
         super().__init__(most_rounds)
         self._averaging, self._keep, self._capacity, self._lead = averaging, keep, capacity, lead
+        self._label = label or Label()
 
-    def round(self, state: State) -> Steps[State]:
+    def fields(self, state: State) -> dict[str, int]:
+        """The streams' clock and, under a pace, the share of pseudo labels that this round uses."""
         clock = {"clock": self._lead + state.round}
+        if not self._label.pace:
+            return clock
+        every, _, step = self._label.pace
+        return clock | {"percent": min(self._label.most_percent, step * (state.round // every + 1))}
+
+    def welcomed(self, state: State) -> Steps[State]:
+        """Hear from devices that are new, and tell them what follows from that."""
+        clock = self.fields(state)
         if newcomers := [name for name in state.holders if name not in state.notes.get("misses", {})]:
-            state = self._heard(state, newcomers, (yield from ask(state, "listen", newcomers, clock)))
+            state = self.heard(state, newcomers, (yield from ask(state, "listen", newcomers, clock)))
             if self._keep.plan or self._keep.rule == "valuable":
-                shared, personal = self._news(state, newcomers)
+                shared, personal = self.news(state, newcomers)
                 replies = yield from ask(state, "listen", newcomers, clock, shared, personal=personal)
                 state = state.accepting(replies)
+        return state
+
+    def round(self, state: State) -> Steps[State]:
+        state = yield from self.welcomed(state)
         trainers = sample(
-            state.holders, self._averaging.devices, generator(self._averaging.seed, self.name, state.round)
+            state.holders,
+            self._averaging.devices + self._averaging.extra,
+            generator(self._averaging.seed, self.name, state.round),
         )
-        shared, personal = self._news(state, trainers)
+        shared, personal = self.news(state, trainers)
         if self._keep.gradient == "exact":
             shared |= yield from self._exact_direction(state)
-        replies = yield from self._averaging.ask(state, trainers, shared, personal, "rehearse", clock)
-        return self._heard(self._averaging.merged(state, replies), trainers, replies).but(
+        replies = yield from self._averaging.ask(
+            state, trainers, shared, personal, "rehearse", self.fields(state)
+        )
+        return self.heard(self._averaging.merged(state, replies), trainers, replies).but(
             round=state.round + 1
         )
 
-    def _news(self, state: State, names: Iterable[str]) -> tuple[Arrays, dict[str, Arrays]]:
+    def news(self, state: State, names: Iterable[str]) -> tuple[Arrays, dict[str, Arrays]]:
         """A device that the plan gives nothing, since it has seen nothing yet, stores what it likes."""
         shared: Arrays = {
             name: state.memory[name] for name in ("direction", "class_weights") if name in state.memory
@@ -69,7 +93,7 @@ class Streaming(Stage):
         )
         return {"direction": weighted_mean(gradients, counts)} if replies else {}
 
-    def _heard(self, state: State, asked: Iterable[str], replies: Replies) -> State:
+    def heard(self, state: State, asked: Iterable[str], replies: Replies) -> State:
         """With no new arrivals, a device's last gradient stands."""
         misses = state.notes.get("misses", {})
         misses = misses | {name: 0 if name in replies else misses.get(name, 0) + 1 for name in asked}

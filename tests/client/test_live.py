@@ -14,6 +14,7 @@ import pytest
 from helpers import FEWFED
 
 from fewfed import InputError, RunError
+from fewfed.client.desk import Desk
 from fewfed.client.device import Device
 from fewfed.client.held.store import Store
 from fewfed.client.shelf import Shelf
@@ -54,7 +55,7 @@ class Board:
         self.device = Device(self.settings, Shelf(), None)
 
     def feed(self, rows):
-        return json.loads(self.device.feed(json.dumps(rows).encode()))
+        return json.loads(Desk(self.device).feed(json.dumps(rows).encode()))
 
     def ask(self, verb, *overrides, wanted=lambda: True, clock=1, **arrays):
         recipe = build_recipe(self.table | {"task": self.settings.own.task.model_dump()}, overrides)
@@ -77,7 +78,7 @@ def board():
 
 @pytest.fixture
 def served(board):
-    server = serve(board.folder.socket, board.device.answer, board.device.feed)
+    server = serve(board.folder.socket, board.device.answer, {"Feed": Desk(board.device).feed})
     yield board
     server.stop(0).wait()
 
@@ -134,7 +135,20 @@ def test_the_server_can_lower_the_owners_capacity_and_not_raise_it(board):
         board.ask("listen", f"stream.capacity={capacity}")
         assert board.feed(rows(range(60)))["stored"] == stored
     assert "only in emulation" in board.ask("listen", "keep.rule=all", "keep.plan=false").fields["error"]
-    assert "classes" in board.ask("listen", "task.labels.c=c").fields["error"]
+    assert "other columns" in board.ask("listen", "task.inputs=x").fields["error"]
+
+
+def test_a_label_of_an_unknown_class_waits_for_a_run_that_has_it(board):
+    assert board.feed(rows([1]) + rows([2], "b") + rows([3], "C"))["unknown_labels"] == ["C"]
+    board.ask("listen")
+    assert board.stored() == [1, 2]
+    board.restart()
+    three = {"weights": np.zeros(9, np.float32)}
+    assert (board.ask("listen", "task.labels.c=c", **three).arrays["velocities"] > 0).all()
+    assert board.stored() == [1, 2, 3]
+    board.ask("listen")
+    assert board.stored() == [1, 2]
+    assert board.ask("rehearse", "task.labels.d=d", "task.renamed.c=d", **three).fields["gold"] == 3
 
 
 def test_arrivals_are_judged_during_training_and_leave_it_undisturbed(board):
@@ -145,7 +159,7 @@ def test_arrivals_are_judged_during_training_and_leave_it_undisturbed(board):
     def wanted():
         if producer.ident is None:
             producer.start()
-            while not board.device._turns.awaited:
+            while not board.device.turns.awaited:
                 time.sleep(0.001)
         else:
             producer.join(30)
@@ -180,7 +194,6 @@ def test_without_a_stream_every_row_is_stored(board):
     ("request_rows", "message"),
     [
         (rows([1, "fast"]), "row 2, column 'x'"),
-        (rows([1]) + rows([2], "c"), "row 2: unknown label 'c'"),
         ([{"x": 1}], "no column 'y'"),
         ({"x": 1}, "JSON list"),
         (rows(range(1001)), "at most 1,000"),
@@ -247,6 +260,6 @@ def test_a_row_on_standard_input_is_not_kept_waiting_for_the_next(served):
         while not served.stored():
             assert feeder.poll() is None
             time.sleep(0.05)
-        _, error = feeder.communicate("8,1,c\n")
+        _, error = feeder.communicate("8,fast,a\n")
     assert (feeder.returncode, served.stored()) == (2, [7])
-    assert "row 3: unknown label 'c'" in error and "Rows taken before it: 1" in error
+    assert "row 3, column 'y'" in error and "Rows taken before it: 1" in error

@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import classifier_of
 
-from fewfed.common.models.cache import Cache
+from fewfed.common.models.cache import Cache, Entry
 from fewfed.common.models.features import Features, Precision
 
 HALF = Precision(bf16=False, stored=np.float16)
@@ -64,13 +64,13 @@ def test_another_cut_or_precision_does_not_read_this_ones_entries(tiny_model, tm
 def test_the_cache_stays_within_its_limit_and_a_scan_keeps_its_first_part(tmp_path):
     cache, value = Cache(tmp_path, 1_000_000), bytes(100_000)
     for at in range(30):
-        cache.put({bytes([at]): value})
+        cache.put([Entry(bytes([at]), value)])
     assert cache.size_bytes <= 1_000_000
     assert cache.get([b"\0"]) and not cache.get([bytes([29])])
-    cache.put({b"urgent": value}, urgent=True)
+    cache.put([Entry(b"urgent", value)], urgent=True)
     assert cache.get([b"urgent"]) and not cache.get([b"\0"])
     cache.close()
 
     later = Cache(tmp_path, 1_000_000)
-    later.put({b"new": value})
+    later.put([Entry(b"new", value)])
     assert later.get([b"new"])

@@ -8,14 +8,16 @@ import pytest
 from fewfed.common.data.examples import Example, classes_in, inputs_of, labels_of
 from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError
+from fewfed.common.recipe.schema import Task
 
+TASK = Task(inputs="text", labels={"yes": "yes", "no": "no"})
 EXPECTED = [Example(("Hi, you",), "yes"), Example(("NA",)), Example(("007",), "no")]
 RECORDS = [{"text": "Hi, you", "label": "yes"}, {"text": "NA", "label": None}, {"text": "007", "label": "no"}]
 
 
 def read(path, **options):
     table = read_table(str(path), ["text", "label"], **options)
-    return list(map(Example, inputs_of(table, ["text"]), labels_of(table, "label", ["yes", "no"])))
+    return list(map(Example, inputs_of(table, ["text"]), labels_of(table, TASK)))
 
 
 @pytest.mark.parametrize(
@@ -118,3 +120,22 @@ def test_linked_folders_are_read_once(tmp_path):
     (tmp_path / "texts" / "yes").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "texts" / "loop").symlink_to(tmp_path / "texts")
     assert read(tmp_path / "texts") == [Example(("hello",), "yes")]
+
+
+def test_a_workbook_is_read_from_the_one_sheet_that_has_the_columns(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    for title, wanted in {"May": None, "June": "on the sheets 'May', 'June'"}.items():
+        sheet = book.create_sheet(title)
+        sheet.append(["text", "label"]), sheet.append(["Hi", "yes"])
+        book.save(tmp_path / "a.xlsx")
+        if wanted is None:
+            assert read(tmp_path / "a.xlsx") == [Example(("Hi",), "yes")]
+    with pytest.raises(InputError, match=wanted):
+        read(tmp_path / "a.xlsx")
+
+
+def test_an_endless_line_is_refused_before_it_is_read(tmp_path):
+    (tmp_path / "a.jsonl").write_text("[" + '{"text": "a"},' * 10**6)
+    with pytest.raises(InputError, match="line 1 is longer than 8,000,000"):
+        read(tmp_path / "a.jsonl")

@@ -131,8 +131,8 @@ def test_a_shared_cache_spares_the_second_run_its_first_pass(run, tmp_path):
 def test_no_text_or_path_travels(run, tmp_path, monkeypatch, method):
     traffic, answer = [], Device.answer
 
-    def overheard(self, request, wanted):
-        traffic.extend([request, answer(self, request, wanted)])
+    def overheard(self, request, *rest):
+        traffic.extend([request, answer(self, request, *rest)])
         return traffic[-1]
 
     monkeypatch.setattr(Device, "answer", overheard)

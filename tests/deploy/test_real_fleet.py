@@ -6,37 +6,35 @@ import pytest
 from helpers import lines_of
 
 from fewfed import InputError, RunError
+from fewfed.client.desk import Desk
 from fewfed.client.device import Device
 from fewfed.client.shelf import Shelf
-from fewfed.common.models.kinds import build_classifier
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.deploy.board.folder import DeviceFolder
 from fewfed.deploy.board.up import settings_for
 from fewfed.deploy.display import Display
 from fewfed.deploy.engines.inline import InlineGrid, node_of
+from fewfed.deploy.engines.superlink import SuperLink
 from fewfed.deploy.launch import launch
 from fewfed.server.driver import Driver
-from fewfed.server.job import Job
-from fewfed.server.levels import Classifiers
 
 TASK = {"inputs": ["x"], "labels": {"a": "a", "b": "b"}}
 TABLE = {"method": "fedavg", "model": "linear", "rounds": 4, "threads": 1, "task": TASK}
 ROWS = json.dumps([{"x": 0, "label": "a"}, {"x": 1, "label": "b"}]).encode()
 
 
-class Link:
+class Link(SuperLink):
     """Stands in for a SuperLink."""
 
     def __init__(self, nodes):
-        self.nodes, self.devices = nodes, len(nodes)
+        super().__init__(None, len(nodes), 0)
+        self.nodes = nodes
 
-    def check(self):
+    def check(self, dataset, classifiers):
         pass
 
-    def run(self, folder):
-        job = Job.model_validate_json(folder.job.read_bytes())
-        classifier = build_classifier(job.source, job.recipe.task, job.recipe.tune)
-        Driver(folder, job, InlineGrid(self.nodes), Classifiers.around(classifier, job.recipe)).run()
+    def run(self, folder, job, classifiers):
+        Driver(folder, job, InlineGrid(self.nodes), classifiers).run()
 
 
 @pytest.fixture
@@ -45,7 +43,7 @@ def device(tmp_path_factory):
         folder = DeviceFolder(tmp_path_factory.mktemp("d"))
         settings = settings_for(folder, build_recipe(TABLE), name, "pi4")
         made = Device(settings.model_copy(update={"identity": folder.path.name}), Shelf(), None)
-        made.feed(rows)
+        Desk(made).feed(rows)
         return made
 
     return device
@@ -66,7 +64,7 @@ def test_a_device_that_is_first_fed_during_the_run_takes_part(device, train, tmp
 
     def feeding(message):
         if lines_of(tmp_path / "run"):
-            late.feed(ROWS)
+            Desk(late).feed(ROWS)
         return early(message)
 
     train(feeding, node_of(late))
@@ -77,7 +75,7 @@ def test_a_run_with_nothing_to_learn_from_stops_and_can_be_resumed(device, train
     empty = device("server")
     with pytest.raises(RunError, match="No device holds a labelled example"):
         train(node_of(empty))
-    empty.feed(ROWS)
+    Desk(empty).feed(ROWS)
     assert train(node_of(empty))["rounds"] == 5
 
 

@@ -1,4 +1,7 @@
+"""Who counts in an exchange, with stand-ins for devices."""
+
 import sys
+import time
 from importlib.metadata import version
 
 import numpy as np
@@ -9,41 +12,61 @@ from fewfed.common.errors import RunError
 from fewfed.common.flower import unwrap, wrap
 from fewfed.common.messages import Packet
 from fewfed.common.recipe.reading import build_recipe
+from fewfed.common.recipe.schema import Merge, Round
 from fewfed.common.recipe.setup import Setup
 from fewfed.deploy.engines.inline import InlineGrid
 from fewfed.server.costs import Ledger
+from fewfed.server.fleet import courier
+from fewfed.server.fleet.courier import Courier
 from fewfed.server.fleet.members import Fleet
+from fewfed.server.job import Joining
 from fewfed.strategies.exchange import Exchange
+from fewfed.strategies.merge import combined
 
 SETUP = Setup.of(build_recipe({"task": {"inputs": "text"}, "data": {"train": "-"}}), "f")
-PHASES = {"train": {"cpu_s": 2.0, "flops": 48e9, "peak_rss_bytes": None}}
-SOUND = Packet({"phases": PHASES}, {"weights": np.zeros(2)})
+PHASES = {"train": {"cpu_s": 2.0, "flops": 48 * 10**9, "peak_rss_bytes": None}}
 
 
-def node(name, reply, fewfed=None):
+def update(weights=(1.0, 1.1), arrays=None, **fields):
+    sound = {"phases": PHASES, "gold": 5, "pool": 5, "count": 5, "snapshot": None}
+    return Packet(sound | fields, {"weights": np.array(weights), **(arrays or {})})
+
+
+def node(name, reply, **described):
     def answer(message):
         if Packet.from_bytes(unwrap(message.content)).fields["verb"] == "describe":
-            described = Packet(
-                {
-                    "name": name,
-                    "version": fewfed or version("fewfed"),
-                    "board": "pi4",
-                    "gold": name == "server",
-                }
-            )
-            return Message(wrap(described.to_bytes()), reply_to=message)
-        if isinstance(reply, Packet):
-            return Message(wrap(reply.to_bytes()), reply_to=message)
-        return reply and Message(reply, reply_to=message)
+            usual = {
+                "name": name,
+                "version": version("fewfed"),
+                "board": "pi4",
+                "gold": int(name == "server"),
+            }
+            return Message(wrap(Packet(usual | described).to_bytes()), reply_to=message)
+        content = reply() if callable(reply) else reply
+        if isinstance(content, Packet):
+            return Message(wrap(content.to_bytes()), reply_to=message)
+        return content and Message(content, reply_to=message)
 
     return answer
 
 
+class Rig:
+    def __init__(self, nodes, joining=None, **rules):
+        self.grid, self.said = InlineGrid(nodes), []
+        rules = Round(**{"deadline_s": 0.05} | rules)
+        self.fleet = Fleet(Courier(self.grid), SETUP, rules, joining or Joining(), self.said.append)
+        self.joined = self.fleet.gather(Ledger())
+
+    def train(self, asked=None, enough=None):
+        request, ledger = Packet({}, {"weights": np.ones(2)}), Ledger()
+        exchange = Exchange(
+            "train", dict.fromkeys(asked or self.joined), request, {"weights": (2,)}, {}, enough=enough
+        )
+        return self.fleet.exchange(exchange, [], lambda _: [], ledger), ledger.line()
+
+
 def train(asked=None, **nodes):
-    fleet, ledger = Fleet(InlineGrid([node(*each) for each in nodes.items()]), SETUP, 0.05), Ledger()
-    fleet.greet(Ledger())
-    exchange = Exchange("train", dict.fromkeys(asked or nodes), Packet(), {"weights": (2,)}, {})
-    return fleet.exchange(exchange, [], lambda _: [], ledger), ledger.line()
+    return Rig([node(*each) for each in nodes.items()]).train(asked)
 
 
 @pytest.mark.parametrize(
@@ -51,36 +74,123 @@ def train(asked=None, **nodes):
     [
         (None, "no reply within"),
         (Error(5, "node unavailable"), "error 5"),
-        (Packet({"error": "out of disk"}), "out of disk"),
-        (Packet({}, {"weights": np.zeros(3)}), "wrong shape"),
-        (Packet({}, {"weights": np.array([0, np.nan])}), "not finite"),
+        (Packet({"error": "out of \x1bdisk"}), "out of disk"),
+        (Packet([1]), "unreadable"),
+        (update(np.zeros(3)), "wrong shape"),
+        (update([0, np.nan]), "not finite"),
+        (update([50.0, 0]), "absurdly large"),
+        (update(count=10**6), "counts were impossible"),
+        (update(count=-1), "counts were impossible"),
+        (update(count=10**12, gold=10**12), "counts were impossible"),
+        (update(count="many"), "unreadable"),
+        (update(status=1.5), "status was impossible"),
+        (update(arrays={"extra": np.zeros(10**6)}), "too large"),
     ],
 )
 def test_a_faulty_device_is_left_out_with_its_reason(reply, reason):
-    replies, line = train(a=SOUND, b=reply)
+    replies, line = train(a=update(), b=reply)
     assert list(replies) == ["a"]
     assert [record["contributed"] for record in line["devices"]] == [True, False]
     assert reason in line["devices"][1]["excluded"]
 
 
+def test_a_device_with_more_to_learn_is_not_taken_for_absurd():
+    assert list(train(a=update([1.0, 1.0]), b=update([1.0, 1.0]), c=update([1.0, 1.5]))[0]) == ["a", "b", "c"]
+    assert list(train(a=update(), b=update([1.0, 6.0], count=500, gold=500))[0]) == ["a", "b"]
+
+
+def test_a_meter_that_talks_nonsense_costs_only_its_figures():
+    replies, line = train(a=update(), b=update(phases={"train": {"cpu_s": "long"}}))
+    assert (list(replies), line["device_cpu_s"]) == (["a", "b"], 2)
+
+
 def test_the_run_fails_when_every_device_has():
     with pytest.raises(RunError, match="Every device has failed"):
-        train(a=None, b=None, server=SOUND)
+        train(a=None, b=None, server=update())
 
 
 def test_the_run_fails_when_nobody_can_train_on_the_gold_labels():
-    assert list(train(a=SOUND, server=None)[0]) == ["a"]
+    assert list(train(a=update(), server=None)[0]) == ["a"]
     with pytest.raises(RunError, match="Every holder of gold labels has failed"):
-        train(["server"], a=SOUND, server=None)
+        train(["server"], a=update(), server=None)
 
 
-def test_another_version_is_refused_by_name():
-    with pytest.raises(RunError, match=r"a runs fewfed 0\.0\.1"):
-        Fleet(InlineGrid([node("a", SOUND, "0.0.1")]), SETUP, 1).greet(Ledger())
+def test_real_devices_that_are_all_away_are_asked_again(monkeypatch):
+    monkeypatch.setattr("fewfed.server.fleet.members._RETRY_S", 0)
+    answers = iter([Error(5, "unavailable"), Packet({"error": "it is hot", "absent": True}), update()])
+    assert list(Rig([node("a", lambda: next(answers))], Joining(real=True)).train()[0]) == ["a"]
+
+
+def test_misfits_are_named_together_and_a_late_one_ends_nothing():
+    nodes = [
+        node("a", update()),
+        node("b", None, version="0.0.1"),
+        node("c", None, misfit="its data has no column"),
+    ]
+    with pytest.raises(
+        RunError, match=r"b runs fewfed 0\.0\.1 and the server .*\nc does not fit this run: its data"
+    ):
+        Rig(nodes)
+    rig = Rig(nodes, Joining(skip_misfits=True, roster={2: "alpha", 99: "absent"}))
+    rig.grid.nodes |= {7: node("d", update()), 8: node("alpha", update()), 9: node("e", None, version="9")}
+    assert (list(rig.joined), list(rig.fleet.greet(Ledger()))) == (["alpha"], ["d"])
+    assert ["'absent'" in rig.said[2], "Two devices" in rig.said[3], "e runs" in rig.said[4]] == [True] * 3
+
+
+def test_a_device_that_has_left_is_not_waited_for():
+    rig = Rig([node("a", update()), node("b", None)], deadline_s=3600)
+    del rig.grid.nodes[3]
+    assert rig.train()[1]["devices"][1]["excluded"] == "it is offline"
+
+
+def test_a_round_with_extra_devices_ends_without_the_slow_one(monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited"))
+    replies, line = Rig([node("a", update()), node("b", None), node("c", update())], deadline_s=3600).train(
+        enough=2
+    )
+    assert list(replies) == ["a", "c"] and "enough replies" in line["devices"][1]["excluded"]
+
+
+@pytest.mark.parametrize(("quorum", "counted"), [(2, 2), (3, 0), (0.6, 2), (1.0, 0)])
+def test_a_round_without_its_quorum_counts_nobody(quorum, counted):
+    rig = Rig([node("a", update()), node("b", Error(5, "gone")), node("c", update())], quorum=quorum)
+    for _ in range(4):
+        replies, line = rig.train(enough=3)
+        assert len(replies) == sum(record["contributed"] for record in line["devices"]) == counted
+    if not counted:
+        with pytest.raises(RunError, match="lacked the quorum of 3"):
+            rig.train(enough=3)
+
+
+def test_a_late_reply_is_collected_and_never_used():
+    late = []
+    answers = iter([None, update([1.0, 1.2])])
+    answer = node("b", lambda: next(answers))
+    rig = Rig([node("a", update()), lambda message: late.append(message) or answer(message)])
+    rig.train()
+    rig.grid._replies[late[-1].metadata.message_id] = Message(
+        wrap(update([1.0, 0.9]).to_bytes()), reply_to=late[-1]
+    )
+    assert rig.train()[0]["b"].arrays["weights"][1] == 1.2 and not rig.grid._replies
+
+
+def test_replies_that_wait_on_disk_merge_to_the_same_bits(monkeypatch):
+    nodes = {f"d{at}": update([1 + at / 70, 1.1], count=at + 1) for at in range(6)}
+    held = train(**nodes)[0]
+    monkeypatch.setattr(courier, "_HELD_BYTES", 20)
+    shelved = train(**nodes)[0]
+    assert sum(isinstance(reply.arrays, dict) for reply in shelved.values()) == 1
+    assert np.array_equal(*(combined(list(each.values()), "weights", Merge()) for each in (held, shelved)))
+
+
+@pytest.mark.parametrize(("rule", "merged"), [("mean", 206), ("median", 10), ("trimmed", 29 / 3)])
+def test_merge_rules(rule, merged):
+    replies = [update([value]) for value in (1000.0, 1.0, 10.0, 17.0, 2.0)]
+    assert combined(replies, "weights", Merge(rule=rule)) == pytest.approx([merged])
 
 
 def test_costs_sum_over_devices_and_leave_the_server_out():
-    _, line = train(a=SOUND, b=SOUND, server=SOUND)
+    _, line = train(a=update(), b=update(), server=update())
     assert (line["device_cpu_s"], line["peak_rss_bytes"]) == (4, None)
     assert line["modelled_s"] == pytest.approx(2, abs=0.01)  # in parallel, at 24 GFLOP/s
     assert line["energy_j"] == pytest.approx(2 * 2 * 7.2, abs=0.01)

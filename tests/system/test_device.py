@@ -1,7 +1,6 @@
 """`fewfed device up` under an operator's SuperLink."""
 
 import json
-import subprocess
 from contextlib import ExitStack, closing
 
 import grpc
@@ -44,7 +43,9 @@ def test_a_worker_is_fed_while_it_trains_and_keeps_its_buffer_when_killed(tmp_pa
             with closing(Store(device)) as store:
                 return {each: (store.inputs(each, ["x"]), label) for each, label in store.gold().items()}
 
-        group.start("superlink", flower.superlink_command(fleet_port, control_port), variables)
+        group.start(
+            "superlink", flower.superlink_command(f"{flower.LOOPBACK}:{fleet_port}", control_port), variables
+        )
         supervisor = psutil.Process(group.start("device", up, variables).pid)
         wait_until(lambda: listening(control_port))
         group.start("server", flower.superexec_command(control_port), variables)
@@ -57,11 +58,10 @@ def test_a_worker_is_fed_while_it_trains_and_keeps_its_buffer_when_killed(tmp_pa
         before = buffer()
         [worker] = [each for each in supervisor.children() if "fewfed.client.worker" in each.cmdline()]
         worker.kill()
-        assert launcher.wait(120) == 1
         assert feed([]) == {"judged": 0, "stored": 6}  # from the worker that took its place
         assert buffer() == before
 
-        subprocess.run(run, env=variables, check=True, timeout=240)
+        assert launcher.wait(240) == 0  # it asked again
         assert [line["stage"] for line in lines_of(tmp_path / "run")] == ["scale", "stream", "stream"]
         answers = fewfed.load(tmp_path / "run").predict([{"x": 0}, {"x": 100}])
         assert [row["prediction"] for row in answers] == ["low", "high"]

@@ -1,0 +1,45 @@
+"""The model that a device serves. A link names it, so that a switch is atomic."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from fewfed.common.errors import InputError
+from fewfed.common.files import write_atomically
+from fewfed.common.messages import Packet
+from fewfed.common.models.bundle import bundle_id, unbundle
+from fewfed.common.models.source import Source
+
+
+@dataclass(frozen=True)
+class Served:
+    device: Path
+
+    @property
+    def id(self) -> str | None:
+        return self._link.resolve().name if self._link.exists() else None
+
+    def current(self) -> tuple[Path, int | None]:
+        """A folder that reads like a run's, and the level that suits this device."""
+        if not (folder := self._link.resolve()).exists():
+            raise InputError(
+                "No model has been published to this device yet. Run `fewfed run --fleet` on the server."
+            )
+        return folder, json.loads((folder / "served.json").read_bytes())["level"]
+
+    def switch(self, bundle: Packet, source: Source, level: int | None) -> None:
+        """The model before it stays, since a prediction may be reading it."""
+        models, name, before = self.device / "models", bundle_id(bundle), self.id
+        unbundle(bundle, source, models / name)
+        write_atomically(models / name / "served.json", json.dumps({"level": level}).encode())
+        (draft := self.device / ".served").unlink(missing_ok=True)
+        draft.symlink_to(Path("models") / name)
+        draft.replace(self._link)
+        for folder in models.iterdir():
+            if folder.name not in (name, before):
+                shutil.rmtree(folder)
+
+    @property
+    def _link(self) -> Path:
+        return self.device / "served"

@@ -1,0 +1,131 @@
+"""Find a board's power sensor. Paths are under `system`, so that tests can supply a tree of their own."""
+
+import math
+import re
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+_INPUT_RAILS = ("VDD_IN", "5V_IN", "POM_5V_IN")  # each feeds all the others of its module
+_AGX_ORIN_RAILS = ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0")  # the third feeds its fourth
+_PERMISSION = "make its files under /sys readable by the device's user, as a kit's service does at each start"
+
+Watts = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Sensor:
+    source: str
+    coverage: str
+    read: Callable[[], float]  # watts, or joules so far if it is `cumulative`
+    remedy: str = _PERMISSION
+    period_s: float = 0.1
+    cumulative: bool = False
+
+
+def find_sensor(system: Path) -> Sensor | None:
+    """The one that covers most. It may yet prove unreadable."""
+    for find in (_supply_line, _jetson, _pi5, _rapl):
+        try:
+            if sensor := find(system):
+                return sensor
+        except OSError as error:
+            return Sensor("unknown", "nothing", _failing(error))
+    return None
+
+
+def vcgencmd(system: Path, command: str) -> str:
+    try:
+        return subprocess.check_output(
+            [system / "usr/bin/vcgencmd", command], text=True, timeout=5, stderr=subprocess.DEVNULL
+        )
+    except subprocess.SubprocessError as error:
+        raise OSError(f"vcgencmd {command} failed") from error
+
+
+def board_of(system: Path) -> str | None:
+    chips = {
+        "brcm,bcm2711": "pi4",
+        "brcm,bcm2712": "pi5",
+        "nvidia,tegra186": "tx2",
+        "nvidia,tegra234": "orin",
+    }
+    tree = system / "proc/device-tree/compatible"
+    names = tree.read_text().split("\0") if tree.exists() else []
+    return next((chips[name] for name in names if name in chips), None)
+
+
+def number_in(path: Path) -> float:
+    """Some drivers write a unit after it."""
+    return float(path.read_text().strip().partition(" ")[0])
+
+
+def _supply_line(system: Path) -> Sensor | None:
+    for name in sorted(system.glob("sys/class/hwmon/hwmon*/name")):
+        if (chip := name.read_text().strip()) in ("ina219", "ina226"):
+            return Sensor(chip, "the supply line", _product(1e-6, name.with_name("power1_input")))
+    return None
+
+
+def _jetson(system: Path) -> Sensor | None:
+    rails = {name: watts for name, watts in _jetson_rails(system / "sys/bus/i2c/drivers") if name != "NC"}
+    if total := next((name for name in _INPUT_RAILS if name in rails), None):
+        return Sensor("ina3221", "the module's input", rails[total])
+    if set(_AGX_ORIN_RAILS) <= rails.keys():
+        rails = {name: rails[name] for name in _AGX_ORIN_RAILS}
+    return (
+        Sensor("ina3221", "the module's rails", lambda: sum(read() for read in rails.values()))
+        if rails
+        else None
+    )
+
+
+def _jetson_rails(drivers: Path) -> Iterator[tuple[str, Watts]]:
+    for label in sorted(drivers.glob("ina3221x/*/iio*/rail_name_[012]")):
+        yield label.read_text().strip(), _product(1e-3, label.with_name(f"in_power{label.name[-1]}_input"))
+    for label in sorted(drivers.glob("ina3221/*/hwmon/hwmon*/in[123]_label")):  # later ones are shunts
+        files = (label.with_name(f"{kind}{label.name[2]}_input") for kind in ("in", "curr"))
+        yield label.read_text().strip(), _product(1e-6, *files)
+
+
+def _pi5(system: Path) -> Sensor | None:
+    def watts() -> float:
+        readings = dict(re.findall(r"(\w+) \w+\(\d+\)=([\d.]+)", vcgencmd(system, "pmic_read_adc")))
+        if not (
+            rails := [name[:-2] for name in readings if name.endswith("_A") and f"{name[:-2]}_V" in readings]
+        ):
+            raise OSError("vcgencmd gave no rails")
+        return sum(float(readings[f"{rail}_A"]) * float(readings[f"{rail}_V"]) for rail in rails)
+
+    if board_of(system) != "pi5":
+        return None
+    remedy = "install vcgencmd, and add the device's user to the group video"
+    return Sensor("pi5-pmic", "the PMIC's rails, without USB and HATs", watts, remedy, period_s=1)
+
+
+def _rapl(system: Path) -> Sensor | None:
+    names = sorted(system.glob("sys/class/powercap/intel-rapl/intel-rapl:*/name"))
+    zones = [name.parent for name in names if name.read_text().startswith("package-")]
+    last: Mapping[Path, float] = {}
+    total_uj = 0.0
+
+    def joules() -> float:
+        nonlocal last, total_uj
+        now = {zone: number_in(zone / "energy_uj") for zone in zones}
+        total_uj += sum((now[zone] - last[zone]) % number_in(zone / "max_energy_range_uj") for zone in last)
+        last = now
+        return total_uj / 1e6
+
+    return Sensor("rapl", "the CPU packages", joules, period_s=5, cumulative=True) if zones else None
+
+
+def _product(scale: float, *files: Path) -> Watts:
+    return lambda: scale * math.prod(map(number_in, files))
+
+
+def _failing(error: OSError) -> Watts:
+    def read() -> float:
+        raise error
+
+    return read

@@ -1,0 +1,51 @@
+"""The verbs that belong to no run: score a finished model, and serve one."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from fewfed.client.held.holdings import Holdings
+from fewfed.client.held.labels import Labels
+from fewfed.client.held.served import Served
+from fewfed.client.library import Library
+from fewfed.common.messages import Packet
+from fewfed.common.models.bundle import unbundle
+from fewfed.common.models.features import Watcher
+from fewfed.common.models.model import Model
+from fewfed.common.models.source import Source
+from fewfed.common.recipe.schema import Task
+from fewfed.common.tally import tally_of
+
+
+def publish(request: Packet, holdings: Holdings, library: Library, watcher: Watcher) -> Packet:
+    """A model that would not load is refused, and the one in service stays."""
+    source, level = _source(request, library), request.fields["level"]
+    _loaded(request, source, level)
+    Served(holdings.settings.folder).switch(request, source, level)
+    return Packet()
+
+
+def assess(request: Packet, holdings: Holdings, library: Library, watcher: Watcher) -> Packet:
+    """Tallies under the request's `task`: of the gold labels that runs may fit, and of the reserved ones."""
+    task = Task.model_validate(request.fields["task"])
+    holdings.adopt(task)
+    labels = Labels.of(holdings.store, task, request.fields["reserved"])
+    model = _loaded(request, _source(request, library), request.fields["level"])
+    tallies = {}
+    for side, own in {"fitted": labels.gold, "reserved": labels.reserved}.items():
+        texts = holdings.store.texts(np.array(list(own)), task.columns)
+        predictions = [name for name, _ in model._classify(texts, watcher, holdings.cache)]
+        tallies[side] = tally_of(task, list(own.values()), predictions)
+    return Packet({"unknown": labels.unknown}, tallies)
+
+
+def _source(bundle: Packet, library: Library) -> Source:
+    pretrained = bundle.fields["model"]["pretrained"]
+    return library.find(pretrained["fingerprint"], pretrained["name"])
+
+
+def _loaded(bundle: Packet, source: Source, level: int | None) -> Model:
+    with tempfile.TemporaryDirectory(prefix="fewfed-") as scratch:
+        unbundle(bundle, source, Path(scratch))
+        return Model(Path(scratch), level)

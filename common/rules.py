@@ -1,0 +1,68 @@
+"""Every rule by name. A new one is a file and a line here, or an entry point of another package.
+
+They are named as text so that a recipe can be checked without importing torch.
+"""
+
+from functools import cache
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+from typing import Any
+
+from fewfed.common.errors import suggest
+
+_STREAM, _UPDATE = "fewfed.client.stream.rules", "fewfed.client.update"
+_BUILT_IN: dict[str, dict[str, str | None]] = {  # None: its callers know it by name
+    "keep": {
+        "all": f"{_STREAM}:NEWEST",
+        "representative": None,
+        "valuable": f"{_STREAM}:VALUABLE",
+        "reservoir": f"{_STREAM}:RESERVOIR",
+        "fifo": f"{_STREAM}:NEWEST",
+        "loss": f"{_STREAM}:LOSS",
+        "gradient-norm": f"{_STREAM}:GRADIENT_NORM",
+        "fedbalancer": f"{_STREAM}:FEDBALANCER",
+        "sld": f"{_STREAM}:SLD",
+    },
+    "label": {
+        "none": None,
+        "top": "fewfed.client.label.top:most_confident",
+        "balanced": "fewfed.client.label.balanced:by_quota",
+        "fixed-threshold": None,
+        "adaptive-threshold": "fewfed.client.label.threshold:above_class_thresholds",
+    },
+    "loss": {
+        "plain": f"{_UPDATE}.plain:Plain",
+        "sharpness": f"{_UPDATE}.sharpness:Sharpness",
+        "mixup": f"{_UPDATE}.mixup:Mixup",
+        "fedmatch": f"{_UPDATE}.fedmatch:FedMatch",
+        "fedcon": f"{_UPDATE}.fedcon:FedCon",
+        "maml": f"{_UPDATE}.maml:Maml",
+        "protonet": f"{_UPDATE}.protonet:ProtoNet",
+    },
+    "merge": {
+        "mean": "fewfed.strategies.merge:weighted_mean",
+        "median": "fewfed.strategies.merge:median",
+        "trimmed": "fewfed.strategies.merge:trimmed_mean",
+    },
+}
+_OPEN = ("label", "merge")  # plain functions of arrays, so their signatures can be public
+
+
+def built_in(kind: str) -> list[str]:
+    return list(_BUILT_IN[kind])
+
+
+def checked(kind: str, name: str) -> str:
+    if name not in _BUILT_IN[kind] and name not in _known(kind):
+        raise ValueError(f"there is no rule {name!r}. {suggest(name, _known(kind)).removesuffix('.')}")
+    return name
+
+
+@cache
+def rule(kind: str, name: str) -> Any:
+    return resolve_name(str(_BUILT_IN[kind].get(name) or _known(kind)[name]))
+
+
+def _known(kind: str) -> dict[str, str | None]:
+    installed = entry_points(group=f"fewfed.{kind}") if kind in _OPEN else ()
+    return {each.name: each.value for each in installed} | _BUILT_IN[kind]

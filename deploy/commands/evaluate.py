@@ -1,0 +1,123 @@
+"""`fewfed evaluate`: a model's scores on a labelled file, or on a fleet's own gold labels."""
+
+import statistics
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fewfed.common.data.examples import class_finder
+from fewfed.common.data.inputs import stored_examples
+from fewfed.common.data.table import read_table
+from fewfed.common.errors import InputError, RunError, listed
+from fewfed.common.models.bundle import read_task
+from fewfed.common.recipe.schema import Publish, Task
+from fewfed.common.tally import class_scores, count_of, error_of, skill_of, tally_of, wilson
+from fewfed.deploy.fleet.errands import SIDES, ask_devices, assessment, require_up, tallies_in
+from fewfed.deploy.wording import counted, say, table_text
+from fewfed.server.fleet.folder import FleetFolder
+from fewfed.server.folder import RunFolder
+
+
+def on_file(run: Path, source: str, encoding: str, level: int | None = None) -> dict[str, Any]:
+    task = read_task(run)
+    table = read_table(source, [*task.columns, task.label_column], encoding=encoding, hub_split="test")
+    usable, faults = stored_examples(table, task, keep_unknown=True)
+    examples = [example for example in usable.values() if example.label is not None]
+    labels, class_of = [str(example.label) for example in examples], class_finder(task)
+    unknown = sorted({label for label in labels if class_of(label) is None})
+    if all(label in unknown for label in labels):
+        raise InputError(
+            f"No row of {source} has one of the model's labels ({listed(task.classes)}). Label some."
+        )
+    for fault in faults:
+        say(f"Skipped {fault}")
+    if len(examples) < len(usable):
+        say(f"Left out: {counted(len(usable) - len(examples), 'row')} with no label.")
+    if unknown:
+        say(f"The model has no class {listed(unknown)}, so those rows count as wrong.")
+
+    from fewfed.common.models.model import Model
+    from fewfed.deploy.output import progress_bar
+
+    with progress_bar("scoring") as bar:
+        answers = Model(run, level)._classify([example.inputs for example in examples], bar)
+    return _scores(tally_of(task, labels, [name for name, _ in answers]), task)
+
+
+def on_fleet(run: Path, fleet: FleetFolder, level: int | None = None) -> dict[str, Any]:
+    task, recipe = read_task(run), RunFolder(run).recipe
+    share = Publish(
+        **(tomllib.loads(recipe.read_text("utf-8")) if recipe.exists() else {}).get("publish", {})
+    ).held_out
+    require_up(fleet)
+    replies = ask_devices(fleet, assessment(run, task, share, level))
+    tallies = tallies_in(replies, task, say)
+    if unknown := [name for name in tallies if replies[name].fields.get("unknown")]:
+        say(f"Left out: labels of classes that the model lacks, on {listed(unknown)}.")
+    fitted, reserved = (
+        sum((each[side] for each in tallies.values()), tally_of(task, [], [])) for side in SIDES
+    )
+    if not count_of(fitted + reserved):
+        raise RunError(f"{counted(len(tallies), 'device')} answered, and none has a gold label. Use --input.")
+    held_out = _scores(reserved, task) if count_of(reserved) else None
+    return _scores(fitted + reserved, task) | {"devices": len(tallies), "held_out": held_out}
+
+
+def scores_text(scores: Mapping[str, Any]) -> str:
+    lines = [_headline(scores)]
+    if "devices" in scores:
+        lines[0] += f" from {counted(scores['devices'], 'device')}, most of which a run may have fitted"
+        lines += [f"On those that no run fits: {_headline(scores['held_out'])}"] if scores["held_out"] else []
+    rows = [
+        [
+            each["class"],
+            each["rows"],
+            _percent(each["precision"]),
+            _percent(each["recall"]),
+            _interval(each["recall_interval"]),
+            _percent(each["f1"]),
+        ]
+        for each in scores.get("classes", ())
+    ]
+    header = ["Class", "Rows", "Precision", "Recall", "Its 95% interval", "F1"]
+    return "\n".join(lines + (["", table_text(header, rows)] if rows else []))
+
+
+def _scores(tally: np.ndarray, task: Task) -> dict[str, Any]:
+    count = count_of(tally)
+    if task.range:
+        return {
+            "rows": count,
+            "root_mean_square_error": (error_of(tally) / count) ** 0.5,
+            "r_squared": skill_of(tally),
+        }
+    accuracy, classes = 1 - error_of(tally) / count, class_scores(tally, task.classes)
+    return {
+        "rows": count,
+        "accuracy": accuracy,
+        "accuracy_interval": wilson(accuracy, count),
+        "macro_f1": statistics.mean([each["f1"] for each in classes if each["f1"] is not None] or [0.0]),
+        "classes": classes,
+    }
+
+
+def _headline(scores: Mapping[str, Any]) -> str:
+    labels = counted(scores["rows"], "label")
+    if "accuracy" not in scores:
+        fit = "" if scores["r_squared"] is None else f", R² {scores['r_squared']:.3f},"
+        return f"Root mean square error {scores['root_mean_square_error']:.3g}{fit} on {labels}"
+    return (
+        f"Accuracy {scores['accuracy']:.1%} (95% interval {_interval(scores['accuracy_interval'])}), "
+        f"macro F1 {scores['macro_f1']:.1%}, on {labels}"
+    )
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.1%}"
+
+
+def _interval(ends: tuple[float, float] | None) -> str | None:
+    return ends and f"{ends[0]:.1%} to {ends[1]:.1%}"

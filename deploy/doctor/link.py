@@ -1,0 +1,95 @@
+"""Checks of the path to a SuperLink. Flower itself only says that it could not connect."""
+
+import socket
+import ssl
+from collections.abc import Iterator
+
+from fewfed.common import flower
+from fewfed.deploy.board.folder import Uplink
+from fewfed.deploy.doctor.finding import Finding
+from fewfed.deploy.doctor.machine import SET_CLOCK
+from fewfed.deploy.names import host_and_port
+
+_PATIENCE_S = 10
+_RENEW = "On the server, run `fewfed fleet renew`"
+_WRONG_NAME = (
+    "server name",
+    "the server's certificate is for another name",
+    f"Dial the fleet's own address. Or: {_RENEW} with --address.",
+)
+_WRONG_AUTHORITY = (
+    "authority",
+    "the server's certificate is from another authority",
+    "Install a kit of this fleet.",
+)
+_BY_OPENSSL_CODE = {
+    9: ("clock", "it is before the start of the server's certificate, so it is behind", SET_CLOCK),
+    10: ("certificate", "the server's has expired", f"{_RENEW}, unless this machine's clock is far ahead."),
+    62: _WRONG_NAME,
+    64: _WRONG_NAME,
+}
+
+
+def link_findings(uplink: Uplink) -> Iterator[Finding]:
+    host, port = host_and_port(uplink.address)
+    try:
+        connection = socket.create_connection((host, port), _PATIENCE_S)
+    except socket.gaierror:
+        yield Finding(
+            "server name", f"{host} is not known here", "fault", "Correct the address, or this machine's DNS."
+        )
+        return
+    except OSError as error:
+        remedy = f"Start `fewfed fleet up` on the server, and let port {port} through its firewall."
+        yield Finding("server", f"{uplink.address}: {error.strerror or error}", "fault", remedy)
+        return
+    with connection:
+        yield Finding("server", f"{uplink.address} answers")
+        if uplink.authority is None:
+            yield Finding(
+                "certificate",
+                "none: the link is not encrypted",
+                "note",
+                "Use a kit, which has TLS and a key.",
+            )
+            return
+        yield (secured := _certificate_finding(connection, host, uplink))
+    if secured.state == "ok" and uplink.key:
+        yield _key_finding(uplink)
+
+
+def _certificate_finding(connection: socket.socket, host: str, uplink: Uplink) -> Finding:
+    try:
+        context = ssl.create_default_context(cafile=uplink.authority)
+        context.set_alpn_protocols(["h2"])
+        with context.wrap_socket(connection, server_hostname=host) as secured:
+            return Finding("certificate", f"valid until {(secured.getpeercert() or {})['notAfter']}")
+    except ssl.SSLCertVerificationError as error:
+        check, found, remedy = _BY_OPENSSL_CODE.get(error.verify_code, _WRONG_AUTHORITY)
+        return Finding(check, found, "fault", remedy)
+    except OSError as error:
+        return Finding(
+            "certificate",
+            f"no TLS: {error}",
+            "fault",
+            f"Check {uplink.authority}, and that this is the fleet's port.",
+        )
+
+
+def _key_finding(uplink: Uplink) -> Finding:
+    """The SuperLink does not say whether it knows the key. `fewfed fleet status` does."""
+    assert uplink.authority and uplink.key
+    try:
+        refusal = flower.refusal(uplink.address, uplink.authority, uplink.key, _PATIENCE_S)
+    except (OSError, ValueError) as error:
+        return Finding(
+            "key",
+            f"{uplink.key}: {error}",
+            "fault",
+            "Revoke the device, add it again, and install the new kit.",
+        )
+    if flower.WRONG_TIME in refusal:
+        return Finding("clock", "over 5 s ahead of the server's, or 5 minutes behind", "fault", SET_CLOCK)
+    if refusal == flower.WRONG_NODE:
+        return Finding("clock", "agrees with the server's")
+    return Finding("key", f"the server's answer was unexpected: {refusal}", "note")

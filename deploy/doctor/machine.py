@@ -1,0 +1,123 @@
+"""Checks of this machine alone."""
+
+import platform
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+
+from fewfed.client.meters.health import Health
+from fewfed.client.meters.sensors import board_of, find_sensor
+from fewfed.deploy.doctor.finding import Finding
+
+_LEAST_MEMORY_BYTES, _LEAST_DISK_BYTES = 0.9e9, 1e9
+_TEXT_MEMORY_BYTES = 1.7e9
+_EARLIEST = datetime(2026, 12, 1, tzinfo=UTC)  # a board with no clock of its own starts long before this
+_PROBE = """
+import torch
+from fewfed.client.meters.capacity import default_threads, measured_flops_per_s
+torch.set_num_threads(default_threads())
+torch.nn.TransformerEncoderLayer(32, 2, 64)(torch.ones(4, 1, 32)).sum().backward()
+print(f"{torch.__version__} trains; {measured_flops_per_s() / 1e9:.0f} GFLOP/s on the CPU")
+"""
+
+
+def machine_findings(folder: Path, system: Path = Path("/"), board: str | None = None) -> Iterator[Finding]:
+    yield Finding.unless(
+        sys.version_info >= (3, 11),
+        "Python",
+        f"{platform.python_version()} on {platform.machine()}",
+        "Install Python 3.11.",
+    )
+    board, (library, release) = board_of(system) or board, platform.libc_ver()
+    needed = (2, 17) if board == "tx2" else (2, 28)
+    modern = sys.platform != "linux" or (
+        library == "glibc" and tuple(map(int, release.split(".")[:2])) >= needed
+    )
+    yield Finding.unless(
+        modern,
+        "C library",
+        f"{library} {release}".strip() or "not glibc",
+        "torch needs glibc 2.28. Use a newer system or, on a TX2, its kit.",
+    )
+    if board in ("tx2", "orin"):
+        yield Finding(
+            "board", f"{board}: fewfed runs on its CPU, since its GPU's torch is for an older Python", "note"
+        )
+    yield torch_finding([sys.executable, "-c", _PROBE])
+    total = psutil.virtual_memory().total
+    found = f"{total / 1e9:.1f} GB" + ", too little for roberta-base at full depth" * (
+        total < _TEXT_MEMORY_BYTES
+    )
+    yield Finding.unless(
+        total >= _LEAST_MEMORY_BYTES, "memory", found, "A worker and Flower need 1 GB. Use a larger board."
+    )
+    free = shutil.disk_usage(folder).free
+    yield Finding.unless(
+        free >= _LEAST_DISK_BYTES,
+        "disk",
+        f"{free / 1e9:.1f} GB free",
+        "Free some room. A device's cache/ is safe to delete.",
+    )
+    now = datetime.now(UTC)
+    yield Finding.unless(now > _EARLIEST, "clock", f"{now:%Y-%m-%d %H:%M:%S} UTC", SET_CLOCK)
+    yield _sensor_finding(system)
+    health = Health.of(system)
+    if health.throttling:
+        yield Finding(
+            "throttling",
+            ", ".join(health.throttling),
+            "note",
+            "Use the board's own power supply, and cool it.",
+        )
+
+
+SET_CLOCK = "Set the clock: sudo timedatectl set-ntp true. A site with no internet needs its own time server."
+
+
+def torch_finding(command: Sequence[str]) -> Finding:
+    """In a child, since an illegal instruction cannot be caught."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    except subprocess.TimeoutExpired:
+        return Finding(
+            "torch", "no answer in five minutes", "fault", "Stop whatever is using the memory, and try again."
+        )
+    if done.returncode == -signal.SIGILL:
+        remedy = (
+            "Builds 2.4.0, 2.6.0 and 2.10.0 do so on a Pi 4 and a TX2. Install the board's kit, "
+            "which pins another."
+        )
+        return Finding("torch", "it died of an illegal instruction", "fault", remedy)
+    last = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
+    return Finding.unless(
+        not done.returncode,
+        "torch",
+        last or f"status {done.returncode}",
+        "Install it again, with the kit's installer or `make setup`.",
+    )
+
+
+def _sensor_finding(system: Path) -> Finding:
+    if (sensor := find_sensor(system)) is None:
+        return Finding(
+            "sensor",
+            "none, so energy is modelled",
+            "note",
+            "To measure it, put an INA219 or INA226 in the supply line.",
+        )
+    try:
+        sensor.read()
+    except (OSError, ValueError) as error:
+        return Finding(
+            "sensor",
+            f"unreadable, so energy is modelled: {error}",
+            "note",
+            f"To measure it, {sensor.remedy}.",
+        )
+    return Finding("sensor", f"{sensor.source}, on {sensor.coverage}")

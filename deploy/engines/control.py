@@ -1,0 +1,55 @@
+"""A SuperLink on this machine, through the `flwr` command line."""
+
+import json
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fewfed.common import flower
+from fewfed.common.errors import RunError
+from fewfed.deploy.engines.running import environment, listening
+
+_PATIENCE_S = 120
+
+
+@dataclass(frozen=True)
+class Control:
+    port: int
+    authority: Path | None = None
+
+    @property
+    def is_up(self) -> bool:
+        return listening(self.port)
+
+    def call(self, *words: object) -> dict[str, Any]:
+        """`flwr` can exit 0 when it is refused, so read what it printed."""
+        with tempfile.TemporaryDirectory(prefix="fewfed-") as home:
+            flower.write_connection(Path(home), self.port, self.authority)
+            try:
+                done = subprocess.run(
+                    flower.control_command(*words),
+                    env=environment(Path(home)),
+                    cwd=home,
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    text=True,
+                    timeout=_PATIENCE_S,
+                )
+                answer = json.loads(done.stdout, strict=False)
+            except subprocess.TimeoutExpired:
+                answer = {"error-message": f"no answer within {_PATIENCE_S} s"}
+            except ValueError:
+                answer = {"error-message": (done.stderr + done.stdout)[-500:]}
+        if not answer.get("success"):
+            reason = " ".join(str(answer.get("error-message")).split())
+            raise RunError(f"The SuperLink on port {self.port} refused `flwr {words[0]}`: {reason}")
+        return answer
+
+    def submit(self, **config: str) -> str:
+        """Start our ServerApp, which ends with this process. Returns the run's id."""
+        with tempfile.TemporaryDirectory(prefix="fewfed-") as scratch:
+            app = flower.write_app(Path(scratch) / "app", {**config, "launcher": os.getpid()})
+            return str(self.call("run", app)["run-id"])

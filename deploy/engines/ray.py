@@ -1,0 +1,41 @@
+"""Engine `ray`: Flower's simulation engine, in a process of its own, on this machine or a Ray cluster."""
+
+import os
+import sys
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from fewfed.common.errors import InputError
+from fewfed.deploy.dataset import Dataset
+from fewfed.deploy.engines.engine import Engine
+from fewfed.deploy.engines.processes import ProcessGroup
+from fewfed.deploy.engines.running import environment, follow, wait
+from fewfed.server.folder import RunFolder
+from fewfed.server.job import Job
+
+if TYPE_CHECKING:
+    from fewfed.server.levels import Classifiers
+
+
+class Ray(Engine):
+    name, window = "ray", 256
+
+    def check(self, dataset: Dataset, classifiers: "Classifiers") -> None:
+        if find_spec("ray") is None:
+            raise InputError('Engine ray is an extra. In the checkout, run: pip install ".[ray]"')
+
+    def run(self, folder: RunFolder, job: Job, classifiers: "Classifiers") -> None:
+        with ProcessGroup(folder.logs) as group:
+            # Unless it finds this file in its home, Ray asks cloud metadata services where it is.
+            (group.scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+            private = {"HOME": str(group.scratch), "RAY_USAGE_STATS_ENABLED": "0"}
+            if "RAY_ADDRESS" not in os.environ:  # a cluster of our own, on loopback
+                private |= {
+                    "RAY_ADDRESS": "local",
+                    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+                    "RAY_TMPDIR": str(group.scratch),
+                }
+            command = [sys.executable, "-m", "fewfed.deploy.engines.simulation", str(folder.path)]
+            group.start("ray", command, environment(group.scratch) | private)
+            wait(folder.server_pid.exists, group, "Ray")
+            follow(folder, group, [], f"See {group.log('ray')}.")

@@ -1,0 +1,89 @@
+"""A fleet's certificate authority, its server's certificate, and devices' keys."""
+
+import ipaddress
+import secrets
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    PublicFormat,
+    load_pem_private_key,
+)
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from fewfed.common.files import write_atomically
+from fewfed.common.flower import LOOPBACK
+from fewfed.server.fleet.folder import FleetFolder
+
+_AUTHORITY_DAYS, _SERVER_DAYS = 7300, 730
+
+
+def issue(folder: FleetFolder, host: str, days: float = _SERVER_DAYS) -> None:
+    """Make or renew both certificates. Keys and names stay, so devices go on trusting them."""
+    signer, server = (_key(folder, name) for name in ("ca.key", "server.key"))
+    issuer = (
+        x509.load_pem_x509_certificate(folder.authority.read_bytes()).subject
+        if folder.authority.exists()
+        else _name(f"fewfed authority {secrets.token_hex(4)}")
+    )
+
+    def signed(subject: x509.Name, key: Any, days: float, *extensions: x509.ExtensionType) -> bytes:
+        now = datetime.now(UTC)
+        lasting = now + timedelta(min(0, days) - 1), now + timedelta(days)
+        builder = x509.CertificateBuilder(
+            issuer, subject, key.public_key(), x509.random_serial_number(), *lasting
+        )
+        for extension in (
+            *extensions,
+            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
+        ):
+            builder = builder.add_extension(
+                extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
+            )
+        return builder.sign(signer, hashes.SHA384()).public_bytes(Encoding.PEM)
+
+    signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+    write_atomically(
+        folder.authority,
+        signed(issuer, signer, _AUTHORITY_DAYS, x509.BasicConstraints(True, 0), signs_certificates),
+    )
+    # Flower's own processes reach the same certificate on loopback.
+    names = x509.SubjectAlternativeName(map(_alternative_name, dict.fromkeys([host, LOOPBACK])))
+    serves = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+    write_atomically(folder.certificate, signed(_name("fewfed server"), server, days, names, serves))
+
+
+def expiry(folder: FleetFolder) -> datetime:
+    return x509.load_pem_x509_certificate(folder.certificate.read_bytes()).not_valid_after_utc
+
+
+def new_node_key() -> tuple[bytes, str]:
+    """Private and public, in the one kind and format that Flower takes."""
+    key = ec.generate_private_key(ec.SECP384R1())
+    public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+    return key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()), public.decode()
+
+
+def _key(folder: FleetFolder, name: str) -> Any:
+    if not (path := folder.path / name).exists():
+        key = ec.generate_private_key(ec.SECP384R1())
+        write_atomically(path, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), 0o600)
+    return load_pem_private_key(path.read_bytes(), None)
+
+
+def _name(text: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
+
+
+def _alternative_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)

@@ -1,0 +1,102 @@
+"""`fewfed run --fleet`: a run on a fleet's devices, whose model is published if it earns that."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import Timeout
+
+from fewfed.common.errors import InputError
+from fewfed.common.messages import Arrays, Packet
+from fewfed.common.models.bundle import bundle_id, bundle_of, read_description, read_task
+from fewfed.common.tally import skill_of, tally_of
+from fewfed.deploy.dataset import Dataset
+from fewfed.deploy.engines.emulated import settings_of
+from fewfed.deploy.engines.superlink import SuperLink
+from fewfed.deploy.fleet import enrolment
+from fewfed.deploy.fleet.errands import SIDES, ask_devices, assessment, require_up, tallies_in
+from fewfed.deploy.fleet.publishing import delivery_text, publish, verdict
+from fewfed.server.fleet.folder import FleetFolder
+from fewfed.server.folder import RunFolder
+from fewfed.server.job import Job, Joining
+
+if TYPE_CHECKING:
+    from fewfed.server.levels import Classifiers
+
+
+class FleetEngine(SuperLink):
+    def __init__(self, folder: FleetFolder, awaited: int | None, wait_s: float, skip_misfits: bool) -> None:
+        super().__init__(enrolment.control_of(folder), awaited, wait_s, skip_misfits)
+        self._fleet = folder
+
+    def check(self, dataset: Dataset, classifiers: "Classifiers") -> None:
+        if all(each.revoked for each in self._fleet.enrolled().values()):
+            raise InputError(f"{self._fleet.path} has no devices. Add one with `fewfed fleet add`.")
+        require_up(self._fleet)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        try:
+            lock = self._fleet.lock("run").acquire(timeout=2)
+        except Timeout:
+            raise InputError(f"Another run is using {self._fleet.path}. Wait for it.") from None
+        with lock:
+            yield
+
+    def joining(self, dataset: Dataset) -> Joining:
+        roster = self._fleet.roster()
+        own = {
+            "awaited": self.awaited or len(roster),
+            "roster": roster,
+            "reserved": dataset.recipe.publish.held_out,
+        }
+        return super().joining(dataset).model_copy(update=own)
+
+    def finish(self, folder: RunFolder, job: Job) -> None:
+        summary = folder.read_summary()
+        if summary["publication"] is None:
+            earned, reason, skill = self._judged(folder, job)
+            if earned:
+                text = (
+                    f"published, since {reason}. "
+                    f"{delivery_text(self._fleet, publish(self._fleet, folder.path, skill))}"
+                )
+            else:
+                command = shlex.join(["fewfed", "fleet", "publish", str(self._fleet.path), str(folder.path)])
+                text = f"not published, since {reason}. To publish it anyway: {command}"
+            folder.write_summary(
+                summary | {"publication": {"published": earned, "verdict": text, "skill": skill}}
+            )
+
+    def _judged(self, folder: RunFolder, job: Job) -> tuple[bool, str, float | None]:
+        """Whether to publish, why, and the model's skill on all gold labels."""
+        task, current = job.recipe.task, self._fleet.published()
+
+        def summed(tallies: dict[str, Arrays], names: set[str]) -> Arrays:
+            return {
+                side: sum((tallies[name][side] for name in names), tally_of(task, [], [])) for side in SIDES
+            }
+
+        new = self._tallies(folder.path, folder, job)
+        total = summed(new, set(new))
+        skill = skill_of(total["fitted"] + total["reserved"])
+        if current is None or current.id == bundle_id(bundle_of(folder.path)):
+            return True, "the fleet had no other model", skill
+        if read_task(self._fleet.model(current.id)).shape != task.shape:
+            return False, "the current model reads other columns, so the two cannot be compared", skill
+        old = self._tallies(self._fleet.model(current.id), folder, job)
+        both = new.keys() & old.keys()
+        return *verdict(summed(new, both), summed(old, both), current.skill), skill
+
+    def _tallies(self, model: Path, folder: RunFolder, job: Job) -> dict[str, Arrays]:
+        from fewfed.client.device import Device
+        from fewfed.client.shelf import Shelf
+
+        request = assessment(model, job.recipe.task, job.joining.reserved or 0)
+        replies = ask_devices(self._fleet, request)
+        for settings in settings_of(folder, job):  # the server's labels
+            own = settings.model_copy(update={"approved": [read_description(model)["pretrained"]["name"]]})
+            replies[own.name] = Packet.from_bytes(Device(own, Shelf(), None).answer(request.to_bytes()))
+        return tallies_in(replies, job.recipe.task, folder.say)

@@ -1,0 +1,116 @@
+"""Making a fleet, and saying which devices belong to it."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from fewfed.common.errors import InputError, suggest
+from fewfed.common.files import new_folder
+from fewfed.common.flower import LOOPBACK
+from fewfed.common.messages import SERVER
+from fewfed.deploy.engines.control import Control
+from fewfed.deploy.fleet import authority
+from fewfed.deploy.kit.packing import approved, write_kit
+from fewfed.deploy.names import check_device, host_and_port
+from fewfed.server.fleet.folder import Enrolled, FleetFolder, Settings
+
+
+def create(folder: FleetFolder, address: str, listen: str | None, control_port: int | None) -> None:
+    listen = listen or _listening_for(address)
+    port = host_and_port(listen)[1]
+    if control_port == port:
+        raise InputError(
+            "The control port has no authentication, so it cannot be the devices' port. Choose another."
+        )
+    with new_folder(folder.path) as path:
+        path.chmod(0o700)
+        authority.issue(draft := FleetFolder(path), host_and_port(address)[0])
+        draft.save(Settings(address=address, listen=listen, control_port=control_port or port % 65535 + 1))
+    folder.path.chmod(0o700)
+
+
+def renew(folder: FleetFolder, address: str | None = None) -> None:
+    settings = folder.settings
+    if address:
+        moved = (
+            {"listen": _listening_for(address)} if settings.listen == _listening_for(settings.address) else {}
+        )
+        host_and_port(address)
+        folder.save(settings := settings.model_copy(update={"address": address, **moved}))
+    authority.issue(folder, host_and_port(settings.address)[0])
+
+
+def add(
+    folder: FleetFolder,
+    name: str,
+    board: str,
+    out: Path,
+    data: str | None,
+    encoding: str | None,
+    models: Sequence[str],
+    *,
+    offline: bool,
+) -> bool:
+    """Write a kit, and say whether it has a key. An enrolled device has its own, of which we keep no copy."""
+    address = folder.settings.address
+    check_device(name, board)
+    if name == SERVER:
+        raise InputError(f"The name {SERVER!r} is kept for the server's own labels. Choose another.")
+    if out.exists():
+        raise InputError(f"{out} exists, and may hold a device's only key. Name another file.")
+    if data and not data.startswith("/"):
+        raise InputError(f"--data {data} is a path on the device. Write it in full, as in /srv/notes.csv.")
+    with folder.lock("records"):
+        known, key = folder.enrolled().get(name), None
+        record = known or Enrolled(name=name, board=board, public_key="", revoked=True)
+        if record.revoked:
+            key, record.public_key = authority.new_node_key()
+        record.board, record.revoked = board, False
+        record.data, record.encoding = data or record.data, encoding or record.encoding
+        record.models = list(map(approved, models)) or record.models
+        write_kit(out, record, address, folder.authority, key, offline=offline)
+        folder.save(record)
+    return key is not None
+
+
+def revoke(folder: FleetFolder, name: str) -> None:
+    with folder.lock("records"):
+        if (record := folder.enrolled().get(name)) is None:
+            hint = suggest(name, folder.enrolled()) if folder.enrolled() else "It has none yet."
+            raise InputError(f"{folder.path} has no device {name!r}. {hint}")
+        record.former_nodes += filter(None, [record.node])
+        record.node, record.revoked = None, True
+        folder.save(record)
+
+
+def control_of(folder: FleetFolder) -> Control:
+    return Control(folder.settings.control_port, folder.authority)
+
+
+def is_pending(folder: FleetFolder) -> bool:
+    """Whether the SuperLink has yet to hear of a key, or of its revocation."""
+    return any(each.former_nodes or not (each.node or each.revoked) for each in folder.enrolled().values())
+
+
+def reconcile(folder: FleetFolder) -> None:
+    """Make the running SuperLink's keys those of the folder's records."""
+    control = control_of(folder)
+    with folder.lock("records"), tempfile.NamedTemporaryFile("w", suffix=".pub") as key_file:
+        nodes = {int(node["node-id"]) for node in control.call("supernode", "list")["nodes"]}
+        for record in folder.enrolled().values():
+            for node in nodes.intersection(record.former_nodes):
+                control.call("supernode", "unregister", node)
+            record.former_nodes = []
+            if not record.revoked and record.node not in nodes:
+                Path(key_file.name).write_text(record.public_key)
+                record.node = int(control.call("supernode", "register", key_file.name)["node-id"])
+            folder.save(record)
+
+
+def _listening_for(address: str) -> str:
+    """On every interface, unless devices dial loopback."""
+    host, port = host_and_port(address)
+    if re.fullmatch(r"127(\.\d+){3}|::1", host):
+        return address
+    return f"{LOOPBACK if host == 'localhost' else '[::]' if ':' in host else '0.0.0.0'}:{port}"

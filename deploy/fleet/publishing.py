@@ -1,0 +1,107 @@
+"""Which model a fleet serves, and whether a new one has earned the place."""
+
+import math
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from fewfed.common.files import new_folder
+from fewfed.common.models.bundle import bundle_id, bundle_of
+from fewfed.common.tally import count_of, error_of, skill_of
+from fewfed.deploy.fleet.errands import waited
+from fewfed.server.fleet.folder import FleetFolder, Publication
+from fewfed.server.folder import RunFolder
+
+Tallies = Mapping[str, np.ndarray]  # by side: "fitted" and "reserved"
+_DELIVERY_S = 120
+_CLEARLY = 2.5  # standard errors
+
+
+def verdict(new: Tallies, current: Tallies, skill_then: float | None) -> tuple[bool, str]:
+    """On labels that neither model has fitted, the new one must be no worse.
+
+    Spoilt labels are no judge, since both models do badly on them. They show in the current model's having
+    lost most of the skill that it had on all labels when it was published.
+    """
+    if not (count := count_of(new["reserved"])):
+        return False, "no gold label is held out to compare the two models on"
+    errors, current_errors = error_of(new["reserved"]), error_of(current["reserved"])
+    classes = new["reserved"].ndim == 2
+    scores = (
+        f"it gets {count - errors:.0f} of {count} held-out labels right, "
+        f"and the current model {count - current_errors:.0f}"
+        if classes
+        else f"its squared error on {count} held-out labels is {errors / count:.3g}, "
+        f"and the current model's {current_errors / count:.3g}"
+    )
+    if errors > current_errors:
+        return False, scores
+    everything = current["fitted"] + current["reserved"]
+    known = (
+        everything * (everything.sum(axis=0) > 0)[:, None] if classes else everything
+    )  # classes that it predicts
+    skill_now = skill_of(known)
+    clear = (
+        current_errors - errors > _CLEARLY * math.sqrt(count / 2) if classes else errors < current_errors / 4
+    )
+    if skill_then and skill_now is not None and skill_now < skill_then / 2 and not clear:
+        return False, (
+            f"the gold labels contradict the current model (its skill on them fell from {skill_then:.2f} to "
+            f"{skill_now:.2f}), so check them; {scores}"
+        )
+    return True, scores
+
+
+def publish(folder: FleetFolder, run: Path, skill: float | None = None) -> Publication:
+    """The fleet keeps a copy, so that it can go back to any model without its run."""
+    model_id, source = bundle_id(bundle_of(run)), RunFolder(run)
+    levels = {
+        each["name"]: each["level"]
+        for line in source.read_rounds()
+        for each in line["devices"]
+        if "level" in each
+    }
+    if skill is None and source.summary.exists():
+        skill = (source.read_summary().get("publication") or {}).get("skill")
+    with folder.lock("records"):
+        if not folder.model(model_id).exists():
+            with new_folder(folder.model(model_id)) as draft:
+                shutil.copytree(source.model, RunFolder(draft).model)
+        history = folder.history()
+        fresh = Publication(id=model_id, run=run.resolve().name, at=0, skill=skill, levels=levels)
+        publication = next((each for each in history.publications if each.id == model_id), fresh)
+        history.publications.append(publication := publication.model_copy(update={"at": time.time()}))
+        folder.save(history)
+    return publication
+
+
+def delivery_text(folder: FleetFolder, publication: Publication) -> str:
+    """After a bounded wait for the devices that are online."""
+    names = sorted(folder.roster().values())
+
+    def serving() -> set[str]:
+        return {
+            name
+            for name, each in folder.reports().devices.items()
+            if name in names and each.said and each.said.served == publication.id
+        }
+
+    def awaited() -> set[str]:
+        online = {
+            name
+            for name, each in folder.reports().devices.items()
+            if each.online and each.refused != publication.id
+        }
+        return online.intersection(names) - serving()
+
+    if not folder.is_held("steward"):
+        return "Devices will get it once the fleet is up."
+    waited(lambda: not awaited(), _DELIVERY_S)
+    done = len(serving())
+    return (
+        f"{done} of {len(names)} devices serve it."
+        + " The others will catch up: see `fewfed fleet status`." * (done < len(names))
+    )

@@ -1,0 +1,83 @@
+"""`fewfed fleet up`: keep a SuperLink and the fleet's steward running."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+from typing import NoReturn
+
+from filelock import Timeout
+
+from fewfed.common import flower
+from fewfed.common.errors import InputError, RunError
+from fewfed.deploy.engines.processes import ProcessGroup
+from fewfed.deploy.engines.running import environment, wait
+from fewfed.deploy.fleet import authority, enrolment
+from fewfed.deploy.supervisor import Supervisor
+from fewfed.server.fleet.folder import FleetFolder
+
+_RETRY_S = 45
+_RENEW_WITHIN = timedelta(30)
+
+
+def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> NoReturn:
+    """With an `external` SuperLink, it only registers keys and runs the steward."""
+    control = enrolment.control_of(folder)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(folder.lock("up").acquire(timeout=2))
+        except Timeout:
+            raise InputError(f"{folder.path} is already up. Stop that, or use it as it is.") from None
+        if control.is_up != external:
+            raise InputError(
+                f"No SuperLink listens on port {control.port}. Start yours, or leave --external out."
+                if external
+                else f"Port {control.port} is in use. Free it, change control_port in fleet.json, "
+                "or add --external."
+            )
+        folder.logs.mkdir(exist_ok=True)
+        group = stack.enter_context(ProcessGroup(folder.logs))
+        supervisor = Supervisor(group, environment(group.scratch), say)
+        _renew_if_due(folder, say)
+        certificate = folder.certificate.read_bytes()
+        if not external:
+            supervisor.start(_superlink(folder))
+            wait(lambda: control.is_up, group, "the SuperLink")
+            supervisor.start({"executor": flower.superexec_command(control.port, folder.authority)})
+        enrolment.reconcile(folder)
+        say(f"The fleet is up. Devices dial {folder.settings.address}. Logs: {folder.logs}")
+        try_at = 0.0
+        while True:
+            supervisor.look()
+            _renew_if_due(folder, say)
+            if not external and certificate != folder.certificate.read_bytes() and not folder.is_held("run"):
+                certificate = folder.certificate.read_bytes()
+                supervisor.stop("superlink")
+                supervisor.start(_superlink(folder))
+            if time.monotonic() > try_at and control.is_up and _attend(folder, say):
+                try_at = time.monotonic() + _RETRY_S
+            time.sleep(1)
+
+
+def _superlink(folder: FleetFolder) -> dict[str, list[str]]:
+    settings = folder.settings
+    return {"superlink": flower.superlink_command(settings.listen, settings.control_port, folder.path)}
+
+
+def _attend(folder: FleetFolder, say: Callable[[str], None]) -> bool:
+    """Whether there was anything to do."""
+    stewardless, pending = not folder.is_held("steward"), enrolment.is_pending(folder)
+    try:
+        if stewardless:
+            enrolment.control_of(folder).submit(fleet=str(folder.path))
+        if pending:
+            enrolment.reconcile(folder)
+    except RunError as error:
+        say(str(error))
+    return stewardless or pending
+
+
+def _renew_if_due(folder: FleetFolder, say: Callable[[str], None]) -> None:
+    if authority.expiry(folder) < datetime.now(UTC) + _RENEW_WITHIN:
+        enrolment.renew(folder)
+        say("The server's certificate was near or past its end, and has been renewed.")

@@ -1,0 +1,1 @@
+"""A kit: the one archive that turns a board into a device."""

@@ -1,0 +1,124 @@
+"""Write a kit from the files beside this one, a device's record, and our own installed code."""
+
+import importlib
+import io
+import shlex
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+import tomli_w
+
+from fewfed.common.errors import InputError
+from fewfed.common.files import FORMAT, located
+from fewfed.common.models.source import find_model, model_files
+from fewfed.common.recipe.reading import DEFAULT_MODELS
+from fewfed.common.recipe.schema import NETWORKS
+from fewfed.server.fleet.folder import Enrolled
+
+_HERE = Path(__file__).parent
+_ROOT = Path("fewfed-kit")
+# Each board's pins, and the minor version of the oldest glibc 2 that they allow.
+PINS = {"pi4": ("arm64", 28), "pi5": ("arm64", 28), "orin": ("arm64", 28), "tx2": ("tx2", 17)}
+
+
+def approved(model: str) -> str:
+    """A folder by its whole path, so that a later kit finds it again; otherwise the name."""
+    folder = located(model, Path.cwd())
+    return (
+        str(folder.resolve())
+        if model not in NETWORKS and (folder.is_dir() or model.startswith((".", "~", "/")))
+        else model
+    )
+
+
+def write_kit(
+    out: Path, device: Enrolled, address: str, authority: Path, key: bytes | None, *, offline: bool
+) -> None:
+    """Only its owner can read it. A model in a folder always travels in it, since no Hub could supply it."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=out.parent) as scratch:
+            packed = {
+                name: find_model(name)
+                for name in device.models
+                if name not in NETWORKS and (offline or Path(name).is_absolute())
+            }
+            models = [
+                f"./pretrained/{packed[name].fingerprint}" if name in packed else name
+                for name in device.models or DEFAULT_MODELS
+            ]
+            settings = device.model_dump(include={"name", "board", "data", "encoding"}, exclude_none=True)
+            pins, glibc = PINS[device.board]
+            contents: dict[Path, Path | bytes] = {
+                **{
+                    path.relative_to(_HERE / "files"): path
+                    for path in (_HERE / "files").rglob("*")
+                    if path.is_file()
+                },
+                **dict(_code()),
+                **{
+                    Path("pretrained", each.fingerprint, path.name): path
+                    for each in packed.values()
+                    for path in model_files(each)
+                },
+                **{
+                    Path("wheels", path.name): path
+                    for path in (download_wheels(device.board, Path(scratch) / "wheels") if offline else ())
+                },
+                Path("kit.toml"): tomli_w.dumps(
+                    {"format": FORMAT, **settings, "superlink": address, "models": models}
+                ).encode(),
+                Path(
+                    "kit.env"
+                ): f"name={shlex.quote(device.name)}\nboard={device.board}\nglibc={glibc}\n".encode(),
+                Path("requirements.txt"): _HERE / "pins" / f"{pins}.txt",
+                Path("ca.crt"): authority,
+                **({Path("node.key"): key} if key else {}),
+            }
+            (draft := Path(scratch) / "kit").touch(0o600)
+            _archive(draft, contents)
+            draft.rename(out)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {out}: {error.strerror}. Give --out a file in a folder that exists."
+        ) from None
+
+
+def download_wheels(board: str, folder: Path) -> list[Path]:
+    pins, glibc = PINS[board]
+    tags = ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor in range(17, glibc + 1))]
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary", ":all:"]
+    command += ["--python-version", "3.11", *(f"--platform={tag}" for tag in tags), "--dest", str(folder)]
+    if subprocess.run([*command, "-r", _HERE / "pins" / f"{pins}.txt"], stdout=sys.__stderr__).returncode:
+        raise InputError("pip could not download the board's wheels. Check your connection.")
+    return sorted(folder.glob("*.whl"))
+
+
+def _code() -> Iterator[tuple[Path, Path | bytes]]:
+    """The server's own version, so that the two always match."""
+    for package in (
+        "fewfed",
+        *(f"fewfed.{part}" for part in ("client", "common", "deploy", "server", "strategies")),
+    ):
+        source = Path(importlib.import_module(package).__path__[0])
+        for path in source.rglob("*"):
+            if path.is_file() and "__pycache__" not in path.parts:
+                yield Path("code", *package.split("."), path.relative_to(source)), path
+    metadata = f"Metadata-Version: 2.1\nName: fewfed\nVersion: {version('fewfed')}\n"
+    yield Path("code", f"fewfed-{version('fewfed')}.dist-info", "METADATA"), metadata.encode()
+
+
+def _archive(path: Path, contents: dict[Path, Path | bytes]) -> None:
+    modes = {"install.sh": 0o755, "fewfed": 0o755, "node.key": 0o600}
+    with tarfile.open(path, "w:gz", compresslevel=1) as archive:
+        for name, content in sorted(contents.items()):
+            member = tarfile.TarInfo(str(_ROOT / name))
+            member.mode, member.mtime = modes.get(str(name), 0o644), int(time.time())
+            member.size = len(content) if isinstance(content, bytes) else content.stat().st_size
+            with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
+                archive.addfile(member, file)

@@ -1,0 +1,20 @@
+"""Checks on the addresses and names that people type."""
+
+import re
+
+from fewfed.common.boards import BOARDS
+from fewfed.common.errors import InputError, suggest
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:([a-zA-Z0-9][a-zA-Z0-9.-]*)|\[([0-9a-fA-F:]+)\]):([0-9]{1,5})", address)
+    if not found or not 0 < int(found[3]) < 65536:
+        raise InputError(f"{address!r} is not an address. Write HOST:PORT, as in 10.0.0.5:9092.")
+    return found[1] or found[2], int(found[3])
+
+
+def check_device(name: str, board: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]{0,62}", name):
+        raise InputError(f"A device cannot be called {name!r}. Use letters, digits and hyphens.")
+    if board not in BOARDS:
+        raise InputError(f"Unknown board {board!r}. {suggest(board, BOARDS)}")

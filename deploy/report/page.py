@@ -1,0 +1,46 @@
+"""The whole page."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import tomli_w
+from rich.filesize import decimal
+
+from fewfed.common.errors import InputError
+from fewfed.common.files import write_atomically
+from fewfed.deploy.pages import render
+from fewfed.deploy.report import charts, details
+from fewfed.deploy.report.runs import Run, by_recipe
+from fewfed.deploy.wording import duration
+
+
+def write_report(folders: Sequence[Path], output: Path) -> None:
+    if output.exists() and output.suffix.casefold() not in (".html", ".htm"):
+        raise InputError(f"{output} exists and is not a page. Name another file.")
+    runs = list(map(Run.read, dict.fromkeys(folder.resolve() for folder in folders)))
+    groups = by_recipe(runs)
+    page = render(
+        "report.html",
+        runs=runs,
+        groups=groups,
+        plots=charts.charts_of(groups),
+        charts=charts,
+        details=details,
+        mean=_mean,
+        percent=_percent,
+        duration=duration,
+        size=lambda count: decimal(round(count)),
+        toml=tomli_w.dumps,
+    )
+    write_atomically(output, page.encode())
+
+
+def _mean(runs: Sequence[Run], key: str) -> float:
+    return statistics.mean(run.summary[key] for run in runs)
+
+
+def _percent(runs: Sequence[Run], key: str) -> str:
+    values = [100 * run.summary[key] for run in runs if run.summary.get(key) is not None]
+    spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.1f}{spread}" if values else "-"

@@ -1,0 +1,36 @@
+"""What a device says of itself, checked."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from fewfed.common.messages import Packet
+from fewfed.common.recipe.schema import Amount, BoardName, Positive, Whole
+
+Line = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
+
+
+class Description(BaseModel, frozen=True):
+    name: Line
+    version: Line
+    board: BoardName
+    gold: Whole = 0
+    pool: Whole = 0
+    memory_bytes: Amount = 0
+    flops_per_s: Positive | None = None
+    # Of a real device.
+    identity: Line | None = None
+    celsius: float | None = None
+    throttling: list[Line] | None = None
+    resting: Line | None = None  # why it sits out
+    served: Line | None = None  # the id of its model
+    # Of one that was told of a run.
+    misfit: Line | None = None
+    unknown: Whole = 0  # labels of classes that the run lacks
+
+    @classmethod
+    def of(cls, reply: Packet) -> "Description | None":
+        try:
+            return cls.model_validate(reply.fields)
+        except ValidationError:
+            return None

@@ -1,0 +1,150 @@
+"""The layout of a fleet's folder, and its records."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from fewfed.common.errors import InputError
+from fewfed.common.files import FORMAT, check_format, write_atomically
+from fewfed.server.fleet.description import Description
+
+
+class Record(BaseModel):
+    format: int = FORMAT
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=2).encode() + b"\n")
+
+
+class Settings(Record):
+    address: str  # that devices dial
+    listen: str
+    control_port: int
+
+
+class Enrolled(Record):
+    name: str
+    board: str
+    public_key: str
+    data: str | None = None
+    encoding: str = "utf-8"
+    models: list[str] = []
+    node: int | None = None  # once the SuperLink has registered it
+    revoked: bool = False
+    former_nodes: list[int] = []  # of keys that were revoked
+
+
+class Publication(BaseModel):
+    id: str
+    run: str
+    at: float
+    skill: float | None = None  # on all gold labels then: 1 is perfect, and 0 is chance
+    levels: dict[str, int] = {}  # of devices in that run
+
+
+class History(Record):
+    publications: list[Publication] = []
+
+
+class Report(BaseModel):
+    seen_at: float = 0
+    asked_at: float = 0
+    online: bool = False
+    said: Description | None = None
+    fault: str | None = None  # why it did not take the published model
+    refused: str | None = None  # that model's id
+
+
+class Reports(Record):
+    devices: dict[str, Report] = {}
+
+
+Kind = TypeVar("Kind", bound=Record)
+
+
+@dataclass(frozen=True)
+class FleetFolder:
+    path: Path
+
+    @classmethod
+    def existing(cls, path: Path) -> "FleetFolder":
+        if not os.access(path / "fleet.json", os.R_OK):
+            raise InputError(
+                f"{path} is not a fleet's folder, or not yours. Make one with `fewfed fleet init`."
+            )
+        return cls(path.resolve())
+
+    @property
+    def settings(self) -> Settings:
+        return _read(Settings, self.path / "fleet.json")
+
+    @property
+    def authority(self) -> Path:
+        return self.path / "ca.crt"
+
+    @property
+    def certificate(self) -> Path:
+        return self.path / "server.crt"
+
+    @property
+    def database(self) -> Path:
+        return self.path / "state.db"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def errands(self) -> Path:
+        """A request here goes to every device, and their replies appear beside it."""
+        return self.path / "errands"
+
+    def model(self, model_id: str) -> Path:
+        """Reads like a run's folder."""
+        return self.path / "models" / model_id
+
+    def lock(self, role: str) -> FileLock:
+        """Held by whoever is `up`, is the `steward`, has a `run` going, or changes the `records`."""
+        return FileLock(self.path / f".{role}.lock")
+
+    def is_held(self, role: str) -> bool:
+        try:
+            with self.lock(role).acquire(timeout=0.2):
+                return False
+        except Timeout:
+            return True
+
+    def enrolled(self) -> dict[str, Enrolled]:
+        records = (_read(Enrolled, path) for path in sorted(self.path.glob("devices/*.json")))
+        return {record.name: record for record in records}
+
+    def roster(self) -> dict[int, str]:
+        return {each.node: name for name, each in self.enrolled().items() if each.node and not each.revoked}
+
+    def history(self) -> History:
+        return _read(History, self.path / "published.json")
+
+    def published(self) -> Publication | None:
+        return next(reversed(self.history().publications), None)
+
+    def reports(self) -> Reports:
+        return _read(Reports, self.path / "status.json")
+
+    def save(self, record: Record) -> None:
+        names = {Settings: "fleet", History: "published", Reports: "status"}
+        name = f"devices/{record.name}" if isinstance(record, Enrolled) else names[type(record)]
+        record.save(self.path / f"{name}.json")
+
+
+def _read(kind: type[Kind], path: Path) -> Kind:
+    try:
+        content = path.read_bytes() if path.exists() else b"{}"
+        check_format(Record.model_validate_json(content).format, path)
+        return kind.model_validate_json(content)
+    except (OSError, ValidationError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is damaged"
+        raise InputError(f"Cannot read {path}: {reason}. Restore it, or act as the fleet's owner.") from None

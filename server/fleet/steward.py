@@ -1,0 +1,110 @@
+"""Looks after a fleet between runs: notes how its devices are, and brings each the published model.
+
+Only a ServerApp can reach devices, so this is one that never ends.
+"""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NoReturn
+
+from flwr.serverapp import Grid
+
+from fewfed.common.messages import Packet
+from fewfed.common.models.bundle import bundle_of
+from fewfed.server.fleet.courier import Courier
+from fewfed.server.fleet.description import Description
+from fewfed.server.fleet.folder import FleetFolder, Report
+
+ERRAND_S = 1800
+_TICK_S = 1
+_ASK_EVERY_S = 600  # each message costs a board several seconds
+_ASK_AGAIN_S = 30  # after no answer
+_SAVE_EVERY_S = 30
+_DESCRIBE_S, _PUBLISH_S = 60, 900
+
+
+class Steward:
+    def __init__(self, folder: FleetFolder, grid: Grid) -> None:
+        self._folder, self._courier = folder, Courier(grid, folder.path)
+        self._reports = folder.reports()
+        self._due: dict[str, float] = {}  # when each is next asked how it is
+        self._saved_at = 0.0
+
+    def run(self) -> NoReturn:
+        with self._folder.lock("steward"):
+            while True:
+                self.tick()
+                time.sleep(_TICK_S)
+
+    def tick(self) -> None:
+        roster, nodes = self._folder.roster(), self._courier.nodes()
+        online, changed = {node: name for node, name in roster.items() if node in nodes}, False
+        for node, name in roster.items():
+            report = self._reports.devices.setdefault(name, Report())
+            if report.online != (node in online):
+                report.online, changed, self._due[name] = node in online, True, 0
+            report.seen_at = time.time() if report.online else report.seen_at
+        if changed or time.time() > self._saved_at + _SAVE_EVERY_S:
+            self._save()
+        self._run_errands(online)
+        if not self._folder.is_held("run"):  # a node answers one message at a time, and a run has deadlines
+            self._ask(online)
+        self._deliver(online)
+
+    def _ask(self, online: Mapping[int, str]) -> None:
+        due = [node for node, name in online.items() if time.time() >= self._due.get(name, 0)]
+        for node, reply in self._courier.send(
+            dict.fromkeys(due, Packet({"verb": "describe"})), _DESCRIBE_S
+        ).items():
+            report, said = self._reports.devices[online[node]], Description.of(reply)
+            self._due[online[node]] = time.time() + (_ASK_EVERY_S if said else _ASK_AGAIN_S)
+            if said:
+                report.said, report.asked_at, report.refused = said, time.time(), None
+                self._save()
+
+    def _deliver(self, online: Mapping[int, str]) -> None:
+        """One that refuses is offered the model again once it has next described itself."""
+        if (published := self._folder.published()) is None:
+            return
+        reports = {node: self._reports.devices[name] for node, name in online.items()}
+        behind = [
+            node
+            for node, each in reports.items()
+            if published.id not in (each.refused, each.said and each.said.served)
+        ]
+        if not behind:
+            return
+        bundle = bundle_of(self._folder.model(published.id))
+        requests = {
+            node: Packet(
+                {**bundle.fields, "verb": "publish", "level": published.levels.get(online[node])},
+                bundle.arrays,
+            )
+            for node in behind
+        }
+        for node, reply in self._courier.send(requests, _PUBLISH_S).items():
+            report, said = reports[node], Description.of(reply)
+            report.said, report.asked_at = said or report.said, time.time() if said else report.asked_at
+            taken = said and said.served == published.id
+            report.refused = None if taken else published.id
+            report.fault = (
+                None if taken else "".join(filter(str.isprintable, str(reply.fields.get("error"))[:300]))
+            )
+            if reply.fields.get("absent"):
+                self._due[online[node]] = time.time() + _ASK_AGAIN_S
+        self._save()
+
+    def _run_errands(self, online: Mapping[int, str]) -> None:
+        for path in sorted(self._folder.errands.glob("*/request")):
+            with suppress(FileNotFoundError):  # whoever asked has given up
+                request = Packet.from_bytes(path.read_bytes())
+                path.unlink()
+                replies = self._courier.send(dict.fromkeys(online, request), ERRAND_S)
+                for node, reply in replies.items():
+                    (path.parent / f"{online[node]}.reply").write_bytes(reply.to_bytes())
+                (path.parent / "done").touch()
+
+    def _save(self) -> None:
+        self._folder.save(self._reports)
+        self._saved_at = time.time()

@@ -1,0 +1,1 @@
+"""The strategies that `fewfed.flower` offers to other Flower apps."""

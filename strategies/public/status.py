@@ -1,0 +1,18 @@
+"""(FL)²'s aggregation as a strategy for any Flower app."""
+
+from fewfed.common.recipe.schema import Merge
+from fewfed.strategies.averaging import Averaging
+from fewfed.strategies.training import Gold
+
+
+class StatusAware(Gold):
+    """Learning-status-aware aggregation: a node on whose data the model is unsure counts more.
+
+    Each node adds the metric `status` to its reply: the received model's mean confidence on its examples,
+    from 0 to 1. Its share is one less that. `momentum` is the server's.
+    """
+
+    def __init__(self, *, devices: int = 10, epochs: int = 1, momentum: float = 0.5, seed: int = 0) -> None:
+        super().__init__(
+            2**31, Averaging(devices, epochs, seed, Merge(weights="status", momentum=momentum), "gold")
+        )

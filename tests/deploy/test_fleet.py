@@ -1,0 +1,256 @@
+"""A fleet's runs, publishing and errands, with its steward and devices in this process."""
+
+import json
+import random
+import threading
+
+import pytest
+from helpers import lines_of, plant, read_rows, write_rows
+
+from fewfed import InputError, RunError
+from fewfed.client.desk import Desk
+from fewfed.client.device import Device
+from fewfed.client.held.served import Served
+from fewfed.client.settings import DeviceSettings, Limits
+from fewfed.client.shelf import Shelf
+from fewfed.common.messages import Packet
+from fewfed.common.recipe.reading import build_recipe
+from fewfed.deploy.commands.evaluate import on_fleet, scores_text
+from fewfed.deploy.display import Display
+from fewfed.deploy.doctor.examination import fleet_findings
+from fewfed.deploy.engines.emulated import settings_of
+from fewfed.deploy.engines.inline import InlineGrid, node_of
+from fewfed.deploy.fleet import enrolment, publishing
+from fewfed.deploy.fleet.engine import FleetEngine
+from fewfed.deploy.fleet.status import status_of, status_text
+from fewfed.deploy.launch import launch
+from fewfed.deploy.tiny import write_model, write_texts
+from fewfed.server.driver import Driver
+from fewfed.server.fleet.folder import Enrolled, FleetFolder
+from fewfed.server.fleet.steward import Steward
+
+INA219 = {"sys/class/hwmon/hwmon0/name": "ina219", "sys/class/hwmon/hwmon0/power1_input": 5_000_000}
+
+
+class Site(FleetEngine):
+    def __init__(self, path, model):
+        enrolment.create(FleetFolder(path / "fleet"), "127.0.0.1:1", None, None)
+        super().__init__(FleetFolder(path / "fleet"), None, 0, False)
+        self.path, self.model, self.fleet, self.devices, self.traffic = path, model, self._fleet, [], []
+        self.rows, self.steward_grid = read_rows(write_texts(path / "all.csv", 400)), InlineGrid([])
+        write_rows(path / "labels.csv", [["text", "label"], *self.rows[:64]])
+
+    def add(self, name, labelled=0, **settings):
+        rows = self.rows[64 + 60 * len(self.devices) :][:60]
+        data = write_rows(
+            self.path / f"{name}.csv",
+            [["text", "label"], *rows[:labelled], *(row[:1] for row in rows[labelled:])],
+        )
+        usual = {
+            "identity": name,
+            "threads": 1,
+            "data": data,
+            "approved": [str(self.model)],
+            "system": self.path / "none",
+        }
+        folder = self.path / name
+        device = Device(
+            DeviceSettings(
+                name=name, folder=folder, board="pi4", progress_file=folder / "p", **usual | settings
+            ),
+            Shelf(),
+            None,
+        )
+        answer = device.answer
+        device.answer = lambda request, *rest: (
+            self.traffic.extend([request, reply := answer(request, *rest)]) or reply
+        )
+        self.devices.append(device)
+        self.fleet.save(Enrolled(name=name, board="pi4", public_key="", node=len(self.devices) + 1))
+        self.steward_grid.nodes[len(self.devices) + 1] = node_of(device)
+        return device
+
+    def run(self, folder, job, classifiers):
+        own = [Device(settings, Shelf(), None) for settings in settings_of(folder, job)]
+        grid = InlineGrid(list(map(node_of, self.devices)))
+        Driver(folder, job, grid, classifiers, lambda request, _: own[0].answer(request)).run()
+
+    def train(self, out, *overrides, earlier=None):
+        table = {
+            "method": "moments",
+            "model": str(self.model),
+            "threads": 1,
+            "task": {"template": "{text} it is {mask}"},
+        }
+        recipe = build_recipe(table | {"data": {"server": str(self.path / "labels.csv")}}, overrides)
+        return launch(
+            recipe,
+            self.path / out,
+            self,
+            resume=True,
+            display=Display(quiet=True),
+            earlier=earlier and self.path / earlier,
+        )
+
+    def served(self):
+        return [Served(device.settings.folder).id for device in self.devices]
+
+
+@pytest.fixture
+def site(tmp_path, tiny_model):
+    site, over = Site(tmp_path, tiny_model), threading.Event()
+
+    def look_after():
+        steward = Steward(site.fleet, site.steward_grid)
+        with site.fleet.lock("up"), site.fleet.lock("steward"):
+            while not over.wait(0.05):
+                steward.tick()
+
+    (thread := threading.Thread(target=look_after)).start()
+    yield site
+    over.set()
+    thread.join()
+
+
+def test_a_run_on_shuffled_labels_is_not_published_over_a_good_model(site):
+    first, _ = site.add("a"), site.add("b")
+    assert site.train("good")["publication"]["published"]
+    good, labels = site.served(), [label for _, label in site.rows[:64]]
+    assert good == [site.fleet.published().id] * 2
+    for seed in range(3):
+        shuffled = zip((text for text, _ in site.rows), random.Random(seed).sample(labels, 64), strict=False)
+        write_rows(site.path / "labels.csv", [["text", "label"], *shuffled])
+        publication = site.train(f"shuffled-{seed}")["publication"]
+        assert not publication["published"] and "fewfed fleet publish" in publication["verdict"]
+    assert site.served() == good
+
+    def prediction():
+        return json.loads(Desk(first).predict(b'[{"text": "cat dog owl hen"}]'))[0]
+
+    before = prediction()
+    for run, same in [("shuffled-0", False), ("good", True)]:
+        assert "2 of 2" in publishing.delivery_text(
+            site.fleet, publishing.publish(site.fleet, site.path / run)
+        )
+        assert (site.served() == good, prediction() == before) == (same, same)
+    assert before["prediction"] == "animal" and f"good ({good[0]})" in status_text(status_of(site.fleet))
+
+
+def test_a_worse_model_waits_and_a_better_one_replaces_a_bad_one(site):
+    site.add("a")
+    untrained = ["method=fedavg", "rounds=0"]
+    published = [
+        site.train(out, *settings)["publication"]["published"]
+        for out, settings in [("bad", untrained), ("good", []), ("worse", untrained)]
+    ]
+    assert published == [True, True, False]
+
+
+def test_only_counts_come_back_and_held_out_labels_are_never_fitted(site):
+    site.add("a", labelled=30), site.add("b", labelled=20)
+    site.train("run", "method=fedavg", "rounds=1")
+    scores = on_fleet(site.path / "run", site.fleet)
+    replies = [each.fields for each in map(Packet.from_bytes, site.traffic) if "count" in each.fields]
+    assert sum(reply["count"] for reply in replies) + scores["held_out"]["rows"] == scores["rows"] == 50
+    assert "from 2 devices" in scores_text(scores)
+    assert not [
+        secret
+        for secret in [b"apple", b"green", bytes(site.path), bytes(site.model)]
+        if secret in b"".join(site.traffic)
+    ]
+
+
+def test_new_rows_alone_cost_a_pass_and_deleted_ones_leave_the_sums(site):
+    site.add("a")
+    first = site.train("first")
+    write_rows(site.path / "a.csv", [["text"], *(row[:1] for row in site.rows[74:124] + site.rows[300:306])])
+    assert site.train("second", earlier="first")["flops"] < first["flops"] / 6
+    sums = [reply for reply in map(Packet.from_bytes, site.traffic) if "soft" in reply.arrays]
+    assert (sums[0].arrays["count"], sums[-1].arrays["count"]) == (60, 56)
+
+
+def test_devices_that_do_not_fit_are_named_before_any_work(site, monkeypatch):
+    fetched = []
+    site.add("sound")
+    site.add("columns").settings.data.write_text("body\nfig\n")
+    site.add("model", approved=[str(write_model(site.path / "other", hidden_size=16))])
+    site.add("hub", approved=["someone/else"])._library._find = fetched.append
+    with pytest.raises(RunError) as raised:
+        site.train("run")
+    assert [line.split()[0] for line in str(raised.value).splitlines()] == [
+        "columns",
+        "model",
+        "hub",
+        "Correct",
+    ]
+    assert "no column 'text'" in str(raised.value) and "has not approved" in str(raised.value) and not fetched
+    site.skip_misfits = True
+    assert site.train("run")["devices_joined"] == 1
+    assert "lacks the published model: its owner has not" in status_text(status_of(site.fleet))
+
+
+def test_a_model_with_code_of_its_own_is_refused_and_the_code_never_runs(site):
+    site.model = write_model(site.path / "coded")
+    config = json.loads((site.model / "config.json").read_text())
+    config |= {
+        "model_type": "own",
+        "auto_map": {"AutoConfig": "own.Config", "AutoModelForMaskedLM": "own.Model"},
+    }
+    plant(site.model, {"config.json": json.dumps(config), "own.py": f"open({str(site.path / 'ran')!r}, 'w')"})
+    site.add("a")
+    with pytest.raises(InputError, match="Cannot load"):
+        site.train("run")
+    assert not (site.path / "ran").exists()
+
+
+def test_a_mixed_fleet_finishes_with_each_devices_own_source_of_energy(site, caplog):
+    site.add("measured", system=plant(site.path / "one", INA219))
+    site.add("none")
+    site.add(
+        "unreadable", system=plant(site.path / "two", INA219 | {"sys/class/hwmon/hwmon0/power1_input": ""})
+    )
+    assert site.train("run")["energy_source"] == "ina219+modelled"
+    measured, none, unreadable = lines_of(site.path / "run")[-1]["devices"]
+    assert (measured["energy_coverage"], none["energy_source"], unreadable["energy_source"]) == (
+        "the supply line",
+        "modelled",
+        "modelled",
+    )
+    assert measured["phases"]["sums"]["energy_j"] == measured["phases"]["sums"]["measured_j"] > 0
+    assert unreadable["phases"]["sums"]["measured_j"] is None and caplog.text.count("the sensor failed") == 1
+
+
+def test_an_owners_limits_have_a_device_sit_out(site):
+    site.add("cool")
+    site.add("frugal", limits=Limits(daily_energy_j=1e-9))
+    site.add(
+        "hot",
+        system=plant(
+            site.path / "hot-system",
+            {
+                "sys/class/thermal/thermal_zone0/type": "cpu-thermal",
+                "sys/class/thermal/thermal_zone0/temp": 83000,
+            },
+        ),
+    )
+    site.add(
+        "weak", system=plant(site.path / "weak-system", {"usr/bin/vcgencmd": "#!/bin/sh\necho throttled=0x1"})
+    )
+    site.train("run")
+    reasons = [each["excluded"] for each in lines_of(site.path / "run")[-1]["devices"]]
+    assert [each and each.partition("since ")[2] for each in reasons] == [
+        None,
+        "it has spent today's energy budget",
+        "it is at 83 °C",
+        "it is short of power",
+    ]
+    assert len(set(site.served())) == 1
+
+
+def test_doctor_names_a_device_of_another_version(site, monkeypatch):
+    site.add("old")
+    site.train("run")
+    monkeypatch.setattr("fewfed.deploy.doctor.examination.version", lambda _: "9.0")
+    monkeypatch.setattr("fewfed.deploy.doctor.examination.link_findings", lambda _: [])
+    [finding] = fleet_findings(site.fleet)
+    assert finding.state == "fault" and finding.found.startswith("old runs fewfed") and "9.0" in finding.found

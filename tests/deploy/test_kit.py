@@ -1,0 +1,150 @@
+"""Kits, their installer, and `doctor` on a server of our own."""
+
+import platform
+import shutil
+import socket
+import ssl
+import subprocess
+import sys
+import tarfile
+import threading
+from contextlib import suppress
+from datetime import timedelta
+
+import pytest
+from helpers import ROOT
+
+from fewfed import InputError
+from fewfed.deploy.board.folder import DeviceFolder, Uplink
+from fewfed.deploy.doctor.link import link_findings
+from fewfed.deploy.doctor.machine import machine_findings, torch_finding
+from fewfed.deploy.fleet import authority, enrolment
+from fewfed.server.fleet.folder import FleetFolder
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    enrolment.create(folder := FleetFolder(tmp_path / "fleet"), "127.0.0.1:9092", None, None)
+    return folder
+
+
+def unpacked(fleet, name, out, data=None):
+    enrolment.add(
+        fleet, name, "pi4", kit := fleet.path.parent / f"{out}.tar.gz", data, None, [], offline=False
+    )
+    with tarfile.open(kit) as archive:
+        archive.extractall(fleet.path.parent / out, filter="tar")
+    return fleet.path.parent / out / "fewfed-kit"
+
+
+def install(kit, prefix, *options):
+    return subprocess.run([kit / "install.sh", "--prefix", prefix, *options], capture_output=True, text=True)
+
+
+def test_keys_are_their_owners_alone_and_the_server_keeps_no_devices(fleet, tmp_path):
+    kit = unpacked(fleet, "a", "kit")
+    private = [
+        fleet.path,
+        fleet.path / "ca.key",
+        fleet.path / "server.key",
+        tmp_path / "kit.tar.gz",
+        kit / "node.key",
+    ]
+    assert [path.stat().st_mode & 0o77 for path in private] == [0] * 5
+    assert not any(
+        b"OPENSSH PRIVATE" in path.read_bytes() for path in fleet.path.rglob("*") if path.is_file()
+    )
+    assert not [path for path in kit.rglob("*.key") if path.name != "node.key"]
+
+
+def test_an_installer_runs_again_upgrades_and_refuses_what_would_lose_a_device(fleet, tmp_path):
+    data, prefix, ours = (
+        '/srv/my "notes"; $(touch x).csv',
+        tmp_path / "a prefix",
+        ["--environment", sys.prefix],
+    )
+    first, newer, other = (
+        unpacked(fleet, "a", "first", data),
+        unpacked(fleet, "a", "newer"),
+        unpacked(fleet, "b", "other"),
+    )
+    assert "no key is installed" in install(newer, prefix, *ours).stderr and not prefix.exists()
+    assert install(first, prefix, *ours).returncode == 0
+    (prefix / "device/owner.toml").write_text("limits.cpu_share = 0.5")
+    assert install(newer, prefix, *ours).returncode == 0
+    assert "another device's" in install(other, prefix, *ours).stderr
+    device = DeviceFolder(prefix / "device")
+    assert (str(device.data_path()), device.owner.limits.cpu_share) == (data, 0.5)
+    assert device.uplink.key.read_bytes() == (first / "node.key").read_bytes()
+    assert "doctor" in subprocess.check_output([prefix / "fewfed", "--help"], text=True)
+
+
+@pytest.mark.skipif(platform.machine() == "aarch64", reason="this system would suit")
+def test_an_unsuitable_system_is_refused_before_anything_changes(fleet, tmp_path):
+    assert "64-bit ARM" in install(unpacked(fleet, "a", "kit"), tmp_path / "prefix").stderr
+    assert not (tmp_path / "prefix").exists()
+
+
+def test_a_revoked_device_gets_a_new_key_and_a_kit_is_never_overwritten(fleet, tmp_path):
+    old = unpacked(fleet, "a", "old") / "node.key"
+    enrolment.revoke(fleet, "a")
+    assert (unpacked(fleet, "a", "new") / "node.key").read_bytes() != old.read_bytes()
+    for name, out, message in [
+        ("b", "new", "only key"),
+        ("../b", "x", "cannot be called"),
+        ("server", "x", "kept for"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            unpacked(fleet, name, out)
+    assert list(fleet.enrolled()) == ["a"]
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+def test_the_units_verify(tmp_path):
+    units = [*ROOT.glob("deploy/kit/files/*.service"), *ROOT.glob("examples/systemd/*")]
+    for unit in units:  # their programs must exist
+        text = unit.read_text().replace("/opt/fewfed/fewfed", sys.executable)
+        (tmp_path / unit.name).write_text(text.replace("/opt/fewfed-server/bin/fewfed", sys.executable))
+    done = subprocess.run(
+        ["systemd-analyze", "verify", *(tmp_path / unit.name for unit in units)],
+        capture_output=True,
+        text=True,
+    )
+    assert (len(units), done.returncode) == (4, 0) and "fewfed" not in done.stderr
+
+
+def examined(fleet, trusted):
+    """What doctor finds on a TLS server that has the fleet's certificate."""
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(fleet.certificate, fleet.path / "server.key")
+    with context.wrap_socket(socket.create_server(("127.0.0.1", 0)), server_side=True) as server:
+
+        def greet():
+            with suppress(OSError):
+                server.accept()[0].close()
+
+        (thread := threading.Thread(target=greet)).start()
+        *_, last = link_findings(Uplink(address=f"localhost:{server.getsockname()[1]}", authority=trusted))
+        thread.join()
+    return last.check, last.state
+
+
+def test_doctor_names_what_is_wrong_with_a_certificate(fleet, tmp_path, monkeypatch):
+    trusted = shutil.copy(fleet.authority, tmp_path)  # as a device has it, through every renewal
+    assert examined(fleet, trusted) == ("server name", "fault")
+    enrolment.renew(fleet, "localhost:9092")
+    assert examined(fleet, trusted) == ("certificate", "ok")
+    enrolment.create(other := FleetFolder(tmp_path / "other"), "localhost:9092", None, None)
+    assert examined(other, trusted) == ("authority", "fault")
+    authority.issue(fleet, "localhost", days=-1)
+    assert examined(fleet, trusted) == ("certificate", "fault")
+    monkeypatch.setattr(authority, "timedelta", lambda days: timedelta(days + 30))  # we are a month behind
+    enrolment.renew(fleet)
+    assert examined(fleet, trusted) == ("clock", "fault")
+
+
+def test_doctor_advises_on_an_illegal_instruction_and_on_a_tx2(tmp_path):
+    assert "2.6.0" in torch_finding(["sh", "-c", "ulimit -c 0; kill -ILL $$"]).remedy
+    findings = {each.check: each for each in machine_findings(tmp_path, tmp_path, "tx2")}
+    assert "on its CPU" in findings["board"].found and "GFLOP/s" in findings["torch"].found
+    assert "modelled" in findings["sensor"].found

@@ -1,0 +1,67 @@
+"""The examples for other people's apps and packages, and the engines that must agree."""
+
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+from flwr.app import Context, RecordDict
+from helpers import FEWFED, ROOT, write_number_project
+
+from benchmarks.rig import SERVER, network
+from fewfed.deploy.engines.inline import InlineGrid
+
+
+@pytest.mark.parametrize(("strategy", "models"), [("fedpa", 1), ("status", 1), ("life", 3)])
+def test_a_plain_app_learns_under_stock_start(capsys, strategy, models):
+    app = runpy.run_path(str(ROOT / "examples/flower_app/plain_app.py"))
+    grid = InlineGrid(
+        [lambda sent: app["client"](sent, Context(1, sent.metadata.dst_node_id, {}, RecordDict(), {}))] * 3
+    )
+    app["server"](grid, Context(1, 1, {}, RecordDict(), {"strategy": strategy, "rounds": 6}))
+    assert [float(each) > 0.9 for each in re.findall(r"accuracy (\S+)", capsys.readouterr().out)] == [
+        True
+    ] * models
+
+
+@pytest.mark.system
+def test_a_rule_in_its_own_package_gives_one_model_on_every_engine(tmp_path):
+    source, recipe = (
+        shutil.copytree(ROOT / "examples/own_rule", tmp_path / "source"),
+        write_number_project(tmp_path),
+    )
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--target", tmp_path / "site", source], check=True
+    )
+    recipe.write_text(recipe.read_text().replace('split.by = "user"', "split.devices = 3"))
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    variables.pop("RAY_ADDRESS", None)
+
+    def trained(engine, rule, *host):
+        settings = ["method=fedavg", "rounds=1", f"merge.rule={rule}", "split.board=pi4"]
+        command = [
+            *host,
+            FEWFED,
+            "run",
+            recipe,
+            "--out",
+            tmp_path / f"{engine}-{rule}",
+            "--engine",
+            engine,
+            "--json",
+        ]
+        output = subprocess.check_output(
+            [*command, *(word for each in settings for word in ("--set", each))], env=variables
+        )
+        return json.loads(output)["model_sha256"]
+
+    own = trained("inline", "geometric-median")
+    assert trained("local", "geometric-median") == own != trained("inline", "mean")
+    if find_spec("ray"):
+        with network([]) as hosts:
+            assert trained("ray", "geometric-median", *hosts.get(SERVER, ())) == own

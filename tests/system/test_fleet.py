@@ -1,0 +1,154 @@
+"""Two months of a fleet: kits, TLS and keys, in network namespaces where those are allowed."""
+
+import csv
+import json
+import sys
+from contextlib import ExitStack
+
+import pytest
+from helpers import lines_of, read_rows, write_rows
+
+from benchmarks.rig import FEWFED, Rig, network, until
+from fewfed.common import flower
+from fewfed.deploy.engines.running import reserve_port
+from fewfed.deploy.fleet import authority, enrolment
+from fewfed.deploy.tiny import TOPICS, write_model, write_texts
+from fewfed.server.fleet.folder import FleetFolder
+
+pytestmark = pytest.mark.system
+DEVICES = ["north", "south", "west"]
+RECIPE = """method = "moments"
+model = "tiny-model"
+threads = 1
+task.template = "{text} it is {mask}"
+data.server = "labels.csv"
+"""
+STARTS_A_RUN = """
+import grpc, socket, sys
+host, port, control_port, authority = sys.argv[1:]
+channel = grpc.secure_channel(f"{host}:{port}", grpc.ssl_channel_credentials(open(authority, "rb").read()))
+try:
+    channel.unary_unary("/flwr.proto.Control/StartRun")(b"", timeout=30)
+except grpc.RpcError as error:
+    print(error.code().name, socket.socket().connect_ex((host, int(control_port))) != 0)
+"""
+CLOCK_FINDING = """
+import datetime, pathlib, sys
+from flwr.client.grpc_rere_client import node_auth_client_interceptor as signing
+from fewfed.deploy.board.folder import DeviceFolder
+from fewfed.deploy.doctor.link import link_findings
+signing.now = lambda: datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=int(sys.argv[2]))
+*_, last = link_findings(DeviceFolder(pathlib.Path(sys.argv[1])).uplink)
+print(last.check, last.state)
+"""
+
+
+def test_two_months(tmp_path):
+    texts = read_rows(write_texts(tmp_path / "all.csv", 480))
+    early, colours = (
+        [row for row in texts if row[1] != "colour"],
+        [row for row in texts if row[1] == "colour"],
+    )
+    write_rows(tmp_path / "labels.csv", [["text", "label"], *early[:40]])
+    write_rows(tmp_path / "new.csv", [["text"], *([" ".join(words)] for words in TOPICS.values())])
+    (recipe := tmp_path / "recipe.toml").write_text(RECIPE)
+    pools = {name: [[text] for text, _ in early[40 + at : 190 : 3]] for at, name in enumerate(DEVICES)}
+    model = write_model(tmp_path / "tiny-model")
+
+    with ExitStack() as stack:
+        rig = Rig(stack, tmp_path, stack.enter_context(network(DEVICES)))
+
+        def predictions(name="north"):
+            output = rig.on_device(name, "predict", "--input", tmp_path / "new.csv")
+            return [row["prediction"] for row in csv.DictReader(output.splitlines())]
+
+        def train(out, *options):
+            return rig.start(
+                out, [*FEWFED, "run", recipe, "--fleet", rig.fleet, "--out", tmp_path / out, *options]
+            )
+
+        for name, pool in pools.items():
+            write_rows(tmp_path / f"{name}.csv", [["text"], *pool])
+            rig.install(name, "--data", tmp_path / f"{name}.csv", "--model", model)
+
+        # The first month. In mid-round, one link goes silent for good.
+        first = train("first")
+        until(lambda: (tmp_path / "first/rounds.jsonl").exists() and lines_of(tmp_path / "first"))
+        rig.cut("west")
+        assert first.wait(600) == 0, rig.group.log("first").read_text()
+        assert all(record["contributed"] for record in lines_of(tmp_path / "first")[-1]["devices"])
+        assert "3 of 3 devices serve it" in rig.group.log("first").read_text()
+        assert predictions()[:2] == ["fruit", "animal"]
+        probe = [
+            sys.executable,
+            "-c",
+            STARTS_A_RUN,
+            rig.host,
+            rig.port,
+            rig.control_port,
+            rig.fleet / "ca.crt",
+        ]
+        assert rig.call(*probe, on="north").split() == ["UNIMPLEMENTED", str(bool(rig.hosts))]
+
+        clocks = [
+            rig.call(sys.executable, "-c", CLOCK_FINDING, rig.device("north"), ahead_s, on="north")
+            for ahead_s in (0, 20)
+        ]
+        assert [each.split() for each in clocks] == [["clock", "ok"], ["clock", "fault"]]
+
+        # Nobody else gets in.
+        enrolment.create(other := FleetFolder(tmp_path / "other"), f"{rig.host}:{rig.port}", None, None)
+        (stranger := tmp_path / "stranger.key").write_bytes(authority.new_node_key()[0])
+        rig.group.stop("west")
+        rig.fewfed("fleet", "revoke", rig.fleet, "west")
+        rig.group.stop("south")
+        trusted, address = rig.fleet / "ca.crt", f"{rig.host}:{rig.port}"
+        intruders = [
+            (trusted, None),
+            (trusted, stranger),
+            (trusted, rig.device("west") / "node.key"),
+            (other.authority, rig.device("south") / "node.key"),
+        ]
+        for at, security in enumerate(intruders):
+            node = rig.start(
+                f"intruder-{at}", flower.supernode_command(address, reserve_port(stack), *security), on="west"
+            )
+            assert node.wait(120) != 0 and "SuperNode ID" not in rig.group.log(f"intruder-{at}").read_text()
+
+        # The second month: new rows of a new class, labels given on the device, and an upgrade.
+        write_rows(
+            tmp_path / "north.csv", [["text"], *pools["north"][1:], *([text] for text, _ in colours[:60])]
+        )
+        asked = list(csv.DictReader(rig.on_device("north", "suggest", "--count", 30).splitlines()))
+        truth = dict(texts)
+        write_rows(
+            tmp_path / "answers.csv",
+            [asked[0], *([row["text"], truth[row["text"]], row["row_id"]] for row in asked)],
+        )
+        fed = json.loads(rig.on_device("north", "feed", "--input", tmp_path / "answers.csv", "--json"))
+        assert (fed["answered"], fed["stored"], fed["unknown_labels"]) == (30, 109, ["colour"])
+        key = (rig.device("north") / "node.key").read_bytes()
+        rig.install("north")
+        assert (rig.device("north") / "node.key").read_bytes() == key and "colour" not in predictions()
+        recipe.write_text(RECIPE + "[task.labels]\n" + "".join(f'{topic} = "{topic}"\n' for topic in TOPICS))
+        second = train("second", "--from", tmp_path / "first", "--wait-for", 1)
+        assert second.wait(600) == 0, rig.group.log("second").read_text()
+        assert predictions() == list(TOPICS), rig.group.log("second").read_text()
+
+        # A device that was off catches up, and going back is one command.
+        rig.power_on("south")
+        until(
+            lambda: (
+                (rig.device("south") / "served").resolve().name
+                == (rig.device("north") / "served").resolve().name
+            )
+        )
+        assert "2 of 2 devices serve it" in rig.fewfed("fleet", "publish", rig.fleet, tmp_path / "first")
+        status = rig.status()
+        assert (status["north"]["gold"], status["north"]["pool"], status["west"]["state"]) == (
+            30,
+            79,
+            "revoked",
+        )
+        rig.group.stop("fleet")
+        assert "colour" not in predictions()
