@@ -27,6 +27,7 @@ _SAMPLE = 8
 _ASSUMED_ROWS = 1000  # on a real device, whose data the server cannot see
 _RUNTIME_BYTES, _COPIES_OF_TRAINED = 400e6, 9
 _PASSES = {"sharpness": 2, "mixup": 2, "fedmatch": 2, "fedcon": 3, "maml": 3}  # of a loss, where plain has 1
+_PASSING = 0.5  # of a pool, that passes a threshold
 _COMPONENTS = 96  # of the moment head
 
 
@@ -179,7 +180,7 @@ def _stage_work(
         return _Work(
             everything,
             turns * kept,
-            turns * kept * update.epochs * passes + rounds * gold * update.gold_epochs,
+            turns * kept * _PASSING * update.epochs * passes + rounds * gold * update.gold_epochs,
             sent,
             sent,
         )
