@@ -245,7 +245,8 @@ class Device:
         except InputError as error:
             return {"misfit": str(error)}
         labels = Labels.of(holdings.store, setup.task, setup.reserved)
-        return labels.counts | {"unknown": labels.unknown}
+        unread = (holdings.store.note("unread labels") or b"").decode()
+        return labels.counts | {"unknown": labels.unknown, "unread": unread}
 
     def _require_room(self, meter: Meter) -> None:
         peak = max(cost["peak_rss_bytes"] or 0 for cost in meter.phases.values()) + FLOWER_BYTES

@@ -31,6 +31,8 @@ from fewfed.deploy.options import (
     write_output,
 )
 
+_WAIT_S = 120
+
 app = typer.Typer(
     help="Train a classifier across small devices from a few dozen labels.",
     no_args_is_help=True,
@@ -85,7 +87,9 @@ def run(
     wait_for: Annotated[
         int | None, Option(min=1, metavar="N", help="Real devices to wait for. Default: a fleet's all, or 1.")
     ] = None,
-    wait: Annotated[float, Option(min=0, metavar="SECONDS", help="The longest wait for real devices.")] = 120,
+    wait: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="The longest wait for real devices.")
+    ] = _WAIT_S,
     skip_misfits: Annotated[
         bool, Option("--skip-misfits", help="Go on without devices that do not fit.")
     ] = False,
@@ -136,6 +140,7 @@ def run(
             "superlink": superlink,
             "root-certificates": authority,
             "wait-for": wait_for,
+            "wait": f"{wait:g}" if wait != _WAIT_S else None,
         }
         words = [word for name, value in options.items() if value for word in (f"--{name}", str(value))]
         words += ["--skip-misfits"] * skip_misfits

@@ -38,7 +38,9 @@ def check_output(output: Path | None, source: str | None = None, *, labels: bool
     if output and source and output.resolve() == Path(source).resolve():
         raise InputError(f"--output would overwrite the input {source}. Name another file.")
     if output and (output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir()):
-        raise InputError(f"Cannot write {output}. Give --output a file in a folder that exists.")
+        raise InputError(
+            f"Cannot write {output}. Give --output a file in a folder that this user can write to."
+        )
 
 
 def write_output(text: str, output: Path | None, encoding: str = "utf-8") -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fewfed.client.held.store import Store, cells_of
 from fewfed.common.data.batches import batches
+from fewfed.common.data.cells import LABEL_COLUMNS, spelling
 from fewfed.common.data.examples import Inputs, inputs_of, tag_of
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.pictures import is_embedded, picture_path
@@ -35,8 +36,11 @@ class DataFile:
         with database:
             database.execute("BEGIN IMMEDIATE")
             [reading] = database.execute("SELECT coalesce(max(reading), 0) + 1 FROM filed").fetchone()
+            unread = ""
             for table, rows in batches(str(self.path), task, self.encoding) if stamps else ():
                 self._take(store, task, table, rows, reading)
+                unread = "" if table.has(task.label_column) else _likely_labels(table, task)
+            database.execute("REPLACE INTO notes VALUES ('unread labels', ?)", [unread.encode()])
             gone = "FROM filed WHERE reading < ?1"
             if database.execute(f"DELETE FROM examples WHERE id IN (SELECT id {gone})", [reading]).rowcount:
                 tags = f"SELECT tag {gone} EXCEPT SELECT tag FROM filed WHERE reading = ?1"
@@ -83,6 +87,12 @@ def picture_file(store: Store, example_id: int) -> str | None:
     return (store.database.execute("SELECT path FROM filed WHERE id = ?", [example_id]).fetchone() or [None])[
         0
     ]
+
+
+def _likely_labels(table: Table, task: Task) -> str:
+    """In our own spelling, so that the server may be told."""
+    inputs = set(map(spelling, task.columns))
+    return next((name for name in LABEL_COLUMNS if table.has(name) and name not in inputs), "")
 
 
 def _picture(cells: Inputs, table: Table, task: Task) -> Path | None:

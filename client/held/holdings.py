@@ -56,6 +56,13 @@ class Holdings:
         if task != known:
             self.store.set_note("task", task.model_dump_json().encode())
 
+    def admit(self, task: Task) -> None:
+        """As `adopt`, for a model that is only to be scored: a task that the device has stays."""
+        known = self.task or task
+        if key := mismatch(known, task):
+            raise InputError(f"its examples are stored with other {key} than this model reads")
+        self.adopt(known)
+
     def _sync(self, task: Task) -> None:
         if self.settings.data:
             DataFile(self.settings.data, self.settings.encoding).sync(self.store, self.cache, task)

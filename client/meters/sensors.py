@@ -1,6 +1,7 @@
 """Find a board's power sensor. Paths are under `system`, so that tests can supply a tree of their own."""
 
 import math
+import os
 import re
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
@@ -57,8 +58,9 @@ def board_of(system: Path) -> str | None:
 
 
 def number_in(path: Path) -> float:
-    """Some drivers write a unit after it."""
-    return float(path.read_text().strip().partition(" ")[0])
+    """Some drivers write a unit after it. An offline one fails with EAGAIN, which only os.read raises."""
+    with path.open("rb") as file:
+        return float(os.read(file.fileno(), 64).strip().partition(b" ")[0])
 
 
 def _supply_line(system: Path) -> Sensor | None:

@@ -12,7 +12,7 @@ from fewfed.client.library import Library
 from fewfed.common.messages import Packet
 from fewfed.common.models.bundle import unbundle
 from fewfed.common.models.features import Watcher
-from fewfed.common.models.model import Model
+from fewfed.common.models.model import Predictor
 from fewfed.common.models.source import Source
 from fewfed.common.recipe.schema import Task
 from fewfed.common.tally import tally_of
@@ -29,13 +29,13 @@ def publish(request: Packet, holdings: Holdings, library: Library, watcher: Watc
 def assess(request: Packet, holdings: Holdings, library: Library, watcher: Watcher) -> Packet:
     """Tallies under the request's `task`: of the gold labels that runs may fit, and of the reserved ones."""
     task = Task.model_validate(request.fields["task"])
-    holdings.adopt(task)
+    holdings.admit(task)
     labels = Labels.of(holdings.store, task, request.fields["reserved"])
     model = _loaded(request, _source(request, library), request.fields["level"])
     tallies = {}
     for side, own in {"fitted": labels.gold, "reserved": labels.reserved}.items():
         texts = holdings.store.texts(np.array(list(own)), task.columns)
-        predictions = [name for name, _ in model._classify(texts, watcher, holdings.cache)]
+        predictions = [name for name, _ in model.classify(texts, watcher, holdings.cache)]
         tallies[side] = tally_of(task, list(own.values()), predictions)
     return Packet({"unknown": labels.unknown}, tallies)
 
@@ -45,7 +45,7 @@ def _source(bundle: Packet, library: Library) -> Source:
     return library.find(pretrained["fingerprint"], pretrained["name"])
 
 
-def _loaded(bundle: Packet, source: Source, level: int | None) -> Model:
+def _loaded(bundle: Packet, source: Source, level: int | None) -> Predictor:
     with tempfile.TemporaryDirectory(prefix="fewfed-") as scratch:
         unbundle(bundle, source, Path(scratch))
-        return Model(Path(scratch), level)
+        return Predictor(Path(scratch), level)

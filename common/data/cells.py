@@ -98,6 +98,7 @@ def under_header(
         )
     scores = [likeness(cells, place, needed) for place, cells in top]
     at = scores.index(max(scores)) if max(scores)[0] or not needed else 0
+    at = at if needed else _guessed(source, top, at)
     header = [cell.strip() for cell in top[at][1]]
     while not header[-1]:
         header.pop()
@@ -112,3 +113,19 @@ def under_header(
         return number, (cells + [""] * len(header))[: len(header)]
 
     return header, (fitted(*row) for row in chain(top[at + 1 :], filled))
+
+
+def _guessed(source: str, top: Sequence[tuple[int, list[str]]], at: int) -> int:
+    """With no column asked for, one usual name in a later row may be a class's, such as "Target"."""
+    number, cells = top[at]
+    usual = [place for place, cell in enumerate(cells) if spelling(cell) in _USUAL_COLUMNS]
+    widths = [sum(bool(cell.strip()) for cell in row) for _, row in top]
+    first = next(place for place, width in enumerate(widths) if width >= widths[at])
+    if len(usual) != 1 or first == at or widths[at] == 1:
+        return at
+    if any(row[usual[0] :][:1] == [cells[usual[0]]] for _, row in top[at + 1 :]):
+        return first
+    raise InputError(
+        f"{source}: either row {top[first][0]} or row {number} could be the header. "
+        "Delete any title above it, or name a column, as `fewfed init --label` does."
+    )

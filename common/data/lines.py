@@ -28,9 +28,17 @@ def is_pipe(source: str) -> bool:
     return source == STANDARD_INPUT or Path(source).is_fifo() or Path(source).is_char_device()
 
 
+def check_encoding(encoding: str) -> None:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise InputError(f"Unknown encoding {encoding!r}. Use one such as utf-8, cp1252 or utf-16.") from None
+
+
 def lines_of(path: Path | None, encoding: str) -> Iterator[str]:
     """Of a file, or of standard input."""
     name = path or STANDARD_INPUT
+    check_encoding(encoding)
     try:
         with open(path or 0, encoding=encoding, closefd=path is not None) as file:
             for at, line in enumerate(iter(partial(file.readline, MOST_ROW_CHARACTERS + 1), "")):
@@ -42,8 +50,6 @@ def lines_of(path: Path | None, encoding: str) -> Iterator[str]:
                 if "\0" in line:
                     raise UnicodeError
                 yield line if at else line.removeprefix("\ufeff")
-    except LookupError:
-        raise InputError(f"Unknown encoding {encoding!r}. Use one such as utf-8, cp1252 or utf-16.") from None
     except UnicodeError:
         raise InputError(
             f"{name} is not {encoding} text. Save it as UTF-8, or name its encoding, such as cp1252 or "
@@ -89,6 +95,11 @@ def delimited_rows(
     reader, line = csv.reader(chain(top, lines), delimiter=separator, strict=True, skipinitialspace=True), 1
     try:
         for cells in reader:
+            if separator == "\t" and any(_holds_rows(cell, len(header)) for cell in cells):
+                raise InputError(
+                    f"{source}, rows {line} to {reader.line_num}: a text's opening quote joins them. "
+                    "Remove that quote or, if they are one row, save the file as CSV."
+                )
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -98,3 +109,8 @@ def delimited_rows(
             f"{source}, row {line}: a cell starts with a quote and does not end with one. "
             'Put the whole cell in quotes, and double each quote inside it: "a ""word"" here".'
         ) from None
+
+
+def _holds_rows(cell: str, width: int) -> bool:
+    """Tab-separated files are often written with no quoting, so that a text's own quote opens a cell."""
+    return "\n" in cell and cell.count("\t") >= width - 1

@@ -111,7 +111,9 @@ def read_records(source: str, needed: Sequence[str], encoding: str) -> Iterator[
         header, rows = under_header(source, delimited_rows(source, lines, needed), needed)
     for name in needed:
         Table(source, header, [], []).place(name)  # refuses twins
-    yield from ((number, dict(zip(header, row, strict=True))) for number, row in rows)
+    names = {spelling(name): name for name in header}  # of twins that nothing needs, the last stands
+    keys = [names[spelling(name)] for name in header]
+    yield from ((number, dict(zip(keys, row, strict=True))) for number, row in rows)
 
 
 def _from_grid(source: str, grid: Numbered, needed: Sequence[str]) -> Table:
@@ -172,6 +174,14 @@ def _sheet_rows(path: Path, needed: Sequence[str]) -> Numbered:
         raise InputError(
             f"{path} has rows on the sheets {listed(sheet.title for sheet in best)}. Put them all on one."
         )
+    for row in openpyxl.load_workbook(path)[best[0].title]:
+        for cell in row:
+            saved = best[0][cell.coordinate]
+            if cell.data_type == "f" and (saved.value, saved.data_type) == (None, "n"):
+                raise InputError(
+                    f"{path}: cell {cell.coordinate} is a formula with no saved value. If it is a text, "
+                    "write the rows as CSV. If not, open the file in a spreadsheet and save it."
+                )
     return enumerate(best[0].values, 1)
 
 
@@ -191,10 +201,10 @@ def _folder_records(
 
 
 def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Links are followed, unless they lead back up. Hidden files are left out."""
+    """Links are followed, unless they lead back up. Hidden files and a drive's own folders are left out."""
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__MACOSX")):
+        if path.name.startswith((".", "__MACOSX", "lost+found", "System Volume Information", "$RECYCLE.BIN")):
             continue
         if path.is_file():
             yield path

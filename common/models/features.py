@@ -116,7 +116,8 @@ class Features:
         space = None
         if remember and view == "none" and classifier.source.pretrained:
             weights = hashlib.sha256(classifier.weights().data).hexdigest()
-            space = f"{self._space} {classifier.task.labels} {classifier.tune} {weights}"
+            task = classifier.task.model_dump(exclude={"label_column", "renamed"})
+            space = f"{self._space} {task} {classifier.tune} {weights}"
 
         @torch.no_grad()
         def score(positions: Sequence[int]) -> list[bytes]:
@@ -129,7 +130,9 @@ class Features:
 
         for start in range(0, len(self), classifier.block):
             block = self._block(start)
-            stored = self._cached(space, block, score, urgent=True) if space else score(block)
+            # Found by their inputs, so that a later pass need not even encode them.
+            keys = [_key(space, self._examples[at]) for at in block] if space else []
+            stored = self._cached(keys, block, score, urgent=True) if space else score(block)
             rows = torch.frombuffer(bytearray().join(stored), dtype=torch.float32).view(len(block), -1)
             self._watcher.advance(start + len(block), len(self))
             yield Outputs(start, rows[:, :classes], rows[:, classes:])
@@ -190,11 +193,13 @@ class Features:
                     each.float().cpu().numpy().astype(self.precision.stored).tobytes() for each in outputs
                 ]
 
-        return self._cached(self._space, block, compute) if self.classifier.cut else [b""] * len(block)
+        if not self.classifier.cut:
+            return [b""] * len(block)
+        return self._cached([_key(self._space, self.item(at)) for at in block], block, compute)
 
     def _cached(
         self,
-        space: str,
+        keys: Sequence[bytes],
         block: Sequence[int],
         compute: Callable[[Sequence[int]], list[bytes]],
         *,
@@ -202,7 +207,6 @@ class Features:
     ) -> list[bytes]:
         if self._cache is None:
             return compute(block)
-        keys = [_key(space, self.item(at)) for at in block]
         found = self._cache.get(keys)
         if missing := [at for at, key in enumerate(keys) if key not in found]:
             wanted = missing if self._shared_cache else list(range(len(block)))
@@ -228,5 +232,5 @@ def in_parts(items: Sequence[Item], most_tokens: int) -> Iterator[slice]:
     yield slice(start, len(items))
 
 
-def _key(space: str, item: Item) -> bytes:
-    return hashlib.blake2b(f"{space} {item}".encode(), digest_size=16).digest()
+def _key(space: str, example: Item | Inputs) -> bytes:
+    return hashlib.blake2b(f"{space} {example}".encode(), digest_size=16).digest()

@@ -39,11 +39,11 @@ def on_file(run: Path, source: str, encoding: str, level: int | None = None) -> 
     if unknown:
         say(f"The model has no class {listed(unknown)}, so those rows count as wrong.")
 
-    from fewfed.common.models.model import Model
+    from fewfed.common.models.model import Predictor
     from fewfed.deploy.output import progress_bar
 
     with progress_bar("scoring") as bar:
-        answers = Model(run, level)._classify([example.inputs for example in examples], bar)
+        answers = Predictor(run, level).classify([example.inputs for example in examples], bar)
     return _scores(tally_of(task, labels, [name for name, _ in answers]), task)
 
 

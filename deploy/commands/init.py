@@ -77,11 +77,22 @@ def _label_column(table: Table) -> str:
     ]
     for candidates in (few, [name for name in few if len(cells[name]) < len(table.rows)]):
         if len(candidates) == 1:
+            _require_a_header(table, candidates[0])
             return candidates[0]
     raise InputError(
         f"Cannot tell which of {listed(few or cells)} in {table.source} holds the labels. "
         "Name it with --label."
     )
+
+
+def _require_a_header(table: Table, label: str) -> None:
+    """A title with a comma in it looks like one, and the real header then like a class of one row."""
+    first, *rest = (cell.strip() for cell in table.column(label))
+    if first and len(classes_in([first, *rest])) > len(classes_in(rest)):
+        raise InputError(
+            f"{table.source}: row {table.numbers[0]} could be the header, since no other row has {first!r}. "
+            "Name the column of labels with --label."
+        )
 
 
 def _inputs(table: Table, columns: list[str]) -> tuple[str, list[str]]:

@@ -7,7 +7,7 @@ from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.pictures import is_embedded
 from fewfed.common.data.table import read_table
 from fewfed.common.models.bundle import read_task
-from fewfed.common.models.model import Model
+from fewfed.common.models.model import Predictor
 from fewfed.deploy.output import csv_text, progress_bar
 
 _ADDED = ["prediction", "confidence"]
@@ -21,7 +21,7 @@ def predict_csv(run: Path, source: str, encoding: str, level: int | None = None)
     for fault in faults:
         print(f"Skipped {fault}", file=sys.stderr)
     with progress_bar("predicting") as bar:
-        answers = Model(run, level)._classify(list(usable.values()), bar)
+        answers = Predictor(run, level).classify(list(usable.values()), bar)
     added = {
         at: [f"{answer:.6g}", ""] if confidence is None else [answer, f"{confidence:.4f}"]
         for at, (answer, confidence) in zip(usable, answers, strict=True)

@@ -1,6 +1,7 @@
 """Every check that applies to a folder: a device's, a fleet's, or none."""
 
 import os
+import sqlite3
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -68,5 +69,5 @@ def _data_findings(device: DeviceFolder) -> Iterator[Finding]:
             with device.holdings() as holdings:
                 holdings.refresh()
         yield Finding("data", str(data))
-    except InputError as error:
+    except (InputError, OSError, sqlite3.Error) as error:
         yield Finding("data", str(data), "fault", str(error))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from fewfed.common import flower
+from fewfed.common.boards import FLOWER_BYTES
 from fewfed.common.errors import InputError
 from fewfed.common.link import SOCKET_VARIABLE
 from fewfed.deploy.dataset import Dataset
@@ -20,7 +21,7 @@ from fewfed.server.job import Job
 if TYPE_CHECKING:
     from fewfed.server.levels import Classifiers
 
-_FLOWER_BYTES, _TORCH_BYTES = 350e6, 350e6  # per device, beside the model
+_TORCH_BYTES = 350e6  # per device, beside the model
 _COPIES_OF_TRAINED = 10  # gradients, optimiser state, and messages on their way
 
 
@@ -34,7 +35,7 @@ class Local(Engine):
             for moving in (False, True)
         )
         holders = len(dataset.shares)
-        needed = frozen + (holders + 1) * (_FLOWER_BYTES + _TORCH_BYTES + _COPIES_OF_TRAINED * trained)
+        needed = frozen + (holders + 1) * (FLOWER_BYTES + _TORCH_BYTES + _COPIES_OF_TRAINED * trained)
         if needed > (available := psutil.virtual_memory().available):
             raise InputError(
                 f"Engine local needs about {needed / 1e9:.1f} GB for {holders} devices, and "

@@ -61,9 +61,8 @@ class SuperLink(Engine):
                 config["worker"] = str(socket)
             run_id = self.control.submit(**config)
             try:
-                wait(
-                    folder.server_pid.exists, group, "the ServerApp, which needs fewfed beside the SuperLink,"
-                )
+                needs = "which needs fewfed beside the SuperLink, and leave to write in the run folder,"
+                wait(folder.server_pid.exists, group, f"the ServerApp, {needs}")
                 follow(folder, group, list(group.children), "See the SuperLink's log.", require_superlink)
             except (KeyboardInterrupt, RunError):
                 with suppress(RunError):

@@ -94,7 +94,7 @@ def revoke(fleet: Fleet, name: Name) -> None:
 
     enrolment.revoke(folder := opened(fleet), name)
     _tell_superlink(folder)
-    print(f"{name} is shut out.")
+    print(f"{name} is shut out{' once `fewfed fleet up` runs' if enrolment.is_pending(folder) else ''}.")
 
 
 @app.command()

@@ -17,7 +17,7 @@ from fewfed.deploy.engines.emulated import settings_of
 from fewfed.deploy.engines.superlink import SuperLink
 from fewfed.deploy.fleet import enrolment
 from fewfed.deploy.fleet.errands import SIDES, ask_devices, assessment, require_up, tallies_in
-from fewfed.deploy.fleet.publishing import delivery_text, publish, verdict
+from fewfed.deploy.fleet.publishing import delivery_text, levels_in, publish, verdict
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job, Joining
@@ -79,23 +79,23 @@ class FleetEngine(SuperLink):
                 side: sum((tallies[name][side] for name in names), tally_of(task, [], [])) for side in SIDES
             }
 
-        new = self._tallies(folder.path, folder, job)
+        new = self._tallies(folder.path, levels_in(folder), folder, job)
         total = summed(new, set(new))
         skill = skill_of(total["fitted"] + total["reserved"])
         if current is None or current.id == bundle_id(bundle_of(folder.path)):
             return True, "the fleet had no other model", skill
         if read_task(self._fleet.model(current.id)).shape != task.shape:
             return False, "the current model reads other columns, so the two cannot be compared", skill
-        old = self._tallies(self._fleet.model(current.id), folder, job)
+        old = self._tallies(self._fleet.model(current.id), current.levels, folder, job)
         both = new.keys() & old.keys()
         return *verdict(summed(new, both), summed(old, both), current.skill), skill
 
-    def _tallies(self, model: Path, folder: RunFolder, job: Job) -> dict[str, Arrays]:
+    def _tallies(self, model: Path, levels: dict[str, int], folder: RunFolder, job: Job) -> dict[str, Arrays]:
         from fewfed.client.device import Device
         from fewfed.client.shelf import Shelf
 
         request = assessment(model, job.recipe.task, job.joining.reserved or 0)
-        replies = ask_devices(self._fleet, request)
+        replies = ask_devices(self._fleet, request, levels)
         for settings in settings_of(folder, job):  # the server's labels
             own = settings.model_copy(update={"approved": [read_description(model)["pretrained"]["name"]]})
             replies[own.name] = Packet.from_bytes(Device(own, Shelf(), None).answer(request.to_bytes()))

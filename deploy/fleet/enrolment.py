@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from fewfed.common.data.lines import check_encoding
 from fewfed.common.errors import InputError, suggest
 from fewfed.common.files import new_folder
 from fewfed.common.flower import LOOPBACK
@@ -18,15 +19,12 @@ from fewfed.server.fleet.folder import Enrolled, FleetFolder, Settings
 
 def create(folder: FleetFolder, address: str, listen: str | None, control_port: int | None) -> None:
     listen = listen or _listening_for(address)
-    port = host_and_port(listen)[1]
-    if control_port == port:
-        raise InputError(
-            "The control port has no authentication, so it cannot be the devices' port. Choose another."
-        )
+    control_port = control_port or host_and_port(listen)[1] % 65535 + 1
+    _require_two_ports(listen, control_port)
     with new_folder(folder.path) as path:
         path.chmod(0o700)
         authority.issue(draft := FleetFolder(path), host_and_port(address)[0])
-        draft.save(Settings(address=address, listen=listen, control_port=control_port or port % 65535 + 1))
+        draft.save(Settings(address=address, listen=listen, control_port=control_port))
     folder.path.chmod(0o700)
 
 
@@ -37,7 +35,9 @@ def renew(folder: FleetFolder, address: str | None = None) -> None:
             {"listen": _listening_for(address)} if settings.listen == _listening_for(settings.address) else {}
         )
         host_and_port(address)
-        folder.save(settings := settings.model_copy(update={"address": address, **moved}))
+        settings = settings.model_copy(update={"address": address, **moved})
+        _require_two_ports(settings.listen, settings.control_port)
+        folder.save(settings)
     authority.issue(folder, host_and_port(settings.address)[0])
 
 
@@ -61,6 +61,7 @@ def add(
         raise InputError(f"{out} exists, and may hold a device's only key. Name another file.")
     if data and not data.startswith("/"):
         raise InputError(f"--data {data} is a path on the device. Write it in full, as in /srv/notes.csv.")
+    check_encoding(encoding or "utf-8")
     with folder.lock("records"):
         known, key = folder.enrolled().get(name), None
         record = known or Enrolled(name=name, board=board, public_key="", revoked=True)
@@ -69,6 +70,11 @@ def add(
         record.board, record.revoked = board, False
         record.data, record.encoding = data or record.data, encoding or record.encoding
         record.models = list(map(approved, models)) or record.models
+        if offline and not record.models:
+            raise InputError(
+                "A device with no internet cannot fetch a model. Name yours, as in "
+                "--model FacebookAI/roberta-base, or --model mlp for a built-in network."
+            )
         write_kit(out, record, address, folder.authority, key, offline=offline)
         folder.save(record)
     return key is not None
@@ -106,6 +112,14 @@ def reconcile(folder: FleetFolder) -> None:
                 Path(key_file.name).write_text(record.public_key)
                 record.node = int(control.call("supernode", "register", key_file.name)["node-id"])
             folder.save(record)
+
+
+def _require_two_ports(listen: str, control_port: int) -> None:
+    if host_and_port(listen)[1] == control_port:
+        raise InputError(
+            f"Port {control_port} is the control port, which has no authentication, so it cannot be the "
+            "devices' port. Choose another."
+        )
 
 
 def _listening_for(address: str) -> str:

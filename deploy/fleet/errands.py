@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -45,8 +45,11 @@ def assessment(run: Path, task: Task, reserved: float, level: int | None = None)
     )
 
 
-def ask_devices(folder: FleetFolder, request: Packet) -> dict[str, Packet]:
-    """Of those that are online."""
+def ask_devices(
+    folder: FleetFolder, request: Packet, levels: Mapping[str, int] | None = None
+) -> dict[str, Packet]:
+    """Of those that are online. With `levels`, each is asked about the one that it would serve."""
+    request = Packet(request.fields | {"levels": dict(levels or {})}, request.arrays)
     folder.errands.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.errands) as scratch:
         write_atomically(Path(scratch) / "request", request.to_bytes())

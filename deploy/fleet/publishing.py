@@ -18,6 +18,8 @@ from fewfed.server.folder import RunFolder
 Tallies = Mapping[str, np.ndarray]  # by side: "fitted" and "reserved"
 _DELIVERY_S = 120
 _CLEARLY = 2.5  # standard errors
+_PRESUMED_SKILL = 0.6  # of a model that was published without being scored on the fleet
+_LEAST_SKILL = 0.2  # below which a model can vouch for no labels
 
 
 def verdict(new: Tallies, current: Tallies, skill_then: float | None) -> tuple[bool, str]:
@@ -47,23 +49,25 @@ def verdict(new: Tallies, current: Tallies, skill_then: float | None) -> tuple[b
     clear = (
         current_errors - errors > _CLEARLY * math.sqrt(count / 2) if classes else errors < current_errors / 4
     )
-    if skill_then and skill_now is not None and skill_now < skill_then / 2 and not clear:
+    expected = _PRESUMED_SKILL if skill_then is None else skill_then
+    if expected >= _LEAST_SKILL and skill_now is not None and skill_now < expected / 2 and not clear:
+        before = "" if skill_then is None else f", and was {skill_then:.2f}"
         return False, (
-            f"the gold labels contradict the current model (its skill on them fell from {skill_then:.2f} to "
-            f"{skill_now:.2f}), so check them; {scores}"
+            f"the gold labels contradict the current model (its skill on them is {skill_now:.2f}{before}), "
+            f"so check them; {scores}"
         )
     return True, scores
+
+
+def levels_in(run: RunFolder) -> dict[str, int]:
+    """Each holder's, if the run had levels."""
+    records = (each for line in run.read_rounds() for each in line["devices"])
+    return {each["name"]: each["level"] for each in records if "level" in each}
 
 
 def publish(folder: FleetFolder, run: Path, skill: float | None = None) -> Publication:
     """The fleet keeps a copy, so that it can go back to any model without its run."""
     model_id, source = bundle_id(bundle_of(run)), RunFolder(run)
-    levels = {
-        each["name"]: each["level"]
-        for line in source.read_rounds()
-        for each in line["devices"]
-        if "level" in each
-    }
     if skill is None and source.summary.exists():
         skill = (source.read_summary().get("publication") or {}).get("skill")
     with folder.lock("records"):
@@ -71,7 +75,7 @@ def publish(folder: FleetFolder, run: Path, skill: float | None = None) -> Publi
             with new_folder(folder.model(model_id)) as draft:
                 shutil.copytree(source.model, RunFolder(draft).model)
         history = folder.history()
-        fresh = Publication(id=model_id, run=run.resolve().name, at=0, skill=skill, levels=levels)
+        fresh = Publication(id=model_id, run=run.resolve().name, at=0, skill=skill, levels=levels_in(source))
         publication = next((each for each in history.publications if each.id == model_id), fresh)
         history.publications.append(publication := publication.model_copy(update={"at": time.time()}))
         folder.save(history)

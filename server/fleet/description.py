@@ -27,6 +27,7 @@ class Description(BaseModel, frozen=True):
     # Of one that was told of a run.
     misfit: Line | None = None
     unknown: Whole = 0  # labels of classes that the run lacks
+    unread: Line = ""  # a column that seems to hold labels, where the run's is missing
 
     @classmethod
     def of(cls, reply: Packet) -> "Description | None":

@@ -31,6 +31,7 @@ class Fleet:
         self._nodes: dict[str, int] = {}
         self._members: dict[str, Description] = {}
         self._met: set[int] = set()  # a restarted device's old node lingers for a minute
+        self._mute: set[int] = set()  # that have failed to describe themselves
         self._failures: dict[str, Packet] = {}  # of those whose last exchange failed
         self._short_rounds = 0
 
@@ -111,6 +112,10 @@ class Fleet:
         nodes = [*again, *sorted(self._courier.nodes() - self._met)]
         for node, reply in sorted(self._courier.send(dict.fromkeys(nodes, request), deadline_s).items()):
             if (said := Description.of(reply)) is None:
+                if node in self._joining.roster and node not in self._met | self._mute:
+                    reason = str(reply.fields.get("error", "its reply was unreadable"))[:300]
+                    self._say(f"{self._joining.roster[node]} is online, and could not join: {reason!r}")
+                self._mute.add(node)
                 continue  # it is asked again before the next round
             name, first = self._joining.roster.get(node, said.name), node not in self._met
             if not newcomers and name not in self._members:
@@ -124,15 +129,24 @@ class Fleet:
                 said.model_dump(include={"gold", "pool", "memory_bytes", "flops_per_s"}, exclude_none=True)
             )
             ledger.note(name, said, "describe", request, reply)
-            if first and said.unknown:
-                self._say(
-                    f"{name} keeps {said.unknown:,} labels of classes that this run lacks. "
-                    "To use them, add those to [task.labels]."
-                )
-            if first and self._joining.real and not said.gold + said.pool:
-                self._say(f"{name} holds no examples yet.")
+            if first:
+                self._remark_on(name, said)
         ledger.close_exchange()
         return dict(sorted(replies.items())), misfits
+
+    def _remark_on(self, name: str, said: Description) -> None:
+        if said.unknown:
+            self._say(
+                f"{name} keeps {said.unknown:,} labels of classes that this run lacks. "
+                "To use them, add those to [task.labels]."
+            )
+        if said.unread:
+            self._say(
+                f"{name} has a column {said.unread!r}, which this run does not read. "
+                "If it holds labels, give it the name in task.label_column."
+            )
+        if self._joining.real and not said.gold + said.pool:
+            self._say(f"{name} holds no examples yet.")
 
     def _misfit(self, name: str, node: int, said: Description) -> str | None:
         if said.version != version("fewfed"):

@@ -76,13 +76,8 @@ class Steward:
         if not behind:
             return
         bundle = bundle_of(self._folder.model(published.id))
-        requests = {
-            node: Packet(
-                {**bundle.fields, "verb": "publish", "level": published.levels.get(online[node])},
-                bundle.arrays,
-            )
-            for node in behind
-        }
+        request = Packet({**bundle.fields, "verb": "publish", "level": None}, bundle.arrays)
+        requests = {node: _at_level(request, published.levels, online[node]) for node in behind}
         for node, reply in self._courier.send(requests, _PUBLISH_S).items():
             report, said = reports[node], Description.of(reply)
             report.said, report.asked_at = said or report.said, time.time() if said else report.asked_at
@@ -100,11 +95,18 @@ class Steward:
             with suppress(FileNotFoundError):  # whoever asked has given up
                 request = Packet.from_bytes(path.read_bytes())
                 path.unlink()
-                replies = self._courier.send(dict.fromkeys(online, request), ERRAND_S)
-                for node, reply in replies.items():
+                levels = request.fields.pop("levels")
+                requests = {node: _at_level(request, levels, name) for node, name in online.items()}
+                for node, reply in self._courier.send(requests, ERRAND_S).items():
                     (path.parent / f"{online[node]}.reply").write_bytes(reply.to_bytes())
                 (path.parent / "done").touch()
 
     def _save(self) -> None:
         self._folder.save(self._reports)
         self._saved_at = time.time()
+
+
+def _at_level(request: Packet, levels: Mapping[str, int], name: str) -> Packet:
+    """A device that the run never placed gets the shallowest, which is the likeliest to fit."""
+    own = {"level": levels.get(name, min(levels.values()))} if levels else {}
+    return Packet(request.fields | own, request.arrays)

@@ -106,3 +106,11 @@ def test_a_picture_is_labelled_by_moving_it(held):
     shutil.move(folder / "0.png", folder / "across")
     held.adopt(task)
     assert list(held.store.gold().values()) == ["blots", "across"] and held.store.sizes() == (2, 2)
+
+
+def test_scoring_a_model_never_changes_the_task(held):
+    saved(held, ["cat", ""])
+    held.admit(TASK.model_copy(update={"labels": {"a": ["a"], "b": ["b"]}}))
+    with pytest.raises(InputError, match="other columns"):
+        held.admit(TASK.model_copy(update={"inputs": ["label"], "label_column": "text"}))
+    assert (held.task, held.store.inputs(1, ["text"])) == (TASK, ("cat",))

@@ -1,5 +1,8 @@
 """Fake sysfs trees, laid out as the drivers document them."""
 
+import os
+from pathlib import Path
+
 import pytest
 from helpers import plant
 
@@ -118,3 +121,19 @@ def test_health_skips_a_pmic_and_a_zone_that_is_offline(tmp_path):
         plant(tmp_path / f"sys/class/thermal/thermal_zone{at}", {"type": kind, "temp": reading})
     assert Health.of(tmp_path) == Health(61.5, None)
     assert Health.of(plant(tmp_path, PI5)).throttling == ["under-voltage", "throttled"]
+
+
+def test_a_zone_that_would_block_is_offline(tmp_path, monkeypatch):
+    zone = (
+        plant(tmp_path, {"sys/class/thermal/thermal_zone0/type": "cv0-thermal"})
+        / "sys/class/thermal/thermal_zone0"
+    )
+    os.mkfifo(zone / "temp")
+    with os.fdopen(os.open(zone / "temp", os.O_RDWR | os.O_NONBLOCK), "rb") as blocked:
+        opened = Path.open
+        monkeypatch.setattr(
+            Path,
+            "open",
+            lambda path, *rest, **more: blocked if path.name == "temp" else opened(path, *rest, **more),
+        )
+        assert Health.of(tmp_path).celsius is None

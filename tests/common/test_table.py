@@ -139,3 +139,14 @@ def test_an_endless_line_is_refused_before_it_is_read(tmp_path):
     (tmp_path / "a.jsonl").write_text("[" + '{"text": "a"},' * 10**6)
     with pytest.raises(InputError, match="line 1 is longer than 8,000,000"):
         read(tmp_path / "a.jsonl")
+
+
+def test_rows_are_not_lost_to_a_stray_quote_or_a_formula(tmp_path):
+    (tmp_path / "a.tsv").write_text('text\tlabel\n"Hi\tyes\nyou\tno\n5"\tno\n')
+    with pytest.raises(InputError, match="rows 2 to 4: a quote"):
+        read(tmp_path / "a.tsv")
+    book = openpyxl.Workbook()
+    book.active.append(["text", "label"]), book.active.append(["=) nice one"])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match="cell A2 is a formula"):
+        read(tmp_path / "a.xlsx")

@@ -4,6 +4,7 @@ import json
 import random
 import threading
 
+import numpy as np
 import pytest
 from helpers import lines_of, plant, read_rows, write_rows
 
@@ -254,3 +255,31 @@ def test_doctor_names_a_device_of_another_version(site, monkeypatch):
     monkeypatch.setattr("fewfed.deploy.doctor.examination.link_findings", lambda _: [])
     [finding] = fleet_findings(site.fleet)
     assert finding.state == "fault" and finding.found.startswith("old runs fewfed") and "9.0" in finding.found
+
+
+def test_a_run_says_why_a_device_or_its_labels_are_left_out(site):
+    site.add("a").settings.data.write_text("text,Category,Notes,notes\nfig,fruit,a,b\n")
+    site.add("b")._description = lambda _: 1 / 0
+    site.train("run")
+    notices = (site.path / "run/logs/notices.txt").read_text()
+    assert "a has a column 'category'" in notices
+    assert notices.count('b is online, and could not join: "ZeroDivisionError') == 1
+
+
+def test_a_model_that_was_never_scored_on_the_fleet_is_not_replaced_on_spoilt_labels():
+    chance = {"fitted": np.array([[13, 12], [13, 13]]), "reserved": np.array([[3, 3], [4, 3]])}
+    sound = {"fitted": np.array([[22, 3], [4, 22]]), "reserved": np.array([[5, 1], [1, 6]])}
+    tallies = [{side: np.pad(tally, (0, 1)) for side, tally in each.items()} for each in (chance, sound)]
+    assert [publishing.verdict(each, each, None)[0] for each in tallies] == [False, True]
+
+
+def test_each_device_scores_and_serves_its_own_level(site):
+    site.add("a", labelled=20), site.add("b", labelled=20)
+    site.train("run", "method=life", "levels.depths=[3, 1]", "levels.ratios=[1, 1]", "rounds=1")
+    asked = [
+        each.fields for each in map(Packet.from_bytes, site.traffic) if each.fields.get("verb") == "assess"
+    ]
+    assert sorted(fields["level"] for fields in asked) == [1, 3]
+    site.add("late")
+    assert publishing.waited(lambda: site.served()[2], 60)
+    assert Served(site.path / "late").current()[1] == 1

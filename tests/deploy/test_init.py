@@ -87,3 +87,18 @@ def test_a_dry_run_is_within_a_factor_of_two(run, recipe, method):
 
 def test_every_preset_says_when_to_use_it():
     assert [name for name in presets() if len(preset_uses()[name]) < 10] == []
+
+
+def test_no_row_of_data_and_no_title_is_taken_for_the_header(tmp_path):
+    rows = [[f"bought some thing number {at}", ["Aldi", "Lidl", "Target"][at % 3]] for at in range(30)]
+    shops = write_rows(tmp_path / "shops.csv", [["description", "merchant"], *rows])
+    assert read_recipe(written(shops)).task.label_column == "merchant"
+    once = write_rows(tmp_path / "once.csv", [["description", "merchant"], *rows[:5]])
+    with pytest.raises(fewfed.InputError, match="either row 1 or row 4"):
+        written(once)
+    titled = write_rows(
+        tmp_path / "titled.csv", [["Receipts", "March 2026"], ["description", "merchant"], *rows]
+    )
+    with pytest.raises(fewfed.InputError, match="row 2 could be the header"):
+        written(titled)
+    assert read_recipe(written(titled, "merchant")).task.classes == ["Aldi", "Lidl", "Target"]

@@ -148,3 +148,12 @@ def test_doctor_advises_on_an_illegal_instruction_and_on_a_tx2(tmp_path):
     findings = {each.check: each for each in machine_findings(tmp_path, tmp_path, "tx2")}
     assert "on its CPU" in findings["board"].found and "GFLOP/s" in findings["torch"].found
     assert "modelled" in findings["sensor"].found
+
+
+def test_what_would_fail_later_is_refused_now(fleet, tmp_path):
+    for encoding, offline, message in [("latin-99", False, "Unknown encoding"), (None, True, "--model")]:
+        with pytest.raises(InputError, match=message):
+            enrolment.add(fleet, "a", "pi4", tmp_path / "kit", None, encoding, [], offline=offline)
+    with pytest.raises(InputError, match="control port"):
+        enrolment.renew(fleet, "127.0.0.1:9093")
+    assert (fleet.enrolled(), fleet.settings.address) == ({}, "127.0.0.1:9092")

@@ -167,7 +167,7 @@ def test_another_masked_model_runs_with_a_notice(recipe, tmp_path, capsys):
 
 
 def test_local_refuses_what_would_not_fit_in_memory(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr("fewfed.deploy.engines.local._FLOWER_BYTES", 1e15)
+    monkeypatch.setattr("fewfed.deploy.engines.local.FLOWER_BYTES", 1e15)
     with pytest.raises(fewfed.InputError, match="--engine inline"):
         fewfed.run(recipe, tmp_path / "run")
     assert not (tmp_path / "run").exists()

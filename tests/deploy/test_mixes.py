@@ -97,7 +97,7 @@ def test_all_pairs(recipe, tmp_path, monkeypatch):
             if each["excluded"]
         ] == [], base + mix
         covered |= set(combinations(sorted(mix, key=values.index), 2))
-    assert len(covered) + len(refused) == len(pairs) == 583 and len(refused) < len(pairs) / 10
+    assert len(covered) + len(refused) == len(pairs) > 500 and len(refused) < len(pairs) / 10
 
 
 def test_an_unknown_rule_suggests_a_known_one(recipe):

@@ -51,10 +51,16 @@ else
 fi
 
 fetch_python() {
-    # uv is one static program, so an old pip can fetch it without being able to install it.
-    python3 -m pip download --quiet --no-deps --only-binary :all: --python-version 311 \
-        --platform manylinux2014_aarch64 --dest "$prefix/uv" "$(grep '^uv==' "$kit/requirements.txt")" ||
-        fail "there is no Python 3.11, and pip could not fetch uv. Install python3-pip, or give --python."
+    if $service && ! python3 -m pip --version >/dev/null 2>&1; then
+        apt-get update -qq && apt-get install -y -qq python3-pip
+    fi
+    # JetPack 4's pip cannot fetch for another Python, so it first fetches a newer pip, which runs from its wheel.
+    download="download --quiet --no-deps --only-binary :all: --dest"
+    rm -rf "$prefix/uv"
+    { python3 -m pip $download "$prefix/uv" 'pip==21.3.1; python_version < "3.8"' &&
+        PYTHONPATH=$(echo "$prefix"/uv/pip-*.whl) python3 -m pip $download "$prefix/uv" --python-version 3.11 \
+            --platform manylinux2014_aarch64 "$(grep '^uv==' "$kit/requirements.txt")"; } ||
+        fail "there is no Python 3.11, and pip could not fetch uv. Check python3-pip and the network, or give --python."
     python3 -m zipfile -e "$prefix"/uv/uv-*.whl "$prefix/uv"
     install -m 755 "$prefix"/uv/uv-*.data/scripts/uv "$prefix/uv/uv"
     export UV_PYTHON_INSTALL_DIR="$prefix/python"
@@ -105,7 +111,6 @@ ln -sfn "$device" "$prefix/device"
 ln -sf "$prefix/fewfed" /usr/local/bin/fewfed
 install -m 644 "$kit/fewfed-device.service" /etc/systemd/system
 systemctl daemon-reload
-systemctl enable systemd-time-wait-sync 2>/dev/null || true
 systemctl enable fewfed-device
 systemctl start --no-block fewfed-device
 runuser -u fewfed -- "$prefix/fewfed" doctor "$device" || true
