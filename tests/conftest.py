@@ -11,6 +11,11 @@ settings.register_profile("quick", derandomize=True, max_examples=40, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no worker is left to run them alone at the end."""
+    items.sort(key=lambda item: (item.name != "test_two_months", not item.get_closest_marker("system")))
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model"))

@@ -143,7 +143,7 @@ def test_an_endless_line_is_refused_before_it_is_read(tmp_path):
 
 def test_rows_are_not_lost_to_a_stray_quote_or_a_formula(tmp_path):
     (tmp_path / "a.tsv").write_text('text\tlabel\n"Hi\tyes\nyou\tno\n5"\tno\n')
-    with pytest.raises(InputError, match="rows 2 to 4: a quote"):
+    with pytest.raises(InputError, match="rows 2 to 4: a text's opening quote"):
         read(tmp_path / "a.tsv")
     book = openpyxl.Workbook()
     book.active.append(["text", "label"]), book.active.append(["=) nice one"])

@@ -12,6 +12,7 @@ from fewfed.common.data.examples import Example
 from fewfed.common.recipe.reading import read_recipe
 from fewfed.deploy.dataset import load_dataset
 from fewfed.deploy.engines.inline import InlineGrid
+from fewfed.server.job import Joining
 
 
 def test_a_file_and_its_columns_are_enough(recipe, tmp_path):
@@ -82,7 +83,7 @@ def test_a_late_device_and_late_rows_are_folded_in(run, tmp_path, monkeypatch):
         return list(grid.nodes)
 
     monkeypatch.setattr(InlineGrid, "get_node_ids", node_ids)
-    monkeypatch.setattr("fewfed.server.fleet.members._JOIN_S", 0.5)
+    monkeypatch.setattr("fewfed.deploy.engines.engine.Engine.joining", lambda *_: Joining(awaited=1))
     summary = run("method=moments")
     assert [len(line["devices"]) for line in lines_of(tmp_path / "run")][:2] == [1, 2]
     assert summary["class_shares"][1] == pytest.approx((240 + 40) / 360, abs=0.1)

@@ -22,8 +22,8 @@ def recipe(tmp_path):
 def test_fl2_learns_reports_its_labelling_and_sends_no_pseudo_label(run, tmp_path, monkeypatch):
     sent, answer = set(), Device.answer
 
-    def overheard(self, request, wanted):
-        reply = answer(self, request, wanted)
+    def overheard(self, *request):
+        reply = answer(self, *request)
         sent.update(Packet.from_bytes(reply).arrays)
         return reply
 

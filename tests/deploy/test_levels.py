@@ -11,6 +11,7 @@ from helpers import TEXTS, classifier_of, lines_of
 import fewfed
 from fewfed.client.update.distillation import disagreement
 from fewfed.common.models.features import Features
+from fewfed.common.models.saved import load_model
 from fewfed.deploy.commands.predict import predict_csv
 from fewfed.deploy.tiny import TOPICS, write_project
 from fewfed.server.measures import glue_scores, number_scores
@@ -49,7 +50,7 @@ def test_baselines_of_one_model(run, method, depth, devices):
 def test_leading_leaves_the_teacher_alone(run, tmp_path):
     led, apart = (run("levels.period=0", f"levels.share={share}", out=str(share)) for share in (0.5, 0))
     assert lines_of(tmp_path / "0.5")[0]["leaders"] == {"2": ["device-1"], "1": ["device-3"]}
-    deepest = [fewfed.load(tmp_path / name)._arrays["weights"] for name in ("0.5", "0")]
+    deepest = [load_model(tmp_path / name)[1]["weights"] for name in ("0.5", "0")]
     assert np.array_equal(*deepest) and led["model_sha256"] != apart["model_sha256"]
 
 

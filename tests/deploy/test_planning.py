@@ -6,6 +6,7 @@ import pytest
 from helpers import classifier_of, lines_of
 
 import fewfed
+from fewfed.common.models.saved import load_model
 from fewfed.common.recipe.reading import read_recipe
 from fewfed.deploy.commands.planning import Trial, plan, plan_text, search
 from fewfed.deploy.display import Display
@@ -46,7 +47,7 @@ def test_a_plan_is_printed_as_recipe_keys(recipe, tmp_path):
 
 def test_a_plan_leaves_frozen_tensors_bit_identical(run, tmp_path):
     run("tune.rule=plan", "tune.full_layers=1")
-    trained = fewfed.load(tmp_path / "run")._classifier.model.state_dict()
+    trained = load_model(tmp_path / "run")[0].model.state_dict()
     pretrained = classifier_of(tmp_path / "tiny-model").model.state_dict()
     moved = {name for name in trained if not np.array_equal(trained[name].cpu(), pretrained[name].cpu())}
     kinds = {(name.split(".")[3], name.split(".")[-1]) for name in moved if name.startswith("roberta")}
