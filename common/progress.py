@@ -22,23 +22,26 @@ class ProgressFile:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path
         self._activity = ""
-        self._began = self._written = 0.0
+        self._written = 0.0
+        self._first: tuple[float, int] | None = None  # when this piece's first step ended, and its count
 
     def begin(self, activity: str) -> None:
-        self._activity, self._began = activity, time.monotonic()
+        self._activity, self._first = activity, None
 
     def advance(self, done: int, total: int) -> None:
+        """The pace is taken from the first step on, since loading or other work may come before it."""
         now = time.monotonic()
+        since, before = self._first = self._first or (now, done)
         if done >= total:
             self.end()
-            self._began = now
         elif now - self._written >= _EVERY_S:
             self._written = now
-            remaining_s = (now - self._began) * (total - done) / done if done else None
+            remaining_s = (now - since) * (total - done) / (done - before) if done > before else None
             with suppress(OSError):  # a full disk is for the writers that matter to report
                 self._path.write_text(json.dumps(asdict(Step(self._activity, done, total, remaining_s))))
 
     def end(self) -> None:
+        self._first = None
         self._path.unlink(missing_ok=True)
 
 
