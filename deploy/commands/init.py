@@ -29,6 +29,8 @@ def write_recipe(source: str, out: Path, label: str | None, encoding: str, *, on
     if out.exists():
         raise InputError(f"{out} exists. Name another file, or delete it.")
     table = read_table(source, [label] if label else [], encoding=encoding)
+    if not table.numbers:
+        raise InputError(f"{source} has a header and no rows. Add some, with a few dozen labelled.")
     label = table.header[table.place(label)] if label else _label_column(table)
     columns = [name for name in table.columns_but([label]) if _filled(table, name)]
     columns = [

@@ -64,7 +64,7 @@ def suggest_csv(
         places = picked(list(examples.values()), count, rule, Reader(classifier, model, "auto", None, bar), 0)
     if not places:
         raise InputError(
-            f"{source} has no unlabelled row to suggest. Empty its column {task.label_column!r}."
+            f"{source} has no unlabelled row to suggest. Add some, or empty its column {task.label_column!r}."
         )
     usable = list(examples)
     rows = [usable[place] for place in places]
