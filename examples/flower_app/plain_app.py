@@ -13,7 +13,8 @@ from torch.nn import functional
 from fewfed.flower import FedPA, Life, StatusAware, posterior_update
 
 DEPTHS = [3, 2, 1]
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 class Network(nn.Module):

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from flwr.app import Context, RecordDict
@@ -27,6 +28,12 @@ def test_a_plain_app_learns_under_stock_start(capsys, strategy, models):
     assert [float(each) > 0.9 for each in re.findall(r"accuracy (\S+)", capsys.readouterr().out)] == [
         True
     ] * models
+
+
+def test_flower_accepts_the_plain_app(tmp_path):
+    app = shutil.copytree(ROOT / "examples/flower_app", tmp_path / "app")
+    subprocess.run([Path(FEWFED).with_name("flwr"), "build", "--app", app], cwd=tmp_path, check=True)
+    assert len(list(tmp_path.glob("*.fab"))) == 1
 
 
 @pytest.mark.system
