@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Result, Strategy
 
 from fewfed.common.messages import Arrays, Packet
 from fewfed.strategies.exchange import Exchange, Steps
@@ -62,6 +62,13 @@ class Stage(Strategy):
     def model(self) -> Arrays:
         """After `start`: the flat weights, and any head that the stage has fitted."""
         return self._state.model
+
+    def start(self, *arguments: Any, **options: Any) -> Result:
+        result = super().start(*arguments, **options)
+        if self._exchange is not None:
+            log.warning("num_rounds ended inside a round of %r, whose work is dropped. Raise it.", self.name)
+            self._exchange = None
+        return result
 
     def summary(self) -> None:
         log.info("\t└──> fewfed stage %r, at most %d rounds", self.name, self.most_rounds)

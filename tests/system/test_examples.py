@@ -18,13 +18,23 @@ from benchmarks.rig import SERVER, network
 from fewfed.deploy.engines.inline import InlineGrid
 
 
-@pytest.mark.parametrize(("strategy", "models"), [("fedpa", 1), ("status", 1), ("life", 3)])
-def test_a_plain_app_learns_under_stock_start(capsys, strategy, models):
+def run_plain_app(strategy, rounds):
     app = runpy.run_path(str(ROOT / "examples/flower_app/plain_app.py"))
     grid = InlineGrid(
         [lambda sent: app["client"](sent, Context(1, sent.metadata.dst_node_id, {}, RecordDict(), {}))] * 3
     )
-    app["server"](grid, Context(1, 1, {}, RecordDict(), {"strategy": strategy, "rounds": 6}))
+    app["server"](grid, Context(1, 1, {}, RecordDict(), {"strategy": strategy, "rounds": rounds}))
+
+
+def test_a_round_that_is_cut_short_is_named(caplog):
+    run_plain_app("life", 2)
+    assert "ended inside a round" in caplog.text
+
+
+@pytest.mark.parametrize(("strategy", "models"), [("fedpa", 1), ("status", 1), ("life", 3)])
+def test_a_plain_app_learns_under_stock_start(capsys, caplog, strategy, models):
+    run_plain_app(strategy, 6)
+    assert "ended inside a round" not in caplog.text
     assert [float(each) > 0.9 for each in re.findall(r"accuracy (\S+)", capsys.readouterr().out)] == [
         True
     ] * models
