@@ -43,11 +43,17 @@ def test_seeds_a_dropout_and_a_run_in_progress_at_both_widths(run, tmp_path, mon
             "request", lambda request: request.url.startswith(("file:", "data:")) or events.append(request)
         )
         for name in ("seed-0/report.html", "all.html"):
-            for width in (1200, 360):
+            for width, across in {1200: 4, 1050: 4, 980: 2, 360: 1}.items():
                 page.set_viewport_size({"width": width, "height": 800})
                 page.goto((tmp_path / name).as_uri())
                 page.screenshot(path=tmp_path / f"{width}.png", full_page=True)
                 assert page.evaluate("document.documentElement.scrollWidth") <= width
+                tops = [chart.bounding_box()["y"] for chart in page.locator("svg").all()]
+                assert tops.count(tops[0]) == across
+                hidden = page.locator("section .scroll").evaluate_all(
+                    "all => all.map(each => each.scrollWidth - each.clientWidth)"
+                )
+                assert width == 360 or not any(hidden)
                 assert (
                     page.locator("td", has_text=SCRIPT).first.is_visible()
                     and not page.locator("script").count()
