@@ -75,5 +75,12 @@ class Lesson:
     def headed(self, logits: Tensor, features: Tensor) -> Tensor:
         return apply_head(self.received, logits, features).float()
 
+    def seed_dropout(self, seed: int | None = None) -> int:
+        """With a new seed, or with one that it returned before, to repeat that dropout."""
+        seed = int(self.random.integers(2**63)) if seed is None else seed
+        # `torch.manual_seed` takes milliseconds to note down its caller for accelerators that are not there.
+        (torch.default_generator if self.classifier.device.type == "cpu" else torch).manual_seed(seed)
+        return seed
+
     def precision(self) -> AbstractContextManager[object]:
         return self.examples[0].features.precision.applied(self.classifier.device)

@@ -28,9 +28,7 @@ class Outcome:
 def train(lesson: Lesson, watcher: Watcher, progress: float = 0, loss: Plain | None = None) -> Outcome:
     """`progress` is the share of the stage's rounds that have passed. `loss` replaces the recipe's."""
     update, examples, classifier = lesson.update, lesson.examples, lesson.classifier
-    seed = int(lesson.random.integers(2**63))
-    # `torch.manual_seed` takes milliseconds to note down its caller for accelerators that are not there.
-    (torch.default_generator if classifier.device.type == "cpu" else torch).manual_seed(seed)
+    lesson.seed_dropout()
     kind: type[Plain] = rule("loss", update.loss)
     loss = loss or (Plain if lesson.gold and not kind.applies_to_gold else kind)(lesson)
     rate_factor = (1 + math.cos(math.pi * progress)) / 2 if update.schedule == "cosine" else 1

@@ -33,7 +33,7 @@ class Sharpness(Plain):
         total, passes = 0.0, []
         ascent = {name: torch.zeros_like(tensor) for name, tensor in trainable.items()}
         for part in lesson.parts(examples):
-            torch.manual_seed(dropout_seed := int(lesson.random.integers(2**63)))
+            dropout_seed = lesson.seed_dropout()
             logits, _ = lesson.outputs(part.batch)
             losses = functional.cross_entropy(logits, part.labels, reduction="none")
             if part.sure.any():
@@ -51,7 +51,7 @@ class Sharpness(Plain):
 
         shifts = perturbation(trainable, ascent, lesson.update.radius)
         for part, dropout_seed, expected in passes:
-            torch.manual_seed(dropout_seed)
+            lesson.seed_dropout(dropout_seed)
             logits, _ = lesson.outputs(part.batch, {name: trainable[name] + shifts[name] for name in shifts})
             divergence = functional.kl_div(
                 logits.log_softmax(dim=1), expected, reduction="none", log_target=True
