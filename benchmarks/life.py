@@ -96,7 +96,7 @@ def glue(bench: Bench) -> None:
 def ablation(bench: Bench) -> None:
     variants = {
         "p 0.3, T 3, top down": [],
-        **{f"p {share}": [f"levels.share={share}"] for share in (0, 0.7)},
+        **{f"p {share}": [f"levels.share={share}"] for share in (0, 0.7, 1)},
         **{f"T {period or 'never'}": [f"levels.period={period}"] for period in (1, 0)},
         "bottom up": ["levels.order=up"],
     }
