@@ -1,4 +1,4 @@
-"""The Flower ClientApp. Flower starts it afresh for every message, so it only relays bytes to the worker."""
+"""The Flower ClientApp. Flower starts a process for every message, so it only relays bytes to the worker."""
 
 import os
 import time

@@ -1,8 +1,8 @@
-"""Everything that is specific to Flower 1.39: its environment, commands and internal message identity."""
+"""What is specific to Flower 1.39: its environment, commands and internal message identity."""
 
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,7 @@ MESSAGE_TYPE = "train"
 LOOPBACK = "127.0.0.1"
 WRONG_TIME, WRONG_NODE = "Invalid timestamp", "Invalid node ID"  # the SuperLink's words
 _CONNECTION = "fewfed"
-_KEEPALIVE = [
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.max_reconnect_backoff_ms", 5_000),
-]
+_ADAPTED = [sys.executable, "-m", "fewfed.common.supernode"]
 
 
 def wrap(packet: bytes) -> RecordDict:
@@ -76,20 +71,16 @@ def superexec_command(port: int, authority: Path | None = None) -> list[str]:
     return ["flower-superexec", *_trusting(authority), "--runtime-api-address", f"{LOOPBACK}:{port}"]
 
 
+def node_executor_command(port: int) -> list[str]:
+    return [*_ADAPTED, *superexec_command(port)]
+
+
 def supernode_command(
     superlink: str, own_port: int, authority: Path | None = None, key: Path | None = None
 ) -> list[str]:
     """Its SuperExec is ours to start, since Flower would not restart one that died."""
     return [
-        *(
-            sys.executable,
-            "-m",
-            __name__,
-            "flower-supernode",
-            *_trusting(authority),
-            "--isolation",
-            "process",
-        ),
+        *(*_ADAPTED, "flower-supernode", *_trusting(authority), "--isolation", "process"),
         *(["--auth-supernode-private-key", str(key)] if key else []),
         *("--superlink", superlink, "--host", LOOPBACK, "--port", str(own_port)),
     ]
@@ -138,22 +129,3 @@ def refusal(address: str, authority: Path, key: Path, timeout_s: float) -> str:
 
 def _trusting(authority: Path | None) -> list[str]:
     return ["--root-certificates", str(authority)] if authority else ["--insecure"]
-
-
-def _run_supernode() -> None:
-    """Flower's own, with keepalives on its channel. Without them, a link that drops silently stalls it."""
-    from flwr.supernode.cli import flower_supernode
-
-    def kept_alive(open_channel: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *address, options=(): open_channel(*address, options=[*options, *_KEEPALIVE])
-
-    grpc.secure_channel, grpc.insecure_channel = (
-        kept_alive(grpc.secure_channel),
-        kept_alive(grpc.insecure_channel),
-    )
-    del sys.argv[0]
-    flower_supernode()
-
-
-if __name__ == "__main__":
-    _run_supernode()

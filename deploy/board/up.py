@@ -89,7 +89,7 @@ def up(
         supervisor.start({"worker": worker_command(folder.settings, folder.socket)})
         wait(folder.socket.exists, group, "the worker")
         node = flower.supernode_command(uplink.address, port, uplink.authority, uplink.key)
-        supervisor.start({"supernode": node, "executor": flower.superexec_command(port)})
+        supervisor.start({"supernode": node, "executor": flower.node_executor_command(port)})
         say(
             f"{settings.name} is up and dials {uplink.address}. If it does not join, "
             f"run `fewfed doctor {folder.path}`."

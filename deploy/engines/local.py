@@ -61,6 +61,6 @@ class Local(Engine):
             for settings, path, port in zip(devices, sockets, node_ports, strict=True):
                 variables = environment(path.with_suffix("")) | {SOCKET_VARIABLE: str(path)}
                 group.start(f"supernode-{settings.name}", flower.supernode_command(address, port), variables)
-                group.start(f"executor-{settings.name}", flower.superexec_command(port), variables)
+                group.start(f"executor-{settings.name}", flower.node_executor_command(port), variables)
             wait(lambda: folder.server_pid.exists() and all(map(listening, node_ports)), group, "Flower")
             follow(folder, group, ["superlink", "server"], f"See {group.log('server')}.")

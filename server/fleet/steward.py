@@ -18,7 +18,7 @@ from fewfed.server.fleet.folder import FleetFolder, Report
 
 ERRAND_S = 1800
 _TICK_S = 1
-_ASK_EVERY_S = 600  # each message costs a board several seconds
+_ASK_EVERY_S = 600  # each message wakes a board's worker and starts a process
 _ASK_AGAIN_S = 30  # after no answer
 _SAVE_EVERY_S = 30
 _DESCRIBE_S, _PUBLISH_S = 60, 900

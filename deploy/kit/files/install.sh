@@ -92,7 +92,7 @@ for old in "$prefix"/env-*; do
     if [ -f "$old/complete" ] && [ "$old" != "$environment" ]; then rm -r "$old"; fi
 done
 install -m 755 "$kit/fewfed" "$prefix/fewfed"
-"$environment/bin/python" -m compileall -q "$prefix/code" # Flower starts a process for every message
+"$environment/bin/python" -m compileall -q "$prefix/code" # the service cannot write its own bytecode
 
 install -d -m 700 "$device"
 install -m 600 "$kit/kit.toml" "$kit/kit.env" "$kit/ca.crt" "$device"
