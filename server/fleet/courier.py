@@ -18,7 +18,7 @@ from fewfed.common.messages import MOST_MESSAGE_BYTES, Arrays, Packet
 
 OWN_NODE = 0  # stands for the worker that holds the server's labels, where it has no SuperNode
 UNNEEDED = "the round had enough replies without it"
-_POLL_S = 0.2
+_POLL_S, _SLOWEST_POLL_S = 0.2, 2  # each poll costs the SuperLink a query, so a long wait polls less
 _HELD_BYTES = 64e6  # of one exchange's replies; the rest wait on disk
 _LINGER_S = 120  # after its deadline, for which a late reply is still collected so that Flower deletes it
 
@@ -49,7 +49,7 @@ class Courier:
         )
         unsent.reverse()  # popped from the end, with our own worker last, since calling it blocks
         waiting: dict[str, tuple[int, float]] = {}
-        spare, answered = set(spare), 0
+        spare, answered, began = set(spare), 0, time.monotonic()
         while unsent or waiting:
             while unsent and len(waiting) < (self._window or len(requests)):
                 node = unsent.pop()
@@ -74,7 +74,7 @@ class Courier:
                     replies[node] = failure(UNNEEDED) if unneeded else replies[node]
                     self._late[sent] = waiting.pop(sent)[1] + _LINGER_S
             if waiting and len(waiting) == before:
-                time.sleep(_POLL_S)
+                time.sleep(min(_POLL_S + (now - began) / 10, _SLOWEST_POLL_S))
         return replies
 
     def _pull(self, waiting: Collection[str]) -> Iterator[tuple[str, Packet]]:
