@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 SOURCE := client common deploy server strategies
+SELDOM_IMPORTED := /(tests|pip|mypy|rllib|torch/testing|transformers/models/(?!auto|roberta/)\w+)/
 
 PINS := deploy/kit/pins
 RESOLVE := $(BIN)/uv pip compile --quiet --python-version 3.11 --only-binary :all: --no-header --no-annotate
@@ -39,8 +40,8 @@ lint: setup
 setup: .venv/installed
 
 # On Linux the default torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own
-# sources if they have it, else from PyTorch's, which uv knows. Bytecode matters, since Flower starts a
-# process for every message; compileall makes it on every core, and trips over a few files that nothing imports.
+# sources if they have it, else from PyTorch's, which uv knows. Bytecode matters, since a run starts many
+# processes; compileall makes it on every core, and trips over a few files that nothing imports.
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fewfed needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
@@ -50,5 +51,5 @@ setup: .venv/installed
 			$(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu '$(TORCH)'; }; \
 	fi
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev,ray]'
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
+	$(BIN)/python -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' .venv/lib || true
 	touch $@

@@ -1,12 +1,18 @@
 """Pages made from the templates beside this file. Users' text in them stays text."""
 
 import re
+from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 
 def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("fewfed.deploy"),
         autoescape=select_autoescape(["html"]),
@@ -16,7 +22,7 @@ def render(template: str, **values: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["markdown_text"] = _markdown_text
-    return environment.get_template(template).render(values)
+    return environment
 
 
 def _markdown_text(text: str) -> str:

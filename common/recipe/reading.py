@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Iterable, Mapping
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -28,9 +29,13 @@ _SCRATCH = {
 _PATH_KEYS = [("data", "train"), ("data", "test"), ("data", "server"), ("cache", "folder")]
 
 
-def presets() -> dict[str, Table]:
+def _preset_files() -> dict[str, Traversable]:
     files = sorted((resources.files("fewfed.common") / "presets").iterdir(), key=lambda file: file.name)
-    return {file.name.removesuffix(".toml"): tomllib.loads(file.read_text("utf-8")) for file in files}
+    return {file.name.removesuffix(".toml"): file for file in files}
+
+
+def presets() -> dict[str, Table]:
+    return {name: tomllib.loads(file.read_text("utf-8")) for name, file in _preset_files().items()}
 
 
 def preset_uses() -> dict[str, str]:
@@ -61,11 +66,11 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
             "This recipe spells out its method's stages and keys, as a run folder's does, so another "
             "method would change only its name. Set the method on the recipe that you wrote."
         )
-    known = presets()
+    known = _preset_files()
     method = str(table.get("method", Recipe.model_fields["method"].default))
     if method not in known:
         raise InputError(f"Unknown method {method!r}. {suggest(method, known)}")
-    defaults, model = known[method], str(table.get("model", "")).casefold()
+    defaults, model = tomllib.loads(known[method].read_text("utf-8")), str(table.get("model", "")).casefold()
     for_scratch, _ = defaults.pop("scratch", {}), defaults.pop("use")
     if isinstance(table.get("levels"), dict) and "depths" in table["levels"]:
         ratios = defaults.get("levels", {}).get("ratios", [])

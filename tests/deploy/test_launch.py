@@ -17,12 +17,13 @@ from fewfed.deploy.tiny import write_model
 from fewfed.server import checkpoint
 
 SHORT = ["round.gold_rounds=2", "rounds=3"]
+FEW = ["split.rows=48", "split.labels=16", "data.test_rows=8", "update.batch=12"]
 
 
 def short(method):
-    """The tiny model has three layers."""
+    """Few rows and steps, since every preset runs many times. The tiny model has three layers."""
     levels = ["levels.depths=[3, 2]", "split.devices=4"] if "levels" in presets()[method] else []
-    return [f"method={method}", *SHORT, *levels]
+    return [f"method={method}", *SHORT, *FEW, *levels]
 
 
 @pytest.mark.parametrize("settings", [["tune.rule=lora"], ["task.prompt=false"], ["method=fedcls"]], ids=str)
@@ -100,7 +101,7 @@ def test_a_run_cut_off_during_any_save_resumes_to_the_same_model(run, tmp_path, 
 def test_hidden_labels_and_test_rows_steer_nothing(run, recipe, tmp_path, method):
     settings = short(method)
     before = run(*settings)["model_sha256"]
-    shares = load_dataset(read_recipe(recipe)).shares.values()
+    shares = load_dataset(read_recipe(recipe, settings)).shares.values()
     gold = {example.inputs[0] for share in shares for example in share if example.label}
     for name in ["train.csv", "test.csv"]:
         header, *rows = csv.reader((tmp_path / name).read_text().splitlines())
@@ -114,7 +115,7 @@ def test_hidden_labels_and_test_rows_steer_nothing(run, recipe, tmp_path, method
 
 
 def test_the_seed_matters_and_the_caches_size_does_not(run):
-    settings = ["method=fedfsl-bias", *SHORT]
+    settings = short("fedfsl-bias")
     usual = run(*settings)["model_sha256"]
     assert run(*settings, "cache.limit_bytes=0", out="uncached")["model_sha256"] == usual
     assert run(*settings, "seed=1", out="reseeded")["model_sha256"] != usual
@@ -190,6 +191,7 @@ def test_the_filter_runs_once_and_spares_the_rest_of_the_pool(run, tmp_path, enc
     settings = [
         "method=fes",
         *SHORT,
+        "update.batch=12",
         "keep.minimum=10",
         *[f"keep.encoder={tmp_path / 'tiny-model'}"] * encoder,
     ]
@@ -206,7 +208,14 @@ def test_the_filter_runs_once_and_spares_the_rest_of_the_pool(run, tmp_path, enc
 
 
 def test_trials_are_metered_and_resume_like_any_round(run, tmp_path, monkeypatch):
-    settings = ["method=fes", "round.gold_rounds=2", "rounds=5", "label.search=quick", "keep.minimum=20"]
+    settings = [
+        "method=fes",
+        "round.gold_rounds=2",
+        "rounds=5",
+        "label.search=quick",
+        "keep.minimum=10",
+        *FEW,
+    ]
     whole = run(*settings, out="whole")
     trials = [line for line in lines_of(tmp_path / "whole") if line["trial"]]
     assert len(trials) == 9 and all(line["flops"] > 0 for line in trials)
