@@ -34,8 +34,12 @@ def _preset_files() -> dict[str, Traversable]:
     return {file.name.removesuffix(".toml"): file for file in files}
 
 
+def _preset_in(file: Traversable) -> Table:
+    return tomllib.loads(file.read_text("utf-8"))
+
+
 def presets() -> dict[str, Table]:
-    return {name: tomllib.loads(file.read_text("utf-8")) for name, file in _preset_files().items()}
+    return {name: _preset_in(file) for name, file in _preset_files().items()}
 
 
 def preset_uses() -> dict[str, str]:
@@ -70,7 +74,7 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
     method = str(table.get("method", Recipe.model_fields["method"].default))
     if method not in known:
         raise InputError(f"Unknown method {method!r}. {suggest(method, known)}")
-    defaults, model = tomllib.loads(known[method].read_text("utf-8")), str(table.get("model", "")).casefold()
+    defaults, model = _preset_in(known[method]), str(table.get("model", "")).casefold()
     for_scratch, _ = defaults.pop("scratch", {}), defaults.pop("use")
     if isinstance(table.get("levels"), dict) and "depths" in table["levels"]:
         ratios = defaults.get("levels", {}).get("ratios", [])
