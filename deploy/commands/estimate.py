@@ -162,7 +162,7 @@ def _stage_work(
             valuing * arrivals + turns * held * epochs * passes,
             *[(1 + valuing) * (turns + 1) * weights] * 2,
         )
-    if stage in ("gold", "levels"):
+    if stage in ("gold", "levels"):  # leading is left out
         return _Work(gold, 0, turns * gold * update.gold_epochs, *[bool(gold) * turns * weights] * 2)
     if stage == "moments":
         return _Work(
@@ -173,8 +173,8 @@ def _stage_work(
             rounds * (weights + width * _COMPONENTS),
         )
     if stage in ("opening", "closing"):
-        rows = gold + kept * (stage == "closing")
-        return _Work(rows, rows, 0, 2 * sums + 48 * width, 3 * (weights + sums))
+        rows, fits = (gold + kept, 2) if stage == "closing" else (gold, 1)
+        return _Work(rows, rows, 0, fits * (2 * sums + 48 * width), fits * 3 * (weights + sums))
     if stage == "alternate":
         sent = (turns + rounds * bool(gold)) * weights
         return _Work(
