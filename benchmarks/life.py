@@ -62,7 +62,11 @@ def _fleet(bench: Bench, name: str, methods: list[str], seeds: int) -> list[list
 
 
 def even(bench: Bench) -> None:
-    print_table(["Fleet", "", *DEPTHS, "Published"], _fleet(bench, "1:1:1", METHODS[:3], 3))
+    """The relay is extra training, so `all-small` is also given more: about as many examples at 4 layers."""
+    rows = _fleet(bench, "1:1:1", METHODS[:3], 3)
+    longer = _runs(bench, "sst2", [*_size(bench, 3000, rounds=15), "method=all-small"], 3)
+    rows += [] if bench.paper_scale else [["1:1:1", "`all-small`, 15 rounds", *_by_depth(longer), ""]]
+    print_table(["Fleet", "", *DEPTHS, "Published"], rows)
 
 
 def fleets(bench: Bench) -> None:
@@ -100,7 +104,8 @@ def ablation(bench: Bench) -> None:
         **{f"T {period or 'never'}": [f"levels.period={period}"] for period in (1, 0)},
         "bottom up": ["levels.order=up"],
     }
-    base = [*_size(bench, 1000, 6, 18), "method=life", *([] if bench.paper_scale else ["data.test_rows=400"])]
+    base = [*_size(bench, 1000, 6, 18), "method=life", "levels.relay=0"]  # which would hide the differences
+    base += [] if bench.paper_scale else ["data.test_rows=400"]
     print_table(
         ["", *DEPTHS],
         [[name, *_by_depth(_runs(bench, "sst2", base + each))] for name, each in variants.items()],

@@ -113,6 +113,13 @@ class Visit:
             hurried=hurried,
         )
 
+    def variants(self, ids: np.ndarray) -> list[Inputs]:
+        return [self.classifier.variant(inputs, self.random) for inputs in self._texts(ids)]
+
+    def uncached(self, examples: Sequence[Inputs]) -> Features:
+        """For what is made from examples: in the cache it would outlast their deletion."""
+        return Features(self.classifier, examples, self._precision, watcher=self.watcher)
+
     @property
     def _precision(self) -> Precision:
         return Precision.on_device(self.setup.precision, self.classifier.device)

@@ -21,6 +21,8 @@ def disagreement(student: Tensor, teacher: Tensor, temperature: float) -> Tensor
 
 
 class Distillation(Plain):
+    """An example whose weight is 0 learns from the teacher alone."""
+
     def __init__(self, lesson: Lesson, weight: float, temperature: float) -> None:
         super().__init__(lesson)
         self._weight, self._temperature = weight, temperature
@@ -31,8 +33,8 @@ class Distillation(Plain):
             part = self.lesson.whole(span)
             logits = self.lesson.outputs(part.batch)[0]
             taught = torch.stack([each.taught for each in span if each.taught is not None]).to(logits.device)
-            losses = errors(logits, part.labels).lerp(
-                disagreement(logits, taught, self._temperature), self._weight
+            losses = disagreement(logits, taught, self._temperature).lerp(
+                errors(logits, part.labels), (1 - self._weight) * part.weights
             )
             (losses.sum() / len(examples)).backward()
             total += losses.sum().item()

@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from fewfed.client.stream.judge import Stream
 from fewfed.client.update import loop
 from fewfed.client.update.distillation import Distillation
@@ -10,31 +12,47 @@ from fewfed.client.update.lesson import Labelled, Lesson
 from fewfed.client.verbs.streaming import buffered
 from fewfed.client.visit import Visit
 from fewfed.common.messages import Packet
+from fewfed.common.models.classifier import Classifier
+
+RELAYED_EXAMPLES = 256  # of one leader's, so that a turn's cost has a bound
 
 
 def lead(visit: Visit) -> Packet:
-    """The request's model is the teacher, and its array `student` the weights to train."""
-    fields, ids, labels = visit.fields, visit.gold_ids, visit.gold_labels
+    """The request's model is the teacher, and its array `student` the weights to train.
+
+    A turn in the relay has a number of `variants`.
+    """
+    fields, update, relayed = visit.fields, visit.setup.update, "variants" in visit.fields
+    ids, labels = visit.gold_ids, visit.gold_labels
     if visit.setup.stream.capacity:  # then its pseudo labels serve too
         ids, labels, _ = buffered(visit, visit.live.stream if visit.live else Stream.among(visit.snapshot))
-    count = len(ids)
-    drawn = visit.random.permutation(count)[: math.ceil(fields["share"] * count)]
-    taught = visit.logits(visit.features(ids[drawn], at_once=bool(visit.live))).float()
-    student, model = visit.load_level(fields["student_level"]), {"weights": visit.arrays["student"]}
-    student.load(model)
-    features = replace(visit, classifier=student).features(ids[drawn], at_once=bool(visit.live))
-    examples = [
-        Labelled(features, at, label, taught=logits)
-        for at, (label, logits) in enumerate(zip(labels[drawn].tolist(), taught, strict=True))
-    ]
-    if not examples:
+    count = RELAYED_EXAMPLES if relayed else math.ceil(fields["share"] * len(ids))
+    drawn, model = visit.random.permutation(len(ids))[:count], {"weights": visit.arrays["student"]}
+    if not len(drawn):
         return Packet({"count": 0}, model)
-    update = visit.setup.update
-    # The result replaces the level's model, so the few examples are taken in more and gentler steps.
-    batch = math.ceil((update.gold_batch or update.batch) / 4)
-    update = update.model_copy(update={"epochs": 1, "delta": "last", "batch": batch})
+    student = visit.load_level(fields["student_level"])
+    student.load(model)
+    examples = _taught(visit, student, ids[drawn], labels[drawn])
+    # The result replaces the level's model, so a round's few examples are taken in more and gentler steps.
+    batch = math.ceil((update.gold_batch or update.batch) / (1 if relayed else 4))
+    schedule = "cosine" if relayed else update.schedule
+    update = update.model_copy(update={"epochs": 1, "delta": "last", "batch": batch, "schedule": schedule})
     lesson = Lesson(student, examples, update, visit.random, model, gold=True, rate_factor=0.5)
     loss = Distillation(lesson, fields["distillation"], fields["temperature"])
-    return Packet(
-        {"count": len(examples)}, loop.train(lesson, visit.watcher, fields["progress"], loss).shared
-    )
+    return Packet({"count": len(drawn)}, loop.train(lesson, visit.watcher, fields["progress"], loss).shared)
+
+
+def _taught(visit: Visit, student: Classifier, ids: np.ndarray, labels: np.ndarray) -> list[Labelled]:
+    """Everything is read before the first pass, during which an arrival might evict an example."""
+    pupil, live = replace(visit, classifier=student), bool(visit.live)
+    theirs, own = pupil.features(ids, at_once=live), visit.features(ids, at_once=live)
+    variants = visit.variants(np.repeat(ids, visit.fields.get("variants", 0)))
+    examples = [
+        Labelled(theirs, at, label, taught=logits)
+        for at, (label, logits) in enumerate(zip(labels.tolist(), visit.logits(own).float(), strict=True))
+    ]
+    # A variant may no longer fit any label, so it has one of no weight.
+    return examples + [
+        Labelled(pupil.uncached([inputs]), 0, examples[0].label, weight=0, taught=logits)
+        for inputs, logits in zip(variants, visit.logits(visit.uncached(variants)).float(), strict=True)
+    ]

@@ -86,6 +86,10 @@ class Classifier(nn.Module):
         """A fixed, meaningless example."""
         raise NotImplementedError
 
+    def variant(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
+        """A like example, which need not have the same label."""
+        raise NotImplementedError
+
     def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
         """Write the body, and return the settings and head's arrays that `portable.model.Model` reads."""
         return {}, {name: tensor.detach().cpu().numpy() for name, tensor in self.head.named_parameters()}

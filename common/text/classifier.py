@@ -21,6 +21,7 @@ from fewfed.common.recipe.schema import Task, Tune, View
 from fewfed.common.text.packed import PackedEncoder, family_of
 from fewfed.common.text.stock import StockEncoder
 from fewfed.common.text.tokens import TextEncoder
+from fewfed.common.text.variants import varied
 
 _DROPPED_TOKENS = 0.4  # in a strong view
 
@@ -117,3 +118,6 @@ class TextClassifier(Classifier):
 
     def noise(self) -> Inputs:
         return ("of to the and in",) * len(self.task.columns)
+
+    def variant(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
+        return varied(inputs, self.text.words, random)

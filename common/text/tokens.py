@@ -1,6 +1,7 @@
 """A task's checks on a tokenizer, and its label words as rows of the vocabulary."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from fewfed.common.errors import InputError
 from fewfed.common.portable.filling import Filler
 from fewfed.common.recipe.schema import Task
+from fewfed.common.text.variants import words_of
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class TextEncoder(Filler):
                 f"The template takes {bare} of the {self.max_length} tokens allowed, which leaves no room "
                 "for the text. Shorten it, or raise task.max_length."
             )
+
+    @cached_property
+    def words(self) -> list[str]:
+        return words_of(self._backend)
 
     def verbalizer(self) -> Verbalizer:
         """Each word is encoded as it would stand at the mask: after a space only if the mask is."""

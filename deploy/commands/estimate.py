@@ -9,6 +9,7 @@ import torch
 from rich.filesize import decimal
 
 from fewfed.client.keep.pool import kept_count
+from fewfed.client.verbs.leading import RELAYED_EXAMPLES
 from fewfed.common.boards import BOARDS, FLOWER_BYTES, profile_of
 from fewfed.common.data.examples import Inputs
 from fewfed.common.messages import SERVER
@@ -43,7 +44,7 @@ class _Work:
 
 
 def estimate(dataset: Dataset) -> dict[str, Any]:
-    """Every stage is taken to use all its rounds, and every device to have the deepest level."""
+    """Every stage is taken to use all its rounds, and every device to have the deepest level and to lead."""
     recipe = dataset.recipe
     classifiers = classifiers_of(recipe, find_model(recipe.model))
     model, rows = classifiers.main, [each.inputs for share in dataset.shares.values() for each in share]
@@ -162,7 +163,12 @@ def _stage_work(
             valuing * arrivals + turns * held * epochs * passes,
             *[(1 + valuing) * (turns + 1) * weights] * 2,
         )
-    if stage in ("gold", "levels"):  # leading is left out
+    if stage == "levels" and recipe.levels.rule == "life" and recipe.levels.share:
+        levels = recipe.levels
+        relayed = bool(levels.relay and rounds) * min(gold, RELAYED_EXAMPLES) * (1 + levels.variants)
+        led, sent = turns * gold * levels.share + relayed, bool(gold) * (2 * turns + bool(relayed)) * weights
+        return _Work(gold, led, turns * gold * update.gold_epochs + led, sent, 2 * sent)
+    if stage in ("gold", "levels"):
         return _Work(gold, 0, turns * gold * update.gold_epochs, *[bool(gold) * turns * weights] * 2)
     if stage == "moments":
         return _Work(

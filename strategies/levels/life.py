@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +26,8 @@ class Life(Levelled):
         )
         pairs, leaders = list(pairwise(self._levels)), {}
         # Mixing shifts the features under each head, and after the last round nothing would refit it.
-        mixing = settings.period and (state.round + 1) % settings.period == 0
-        mixing = mixing and state.round + 1 < self.most_rounds
+        last = state.round + 1 >= self.most_rounds
+        mixing = settings.period and (state.round + 1) % settings.period == 0 and not last
         for upper, lower in pairs if settings.order == "down" else pairs[::-1]:
             if mixing:
                 state = self._with(state, averaged(self._models(state), [upper, lower], trained.counts))
@@ -34,6 +35,8 @@ class Life(Levelled):
             state, leaders[str(lower.depth)] = state.accepting(replies), sorted(replies)
             if replies:
                 state = self._with(state, {lower.depth: self._mean(dict(sorted(replies.items())))})
+        if last and settings.share and pairs:
+            state = yield from self._relay(state, trained, *(level.depth for level in pairs[-1]))
         return state.noting(leaders=leaders)
 
     def _groups(self, replies: Replies) -> list[list[str]]:
@@ -50,17 +53,32 @@ class Life(Levelled):
 
     def _lead(self, state: State, trained: Trained, upper: int, lower: int) -> Steps[Replies]:
         """A leader for each group. One that fails is replaced by the next in rank, within the round."""
-        settings, models, alive = self._settings, self._models(state), trained.replies[upper]
-        able = (name for name in self._members(state, upper) if name in alive or name not in trained.asked)
-        candidates, seats = (
-            ranked(able, state.holders, alive),
-            max(1, len(self._groups(trained.replies[lower]))),
-        )
-        fields = settings.model_dump(include={"share", "distillation", "temperature"})
+        candidates = self._candidates(state, trained, upper)
+        seats = max(1, len(self._groups(trained.replies[lower])))
         replies: Replies = {}
-        for _ in range(_ELECTIONS if settings.share else 0):
+        for _ in range(_ELECTIONS if self._settings.share else 0):
             elected, candidates = candidates[: seats - len(replies)], candidates[seats - len(replies) :]
-            arrays = {name: self._model_at(state, upper) | {"student": models[lower]} for name in elected}
-            answers = yield from self._ask(state, "lead", arrays, "student", student_level=lower, **fields)
-            replies |= {name: reply for name, reply in answers.items() if reply.fields["count"]}
+            replies |= yield from self._teach(state, elected, upper, lower)
         return replies
+
+    def _relay(self, state: State, trained: Trained, upper: int, lower: int) -> Steps[State]:
+        """Only now is the teacher at its best. Each leader goes on from the one before, at a lower rate."""
+        leaders = self._candidates(state, trained, upper)[: self._settings.relay]
+        for turn, name in enumerate(leaders):
+            fields = {"variants": self._settings.variants, "progress": turn / len(leaders)}
+            if replies := (yield from self._teach(state, [name], upper, lower, **fields)):
+                state = self._with(state.accepting(replies), {lower: self._mean(replies)})
+        return state
+
+    def _candidates(self, state: State, trained: Trained, depth: int) -> list[str]:
+        alive = trained.replies[depth]
+        able = (name for name in self._members(state, depth) if name in alive or name not in trained.asked)
+        return ranked(able, state.holders, alive)
+
+    def _teach(self, state: State, leaders: list[str], upper: int, lower: int, **more: Any) -> Steps[Replies]:
+        fields = self._settings.model_dump(include={"share", "distillation", "temperature"}) | more
+        arrays = dict.fromkeys(
+            leaders, self._model_at(state, upper) | {"student": self._models(state)[lower]}
+        )
+        answers = yield from self._ask(state, "lead", arrays, "student", student_level=lower, **fields)
+        return {name: reply for name, reply in answers.items() if reply.fields["count"]}

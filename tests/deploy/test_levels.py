@@ -2,6 +2,7 @@
 
 import csv
 import io
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -9,9 +10,12 @@ import torch
 from helpers import TEXTS, classifier_of, lines_of
 
 import fewfed
-from fewfed.client.update.distillation import disagreement
+from fewfed.client.update.distillation import Distillation, disagreement
+from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.common.models.cache import Cache
 from fewfed.common.models.features import Features
 from fewfed.common.models.saved import load_model
+from fewfed.common.recipe.schema import Update
 from fewfed.deploy.commands.predict import predict_csv
 from fewfed.deploy.tiny import TOPICS, write_project
 from fewfed.server.measures import glue_scores, number_scores
@@ -54,6 +58,18 @@ def test_leading_leaves_the_teacher_alone(run, tmp_path):
     assert np.array_equal(*deepest) and led["model_sha256"] != apart["model_sha256"]
 
 
+def test_variants_are_learnt_from_and_never_cached(run, tmp_path):
+    def cached(count):
+        with closing(Cache(tmp_path / f"cache-{count}", 10**9)) as cache:
+            return cache.size_bytes
+
+    for count in "02":
+        run("tune.layers=1", f"levels.variants={count}", f"cache.folder={tmp_path}/cache-{count}", out=count)
+    assert cached(0) == cached(2) > 0
+    without, varied = (load_model(tmp_path / name, level=1)[1]["weights"] for name in "02")
+    assert not np.array_equal(without, varied)
+
+
 def test_boards_get_the_levels_that_they_can_train(run, tmp_path):
     run("levels.ratios=[]", 'split.board=["pi5", "pi4"]', "levels.example_s=2e-4", "rounds=1")
     placed = {(each["board"], each["level"]) for each in lines_of(tmp_path / "run")[0]["devices"]}
@@ -86,6 +102,19 @@ def test_distillation_costs_nothing_where_the_logits_agree():
     expected = 4 * (0.25 * np.log(0.5) + 0.75 * np.log(1.5))
     assert disagreement(0 * logits, logits, 2).item() == pytest.approx(expected, abs=1e-6)
     assert disagreement(torch.ones(1, 1), torch.full((1, 1), 4.0), 2).item() == 9
+
+
+def test_the_label_of_a_variant_does_not_count(tiny_model):
+    classifier = classifier_of(tiny_model, prompt=False)
+
+    def gradient(label, weight):
+        example = Labelled(Features(classifier, TEXTS), 0, label, weight, taught=torch.tensor([3.0, 0, 0]))
+        lesson = Lesson(classifier, [example], Update(), np.random.default_rng(0))
+        classifier.zero_grad()
+        Distillation(lesson, 0.5, 2).backward([example])
+        return classifier.head.bias.grad.tolist()
+
+    assert gradient(0, 0) == gradient(1, 0) and gradient(0, 1) != gradient(1, 1)
 
 
 def test_glues_measures():

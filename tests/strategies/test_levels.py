@@ -105,6 +105,24 @@ def test_a_leader_that_drops_out_is_replaced_within_the_round():
     assert [state.model[key][0] for key in KEYS] == [10, 11, 12]  # the second pair sees the first's result
 
 
+def test_after_the_last_round_leaders_teach_the_shallowest_level_in_turn():
+    def answer(exchange, name):
+        if "variants" not in exchange.request.fields:
+            return unchanged(exchange, name)
+        student = exchange.arrays_for(name)["student"]
+        return None if name == "d6" else Packet({"count": 2}, {"weights": 10 * student + int(name[1:])})
+
+    def smallest(round, **settings):
+        state = state_of([0, 0, 0], devices=15).but(round=round)
+        state, exchanges = play(stage_of(devices=15, **{"share": 0.3} | settings).round(state), answer)
+        assert not state.model["level.8"].any()
+        turns = [each.request.fields["progress"] for each in exchanges if "variants" in each.request.fields]
+        return state.model["level.4"][0], turns
+
+    assert smallest(8, relay=4) == (578, [0, 0.25, 0.5, 0.75])  # d5, d7 and d8, since d6 fails
+    assert smallest(7) == smallest(8, relay=0) == smallest(8, share=0) == (0, [])
+
+
 def test_every_level_is_sampled_in_every_round():
     assert apportioned(26, [1, 6, 19]) == [1, 6, 19]
     state, [exchange] = play(stage_of(devices=4, ratios=[1, 6, 19]).round(state_of([0, 0, 0], 26)), unchanged)
