@@ -19,6 +19,6 @@ def words_of(backend: Any) -> list[str]:
 
 def varied(inputs: Inputs, words: Sequence[str], random: np.random.Generator) -> Inputs:
     def chosen(word: str) -> str:
-        return words[random.integers(len(words))] if words and random.random() < _REPLACED else word
+        return words[int(random.integers(len(words)))] if words and random.random() < _REPLACED else word
 
     return tuple(" ".join(map(chosen, cell.split())) for cell in inputs)
