@@ -179,8 +179,8 @@ def _stage_work(
             rounds * (weights + width * _COMPONENTS),
         )
     if stage in ("opening", "closing"):
-        rows, fits = (gold + kept, 2) if stage == "closing" else (gold, 1)
-        return _Work(rows, rows, 0, fits * (2 * sums + 48 * width), fits * 3 * (weights + sums))
+        rows = gold + kept * (stage == "closing")
+        return _Work(rows, rows, 0, 2 * sums + 48 * width, 3 * (weights + sums))
     if stage == "alternate":
         sent = (turns + rounds * bool(gold)) * weights
         return _Work(

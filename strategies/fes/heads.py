@@ -7,8 +7,6 @@ from fewfed.strategies.fes.centring import centred
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
 
-_MOST_ROUNDS_OF_POOLS = 4  # so the closing reads no more pools than so many rounds would
-
 
 class Opening(Stage):
     """A first model from one forward pass over the gold examples, long before tuning has anything to show."""
@@ -32,25 +30,16 @@ class Closing(Stage):
 
     name = "closing"
 
-    def __init__(self, seed: int, devices: int, sketches: int = 2) -> None:
-        """Each of the `sketches` fits the head again, to the pools as the last fit sorts them."""
+    def __init__(self, seed: int, devices: int) -> None:
         super().__init__(1)
-        self._seed, self._devices, self._sketches = seed, devices, sketches
+        self._seed, self._devices = seed, devices
 
     def round(self, state: State) -> Steps[State]:
-        judges, pools = _sampled(state, "gold", GOLD_DEVICES, self._seed), self._pools(state)
+        judges = _sampled(state, "gold", GOLD_DEVICES, self._seed)
+        pools = _sampled(state, "pool", self._devices, self._seed)
         for sources in ([], pools) if pools else ():
             state = yield from centred(state, sources, judges)
-        for _ in range(self._sketches if pools else 1):
-            state = yield from centred(state, pools, judges, whiten=True)
-        return state.but(round=1)
-
-    def _pools(self, state: State) -> list[str]:
-        """Devices that have labelled are preferred: they have the frozen layers' output in their caches."""
-        labellers = _sampled(state, "pseudo", _MOST_ROUNDS_OF_POOLS * self._devices, self._seed)
-        if len(labellers) >= self._devices:
-            return labellers
-        return _sampled(state, "pool", self._devices, self._seed)
+        return (yield from centred(state, pools, judges, whiten=True)).but(round=1)
 
 
 def _sampled(state: State, held: str, count: int, seed: int) -> list[str]:
