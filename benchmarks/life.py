@@ -64,8 +64,8 @@ def _fleet(bench: Bench, name: str, methods: list[str], seeds: int) -> list[list
 def even(bench: Bench) -> None:
     """The relay is extra training, so `all-small` is also given more: about as many examples at 4 layers."""
     rows = _fleet(bench, "1:1:1", METHODS[:3], 3)
-    longer = _runs(bench, "sst2", [*_size(bench, 3000, rounds=15), "method=all-small"], 3)
-    rows += [] if bench.paper_scale else [["1:1:1", "`all-small`, 15 rounds", *_by_depth(longer), ""]]
+    longer = _runs(bench, "sst2", [*_size(bench, 3000, rounds=21), "method=all-small"], 3)
+    rows += [] if bench.paper_scale else [["1:1:1", "`all-small`, 21 rounds", *_by_depth(longer), ""]]
     print_table(["Fleet", "", *DEPTHS, "Published"], rows)
 
 

@@ -113,8 +113,8 @@ class Visit:
             hurried=hurried,
         )
 
-    def variants(self, ids: np.ndarray) -> list[Inputs]:
-        return [self.classifier.variant(inputs, self.random) for inputs in self._texts(ids)]
+    def variants(self, ids: np.ndarray, count: int) -> list[Inputs]:
+        return self.classifier.variants(self._texts(ids)[:], count, self.random) if count else []
 
     def uncached(self, examples: Sequence[Inputs]) -> Features:
         """For what is made from examples: in the cache it would outlast their deletion."""

@@ -46,7 +46,7 @@ def _taught(visit: Visit, student: Classifier, ids: np.ndarray, labels: np.ndarr
     """Everything is read before the first pass, during which an arrival might evict an example."""
     pupil, live = replace(visit, classifier=student), bool(visit.live)
     theirs, own = pupil.features(ids, at_once=live), visit.features(ids, at_once=live)
-    variants = visit.variants(np.repeat(ids, visit.fields.get("variants", 0)))
+    variants = visit.variants(ids, visit.fields.get("variants", 0) * len(ids))
     examples = [
         Labelled(theirs, at, label, taught=logits)
         for at, (label, logits) in enumerate(zip(labels.tolist(), visit.logits(own).float(), strict=True))

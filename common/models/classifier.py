@@ -86,8 +86,8 @@ class Classifier(nn.Module):
         """A fixed, meaningless example."""
         raise NotImplementedError
 
-    def variant(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
-        """A like example, which need not have the same label."""
+    def variants(self, examples: Sequence[Inputs], count: int, random: np.random.Generator) -> list[Inputs]:
+        """Others like these, which need not have the same labels."""
         raise NotImplementedError
 
     def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:

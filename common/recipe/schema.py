@@ -368,9 +368,9 @@ class Levels(Section):
     temperature: Positive = 2.0
     """Of that distillation."""
     relay: Whole = 8
-    """The most leaders that teach the shallowest level in turn, after the last round. 0: none."""
-    variants: Annotated[int, Field(ge=0, le=100)] = 3
-    """Of each example in that relay, with words replaced at random, which only the teacher labels."""
+    """The most leaders of each level that teach the shallowest in turn, after the last round. 0: none."""
+    variants: Annotated[int, Field(ge=0, le=100)] = 2
+    """Per example in that relay: texts with words replaced at random, which only the teacher labels."""
     momentum: Fraction = 0.2
     """InclusiveFL's beta: the share of a top layer's update that comes from the level above."""
 

@@ -119,5 +119,5 @@ class TextClassifier(Classifier):
     def noise(self) -> Inputs:
         return ("of to the and in",) * len(self.task.columns)
 
-    def variant(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
-        return varied(inputs, self.text.words, random)
+    def variants(self, examples: Sequence[Inputs], count: int, random: np.random.Generator) -> list[Inputs]:
+        return varied(examples, count, self.text.words, self.text.max_length, random)

@@ -35,8 +35,8 @@ class Life(Levelled):
             state, leaders[str(lower.depth)] = state.accepting(replies), sorted(replies)
             if replies:
                 state = self._with(state, {lower.depth: self._mean(dict(sorted(replies.items())))})
-        if last and settings.share and pairs:
-            state = yield from self._relay(state, trained, *(level.depth for level in pairs[-1]))
+        if last and settings.share:
+            state = yield from self._relay(state, trained)
         return state.noting(leaders=leaders)
 
     def _groups(self, replies: Replies) -> list[list[str]]:
@@ -61,10 +61,16 @@ class Life(Levelled):
             replies |= yield from self._teach(state, elected, upper, lower)
         return replies
 
-    def _relay(self, state: State, trained: Trained, upper: int, lower: int) -> Steps[State]:
-        """Only now is the teacher at its best. Each leader goes on from the one before, at a lower rate."""
-        leaders = self._candidates(state, trained, upper)[: self._settings.relay]
-        for turn, name in enumerate(leaders):
+    def _relay(self, state: State, trained: Trained) -> Steps[State]:
+        """Only now are teachers at their best. Each leader goes on from the one before, at a lower rate."""
+        *uppers, lower = (level.depth for level in self._levels)
+        # Levels alternate, so that no one teacher has all the largest steps.
+        leaders = sorted(
+            (rank, upper, name)
+            for upper in uppers
+            for rank, name in enumerate(self._candidates(state, trained, upper)[: self._settings.relay])
+        )
+        for turn, (_, upper, name) in enumerate(leaders):
             fields = {"variants": self._settings.variants, "progress": turn / len(leaders)}
             if replies := (yield from self._teach(state, [name], upper, lower, **fields)):
                 state = self._with(state.accepting(replies), {lower: self._mean(replies)})

@@ -19,8 +19,11 @@ def test_only_whole_words_with_no_capitals_are_drawn(decoder, tokens):
     assert words_of(tokenizer) == ["good", "bad"]
 
 
-def test_a_quarter_of_each_cell_is_replaced():
-    random = np.random.default_rng(0)
-    long, empty = varied(("old " * 2000, ""), ["new"], random)
+def test_a_quarter_of_the_words_that_could_fit_are_replaced():
+    [(long, empty)] = varied([("old " * 3000, "")], 1, ["new"], 2000, np.random.default_rng(0))
     assert len(long.split()) == 2000 and long.count("new") == pytest.approx(500, abs=60) and not empty
-    assert varied(("a b c d e f g h",), [], random) == ("a b c d e f g h",)
+
+
+def test_texts_are_drawn_by_their_length_and_empty_ones_too():
+    drawn = varied([("a b c",), ("",)], 1000, [], 9, np.random.default_rng(0))
+    assert set(drawn) == {("a b c",), ("",)} and drawn.count(("",)) == pytest.approx(250, abs=45)

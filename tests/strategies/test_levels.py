@@ -119,7 +119,8 @@ def test_after_the_last_round_leaders_teach_the_shallowest_level_in_turn():
         turns = [each.request.fields["progress"] for each in exchanges if "variants" in each.request.fields]
         return state.model["level.4"][0], turns
 
-    assert smallest(8, relay=4) == (578, [0, 0.25, 0.5, 0.75])  # d5, d7 and d8, since d6 fails
+    # d5 and d6 have 8 layers, d0 and d1 have 12, and d6 fails.
+    assert smallest(8, relay=2) == (501, [0, 0.25, 0.5, 0.75])
     assert smallest(7) == smallest(8, relay=0) == smallest(8, share=0) == (0, [])
 
 
