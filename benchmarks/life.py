@@ -54,24 +54,31 @@ def _by_depth(summaries: list[dict], measure: str = "accuracy") -> list[str]:
     return [percent([each[depth] for each in levels if depth in each], measure) for depth in DEPTHS]
 
 
+def _row(summaries: list[dict]) -> list[str]:
+    return [*_by_depth(summaries), f"{np.mean([each['flops'] for each in summaries]) / 1e12:.0f}"]
+
+
 def _fleet(bench: Bench, name: str, methods: list[str], seeds: int) -> list[list[str]]:
     fleet, *published = FLEETS[name]
     theirs = dict(zip(METHODS, published, strict=False))
     runs = {each: _runs(bench, "sst2", _method(bench, fleet, each), seeds) for each in methods}
-    return [[name, f"`{method}`", *_by_depth(runs[method]), theirs.get(method, "")] for method in methods]
+    return [[name, f"`{method}`", *_row(runs[method]), theirs.get(method, "")] for method in methods]
 
 
 def even(bench: Bench) -> None:
-    """The relay is extra training, so `all-small` is also given more: about as many examples at 4 layers."""
-    rows = _fleet(bench, "1:1:1", METHODS[:3], 3)
-    longer = _runs(bench, "sst2", [*_size(bench, 3000, rounds=21), "method=all-small"], 3)
-    rows += [] if bench.paper_scale else [["1:1:1", "`all-small`, 21 rounds", *_by_depth(longer), ""]]
-    print_table(["Fleet", "", *DEPTHS, "Published"], rows)
+    print_table(["Fleet", "", *DEPTHS, "TFLOP", "Published"], _fleet(bench, "1:1:1", METHODS[:3], 3))
+
+
+def longer(bench: Bench) -> None:
+    """In 21 rounds `all-small` trains on as many examples as LIFE's smallest model does in 9 and a relay."""
+    base = _size(bench, 3000, rounds=21)
+    runs = {each: _runs(bench, "sst2", [*base, f"method={each}"], 3) for each in ("life", "all-small")}
+    print_table(["", *DEPTHS, "TFLOP"], [[f"`{method}`", *_row(own)] for method, own in runs.items()])
 
 
 def fleets(bench: Bench) -> None:
     rows = [row for name in FLEETS for row in _fleet(bench, name, METHODS, 1)]
-    print_table(["Fleet", "", *DEPTHS, "Published"], rows)
+    print_table(["Fleet", "", *DEPTHS, "TFLOP", "Published"], rows)
 
 
 def _constant(bench: Bench, task: str, settings: list[str]) -> str:
@@ -127,4 +134,4 @@ def cost(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {table.__name__: table for table in (even, fleets, glue, ablation, cost)})
+    main(__doc__, {table.__name__: table for table in (even, longer, fleets, glue, ablation, cost)})
