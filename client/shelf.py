@@ -1,4 +1,4 @@
-"""Keeps classifiers loaded between requests. Devices in one process share a shelf."""
+"""Keeps classifiers loaded between requests."""
 
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.kinds import build_classifier
@@ -6,21 +6,32 @@ from fewfed.common.models.source import Source
 from fewfed.common.models.work import Counter
 from fewfed.common.recipe.schema import Task, Tune
 
+_ROOM = 2  # a device's own level and one that it leads, which is what placing it allows for
+
 
 class Shelf:
-    """Of one run at a time: its model, at each depth that has been asked for."""
+    """Of one run at a time: its model, at the depths last asked for.
 
-    def __init__(self) -> None:
-        self.work = Counter()
+    Devices in one process have a `shared` shelf, which keeps every depth.
+    """
+
+    def __init__(self, *, shared: bool = False) -> None:
+        self.work, self._shared = Counter(), shared
         self._run: tuple[Source, Task, Tune] | None = None
-        self.held: dict[int | None, Classifier] = {}
+        self.held: dict[int | None, Classifier] = {}  # the least recently used first
 
     def holding(self, source: Source, task: Task, tune: Tune) -> Classifier | None:
-        return self.held.get(tune.depth) if self._run == (source, task, tune.at(None)) else None
+        if self._run != (source, task, tune.at(None)) or tune.depth not in self.held:
+            return None
+        classifier = self.held[tune.depth] = self.held.pop(tune.depth)
+        return classifier
 
     def load(self, source: Source, task: Task, tune: Tune) -> Classifier:
+        """Makes room before the next is in memory too."""
         if self._run != (source, task, tune.at(None)):
-            self._run, self.held = (source, task, tune.at(None)), {}  # before the next is in memory too
+            self._run, self.held = (source, task, tune.at(None)), {}
+        if not self._shared and len(self.held) == _ROOM:
+            del self.held[next(iter(self.held))]
         classifier = self.held[tune.depth] = build_classifier(source, task, tune)
         classifier.work = self.work
         return classifier

@@ -22,20 +22,21 @@ def lead(visit: Visit) -> Packet:
 
     A turn in the relay has a number of `variants`.
     """
-    fields, update, relayed = visit.fields, visit.setup.update, "variants" in visit.fields
+    fields, update = visit.fields, visit.setup.update
     ids, labels = visit.gold_ids, visit.gold_labels
     if visit.setup.stream.capacity:  # then its pseudo labels serve too
         ids, labels, _ = buffered(visit, visit.live.stream if visit.live else Stream.among(visit.snapshot))
-    count = RELAYED_EXAMPLES if relayed else math.ceil(fields["share"] * len(ids))
+    batch = update.gold_batch or update.batch
+    if "variants" in fields:
+        count, schedule = RELAYED_EXAMPLES, "cosine"
+    else:  # the result replaces the level's model, so a round's few examples get more and gentler steps
+        count, schedule, batch = math.ceil(fields["share"] * len(ids)), update.schedule, math.ceil(batch / 4)
     drawn, model = visit.random.permutation(len(ids))[:count], {"weights": visit.arrays["student"]}
     if not len(drawn):
         return Packet({"count": 0}, model)
     student = visit.load_level(fields["student_level"])
     student.load(model)
     examples = _taught(visit, student, ids[drawn], labels[drawn])
-    # The result replaces the level's model, so a round's few examples are taken in more and gentler steps.
-    batch = math.ceil((update.gold_batch or update.batch) / (1 if relayed else 4))
-    schedule = "cosine" if relayed else update.schedule
     update = update.model_copy(update={"epochs": 1, "delta": "last", "batch": batch, "schedule": schedule})
     lesson = Lesson(student, examples, update, visit.random, model, gold=True, rate_factor=0.5)
     loss = Distillation(lesson, fields["distillation"], fields["temperature"])
@@ -52,6 +53,7 @@ def _taught(visit: Visit, student: Classifier, ids: np.ndarray, labels: np.ndarr
         for at, (label, logits) in enumerate(zip(labels.tolist(), visit.logits(own).float(), strict=True))
     ]
     # A variant may no longer fit any label, so it has one of no weight.
+    # Each has features of its own, since reading one would otherwise recompute its whole uncached block.
     return examples + [
         Labelled(pupil.uncached([inputs]), 0, examples[0].label, weight=0, taught=logits)
         for inputs, logits in zip(variants, visit.logits(visit.uncached(variants)).float(), strict=True)

@@ -78,7 +78,7 @@ class Inline(Engine):
         from fewfed.client.shelf import Shelf
         from fewfed.server.driver import Driver
 
-        shelf, log = Shelf(), logging.getLogger("fewfed.client")
+        shelf, log = Shelf(shared=True), logging.getLogger("fewfed.client")
         grid = InlineGrid([node_of(Device(settings, shelf, None)) for settings in settings_of(folder, job)])
         handler = logging.FileHandler(folder.logs / "devices.log")
         log.addHandler(handler)

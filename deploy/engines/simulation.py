@@ -25,7 +25,7 @@ from fewfed.server.job import Job
 def actors_share(run: Path) -> tuple[list[DeviceSettings], Shelf]:
     """An actor plays any device, from that device's folder, with one copy of the model."""
     folder = RunFolder(run)
-    return settings_of(folder, Job.model_validate_json(folder.job.read_bytes())), Shelf()
+    return settings_of(folder, Job.model_validate_json(folder.job.read_bytes())), Shelf(shared=True)
 
 
 def answer(run: Path, message: Message, context: Context) -> Message:

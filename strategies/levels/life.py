@@ -25,8 +25,8 @@ class Life(Levelled):
             state, {depth: self._by_group(own) for depth, own in trained.replies.items() if own}
         )
         pairs, leaders = list(pairwise(self._levels)), {}
-        # Mixing shifts the features under each head, and after the last round nothing would refit it.
         last = state.round + 1 >= self.most_rounds
+        # Mixing shifts the features under each head, and after the last round nothing would refit it.
         mixing = settings.period and (state.round + 1) % settings.period == 0 and not last
         for upper, lower in pairs if settings.order == "down" else pairs[::-1]:
             if mixing:
