@@ -53,11 +53,10 @@ def _scores(bench: Bench, name: str, summaries: list[dict]) -> list[str]:
 
 
 def labels(bench: Bench) -> None:
-    """The gain is smaller with skewed labels, and 500 test rows cannot tell 1 point from 2."""
-    rows = []
-    for name, (skew, test_rows) in {"skewed": (0.001, 1500), "even": (100, 500)}.items():
-        settings = [*setting(bench, rows=2000), f"split.label_skew={skew}"]
-        settings += [] if bench.paper_scale else [f"data.test_rows={test_rows}"]
+    """On every test row, since a sample of them cannot tell a gain of 1 point from one of 2."""
+    rows, base = [], [each for each in setting(bench, rows=2000) if not each.startswith("data.test_rows")]
+    for name, skew in {"skewed": 0.001, "even": 100}.items():
+        settings = [*base, f"split.label_skew={skew}"]
         summaries = bench.over_seeds(f"fes-labels/{name}", "agnews", settings, usual=3)
         rows.append([name, *_scores(bench, f"fes-labels/{name}", summaries)])
     print_table(["Gold labels", *COLUMNS], rows)

@@ -22,6 +22,7 @@ from fewfed.deploy.dataset import Dataset
 from fewfed.deploy.launch import classifiers_of
 from fewfed.deploy.wording import counted, duration, table_text
 from fewfed.strategies.averaging import GOLD_DEVICES
+from fewfed.strategies.fes.heads import CLOSING_FITS
 from fewfed.strategies.method import stages_of
 
 _SAMPLE = 8
@@ -179,8 +180,8 @@ def _stage_work(
             rounds * (weights + width * _COMPONENTS),
         )
     if stage in ("opening", "closing"):
-        rows = gold + kept * (stage == "closing")
-        return _Work(rows, rows, 0, 2 * sums + 48 * width, 3 * (weights + sums))
+        rows, fits = (gold + kept, CLOSING_FITS) if stage == "closing" else (gold, 1)
+        return _Work(rows, rows, 0, fits * (2 * sums + 48 * width), fits * 3 * (weights + sums))
     if stage == "alternate":
         sent = (turns + rounds * bool(gold)) * weights
         return _Work(

@@ -7,6 +7,9 @@ from fewfed.strategies.fes.centring import centred
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
 
+CLOSING_FITS = 3  # a closing's head gains from each of these, and then drifts from the true classes
+_ROUNDS_OF_POOLS = 4  # a closing reads no more pools than so many rounds would
+
 
 class Opening(Stage):
     """A first model from one forward pass over the gold examples, long before tuning has anything to show."""
@@ -30,16 +33,25 @@ class Closing(Stage):
 
     name = "closing"
 
-    def __init__(self, seed: int, devices: int) -> None:
+    def __init__(self, seed: int, devices: int, *, brief: bool = False) -> None:
+        """A `brief` one asks only as many `devices` as a round does, and for one sketch each."""
         super().__init__(1)
-        self._seed, self._devices = seed, devices
+        self._seed, self._devices, self._brief = seed, devices, brief
 
     def round(self, state: State) -> Steps[State]:
-        judges = _sampled(state, "gold", GOLD_DEVICES, self._seed)
-        pools = _sampled(state, "pool", self._devices, self._seed)
+        judges, pools = _sampled(state, "gold", GOLD_DEVICES, self._seed), self._pools(state)
         for sources in ([], pools) if pools else ():
             state = yield from centred(state, sources, judges)
-        return (yield from centred(state, pools, judges, whiten=True)).but(round=1)
+        for _ in range(CLOSING_FITS if pools and not self._brief else 1):
+            state = yield from centred(state, pools, judges, whiten=True)
+        return state.but(round=1)
+
+    def _pools(self, state: State) -> list[str]:
+        """Devices that have labelled are preferred: they have the frozen layers' output in their caches."""
+        labellers = _sampled(state, "pseudo", _ROUNDS_OF_POOLS * self._devices, self._seed)
+        if len(labellers) >= self._devices and not self._brief:
+            return labellers
+        return _sampled(state, "pool", self._devices, self._seed)
 
 
 def _sampled(state: State, held: str, count: int, seed: int) -> list[str]:

@@ -23,8 +23,9 @@ class Streamed(Life):
     def round(self, state: State) -> Steps[State]:
         state, deepest = (yield from super().round(state)), self._levels[0].depth
         if self._centre and state.round == self.most_rounds:
-            closing = Closing(self._averaging.seed, self._averaging.devices).round(self._own(state, deepest))
-            state = self._rejoined(state, deepest, (yield from _at_level(closing, deepest)))
+            closing = Closing(self._averaging.seed, self._averaging.devices, brief=True)
+            steps = _at_level(closing.round(self._own(state, deepest)), deepest)
+            state = self._rejoined(state, deepest, (yield from steps))
         return state
 
     def _can_train(self, holder: Holder) -> bool:

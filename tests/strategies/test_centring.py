@@ -3,6 +3,8 @@ import pytest
 
 from fewfed.common.sketch import sketch_of, whitened
 from fewfed.strategies.fes.centring import head_of
+from fewfed.strategies.fes.heads import Closing
+from fewfed.strategies.state import Holder, State
 
 MEANS = np.array([[101.0, 5.0], [99.0, 5.0]])  # the first feature tells the predicted classes apart
 
@@ -65,3 +67,11 @@ def test_a_sketch_lets_the_head_ignore_what_varies_within_classes():
 
     sketched = sums | {"sketch": sketch_of(residuals / (1.1 * residuals.var(axis=0)) ** 0.5)}
     assert accuracy(head_of(sums)) < 0.7 < 0.95 < accuracy(head_of(sketched))
+
+
+@pytest.mark.parametrize(("labellers", "read"), [(0, 2), (1, 2), (6, 6), (12, 8)])
+def test_the_closing_prefers_pools_that_have_been_labelled(labellers, read):
+    holders = {f"d{at}": Holder(pool=9, pseudo=int(at < labellers)) for at in range(20)}
+    state = State({"weights": np.zeros(1)}, holders)
+    pools = next(Closing(0, devices=2).round(state)).request.fields["pools"]
+    assert len(pools) == read and (labellers < 2 or all(holders[name].pseudo for name in pools))
