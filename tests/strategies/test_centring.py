@@ -1,6 +1,10 @@
+from itertools import count
+
 import numpy as np
 import pytest
+from helpers import play
 
+from fewfed.common.messages import Packet
 from fewfed.common.sketch import sketch_of, whitened
 from fewfed.strategies.fes.centring import head_of
 from fewfed.strategies.fes.heads import Closing
@@ -75,3 +79,19 @@ def test_the_closing_prefers_pools_that_have_been_labelled(labellers, read):
     state = State({"weights": np.zeros(1)}, holders)
     pools = next(Closing(0, devices=2).round(state)).request.fields["pools"]
     assert len(pools) == read and (labellers < 2 or all(holders[name].pseudo for name in pools))
+
+
+@pytest.mark.parametrize(("brief", "sketches", "pools"), [(False, 3, 4), (True, 1, 2)])
+def test_each_fit_of_the_closing_sorts_the_pools_by_the_head_before(brief, sketches, pools):
+    def answer(exchange, name):
+        if exchange.verb == "sketch":
+            return Packet({}, {"sketch": sketch_of(np.eye(2))})
+        favoured = np.array([[next(calls) + 5.0, 0.0], [0.0, 4.0]])  # so that no two heads are alike
+        sums = {"counts": np.ones(2), "logits": favoured, "features": MEANS, "squares": (MEANS**2 + 1).sum(0)}
+        return Packet({}, sums | {"gold_counts": np.ones(2), "gold_features": MEANS})
+
+    calls, holders = count(), {f"d{at}": Holder(pool=9, pseudo=1, gold=int(at == 0)) for at in range(4)}
+    _, exchanges = play(Closing(0, 2, brief=brief).round(State({"weights": np.zeros(1)}, holders)), answer)
+    sketched = [each for each in exchanges if each.verb == "sketch"]
+    assert [len(each.snapshots) for each in sketched] == [pools] * sketches
+    assert len({each.request.arrays["head_bias"].tobytes() for each in sketched}) == sketches
