@@ -180,7 +180,7 @@ def _stage_work(
             rounds * (weights + width * _COMPONENTS),
         )
     if stage in ("opening", "closing"):
-        rows, fits = (gold + kept, CLOSING_FITS) if stage == "closing" else (gold, 1)
+        rows, fits = (gold + kept, bool(gold) + CLOSING_FITS) if stage == "closing" else (gold, 1)
         return _Work(rows, rows, 0, fits * (2 * sums + 48 * width), fits * 3 * (weights + sums))
     if stage == "alternate":
         sent = (turns + rounds * bool(gold)) * weights

@@ -40,10 +40,11 @@ class Closing(Stage):
 
     def round(self, state: State) -> Steps[State]:
         judges, pools = _sampled(state, "gold", GOLD_DEVICES, self._seed), self._pools(state)
-        for sources in ([], pools) if pools else ():
-            state = yield from centred(state, sources, judges)
-        for _ in range(CLOSING_FITS if pools and not self._brief else 1):
-            state = yield from centred(state, pools, judges, whiten=True)
+        fits = [[], *[pools] * (2 if self._brief else CLOSING_FITS)] if pools else [[]]
+        for number, sources in enumerate(fits, 1):
+            # A head that is not whitened can drift from the true classes, and later fits do not undo that.
+            whiten = not self._brief or number == len(fits)
+            state = yield from centred(state, sources, judges, whiten=whiten)
         return state.but(round=1)
 
     def _pools(self, state: State) -> list[str]:

@@ -81,8 +81,7 @@ def test_the_closing_prefers_pools_that_have_been_labelled(labellers, read):
     assert len(pools) == read and (labellers < 2 or all(holders[name].pseudo for name in pools))
 
 
-@pytest.mark.parametrize(("brief", "sketches", "pools"), [(False, 3, 4), (True, 1, 2)])
-def test_each_fit_of_the_closing_sorts_the_pools_by_the_head_before(brief, sketches, pools):
+def closing_exchanges(*, brief=False, pool=9):
     def answer(exchange, name):
         if exchange.verb == "sketch":
             return Packet({}, {"sketch": sketch_of(np.eye(2))})
@@ -90,8 +89,20 @@ def test_each_fit_of_the_closing_sorts_the_pools_by_the_head_before(brief, sketc
         sums = {"counts": np.ones(2), "logits": favoured, "features": MEANS, "squares": (MEANS**2 + 1).sum(0)}
         return Packet({}, sums | {"gold_counts": np.ones(2), "gold_features": MEANS})
 
-    calls, holders = count(), {f"d{at}": Holder(pool=9, pseudo=1, gold=int(at == 0)) for at in range(4)}
-    _, exchanges = play(Closing(0, 2, brief=brief).round(State({"weights": np.zeros(1)}, holders)), answer)
-    sketched = [each for each in exchanges if each.verb == "sketch"]
-    assert [len(each.snapshots) for each in sketched] == [pools] * sketches
-    assert len({each.request.arrays["head_bias"].tobytes() for each in sketched}) == sketches
+    calls = count()
+    holders = {f"d{at}": Holder(pool=pool, pseudo=pool, gold=int(at == 0)) for at in range(4)}
+    return play(Closing(0, 2, brief=brief).round(State({"weights": np.zeros(1)}, holders)), answer)[1]
+
+
+@pytest.mark.parametrize(("brief", "senders"), [(False, [1, 4, 4, 4]), (True, [2])])
+def test_each_fit_of_the_closing_sorts_the_pools_by_the_head_before(brief, senders):
+    sketched = [each for each in closing_exchanges(brief=brief) if each.verb == "sketch"]
+    assert [len(each.snapshots) for each in sketched] == senders
+    assert len({str(each.request.arrays.get("head_bias")) for each in sketched}) == len(senders)
+
+
+@pytest.mark.parametrize(("pool", "fits"), [(9, 4), (0, 1)])
+def test_the_closing_begins_with_the_gold_examples_and_whitens_every_head(pool, fits):
+    exchanges = closing_exchanges(pool=pool)
+    assert [each.verb for each in exchanges] == ["centre", "sketch"] * fits
+    assert [bool(each.request.fields["pools"]) for each in exchanges[::2]] == [False] + [True] * (fits - 1)
