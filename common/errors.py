@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A recipe, file or argument is wrong. The message names the cause and the remedy. Exit status 2."""
 
 
+class DamagedError(InputError):
+    """A file that fewfed stored cannot be trusted. The message names it."""
+
+
 class RunError(RuntimeError):
     """A run started and could not finish. Exit status 1."""
 

@@ -1,20 +1,25 @@
-"""Stored files: written whole or not at all, and marked with a format version."""
+"""Stored files: written whole or not at all, marked with a format version, and verified when read."""
 
+import hashlib
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from fewfed.common.errors import InputError
+import numpy as np
+import safetensors.numpy
+
+from fewfed.common.errors import DamagedError, InputError
 
 FORMAT = 1
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
-    """A crash or power cut leaves the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """A crash or power cut leaves the old file or the new one, and the new one once this has returned."""
+    make_folder(path.parent)
     draft = path.with_name(f".{path.name}.draft")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -22,8 +27,26 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+        sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)  # on a full disk, it holds room that others need
+
+
+def sync(path: Path) -> None:
+    """Put a file's bytes, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    """With any missing parents, so that a power cut loses none of them."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync(path.parent)
 
 
 @contextmanager
@@ -32,19 +55,60 @@ def new_folder(path: Path) -> Iterator[Path]:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists. Name a new or empty folder.")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with tempfile.TemporaryDirectory(
             prefix=".draft-", dir=path if path.exists() else path.parent
         ) as scratch:
             (draft := Path(scratch) / "new").mkdir()
             yield draft
+            for entry in [draft, *draft.rglob("*")]:
+                sync(entry)
             if path.exists():  # it may be a mount, or the working directory
                 for entry in list(draft.iterdir()):
                     shutil.move(entry, path)
             else:
                 draft.rename(path)
+            sync(Path(scratch).parent)
     except OSError as error:
         raise InputError(f"Cannot write to {path}: {error.strerror}. Name another folder.") from None
+
+
+@contextmanager
+def reading(path: Path, remedy: str) -> Iterator[None]:
+    """Around the parsing of a stored file, so that any failure names the file and gives the remedy."""
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise DamagedError(f"Cannot read {path}: {error.strerror or 'it is missing'}. {remedy}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, safetensors.SafetensorError):
+        raise DamagedError(f"{path} is damaged. {remedy}") from None
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """A safetensors file whose header holds a digest of its arrays."""
+    ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    write_atomically(path, safetensors.numpy.save(ordered, {"sha256": _digest(ordered)}))
+
+
+def read_arrays(path: Path, remedy: str) -> dict[str, np.ndarray]:
+    """In name order. The files of format 1 have no digest, so only their structure is checked."""
+    with reading(path, remedy):
+        content = path.read_bytes()
+        arrays = safetensors.numpy.load(content)
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        if "__metadata__" in header and header["__metadata__"]["sha256"] != _digest(arrays):
+            raise ValueError
+    return dict(sorted(arrays.items()))
+
+
+def _digest(arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.reshape(-1).data)
+    return digest.hexdigest()
 
 
 def check_format(found: int, path: Path, newest: int = FORMAT) -> None:
