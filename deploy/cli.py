@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.deploy.board import cli as board
+from fewfed.deploy.destination import check_output, holds_predictions, write_output, write_predictions
 from fewfed.deploy.fleet import cli as fleets
 from fewfed.deploy.options import (
     AsJson,
@@ -25,10 +26,9 @@ from fewfed.deploy.options import (
     OnFleet,
     Output,
     Overrides,
+    Overwrite,
     PickRule,
     Rows,
-    check_output,
-    write_output,
 )
 
 _WAIT_S = 120
@@ -157,15 +157,16 @@ def predict(
     run: Annotated[Path, Argument(help="A run folder.")],
     source: Rows,
     output: Output = None,
+    overwrite: Overwrite = False,
     level: Level = None,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Classify a file's rows, as CSV: its columns, then prediction and confidence."""
-    check_output(output, source)
+    check_output(output, source, overwrite=overwrite, is_own=holds_predictions)
 
     from fewfed.deploy.commands.predict import predict_csv
 
-    write_output(predict_csv(run, source, encoding, level), output)
+    write_predictions(predict_csv(run, source, encoding, level), output)
 
 
 @app.command()
@@ -198,11 +199,12 @@ def suggest(
     count: LabelCount,
     rule: PickRule = "centres",
     output: Output = None,
+    overwrite: Overwrite = False,
     level: Level = None,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Print the unlabelled rows most worth labelling, as CSV with an empty label column."""
-    check_output(output, source, labels=True)
+    check_output(output, source, overwrite=overwrite)
 
     from fewfed.deploy.commands.suggest import suggest_csv
 
@@ -233,14 +235,15 @@ def report(
     output: Annotated[
         Path | None, Option(metavar="FILE", help="Default: RUN/report.html, or comparison.html.")
     ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write one HTML page that needs no network. Several runs are compared."""
-    from fewfed.deploy.report.page import write_report
+    from fewfed.deploy.report.page import is_report, write_report
 
-    check_output(output)
-    write_report(
-        runs, output := output or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
-    )
+    output = output or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
+    if runs[0].is_dir():  # or that is the fault to name
+        check_output(output, overwrite=overwrite, is_own=is_report)
+    write_report(runs, output)
     print(f"Wrote {output}")
 
 

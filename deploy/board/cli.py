@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from fewfed.common.errors import InputError
+from fewfed.deploy.destination import check_output, holds_predictions, write_output, write_predictions
 from fewfed.deploy.options import (
     AsJson,
     Authority,
@@ -17,10 +18,9 @@ from fewfed.deploy.options import (
     LabelCount,
     Output,
     Overrides,
+    Overwrite,
     PickRule,
     Rows,
-    check_output,
-    write_output,
 )
 from fewfed.deploy.wording import say
 
@@ -100,9 +100,15 @@ def feed(
 
 
 @app.command()
-def predict(folder: Folder, source: Rows, output: Output = None, encoding: Encoding = "utf-8") -> None:
+def predict(
+    folder: Folder,
+    source: Rows,
+    output: Output = None,
+    overwrite: Overwrite = False,
+    encoding: Encoding = "utf-8",
+) -> None:
     """Classify a file's rows with the published model. It needs neither the server nor the worker."""
-    check_output(output, source)
+    check_output(output, source, overwrite=overwrite, is_own=holds_predictions)
 
     from fewfed.client.held.served import Served
     from fewfed.deploy.board.folder import DeviceFolder
@@ -112,13 +118,19 @@ def predict(folder: Folder, source: Rows, output: Output = None, encoding: Encod
 
     from fewfed.deploy.commands.predict import predict_csv
 
-    write_output(predict_csv(model, source, encoding, level), output)
+    write_predictions(predict_csv(model, source, encoding, level), output)
 
 
 @app.command()
-def suggest(folder: Folder, count: LabelCount, rule: PickRule = "centres", output: Output = None) -> None:
+def suggest(
+    folder: Folder,
+    count: LabelCount,
+    rule: PickRule = "centres",
+    output: Output = None,
+    overwrite: Overwrite = False,
+) -> None:
     """Print the device's rows most worth labelling. Fill in the labels, and feed the file back."""
-    check_output(output, labels=True)
+    check_output(output, overwrite=overwrite)
 
     from fewfed.deploy.board.folder import DeviceFolder
     from fewfed.deploy.board.suggest import suggest_csv

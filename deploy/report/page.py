@@ -7,7 +7,6 @@ from pathlib import Path
 import tomli_w
 from rich.filesize import decimal
 
-from fewfed.common.errors import InputError
 from fewfed.common.files import write_atomically
 from fewfed.deploy.pages import render
 from fewfed.deploy.report import charts, details
@@ -15,9 +14,12 @@ from fewfed.deploy.report.runs import Run, by_recipe
 from fewfed.deploy.wording import duration
 
 
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"\n<title>fewfed: " in file.read(1000)
+
+
 def write_report(folders: Sequence[Path], output: Path) -> None:
-    if output.exists() and output.suffix.casefold() not in (".html", ".htm"):
-        raise InputError(f"{output} exists and is not a page. Name another file.")
     runs = list(map(Run.read, dict.fromkeys(folder.resolve() for folder in folders)))
     groups = by_recipe(runs)
     page = render(
