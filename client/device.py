@@ -125,7 +125,7 @@ class Device:
         return LiveStream(settings.name, store, settings.own) if settings.own and settings.live else None
 
     def classifier(self, setup: Setup, depth: int | None = None) -> Classifier:
-        source = self._library.find(setup.fingerprint, setup.model)
+        source = self._library.model_of(setup)
         wanted = source, setup.task, setup.tune.at(depth or setup.tune.depth)
         if classifier := self._shelf.holding(*wanted):
             return classifier
@@ -187,7 +187,7 @@ class Device:
             request.arrays,
             snapshot,
             classifier,
-            lambda: sentence_encoder(self._library.find(setup.keep.encoder or "", setup.encoder), setup.task),
+            lambda: sentence_encoder(self._library.encoder_of(setup), setup.task),
             lambda depth: self.classifier(setup, depth),
             store,
             self._cache,
@@ -206,7 +206,7 @@ class Device:
     def _admitted(self, described: dict[str, Any], holdings: Holdings) -> Setup:
         """A run's setup, if this device can serve it."""
         settings, setup = self.settings, Setup.model_validate(described)
-        self._library.find(setup.fingerprint, setup.model)
+        self._library.model_of(setup)
         if settings.own and settings.live != bool(setup.stream.capacity):
             has = (
                 "has a stream, and the run has none"

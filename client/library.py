@@ -6,8 +6,10 @@ from pathlib import Path
 
 from fewfed.client.settings import DeviceSettings
 from fewfed.common.errors import InputError
+from fewfed.common.messages import Packet
 from fewfed.common.models.source import Source, find_model
 from fewfed.common.recipe.schema import NETWORKS
+from fewfed.common.recipe.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +17,17 @@ log = logging.getLogger(__name__)
 class Library:
     def __init__(self, settings: DeviceSettings) -> None:
         self._settings, self._find = settings, cache(find_model)
+
+    def model_of(self, setup: Setup) -> Source:
+        return self.find(setup.fingerprint, setup.model)
+
+    def encoder_of(self, setup: Setup) -> Source:
+        return self.find(setup.keep.encoder or "", setup.encoder)
+
+    def under(self, bundle: Packet) -> Source:
+        """The one that a saved model was trained on."""
+        pretrained = bundle.fields["model"]["pretrained"]
+        return self.find(pretrained["fingerprint"], pretrained["name"])
 
     def find(self, fingerprint: str, name: str | None) -> Source:
         """One on the Hub is fetched only when a run names it."""

@@ -53,7 +53,7 @@ def launch(
     recipe, fresh = dataset.recipe, not folder.checkpoint.exists()
     if earlier and fresh:
         read_description(earlier)
-    source = find_model(recipe.model)
+    source = find_model(recipe.model, recipe.revision)
     encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
     classifiers = classifiers_of(recipe, source, encoder)
     engine.check(dataset, classifiers)
@@ -109,7 +109,8 @@ def prepared(recipe: Recipe, engine: Engine) -> Dataset:
         return dataset
     from fewfed.deploy.memory import within_budget
 
-    return replace(dataset, recipe=within_budget(dataset.recipe, find_model(dataset.recipe.model)))
+    source = find_model(dataset.recipe.model, recipe.revision)
+    return replace(dataset, recipe=within_budget(dataset.recipe, source))
 
 
 def classifiers_of(recipe: Recipe, source: Source, encoder: Source | None = None) -> "Classifiers":

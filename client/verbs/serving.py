@@ -20,7 +20,7 @@ from fewfed.common.tally import tally_of
 
 def publish(request: Packet, holdings: Holdings, library: Library, watcher: Watcher) -> Packet:
     """A model that would not load is refused, and the one in service stays."""
-    source, level = _source(request, library), request.fields["level"]
+    source, level = library.under(request), request.fields["level"]
     _loaded(request, source, level)
     Served(holdings.settings.folder).switch(request, source, level)
     return Packet()
@@ -31,18 +31,13 @@ def assess(request: Packet, holdings: Holdings, library: Library, watcher: Watch
     task = Task.model_validate(request.fields["task"])
     holdings.admit(task)
     labels = Labels.of(holdings.store, task, request.fields["reserved"])
-    model = _loaded(request, _source(request, library), request.fields["level"])
+    model = _loaded(request, library.under(request), request.fields["level"])
     tallies = {}
     for side, own in {"fitted": labels.gold, "reserved": labels.reserved}.items():
         texts = holdings.store.texts(np.array(list(own)), task.columns)
         predictions = [name for name, _ in model.classify(texts, watcher, holdings.cache)]
         tallies[side] = tally_of(task, list(own.values()), predictions)
     return Packet({"unknown": labels.unknown}, tallies)
-
-
-def _source(bundle: Packet, library: Library) -> Source:
-    pretrained = bundle.fields["model"]["pretrained"]
-    return library.find(pretrained["fingerprint"], pretrained["name"])
 
 
 def _loaded(bundle: Packet, source: Source, level: int | None) -> Predictor:

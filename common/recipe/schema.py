@@ -48,6 +48,8 @@ class Task(Section):
     """What those columns hold. Default: as the model or the cells suggest."""
     label_column: str = "label"
     """An empty cell means unlabelled."""
+    unlabelled: list[str] = []
+    """Other labels that mean unlabelled, such as `"NA"` or `"-1"`."""
     labels: dict[str, Names] = {}
     """Each class's name and its label word or words. Default: the labels in the data, as their own words."""
     renamed: dict[str, str] = {}
@@ -62,6 +64,8 @@ class Task(Section):
     """Whether views may mirror an image. Set it to false for digits and letters."""
     length: Count | None = None
     """Values in each cell of a series. Default: as in the data."""
+    categories: dict[str, Names] = {}
+    """The inputs that hold one of a few words, each with its words. Any other word counts as missing."""
     scale: Literal["standard", "log", "none"] = "standard"
     """Of numbers: to mean 0 and spread 1 over all devices; that after a signed logarithm; or none."""
 
@@ -435,6 +439,8 @@ class Recipe(Section):
     """What runs, in order. Set by the preset."""
     model: str = ""
     """A Hub name, a folder, or a [built-in network](data.md#models). Default: as the task suggests."""
+    revision: str | None = None
+    """The commit, tag or branch of a Hub `model`. Default: the copy that this machine has, or the newest."""
     seed: int = 0
     """Of the split and of all training."""
     rounds: Whole = 10

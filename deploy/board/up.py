@@ -62,7 +62,7 @@ def settings_for(
             "A stream is fed, and has no data file. Leave --data out, and use `fewfed device feed`."
         )
     recipe = spelt_out(recipe)
-    model = find_model(recipe.model)
+    model = find_model(recipe.model, recipe.revision)
     encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
     own = {
         "model": model,

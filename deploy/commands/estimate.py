@@ -47,7 +47,7 @@ class _Work:
 def estimate(dataset: Dataset) -> dict[str, Any]:
     """Every stage is taken to use all its rounds, and every device to have the deepest level and to lead."""
     recipe = dataset.recipe
-    classifiers = classifiers_of(recipe, find_model(recipe.model))
+    classifiers = classifiers_of(recipe, find_model(recipe.model, recipe.revision))
     model, rows = classifiers.main, [each.inputs for share in dataset.shares.values() for each in share]
     frozen, scoring, training = _flops(
         model, [rows[at] for at in sample(len(rows), _SAMPLE, 0, "estimate")] or [model.noise()]

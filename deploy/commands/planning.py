@@ -67,7 +67,7 @@ def plan(proxy: Recipe, out: Path, display: Display) -> tuple[Trial, list[Trial]
     proxy = load_dataset(proxy).recipe
     if proxy.task.kind != "text":
         raise InputError("Plans can be searched for text models only. Set tune.layers yourself.")
-    task, source = proxy.task, find_model(proxy.model)
+    task, source = proxy.task, find_model(proxy.model, proxy.revision)
 
     def attempt(layers: int, full_layers: int) -> Trial:
         tune = Tune(rule="plan", layers=layers, full_layers=full_layers)

@@ -79,7 +79,9 @@ def suggest_csv(
 
 def picked_gold(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int]:
     """By the untrained model, which sees no label."""
-    classifier = build_classifier(find_model(recipe.model), recipe.task, recipe.tune, recipe.seed)
+    classifier = build_classifier(
+        find_model(recipe.model, recipe.revision), recipe.task, recipe.tune, recipe.seed
+    )
     cache = Cache(Path(recipe.cache.folder), recipe.cache.limit_bytes) if recipe.cache.folder else None
     reader = Reader(classifier, classifier.loaded(), recipe.precision, cache, Watcher())
     with closing(cache) if cache else nullcontext():
