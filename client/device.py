@@ -35,7 +35,7 @@ from fewfed.client.verbs.streaming import foresee, listen, rehearse
 from fewfed.client.visit import Visit
 from fewfed.common.boards import FLOWER_BYTES
 from fewfed.common.errors import InputError
-from fewfed.common.messages import Packet
+from fewfed.common.messages import PROTOCOL, Packet
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Watcher
@@ -223,6 +223,7 @@ class Device:
         description: dict[str, Any] = {
             "name": settings.name,
             "version": version("fewfed"),
+            "protocol": PROTOCOL,
             "board": settings.board,
         }
         description |= {"gold": gold, "pool": total - gold, **capacity(settings)}
@@ -238,10 +239,10 @@ class Device:
 
     def _fit(self, request: Packet, holdings: Holdings) -> dict[str, Any]:
         """To the run that the request describes, if any. Another version's setup might not be readable."""
-        if "setup" not in request.fields or request.fields["version"] != version("fewfed"):
+        if not (run := request.fields.get("run") or request.fields.get("setup")) or request.fields["version"] != version("fewfed"):
             return {}
         try:
-            setup = self._admitted(request.fields["setup"], holdings)
+            setup = self._admitted(run, holdings)
         except InputError as error:
             return {"misfit": str(error)}
         labels = Labels.of(holdings.store, setup.task, setup.reserved)

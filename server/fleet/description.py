@@ -1,10 +1,11 @@
 """What a device says of itself, checked."""
 
+from importlib.metadata import version
 from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from fewfed.common.messages import Packet
+from fewfed.common.messages import PROTOCOL, Packet
 from fewfed.common.recipe.schema import Amount, BoardName, Positive, Whole
 
 Line = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
@@ -13,6 +14,7 @@ Line = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")
 class Description(BaseModel, frozen=True):
     name: Line
     version: Line
+    protocol: Whole = 1
     board: BoardName
     gold: Whole = 0
     pool: Whole = 0
@@ -24,10 +26,21 @@ class Description(BaseModel, frozen=True):
     throttling: list[Line] | None = None
     resting: Line | None = None  # why it sits out
     served: Line | None = None  # the id of its model
+    fault: Line | None = None  # of its data file, its stored files or its served model
     # Of one that was told of a run.
     misfit: Line | None = None
     unknown: Whole = 0  # labels of classes that the run lacks
     unread: Line = ""  # a column that seems to hold labels, where the run's is missing
+
+    @property
+    def other_version(self) -> str | None:
+        """Why it can be sent neither work nor a model, and the remedy. It follows the device's name."""
+        if (self.version, self.protocol) == (version("fewfed"), PROTOCOL):
+            return None
+        return (
+            f"runs fewfed {self.version} (protocol {self.protocol}) and the server {version('fewfed')} "
+            f"(protocol {PROTOCOL}). Install the same version on both: `fewfed fleet add` writes it a new kit"
+        )
 
     @classmethod
     def of(cls, reply: Packet) -> "Description | None":
