@@ -1,40 +1,70 @@
 """A board's temperature and supply, and whether its owner wants it to work now."""
 
 import json
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
 from fewfed.client.held.store import Store
 from fewfed.client.meters.sensors import number_in, vcgencmd
-from fewfed.client.settings import Limits
+from fewfed.client.settings import DeviceSettings, Limits
 
 _CONDITIONS = ("under-voltage", "frequency capped", "throttled", "soft temperature limit")  # by bit
+_SINCE_BOOT = 16  # bits further on, each says whether its condition has ever held
+_SAMPLE_S, _REST_S = 1, 600
 
 
 @dataclass(frozen=True)
 class Health:
     celsius: float | None
-    throttling: list[str] | None  # a Pi's conditions now
+    throttling: list[str] | None  # a Pi's conditions: now, or else since it started
 
     @classmethod
     def of(cls, system: Path) -> "Health":
-        temperatures, throttling = [], None
+        temperatures = []
         for zone in system.glob("sys/class/thermal/thermal_zone*"):
             with suppress(OSError, ValueError):  # it is offline
                 if not (zone / "type").read_text().startswith("PMIC"):  # a Jetson's is a constant 100
                     temperatures.append(number_in(zone / "temp") / 1000)
-        with suppress(OSError, ValueError):
-            bits = int(vcgencmd(system, "get_throttled").partition("=")[2], 16)
-            throttling = [name for bit, name in enumerate(_CONDITIONS) if bits >> bit & 1]
-        return cls(max(temperatures, default=None), throttling)
+        bits = _throttled(system)
+        return cls(max(temperatures, default=None), None if bits is None else list(_conditions(bits)))
+
+
+@contextmanager
+def watching_supply(settings: DeviceSettings, store: Store) -> Iterator[None]:
+    """A weak supply sags only under load, so sample it during work, and note when it last did."""
+    if not settings.real or (before := _throttled(settings.system)) is None:
+        yield
+        return
+    # The bit that stays set catches a sag between samples, but only the first since the board started.
+    signs, sagged, over = 1 | (1 << _SINCE_BOOT & ~before), threading.Event(), threading.Event()
+
+    def sample() -> None:
+        last = False
+        while not last:
+            last = over.wait(_SAMPLE_S)
+            if (_throttled(settings.system) or 0) & signs:
+                sagged.set()
+
+    (thread := threading.Thread(target=sample, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        if sagged.is_set():
+            store.set_note("under-voltage", str(time.time()).encode())
 
 
 def reason_to_rest(health: Health, limits: Limits, store: Store) -> str | None:
     if health.celsius is not None and health.celsius >= limits.max_celsius:
         return f"it is at {health.celsius:.0f} °C"
-    if _CONDITIONS[0] in (health.throttling or ()) and not limits.train_when_underpowered:
+    sagged = abs(time.time() - float(store.note("under-voltage") or 0)) < _REST_S  # a Pi's clock may go back
+    if (sagged or _CONDITIONS[0] in (health.throttling or ())) and not limits.train_when_underpowered:
         return "it is short of power"
     if limits.daily_energy_j and _spent_today_j(store) >= limits.daily_energy_j:
         return "it has spent today's energy budget"
@@ -47,3 +77,17 @@ def spend(store: Store, joules: float) -> None:
 
 def _spent_today_j(store: Store) -> float:
     return json.loads(store.note("energy") or "{}").get(date.today().isoformat(), 0.0)
+
+
+def _throttled(system: Path) -> int | None:
+    with suppress(OSError, ValueError):
+        return int(vcgencmd(system, "get_throttled").partition("=")[2], 16)
+    return None
+
+
+def _conditions(bits: int) -> Iterator[str]:
+    for bit, name in enumerate(_CONDITIONS):
+        if bits >> bit & 1:
+            yield name
+        elif bits >> (_SINCE_BOOT + bit) & 1:
+            yield f"{name} earlier"
