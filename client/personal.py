@@ -42,6 +42,10 @@ class Trial:
         """Whether the difference is two standard errors or more."""
         return (self.after - self.before) ** 2 >= 4 * self.changed > 0
 
+    @property
+    def helped(self) -> bool:
+        return self.clear and self.after > self.before
+
 
 @dataclass(frozen=True)
 class Adapter:
@@ -79,6 +83,13 @@ class Adapter:
         lesson = Lesson(self.classifier, labelled, self._update(features), generator("personal"), self.model)
         with self.classifier.steadily():
             return self.model | loop.train(lesson, self.watcher).shared
+
+    def chosen(self, examples: Sequence[Example]) -> tuple[Arrays, Trial]:
+        """The adapted model if held-out labels clearly favour it, and otherwise the run's own."""
+        # A row's twin in another fold would vouch for it.
+        distinct = list({example.inputs: example for example in examples}.values())
+        trial = self.cross_validated(distinct) if len(distinct) >= FEWEST_LABELS else Trial()
+        return self.adapted(examples) if trial.helped else self.model, trial
 
     def tried(self, support: Sequence[Example], query: Sequence[Example]) -> Trial:
         before, after = (self._hits(model, query) for model in (self.model, self.adapted(support)))

@@ -24,13 +24,19 @@ class Packet:
     arrays: Arrays = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
-        """A safetensors file, with the fields as one more array of bytes."""
+        return safetensors.numpy.save(self.to_arrays())
+
+    def to_arrays(self) -> Arrays:
+        """With the fields as one more array, of bytes."""
         arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
-        return safetensors.numpy.save({**arrays, _FIELDS: np.frombuffer(self._json(), np.uint8)})
+        return {**arrays, _FIELDS: np.frombuffer(self._json(), np.uint8)}
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Packet":
-        arrays = safetensors.numpy.load(content)
+        return cls.from_arrays(safetensors.numpy.load(content))
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Packet":
         return cls(json.loads(arrays.pop(_FIELDS).tobytes()), dict(sorted(arrays.items())))
 
     @property

@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from fewfed.common.errors import InputError
-from fewfed.common.files import write_atomically
 
 _MARK = "user.fewfed.sha256"
 
@@ -48,6 +47,8 @@ def write_output(text: str, output: Path | None, encoding: str = "utf-8") -> Non
     elif _is_stream(output):
         output.write_bytes(content)
     else:
+        from fewfed.common.files import write_atomically  # late, since `--help` should not wait for numpy
+
         mode = output.stat().st_mode & 0o777 if output.exists() else 0o666
         write_atomically(output.resolve(), content, mode)
 

@@ -1,5 +1,6 @@
 """From a recipe to a finished run folder: check everything, set the devices up, and start an engine."""
 
+import json
 import shutil
 import sqlite3
 import time
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
+from fewfed.common.data.examples import tag_of
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import write_atomically
 from fewfed.common.messages import MOST_MESSAGE_BYTES
@@ -23,7 +25,6 @@ from fewfed.deploy.display import Display
 from fewfed.deploy.engines.emulated import keep_caches, stock
 from fewfed.deploy.engines.engine import Engine, engine_named
 from fewfed.deploy.report.page import write_report
-from fewfed.server.checkpoint import Checkpoint
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
 
@@ -46,13 +47,17 @@ def launch(
     """Return the summary. Nothing is written, and no process starts, until all input has been checked."""
     began_at, folder = time.time(), RunFolder(out.resolve())
     engine = engine_named(engine) if isinstance(engine, str) else engine
+    if resume and folder.checkpoint.exists():
+        folder.read_recipe()  # if it is cut, that is the fault to name, and not the key that it lost
     dataset = prepared(recipe, engine)
     _check_folder(folder, dataset, resume)
     if folder.summary.exists() and not folder.job.exists():
         return folder.read_summary()
     recipe, fresh = dataset.recipe, not folder.checkpoint.exists()
+    fitted = {tag_of(each.inputs) for share in dataset.shares.values() for each in share if each.label}
     if earlier and fresh:
         read_description(earlier)
+        fitted |= RunFolder(earlier).read_fitted()
     source = find_model(recipe.model, recipe.revision)
     encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
     classifiers = classifiers_of(recipe, source, encoder)
@@ -87,6 +92,7 @@ def launch(
             )
             if not before:
                 write_atomically(folder.recipe, recipe_text(recipe).encode())
+                folder.write_fitted(fitted)
                 stock(folder, dataset, RunFolder(earlier) if earlier else None)
             write_atomically(folder.job, job.model_dump_json().encode())
             if not before:
@@ -140,7 +146,8 @@ def _clear_leftovers(folder: RunFolder) -> None:
     shutil.rmtree(folder.progress, ignore_errors=True)
     folder.logs.mkdir(exist_ok=True)
     folder.notices.touch()
-    Checkpoint.load(folder).trim_rounds(folder)
+    lines = "".join(json.dumps(line) + "\n" for line in folder.read_rounds())
+    write_atomically(folder.rounds, lines.encode())
     folder.server_pid.unlink(missing_ok=True)
     folder.failure.unlink(missing_ok=True)
 
@@ -197,13 +204,14 @@ def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _stored_job(folder: RunFolder) -> Job:
     if not folder.job.exists():
         raise InputError(f"{folder.work} is gone, so the run cannot continue. Give --out a new folder.")
-    return Job.model_validate_json(folder.job.read_bytes())
+    return folder.read_job()
 
 
 @contextmanager
 def _locked(folder: RunFolder) -> Iterator[None]:
     lock = FileLock(folder.path / _LOCK)
     try:
+        folder.make()
         lock.acquire(timeout=2)
         if folder.server_lock.exists():
             with FileLock(folder.server_lock, timeout=_SERVER_EXIT_S):

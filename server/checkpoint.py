@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from fewfed.common.files import FORMAT, check_format, write_atomically
+from fewfed.common.files import FORMAT, write_arrays
 from fewfed.common.messages import Packet
 from fewfed.server.folder import RunFolder
 from fewfed.strategies.state import State
@@ -20,7 +20,7 @@ class Checkpoint:
     results: dict[str, Any] = field(default_factory=dict)  # the summary's figures that are known so far
 
     def save(self, folder: RunFolder, line: dict[str, Any] | None = None) -> None:
-        """The line goes first: `trim_rounds` drops one that no checkpoint vouches for."""
+        """The line goes first: one that no checkpoint vouches for is dropped."""
         if line is not None:
             with folder.rounds.open("a") as rounds:
                 rounds.write(json.dumps(line) + "\n")
@@ -30,14 +30,9 @@ class Checkpoint:
         state = self.state.packed()
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         stored = Packet({**values, "format": FORMAT, "state": state.fields}, state.arrays)
-        write_atomically(folder.checkpoint, stored.to_bytes())
+        write_arrays(folder.checkpoint, stored.to_arrays())
 
     @classmethod
     def load(cls, folder: RunFolder) -> "Checkpoint":
-        stored = Packet.from_bytes(folder.checkpoint.read_bytes())
-        check_format(stored.fields.pop("format"), folder.checkpoint)
+        stored = folder.read_checkpoint()
         return cls(State.unpacked(stored.fields.pop("state"), stored.arrays), **stored.fields)
-
-    def trim_rounds(self, folder: RunFolder) -> None:
-        kept = folder.read_rounds()[: self.lines]
-        write_atomically(folder.rounds, "".join(json.dumps(line) + "\n" for line in kept).encode())

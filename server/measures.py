@@ -25,8 +25,9 @@ def scores(chances: np.ndarray, truth: np.ndarray) -> dict[str, float]:
 def glue_scores(predicted: np.ndarray, truth: np.ndarray, classes: int) -> dict[str, float | None]:
     """Matthews correlation, 0 for a constant guess; and with two classes, the F1 of the first."""
     guessed, actual = (np.eye(classes)[each] for each in (predicted, truth))
-    f1 = 2 * guessed[:, 0] @ actual[:, 0] / max(1, guessed[:, 0].sum() + actual[:, 0].sum())
-    return {"matthews": _correlation(guessed, actual), "f1": float(f1) if classes == 2 else None}
+    met = guessed[:, 0].sum() + actual[:, 0].sum()
+    f1 = float(2 * guessed[:, 0] @ actual[:, 0] / met) if classes == 2 and met else None
+    return {"matthews": _correlation(guessed, actual), "f1": f1}
 
 
 def number_scores(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:

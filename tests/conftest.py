@@ -1,9 +1,11 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
 
 import fewfed
+from fewfed.deploy.cli import main
 from fewfed.deploy.tiny import write_model, write_project
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -35,3 +37,18 @@ def run(recipe, tmp_path):
         return fewfed.run(recipe, tmp_path / out, engine="inline", overrides=overrides, quiet=True, **options)
 
     return run
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run a command in this process. It gives the exit status, the output and the errors."""
+
+    def cli(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fewfed", *map(str, arguments)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code, *capsys.readouterr()
+
+    return cli

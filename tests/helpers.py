@@ -126,3 +126,18 @@ def write_rows(path, rows):
 def read_rows(path):
     """Without the header."""
     return list(csv.reader(path.read_text().splitlines()))[1:]
+
+
+def _zero_a_stretch(path):
+    content = path.read_bytes()
+    start, size = len(content) // 2, max(4, len(content) // 4)
+    path.write_bytes(content[:start] + bytes(size) + content[start + size :])
+
+
+def _cut(path):
+    """Between lines, if it has any, which leaves what parses most easily."""
+    half = path.read_bytes()[: path.stat().st_size // 2]
+    path.write_bytes(half[: half.rfind(b"\n") + 1] or half)
+
+
+DAMAGES = {"cut": _cut, "emptied": lambda path: path.write_bytes(b""), "zeroed": _zero_a_stretch}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fewfed.client.personal import FEWEST_LABELS, Adapter, Trial
-from fewfed.common.data.examples import Example
+from fewfed.common.data.examples import Example, tag_of
 from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError
@@ -18,7 +18,7 @@ from fewfed.common.files import FORMAT, write_atomically
 from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.saved import load_model, save_model
-from fewfed.common.recipe.reading import read_recipe, recipe_text
+from fewfed.common.recipe.reading import build_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
 from fewfed.deploy.output import progress_bar
 from fewfed.server.folder import RunFolder
@@ -32,36 +32,39 @@ def adapt(run: Path, source: str, out: Path, encoding: str, level: int | None = 
         )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Give --out a new or empty folder.")
-    recipe = read_recipe(RunFolder(run).recipe)
+    recipe, fitted = build_recipe(RunFolder(run).read_recipe()), RunFolder(run).read_fitted()
     table = read_table(source, [*task.columns, task.label_column], encoding=encoding)
     usable, faults = stored_examples(table, task)
     for fault in faults:
         print(f"Skipped {fault}", file=sys.stderr)
     examples = [example for example in usable.values() if example.label is not None]
-    if len(examples) < FEWEST_LABELS:
-        raise InputError(f"{source} has {len(examples)} labelled rows. Label at least {FEWEST_LABELS}.")
+    if len(tags := {tag_of(example.inputs) for example in examples}) < FEWEST_LABELS:
+        raise InputError(f"{source} has {len(tags)} different labelled rows. Label at least {FEWEST_LABELS}.")
     try:
-        out.mkdir(parents=True, exist_ok=True)
+        folder.make()
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Give --out another folder.") from None
     with _adapter(run, recipe, level) as adapter:
-        trial = adapter.cross_validated(examples)
-        save_model(folder.model, adapter.classifier, adapter.adapted(examples))
+        model, trial = adapter.chosen(examples)
+        save_model(folder.model, adapter.classifier, model)
+    folder.write_fitted(fitted | tags if trial.helped else fitted)
     summary = {"format": FORMAT, "labels": len(examples), **_figures(trial)}
-    summary |= {"helped": trial.after > trial.before, "clear": trial.clear}
+    summary |= {"helped": trial.helped, "clear": trial.clear}
     write_atomically(folder.recipe, recipe_text(recipe).encode())
     write_atomically(out / "personal.json", json.dumps(summary, indent=2).encode() + b"\n")
     return summary
 
 
 def adapt_text(summary: Mapping[str, Any], run: Path, out: Path) -> str:
-    verdict = f"It helped: use {out}." if summary["helped"] else f"It did not help: keep using {run}."
-    same = summary["accuracy"] == summary["personal_accuracy"]
-    doubt = "" if summary["clear"] or same else " With so few labels, the difference may be chance."
+    if summary["helped"]:
+        verdict = f"It helped: use {out}, which is fitted on all {summary['labels']:,} labels."
+    else:
+        gained = summary["personal_accuracy"] > summary["accuracy"]
+        reason = "That gain may be chance, and more labels would tell" if gained else "It did not help"
+        verdict = f"{reason}: keep using {run}. {out} holds the same model, not adapted."
     return (
         f"On {summary['held_out']:,} held-out labels: {summary['accuracy']:.1%} before adapting, "
-        f"{summary['personal_accuracy']:.1%} after.\n{verdict}{doubt}\n"
-        f"The personal model, fitted on all {summary['labels']:,} labels, is in {out}."
+        f"{summary['personal_accuracy']:.1%} after.\n{verdict}"
     )
 
 

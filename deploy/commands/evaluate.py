@@ -1,14 +1,13 @@
 """`fewfed evaluate`: a model's scores on a labelled file, or on a fleet's own gold labels."""
 
 import statistics
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fewfed.common.data.examples import class_finder
+from fewfed.common.data.examples import class_finder, tag_of
 from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError, RunError, listed
@@ -22,7 +21,8 @@ from fewfed.server.folder import RunFolder
 
 
 def on_file(run: Path, source: str, encoding: str, level: int | None = None) -> dict[str, Any]:
-    task = read_task(run)
+    """Rows that the model has fitted are scored apart, since it knows their labels."""
+    task, fitted = read_task(run), RunFolder(run).read_fitted()
     table = read_table(source, [*task.columns, task.label_column], encoding=encoding, hub_split="test")
     usable, faults = stored_examples(table, task, keep_unknown=True)
     examples = [example for example in usable.values() if example.label is not None]
@@ -44,17 +44,24 @@ def on_file(run: Path, source: str, encoding: str, level: int | None = None) -> 
 
     with progress_bar("scoring") as bar:
         answers = Predictor(run, level).classify([example.inputs for example in examples], bar)
-    return _scores(tally_of(task, labels, [name for name, _ in answers]), task)
+    pairs = list(zip(labels, (name for name, _ in answers), strict=True))
+    seen = [tag_of(example.inputs) in fitted for example in examples]
+
+    def scored(wanted: bool) -> dict[str, Any] | None:
+        own = [pair for pair, known in zip(pairs, seen, strict=True) if known == wanted]
+        return _scores(tally_of(task, *zip(*own, strict=True)), task) if own else None
+
+    on_fitted = scored(True)
+    return {**(scored(False) or on_fitted or {}), "fitted": on_fitted, "all_fitted": all(seen)}
 
 
 def on_fleet(run: Path, fleet: FleetFolder, level: int | None = None) -> dict[str, Any]:
-    task, recipe = read_task(run), RunFolder(run).recipe
-    share = Publish(
-        **(tomllib.loads(recipe.read_text("utf-8")) if recipe.exists() else {}).get("publish", {})
-    ).held_out
+    task, folder = read_task(run), RunFolder(run)
+    share = Publish(**folder.read_recipe()["publish"] if folder.recipe.exists() else {}).held_out
     require_up(fleet)
     replies = ask_devices(fleet, assessment(run, task, share, level))
     tallies = tallies_in(replies, task, say)
+    enrolled = [name for name, record in fleet.enrolled().items() if not record.revoked]
     if unknown := [name for name in tallies if replies[name].fields.get("unknown")]:
         say(f"Left out: labels of classes that the model lacks, on {listed(unknown)}.")
     fitted, reserved = (
@@ -63,7 +70,8 @@ def on_fleet(run: Path, fleet: FleetFolder, level: int | None = None) -> dict[st
     if not count_of(fitted + reserved):
         raise RunError(f"{counted(len(tallies), 'device')} answered, and none has a gold label. Use --input.")
     held_out = _scores(reserved, task) if count_of(reserved) else None
-    return _scores(fitted + reserved, task) | {"devices": len(tallies), "held_out": held_out}
+    devices = {"devices": len(tallies), "left_out": [name for name in enrolled if name not in tallies]}
+    return _scores(fitted + reserved, task) | devices | {"held_out": held_out}
 
 
 def scores_text(scores: Mapping[str, Any]) -> str:
@@ -71,6 +79,11 @@ def scores_text(scores: Mapping[str, Any]) -> str:
     if "devices" in scores:
         lines[0] += f" from {counted(scores['devices'], 'device')}, most of which a run may have fitted"
         lines += [f"On those that no run fits: {_headline(scores['held_out'])}"] if scores["held_out"] else []
+        lines += [f"Devices left out: {', '.join(scores['left_out'])}"] if scores["left_out"] else []
+    elif scores["all_fitted"]:
+        lines += ["The model has fitted every one of these, so this says nothing of new rows. Label others."]
+    elif scores["fitted"]:
+        lines += [f"Left out, since the model has fitted them: {_headline(scores['fitted'])}"]
     rows = [
         [
             each["class"],

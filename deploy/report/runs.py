@@ -1,6 +1,5 @@
 """What the report reads of a run, finished or not."""
 
-import tomllib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from fewfed.common.errors import InputError
-from fewfed.common.files import FORMAT, check_format
 from fewfed.common.models.source import public_name
 from fewfed.server.costs import totals
 from fewfed.server.folder import RunFolder
@@ -25,26 +23,14 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
-        try:
-            recipe, lines, finished = (
-                tomllib.loads(folder.recipe.read_text("utf-8")),
-                folder.read_rounds(),
-                folder.summary.exists(),
-            )
-            if not (folder.rounds.exists() and "stages" in recipe):
-                raise FileNotFoundError
-            summary = (
-                folder.read_summary()
-                if finished
-                else totals(lines) | {"wall_s": sum(line["wall_s"] for line in lines)}
-            )
-        except InputError:
-            raise
-        except (OSError, ValueError):
-            raise InputError(
-                f"{path} is not a run folder, or is damaged. Give the folder that `fewfed run --out` wrote."
-            ) from None
-        check_format(recipe.pop("format", FORMAT), folder.recipe)
+        if not (folder.summary.exists() or folder.checkpoint.exists()):
+            raise InputError(f"{path} is not a run folder. Give the folder that `fewfed run --out` wrote.")
+        recipe, lines, finished = folder.read_recipe(), folder.read_rounds(), folder.summary.exists()
+        summary = (
+            folder.read_summary()
+            if finished
+            else totals(lines) | {"wall_s": sum(line["wall_s"] for line in lines)}
+        )
         return cls(path.resolve().name, recipe, lines, summary, finished)
 
     @property

@@ -7,22 +7,8 @@ import pytest
 from helpers import lines_of
 
 from fewfed.common.errors import RunError
-from fewfed.deploy.cli import main
 from fewfed.deploy.commands.smoke import check_contributions
 from fewfed.server.folder import RunFolder
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def cli(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fewfed", *map(str, arguments)])
-        monkeypatch.setattr("signal.signal", lambda *_: None)
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as end:
-            main()
-        return end.value.code, *capsys.readouterr()
-
-    return cli
 
 
 @pytest.mark.parametrize(
@@ -82,9 +68,9 @@ def test_smoke_fails_if_a_device_did(run, tmp_path):
     check_contributions(folder, 2)
     with pytest.raises(RunError, match="2 of 3"):
         check_contributions(folder, 3)
-    line = lines_of(folder.path)[0]
-    line["devices"][1]["excluded"] = "no reply"
-    folder.rounds.write_text(json.dumps(line) + "\n")
+    lines = lines_of(folder.path)
+    lines[0]["devices"][1]["excluded"] = "no reply"
+    folder.rounds.write_text("".join(json.dumps(line) + "\n" for line in lines))
     with pytest.raises(RunError, match="device-2 failed in round 1"):
         check_contributions(folder, 2)
 

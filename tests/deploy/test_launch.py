@@ -71,14 +71,14 @@ def test_the_servers_labels_cost_the_devices_nothing(run):
 
 def run_with_cuts(run, tmp_path, monkeypatch, settings):
     """Interrupt every other save of the checkpoint, and resume until the run ends."""
-    write, saves, cuts = checkpoint.write_atomically, itertools.count(), 0
+    write, saves, cuts = checkpoint.write_arrays, itertools.count(), 0
 
     def fail_every_other_save(path, content):
-        if path.suffix == ".safetensors" and next(saves) % 2:
+        if next(saves) % 2:
             raise KeyboardInterrupt
         write(path, content)
 
-    monkeypatch.setattr(checkpoint, "write_atomically", fail_every_other_save)
+    monkeypatch.setattr(checkpoint, "write_arrays", fail_every_other_save)
     while True:
         try:
             summary = run(*settings, resume=True)

@@ -118,18 +118,29 @@ def test_adapt_says_whether_it_helped_and_predict_takes_the_result(numbers, tmp_
     shutil.rmtree(tmp_path / "run")
     assert fewfed.load(tmp_path / "mine").predict([{"tiny": 0, "huge": 5e6}])[0]["prediction"] == "b"
 
-    easy = write(tmp_path / "easy.jsonl", [{"tiny": 0, "huge": 5e6, "label": "b"}] * 4)
+    easy = write(tmp_path / "easy.jsonl", [{"tiny": 0, "huge": 5e6 + at, "label": "b"} for at in range(4)])
     assert not adapt(tmp_path / "mine", easy, tmp_path / "again", "utf-8")["helped"]
     with pytest.raises(fewfed.InputError, match="already exists"):
         adapt(tmp_path / "mine", easy, tmp_path / "again", "utf-8")
 
 
+def test_a_gain_that_may_be_chance_is_neither_recommended_nor_kept(run, tmp_path):
+    run("method=moments")
+    rows = [{"text": text, "label": "animal"} for text in ["apple pear", "fig lime", "cat", "dog owl"] * 3]
+    summary = adapt(tmp_path / "run", write(tmp_path / "mine.jsonl", rows), tmp_path / "mine", "utf-8")
+    assert summary["personal_accuracy"] > summary["accuracy"] and not summary["helped"]
+    assert "keep using run" in adapt_text(summary, Path("run"), Path("mine"))
+    before, after = (fewfed.load(tmp_path / name).predict(rows) for name in ("run", "mine"))
+    assert before == [row | {"confidence": pytest.approx(row["confidence"])} for row in after]
+
+
 def test_a_closed_form_head_can_be_adapted(run, tmp_path):
     run("method=moments")
-    rows = [{"text": text, "label": "animal"} for text in ("apple pear", "fig lime", "plum", "pear fig")]
+    texts = ["apple pear", "fig lime", "plum", "pear fig", "lime plum", "apple fig", "pear", "plum apple"]
+    rows = [{"text": text, "label": "animal"} for text in texts]
     assert (
         adapt(tmp_path / "run", write(tmp_path / "mine.jsonl", rows), tmp_path / "mine", "utf-8")["labels"]
-        == 4
+        == 8
     )
     before, after = (fewfed.load(tmp_path / name).predict(rows[:1])[0] for name in ("run", "mine"))
     assert (before["prediction"], after["prediction"]) == ("fruit", "animal")

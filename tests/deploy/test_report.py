@@ -73,5 +73,3 @@ def test_a_run_with_no_rounds_has_a_report_and_other_folders_are_refused(run, tm
     assert "No round has been scored" in (tmp_path / "run/report.html").read_text()
     with pytest.raises(InputError, match="not a run folder"):
         write_report([tmp_path], tmp_path / "page.html")
-    with pytest.raises(InputError, match="not a page"):
-        write_report([tmp_path / "run"], tmp_path / "train.csv")

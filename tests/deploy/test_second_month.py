@@ -74,6 +74,7 @@ def test_evaluate_agrees_with_the_run_and_drops_no_row_silently(run, tmp_path, c
     scores = on_file(tmp_path / "run", str(write_rows(tmp_path / "odd.csv", rows)), "utf-8")
     assert scores["accuracy_interval"] == pytest.approx((0.490, 0.943), abs=1e-3)
     assert (scores["classes"][1]["precision"], scores["classes"][2]["recall"]) == (8 / 9, None)
+    assert scores["classes"][2]["f1"] is None and scores["macro_f1"] == pytest.approx(16 / 17 / 2)
     assert "Accuracy 80.0%" in scores_text(scores)
     assert (
         capsys.readouterr().err
