@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fewfed.common.errors import RunError, listed
-from fewfed.common.messages import SERVER, Packet
+from fewfed.common.messages import PROTOCOL, SERVER, Packet
 from fewfed.common.recipe.schema import Round
 from fewfed.common.recipe.setup import Setup
 from fewfed.server.costs import Ledger
@@ -107,7 +107,11 @@ class Fleet:
         self, ledger: Ledger, again: Iterable[int], deadline_s: float, *, newcomers: bool = True
     ) -> tuple[Replies, list[str]]:
         """Without `newcomers`, only devices that have come back under a new node are taken in."""
-        run = {"setup": self._setup, "version": version("fewfed")} if self._joining.real else {}
+        run = (
+            {"run": self._setup, "version": version("fewfed"), "protocol": PROTOCOL}
+            if self._joining.real
+            else {}
+        )
         request, replies, misfits = Packet({"verb": "describe", **run}), {}, []
         nodes = [*again, *sorted(self._courier.nodes() - self._met)]
         for node, reply in sorted(self._courier.send(dict.fromkeys(nodes, request), deadline_s).items()):
@@ -124,6 +128,8 @@ class Fleet:
             if misfit := self._misfit(name, node, said):
                 misfits.append(misfit)
                 continue
+            if said.fault and (first or said.fault != self._members.get(name, said).fault):
+                self._say(f"{name} has a fault: {said.fault}.")
             self._nodes[name], self._members[name] = node, said
             replies[name] = Packet(
                 said.model_dump(include={"gold", "pool", "memory_bytes", "flops_per_s"}, exclude_none=True)
@@ -149,11 +155,8 @@ class Fleet:
             self._say(f"{name} holds no examples yet.")
 
     def _misfit(self, name: str, node: int, said: Description) -> str | None:
-        if said.version != version("fewfed"):
-            return (
-                f"{name} runs fewfed {said.version} and the server {version('fewfed')}. "
-                "Install the same version on both."
-            )
+        if said.other_version:
+            return f"{name} {said.other_version}."
         taken = name in self._members and self._members[name].identity != said.identity
         if taken or (node not in self._joining.roster and name in self._joining.roster.values()):
             return f"Two devices are called {name}. Restart one with another --name."
