@@ -45,6 +45,17 @@ def find_model(name: str, revision: str | None = None) -> Source:
     return Source(name, revision, folder, digest.hexdigest()[:32])
 
 
+def find_files(name: str, revision: str | None, files: list[str]) -> Path:
+    """A model's folder. From the Hub it takes only these files, and none if its cache has one of them."""
+    if name in NETWORKS or Path(name).is_absolute():
+        return Path(name)
+    with suppress(InputError):
+        folder = _fetch(name, revision, files, offline=True)
+        if any((folder / file).exists() for file in files):
+            return folder
+    return _fetch(name, revision, files)
+
+
 def public_name(name: str) -> str:
     """A model's name without the path to it."""
     return Path(name).name if Path(name).is_absolute() else name
@@ -64,19 +75,20 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _download(name: str, revision: str | None) -> Path:
     """A model that is already in the Hub's cache is used as it is, without the network."""
-    from huggingface_hub import snapshot_download
-
-    def fetch(weights: str, offline: bool) -> Path:
-        files: dict[str, Any] = {"allow_patterns": [*_DESCRIPTIONS, weights], "ignore_patterns": ["*/*"]}
-        return Path(snapshot_download(name, revision=revision, local_files_only=offline, **files))
-
-    with suppress(OSError, ValueError):
-        folder = fetch(_WEIGHTS[0], offline=True)
+    with suppress(InputError):
+        folder = _fetch(name, revision, [*_DESCRIPTIONS, _WEIGHTS[0]], offline=True)
         if _weight_files(folder) and [*folder.glob("tokenizer*"), *folder.glob("preprocessor*")]:
             return folder
+    folder = _fetch(name, revision, [*_DESCRIPTIONS, _WEIGHTS[0]])
+    return folder if _weight_files(folder) else _fetch(name, revision, _WEIGHTS[1:])
+
+
+def _fetch(name: str, revision: str | None, patterns: list[str], *, offline: bool = False) -> Path:
+    from huggingface_hub import snapshot_download
+
+    files: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
     try:
-        folder = fetch(_WEIGHTS[0], offline=False)
-        return folder if _weight_files(folder) else fetch(_WEIGHTS[1], offline=False)
+        return Path(snapshot_download(name, revision=revision, local_files_only=offline, **files))
     except Exception as error:  # the Hub client has no common base for its errors
         raise InputError(
             f"The model {name!r} is not a folder, and the Hub did not supply it ({type(error).__name__}). "
