@@ -7,6 +7,8 @@ from fewfed.strategies.exchange import Steps, ask
 from fewfed.strategies.stage import Stage
 from fewfed.strategies.state import State
 
+_ROUNDING = 2.0**-24  # of the float32 in which values are read
+
 
 class Scaling(Stage):
     name = "scale"
@@ -21,7 +23,10 @@ class Scaling(Stage):
             [np.zeros(shape), *(reply.arrays["sums"] for reply in replies.values())]
         )
         spread = np.sqrt(squares / np.maximum(count, 1))
-        scale = np.stack([mean, np.where(spread > 1e-6 * abs(mean), spread, 1)])  # a constant column stays 0
+        # A constant channel's weights are never trained, so it gets a spread of 0, which mutes it.
+        scale = np.stack([mean, np.where(spread > _ROUNDING * abs(mean), spread, 0)])
+        if count.max() < 2:  # as when a stream has yet to begin
+            scale = state.model["input_scale"]
         return state.accepting(replies).but(
             model=state.model | {"input_scale": scale.astype(np.float32)}, round=1
         )

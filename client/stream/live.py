@@ -9,12 +9,14 @@ import numpy as np
 from fewfed.client.held.store import Store
 from fewfed.client.stream.judge import Judge, Stream
 from fewfed.common.data.examples import Example, class_finder
+from fewfed.common.data.numbers import channels_of
 from fewfed.common.errors import InputError
 from fewfed.common.messages import Arrays, Packet
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features, Precision
 from fewfed.common.models.scratch import Sample
 from fewfed.common.numbers.spread import pooled, spread_sums
+from fewfed.common.recipe.schema import Task
 from fewfed.common.recipe.setup import Setup
 
 _NOTES = ("stream", "news")  # apart, so that an arrival does not write the model again
@@ -28,7 +30,7 @@ class LiveStream:
         state, news = (Packet.from_bytes(note) if note else Packet() for note in map(store.note, _NOTES))
         self.setup = self._within_capacity(Setup.model_validate(news.fields) if news.fields else own)
         self.stream = replace(Stream.among(state.arrays), news=news.arrays)
-        self._spread = state.arrays.get("spread", np.zeros((3, len(own.task.columns))))
+        self._spread = state.arrays.get("spread", _no_spread(self.setup.task))
 
     def admit(self, classifier: Classifier, examples: Sequence[Example]) -> None:
         """When this returns, they have been judged, and those that stay are on disk."""
@@ -55,15 +57,17 @@ class LiveStream:
             before, {each: examples[each - before.seen - 1] for each in stayed}, stream is not before, waiting
         )
 
-    def take_spread(self) -> np.ndarray:
+    def take_spread(self, task: Task) -> np.ndarray:
         """Of the arrivals since the last call, so that one wild reading does not spoil every later run."""
         taken, self._spread = self._spread, np.zeros_like(self._spread)
         self._save(self.stream, {}, False)
-        return taken
+        return taken if _same_channels(task, self.setup.task) else _no_spread(task)
 
     def hear(self, judge: Judge, news: Arrays, clock: int) -> Arrays:
         """Take in the server's setup and news, and report. A backlog counts as this run's arrivals."""
         setup = self._within_capacity(judge.setup)
+        if not _same_channels(setup.task, self.setup.task):
+            self._spread = _no_spread(setup.task)
         if setup.task.classes != self.setup.task.classes:
             self._begin_again(replace(judge, setup=setup))
         before = stream = self.stream
@@ -121,3 +125,11 @@ class LiveStream:
         notes = {name: packet.to_bytes() for name, packet in packets if packet}
         gone = np.setdiff1d(before.ids, self.stream.ids).tolist()
         self._store.swap(self.setup.task.columns, new, gone, notes, waiting)
+
+
+def _no_spread(task: Task) -> np.ndarray:
+    return np.zeros((3, channels_of(task).shape[0]))
+
+
+def _same_channels(first: Task, second: Task) -> bool:
+    return (first.categories, first.scale) == (second.categories, second.scale)

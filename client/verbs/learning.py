@@ -15,6 +15,7 @@ from fewfed.client.update.lesson import Labelled, Lesson
 from fewfed.client.visit import Visit
 from fewfed.common import moments
 from fewfed.common.data.examples import HELD_OUT_FOLDS, Example
+from fewfed.common.data.numbers import channels_of
 from fewfed.common.messages import Arrays, Packet
 from fewfed.common.models.features import Features
 from fewfed.common.models.saved import save_model
@@ -28,8 +29,9 @@ _MEASURED_EXAMPLES = 256  # for batch norm's statistics
 
 
 def scale(visit: Visit) -> Packet:
-    """Per column: the count, mean and summed squared deviation of the values that are not missing."""
-    total = visit.live.take_spread() if visit.live else np.zeros((3, len(visit.setup.task.columns)))
+    """Per channel: the count, mean and summed squared deviation of the values that are not missing."""
+    task = visit.setup.task
+    total = visit.live.take_spread(task) if visit.live else np.zeros((3, channels_of(task).shape[0]))
     for examples in (visit.gold, visit.pool):
         for start in range(0, len(examples), _MEASURED_EXAMPLES):
             rows = range(start, min(len(examples), start + _MEASURED_EXAMPLES))

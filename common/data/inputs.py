@@ -4,21 +4,17 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from fewfed.common.data.examples import Example, Inputs, inputs_of, labels_of
-from fewfed.common.data.numbers import (
-    MOST_VALUES,
-    BadNumberError,
-    has_decimal_commas,
-    stored_numbers,
-    values_in,
-)
+from fewfed.common.data.numbers import numbers_in, numeric_rows, row_numbers
 from fewfed.common.data.pictures import SUFFIXES, BrokenPictureError, is_embedded, stored_picture
 from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, listed
+from fewfed.common.portable.numbers import BadNumberError, UnreadableError, marks_in
+from fewfed.common.portable.values import is_blank, stored_numbers
 from fewfed.common.recipe.schema import Kind, Task
 
+MOST_VALUES = 100_000  # in one example
 _GLANCE = 200  # rows
 
 
@@ -29,13 +25,8 @@ def kind_of(table: Table, columns: Sequence[str]) -> Kind:
         return 2 * pictures > len(cells)
 
     def numeric(column: str) -> bool:
-        cells = [cell.strip() for cell in table.column(column)[:_GLANCE]]
-        commas = bool(has_decimal_commas(cells))
-        try:
-            values = [value for cell in cells for value in values_in(cell, commas)]
-        except BadNumberError:
-            return False
-        return not all(map(math.isnan, values))
+        read = numbers_in([cell.strip() for cell in table.column(column)[:_GLANCE]])
+        return None not in read and not all(math.isnan(value) for values in read for value in values or ())
 
     return (
         "image" if any(map(mostly_pictures, columns)) else "numbers" if all(map(numeric, columns)) else "text"
@@ -44,10 +35,8 @@ def kind_of(table: Table, columns: Sequence[str]) -> Kind:
 
 def length_of(table: Table, columns: Sequence[str]) -> int:
     """The commonest number of values in a cell."""
-    lengths: Counter[int] = Counter()
-    for cell in (cell for row in inputs_of(table, columns)[:_GLANCE] for cell in row if cell):
-        with suppress(BadNumberError):  # it is reported with its row
-            lengths[len(values_in(cell, bool(has_decimal_commas([cell]))))] += 1
+    read = numbers_in([cell for row in inputs_of(table, columns)[:_GLANCE] for cell in row])
+    lengths = Counter(len(values) for values in read if values and not all(map(math.isnan, values)))
     length = max(lengths, key=lengths.__getitem__, default=1)
     if length * len(columns) > MOST_VALUES:
         raise InputError(
@@ -57,20 +46,39 @@ def length_of(table: Table, columns: Sequence[str]) -> int:
 
 
 def stored_inputs(
-    table: Table, task: Task, rows: Iterable[int] | None = None
+    table: Table, task: Task, rows: Iterable[int] | None = None, *, storing: bool = False
 ) -> tuple[dict[int, Inputs], list[str]]:
-    """The usable ones among these rows, by position, and a sentence on each of the others."""
+    """The usable ones among these rows, by position, and sentences on the rows and cells that were skipped.
+
+    `storing` is for a device, which takes a file in batches and keeps rows for later runs. A stretch of one
+    bad reading then does not condemn its column, and a word that this task lacks still counts as input.
+    """
     cells = inputs_of(table, task.columns)
-    rows = range(len(cells)) if rows is None else rows
-    if task.kind == "numbers":
-        return _stored_numbers(table, task, cells, rows), []
-    if task.kind != "image":
-        if any(is_embedded(cell) for row in cells[:_GLANCE] for cell in row):
-            raise InputError(
-                f"{table.source} holds images under {listed(task.columns)}, and the model reads text. "
-                'Give inputs = ["image"] and no template.'
-            )
-        return {row: cells[row] for row in rows}, []
+    rows = list(range(len(cells)) if rows is None else rows)
+    given = [row for row in rows if not all(map(is_blank, cells[row]))]
+    if task.kind == "image":
+        usable, faults = _stored_pictures(table, cells, given)
+    elif task.kind == "numbers":
+        usable, faults = numeric_rows(table, task, cells, given, storing=storing)
+        given = list(usable)
+    elif any(is_embedded(cell) for row in cells[:_GLANCE] for cell in row):
+        raise InputError(
+            f"{table.source} holds images under {listed(task.columns)}, and the model reads text. "
+            'Give inputs = ["image"] and no template.'
+        )
+    else:
+        usable, faults = {row: cells[row] for row in given}, []
+    if empty := sorted(set(rows).difference(given)):
+        faults.append(
+            f"{len(empty):,} row{'s' * (len(empty) > 1)} of {table.source} with no input under "
+            f"{listed(task.columns)}: {row_numbers(table, empty)}."
+        )
+    return usable, faults
+
+
+def _stored_pictures(
+    table: Table, cells: Sequence[Inputs], rows: Iterable[int]
+) -> tuple[dict[int, Inputs], list[str]]:
     usable: dict[int, Inputs] = {}
     faults = []
     for row in rows:
@@ -78,7 +86,7 @@ def stored_inputs(
         try:
             usable[row] = (stored_picture(cell, table.folder),)
         except BrokenPictureError as error:
-            name = f"row {table.numbers[row]}" if is_embedded(cell) or not cell else repr(cell[:200])
+            name = f"row {table.numbers[row]}" if is_embedded(cell) else repr(cell[:200])
             faults.append(f"{table.source}, {name}: {error}.")
     return usable, faults
 
@@ -99,29 +107,16 @@ def stored_examples(
 
 def _numeric_labels(table: Table, task: Task) -> list[str | None]:
     cells, (low, high) = [cell for [cell] in inputs_of(table, [task.label_column])], task.range
-    commas, labels = has_decimal_commas(cells), list[str | None]()
+    marks, labels = marks_in(cells), list[str | None]()
     for number, cell in zip(table.numbers, cells, strict=True):
         try:
-            [value] = json.loads(stored_numbers(cell, 1, commas))
+            [value] = json.loads(stored_numbers(cell, 1, marks))
             if value < low or value > high:
                 raise BadNumberError(f"{value:g} is outside task.range. Correct it, or widen the range")
         except BadNumberError as error:
+            remedy = " Correct it or empty it." if isinstance(error, UnreadableError) else ""
             raise InputError(
-                f"{table.source}, row {number}, column {task.label_column!r}: {error}."
+                f"{table.source}, row {number}, column {task.label_column!r}: {error}.{remedy}"
             ) from None
         labels.append(None if math.isnan(value) else repr(value))
     return labels
-
-
-def _stored_numbers(table: Table, task: Task, cells: list[Inputs], rows: Iterable[int]) -> dict[int, Inputs]:
-    columns, commas = task.columns, [has_decimal_commas(column) for column in zip(*cells, strict=True)]
-
-    def stored(row: int, at: int) -> str:
-        try:
-            return stored_numbers(cells[row][at], task.length or 1, commas[at])
-        except BadNumberError as error:
-            raise InputError(
-                f"{table.source}, row {table.numbers[row]}, column {columns[at]!r}: {error}."
-            ) from None
-
-    return {row: tuple(stored(row, at) for at in range(len(columns))) for row in rows}

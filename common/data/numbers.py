@@ -1,86 +1,99 @@
-"""Numbers and lists of numbers as people type them, and as a device stores them: in JSON."""
+"""A table's numbers and categories as a device stores them."""
 
-import json
 import math
-import re
-import unicodedata
-from collections.abc import Sequence
-from contextlib import suppress
-
-import numpy as np
+from collections.abc import Iterable, Sequence
 
 from fewfed.common.data.examples import Inputs
+from fewfed.common.data.table import Table
+from fewfed.common.errors import InputError, listed
+from fewfed.common.portable.numbers import (
+    BadNumberError,
+    UnreadableError,
+    decimal_mark,
+    is_missing,
+    marks_in,
+    values_in,
+)
+from fewfed.common.portable.values import Channels, stored_numbers, word_key
+from fewfed.common.recipe.schema import Task
 
-MOST_VALUES = 100_000  # in one example
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"}
-_LARGEST = 1e30
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
-_GROUPED_BY_POINTS = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+,\d*")
-_SPACE_IN_THOUSANDS = re.compile(r"(?<=\d) (?=\d{3}\b)")
-
-
-class BadNumberError(Exception):
-    """Its text says why, and what to do."""
-
-
-def has_decimal_commas(cells: Sequence[str]) -> bool | None:
-    """None if the column's cells cannot tell a decimal comma from a separator of thousands."""
-    with_commas = [cell for cell in cells if "," in cell and not cell.startswith("[")]
-    if any(not _GROUPED.fullmatch(cell) for cell in with_commas):
-        return True
-    return False if any(cell.count(",") > 1 or "." in cell for cell in cells) or not with_commas else None
+_FEW = 2  # so many bad cells never make a column unreadable
 
 
-def values_in(cell: str, decimal_commas: bool | None = False) -> list[float]:
-    """NaN where a value is missing. A list is in brackets, with commas, semicolons or spaces between."""
-    if cell.startswith("[") and cell.endswith("]"):
-        inner = cell[1:-1].strip()
-        separator = ";" if ";" in inner else "," if "," in inner else None
-        parts = inner.split(separator)
-        with suppress(ValueError):  # most lists are plain, and have very many values
-            if sum(map(abs, values := list(map(float, parts)))) <= _LARGEST:
-                return values
-        return [_number(part.strip(), separator == ";") for part in parts]
-    return [_number(cell, decimal_commas)]
+def has_decimal_commas(cells: Sequence[str]) -> bool:
+    return any(decimal_mark(cell) == "," for cell in cells)
 
 
-def stored_numbers(cell: str, length: int, decimal_commas: bool | None) -> str:
-    values = values_in(cell, decimal_commas)
-    if len(values) != length and not all(map(math.isnan, values)):
-        raise BadNumberError(f"it has {len(values)} values, and the model reads {length}. Pad or cut it")
-    return json.dumps(values if len(values) == length else [math.nan] * length)
+def channels_of(task: Task) -> Channels:
+    return Channels(task.columns, task.categories, task.length, task.scale)
 
 
-def array_of(inputs: Inputs) -> np.ndarray:
-    """[columns, values in each]."""
-    return np.array(json.loads(f"[{','.join(inputs)}]"), np.float32)
+def numbers_in(cells: Sequence[str]) -> list[list[float] | None]:
+    """For a look at one column: each cell's values, or None if it is no number. Nothing is refused."""
+    marks = {max(marks_in(cells), default=".")}
+
+    def read(cell: str) -> list[float] | None:
+        try:
+            return values_in(cell, marks)
+        except BadNumberError:
+            return None
+
+    known = {cell: read(cell) for cell in set(cells)}
+    return [known[cell] for cell in cells]
 
 
-def _number(text: str, decimal_commas: bool | None) -> float:
-    try:
-        if abs(value := float(text)) <= _LARGEST:
-            return value
-    except ValueError:
-        pass
-    plain = _SPACE_IN_THOUSANDS.sub("", unicodedata.normalize("NFKC", text)).replace("\N{MINUS SIGN}", "-")
-    if "," in text:
-        if decimal_commas is None:
-            raise BadNumberError(
-                f"the comma in {text!r} may mark decimals or thousands. Use a point, or none"
+def numeric_rows(
+    table: Table, task: Task, cells: Sequence[Inputs], rows: Iterable[int], *, storing: bool
+) -> tuple[dict[int, Inputs], list[str]]:
+    """Those of these rows that have a value, and a sentence on each column's cells that count as missing."""
+    rows, words, length = list(rows), channels_of(task).words, task.length or 1
+    columns = dict(zip(task.columns, zip(*cells, strict=True), strict=False))
+    marks = {name: marks_in(column) for name, column in columns.items() if name not in words}
+    beside, empty = set[str]().union(*marks.values()), stored_numbers("", length, ())
+    stored, filled, faults = list[list[str]](), set[int](), []
+    for name, column in columns.items():
+        bad: dict[int, str] = {}
+        if name in words:
+            stored.append([column[row] for row in rows])
+            known = {row for row in rows if word_key(column[row]) in words[name]}
+            for row in (row for row in rows if row not in known and not is_missing(column[row])):
+                bad[row] = f"{column[row][:40]!r} is none of {listed(task.categories[name])}"
+            filled.update(known, bad if storing else ())
+        else:
+            stored.append([])
+            for row in rows:
+                try:
+                    cell = stored_numbers(column[row], length, marks[name] or beside)
+                except UnreadableError as error:
+                    cell, bad[row] = empty, str(error)
+                except BadNumberError as error:
+                    raise InputError(f"{_place(table, row, name)}: {error}.") from None
+                stored[-1].append(cell)
+                filled.update([row] if cell != empty else ())
+            if bad and _mostly_unreadable(list(set(column)) if storing else column):
+                raise InputError(
+                    f"{_place(table, min(bad), name)}: {bad[min(bad)]}, and most of that column is unreadable. "
+                    "Correct it, list its words in task.categories, or leave it out of task.inputs."
+                )
+        if bad:
+            first, *more = bad
+            others = f" So do {len(more):,} more, in {row_numbers(table, more)}." if more else ""
+            faults.append(
+                f"a cell of {_place(table, first, name)}: {bad[first]}, so it counts as missing.{others}"
             )
-        if _GROUPED_BY_POINTS.fullmatch(plain):
-            plain = plain.replace(".", "")
-        plain = plain.replace(",", "." if decimal_commas else "")
-    try:
-        value = float(plain)
-    except ValueError:
-        if text.casefold() in _MISSING:
-            return math.nan
-        if text.casefold() in ("true", "false"):
-            return float(text.casefold() == "true")
-        raise BadNumberError(
-            f"{text[:40]!r} is not a number. Correct it, empty it, or leave the column out of task.inputs"
-        ) from None
-    if abs(value) > _LARGEST:
-        raise BadNumberError(f"{text[:40]!r} is too large. Correct it or empty it")
-    return value
+    every = zip(rows, zip(*stored, strict=True), strict=True)
+    return {row: inputs for row, inputs in every if row in filled}, faults
+
+
+def row_numbers(table: Table, rows: Sequence[int]) -> str:
+    shown = ", ".join(str(table.numbers[row]) for row in rows[:10])
+    return f"row{'s' * (len(rows) > 1)} {shown}{' and others' * (len(rows) > 10)}"
+
+
+def _place(table: Table, row: int, column: str) -> str:
+    return f"{table.source}, row {table.numbers[row]}, column {column!r}"
+
+
+def _mostly_unreadable(cells: Sequence[str]) -> bool:
+    read = [values for values in numbers_in(cells) if values is None or not all(map(math.isnan, values))]
+    return read.count(None) > max(_FEW, len(read) / 2)

@@ -1,9 +1,11 @@
 """A trained classifier, for programs that use fewfed."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fewfed.common.data.cells import require, spelling
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import table_of_records
@@ -11,6 +13,9 @@ from fewfed.common.errors import InputError
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.features import EXACT, Features, Precision, Watcher
 from fewfed.common.models.saved import load_model, logits_of
+from fewfed.common.portable.values import is_blank, typed
+
+log = logging.getLogger(__name__)
 
 
 class Predictor:
@@ -45,22 +50,37 @@ class Model:
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Each row's own keys, then `prediction`, a class name, and `confidence`, its probability.
 
-        A model of a number predicts a float, with a confidence of None.
+        A model of a number predicts a float, with a confidence of None. A row with no input gets None for both.
         """
         rows = list(rows)
         if not all(isinstance(row, Mapping) for row in rows):
             raise InputError('predict takes a list of dicts, such as [{"text": "..."}].')
         if not rows:
             return []
-        task, examples = self._predictor.task, []
-        for number, row in enumerate(rows, 1):
-            table = table_of_records(f"The input's row {number}", [(number, row)], task.columns)
-            usable, faults = stored_inputs(table, task)
-            if faults:
-                raise InputError(f"{faults[0]} Give an image's path, its bytes or a Pillow image.")
-            examples.append(usable[0])
-        answers = self._predictor.classify(examples)
+        usable = self._stored(rows)
+        answers = dict(zip(usable, self._predictor.classify(list(usable.values())), strict=True))
         return [
-            {**row, "prediction": name, "confidence": confidence}
-            for row, (name, confidence) in zip(rows, answers, strict=True)
+            {**row, **dict(zip(("prediction", "confidence"), answers.get(at, (None, None)), strict=True))}
+            for at, row in enumerate(rows)
         ]
+
+    def _stored(self, rows: Sequence[Mapping[str, Any]]) -> dict[int, Inputs]:
+        task = self._predictor.task
+        wanted = set(map(spelling, task.columns))
+        numeric = wanted - set(map(spelling, task.categories)) if task.kind == "numbers" else set()
+        records = []
+        for number, row in enumerate(rows, 1):
+            names = {key: spelling(str(key)) for key in row}
+            if wanted.intersection(names.values()):  # then a key that it lacks is likely misspelt
+                require(f"The input's row {number}", list(map(str, row)), task.columns)
+            record = {key: typed(cell) if names[key] in numeric else cell for key, cell in row.items()}
+            records.append((number, record))
+        table = table_of_records("The input", records, task.columns)
+        usable, faults = stored_inputs(table, task)
+        if task.kind == "image":
+            cells = table.column(task.columns[0])
+            if any(at not in usable and not is_blank(cell) for at, cell in enumerate(cells)):
+                raise InputError(f"{faults[0]} Give an image's path, its bytes or a Pillow image.")
+        for fault in faults:
+            log.warning("Skipped %s", fault)
+        return usable

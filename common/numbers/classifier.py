@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from fewfed.common.data.examples import Inputs
-from fewfed.common.data.numbers import array_of
+from fewfed.common.data.numbers import channels_of
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Batch
 from fewfed.common.models.scratch import Network, Sample
 from fewfed.common.models.source import Source
 from fewfed.common.portable.networks import NUMBER_BODIES
+from fewfed.common.portable.values import scaled
 from fewfed.common.recipe.schema import Task, Tune, View
 
 _NOISE = {"weak": 0.03, "strong": 0.15}  # in units of the scaled values
@@ -21,24 +22,22 @@ _HIDDEN_SHARE = 0.2  # of a strong view's columns, or of its time
 
 
 class NumberNetwork(Network):
-    """The model's `input_scale` holds each column's mean and spread. A missing value becomes the mean."""
+    """The model's `input_scale` holds each channel's mean and spread."""
 
     def __init__(self, source: Source, task: Task, tune: Tune, seed: int) -> None:
-        shape = len(task.columns), task.length or 1
+        channels = channels_of(task)
+        shape = channels.shape
         super().__init__(source, task, tune, seed, partial(NUMBER_BODIES[source.name], *shape), shape)
-        self._shape, self._scale = shape, np.array([[0], [1]], np.float32).repeat(shape[0], axis=1)
+        self._channels, self._scale = channels, np.array([[0], [1]], np.float32).repeat(shape[0], axis=1)
 
     def encode(self, inputs: Inputs) -> Sample:
-        values = array_of(inputs)
-        return Sample(np.sign(values) * np.log1p(abs(values)) if self.task.scale == "log" else values)
+        return Sample(self._channels.values(inputs))
 
     def collate(
         self, items: Sequence[Sample], frozen: Tensor | None, view: View, random: np.random.Generator
     ) -> Batch:
         """Weak: a little noise, and a shift in time. Strong: more noise, and a fifth of it hidden."""
-        mean, spread = self._scale[..., None]
-        values = (np.stack([item.values for item in items]) - mean) / spread
-        values[np.isnan(values)] = 0
+        values = scaled(np.stack([item.values for item in items]), self._scale)
         count, columns, length = values.shape
         if view != "none":
             times = (
@@ -53,7 +52,9 @@ class NumberNetwork(Network):
         return Batch(items, torch.from_numpy(values).to(self.device))
 
     def noise(self) -> Inputs:
-        return tuple(map(str, np.random.default_rng(0).standard_normal(self._shape).tolist()))
+        task = self.task
+        rows = np.random.default_rng(0).standard_normal((len(task.columns), task.length or 1)).tolist()
+        return tuple(map(str, rows))  # to a category, an unknown word
 
     def load(self, model: Arrays) -> None:
         super().load(model)

@@ -27,7 +27,8 @@ def export(run: Path, out: Path, level: int | None = None) -> None:
             "template": None,
             "kind": task.kind or "text",
         }
-        settings |= {key: getattr(task, key) for key in ("columns", "classes", "range", "length", "scale")}
+        keys = "columns", "classes", "range", "length", "scale", "categories"
+        settings |= {key: getattr(task, key) for key in keys}
         own_settings, head = classifier.export(folder)
         head |= {name: array for name, array in model.items() if name not in ("weights", "statistics")}
         (folder / SETTINGS).write_text(json.dumps(settings | own_settings, indent=2))

@@ -14,7 +14,7 @@ _ADDED = ["prediction", "confidence"]
 
 
 def predict_csv(run: Path, source: str, encoding: str, level: int | None = None) -> str:
-    """A row whose image is broken is named on standard error, and gets no prediction."""
+    """A row with no input, or a broken image, is named on standard error, and gets no prediction."""
     task = read_task(run)
     table = read_table(source, task.columns, encoding=encoding, hub_split="test")
     usable, faults = stored_inputs(table, task)

@@ -3,11 +3,12 @@ import json
 import numpy as np
 import pytest
 
-from fewfed.common.data.inputs import kind_of, length_of, stored_inputs
-from fewfed.common.data.numbers import array_of, values_in
-from fewfed.common.data.table import read_table
+from fewfed.common.data.inputs import length_of, stored_inputs
+from fewfed.common.data.numbers import channels_of
+from fewfed.common.data.table import read_table, table_of_records
 from fewfed.common.errors import InputError
 from fewfed.common.numbers.spread import pooled, spread_sums
+from fewfed.common.portable.numbers import values_in
 from fewfed.common.recipe.schema import Task
 
 
@@ -15,9 +16,9 @@ def read(tmp_path, content):
     (tmp_path / "a.csv").write_text(content)
     table = read_table(str(tmp_path / "a.csv"), ["x", "y"])
     task = Task(inputs=["x", "y"], kind="numbers", length=length_of(table, ["x", "y"]))
-    rows = [array_of(inputs).ravel().tolist() for inputs in stored_inputs(table, task)[0].values()]
-    assert kind_of(table, ["x", "y"]) == "numbers"
-    return json.dumps(rows)
+    usable, faults = stored_inputs(table, task)
+    assert not faults
+    return json.dumps([channels_of(task).values(inputs).ravel().tolist() for inputs in usable.values()])
 
 
 @pytest.mark.parametrize(
@@ -41,14 +42,13 @@ def test_lists_as_programs_write_them(tmp_path):
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        ("12 kg", "'12 kg' is not a number"),
         ("1,234", "decimals or thousands"),
-        ("inf", "too large"),
+        ("1,5\n4;0.5\n5;2.100", "decimals or thousands"),
         ("[1 2]", "has 2 values"),
     ],
 )
-def test_a_bad_cell_is_named(tmp_path, cell, message):
-    with pytest.raises(InputError, match=f"row 3, column 'y': .*{message}"):
+def test_a_cell_that_could_be_misread_is_refused(tmp_path, cell, message):
+    with pytest.raises(InputError, match=f"row [35], column 'y': .*{message}"):
         read(tmp_path, f"x;y\n1;2\n3;{cell}\n")
 
 
@@ -63,4 +63,59 @@ def test_pooled_sums_are_those_of_all_values_whatever_their_offset():
 
 def test_numbers_as_other_locales_and_keyboards_write_them():
     cells = ["\N{MINUS SIGN}0,5", "1\N{NARROW NO-BREAK SPACE}080,5", "\uff11\uff12", "[1 200]"]
-    assert [values_in(cell, True) for cell in cells] == [[-0.5], [1080.5], [12], [1, 200]]
+    assert [values_in(cell) for cell in cells] == [[-0.5], [1080.5], [12], [1, 200]]
+
+
+@pytest.mark.parametrize(
+    ("content", "last"),
+    [
+        ("x;y\n49,5;2.100\n", [49.5, 2100]),
+        ("x;y\n1;49,5\n1;2.100\n", [1, 2100]),
+        ("x;y\n1;1.000.000\n1,450;2.100\n", [1.45, 2100]),
+        ("x;y\n49.5;1,450\n", [49.5, 1450]),
+        ("x;y\n1;0.125\n49,5;2.125\n", [49.5, 2.125]),
+        ("x;y\n49;2.125\n", [49, 2.125]),
+    ],
+)
+def test_a_mark_before_three_digits_is_read_as_the_numbers_beside_it_show(tmp_path, content, last):
+    assert json.loads(read(tmp_path, content))[-1] == pytest.approx(last)
+
+
+def stored(rows, **more):
+    table = table_of_records("a.csv", enumerate((dict(zip("xy", row, strict=True)) for row in rows), 2), [])
+    storing = more.pop("storing", False)
+    return stored_inputs(table, Task(inputs=["x", "y"], **{"kind": "numbers"} | more), storing=storing)
+
+
+@pytest.mark.parametrize("cell", ["ERR", "12 kg", "inf", "1,2,3", "fault, see log"])
+def test_one_bad_cell_counts_as_missing_and_is_named(cell):
+    usable, [fault] = stored([[1, "2.125"], [3, cell]])
+    assert usable == {0: ("[1.0]", "[2.125]"), 1: ("[3.0]", "[NaN]")}
+    assert f"row 3, column 'y': {cell!r}" in fault
+
+
+def test_a_column_that_is_mostly_unreadable_is_refused_but_not_for_an_outage_in_one_batch():
+    outage, units = [[1, 2]] + [[1, "ERR"]] * 5, [[1, 2]] + [[1, f"{at} kg"] for at in range(5)]
+    for rows, storing in [(outage, False), (units, False), (units, True)]:
+        with pytest.raises(InputError, match=r"row 3, column 'y'.*most of that column"):
+            stored(rows, storing=storing)
+    usable, [fault] = stored(outage, storing=True)
+    assert len(usable) == 6 and "4 more, in rows 4, 5, 6, 7" in fault
+
+
+@pytest.mark.parametrize(
+    ("kind", "empty"), [("text", " \N{ZERO WIDTH SPACE}"), ("numbers", "NA"), ("numbers", "[]")]
+)
+def test_rows_with_no_input_are_left_out_and_counted(kind, empty):
+    usable, [fault] = stored([["", empty], ["0", ""], [None, None]], kind=kind)
+    assert list(usable) == [1]
+    assert fault == "2 rows of a.csv with no input under 'x', 'y': rows 2, 4."
+
+
+def test_a_device_keeps_a_word_for_a_run_that_knows_it():
+    rows, words = [["", "Turbo"], [1, "none"]], {"y": ["eco", "none"]}
+    assert stored(rows, categories=words)[0] == {1: ("[1.0]", "none")}
+    usable, [fault] = stored(rows, categories=words, storing=True)
+    assert "'Turbo' is none of 'eco', 'none'" in fault
+    later = channels_of(Task(inputs=["x", "y"], kind="numbers", categories={"y": ["eco", "turbo"]}))
+    assert later.values(usable[0])[1:].tolist() == [[0], [1]]
