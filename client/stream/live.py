@@ -7,10 +7,10 @@ from typing import cast
 import numpy as np
 
 from fewfed.client.held.store import Store
+from fewfed.client.refusal import RefusalError
 from fewfed.client.stream.judge import Judge, Stream
 from fewfed.common.data.examples import Example, class_finder
 from fewfed.common.data.numbers import channels_of
-from fewfed.common.errors import InputError
 from fewfed.common.messages import Arrays, Packet
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features, Precision
@@ -108,7 +108,9 @@ class LiveStream:
 
     def _within_capacity(self, setup: Setup) -> Setup:
         if setup.keep.rule == "all" or setup.keep.gradient == "exact":
-            raise InputError("unlimited storage and the exact gradient exist only in emulation; remove them")
+            raise RefusalError(
+                "unlimited storage and the exact gradient exist only in emulation; remove them"
+            )
         capacity = min(each.stream.capacity or 0 for each in (setup, self._own))
         return setup.model_copy(update={"stream": setup.stream.model_copy(update={"capacity": capacity})})
 

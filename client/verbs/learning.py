@@ -175,5 +175,6 @@ def adapt(visit: Visit) -> Packet:
         visit.cache,
         visit.watcher,
     ).loosened()
-    save_model(visit.store.folder / "personal" / "model", adapter.classifier, adapter.adapted(examples))
-    return Packet(asdict(adapter.cross_validated(examples)))
+    model, trial = adapter.chosen(examples)
+    save_model(visit.store.folder / "personal" / "model", adapter.classifier, model)
+    return Packet(asdict(trial))
