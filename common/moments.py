@@ -88,26 +88,18 @@ def _chunks(blocks: Iterable[Block], classes: int) -> Iterator[Block]:
 
 
 def _moments(chunks: Iterable[Block]) -> Arrays:
-    """``count`` and ``labelled`` [1], ``sum`` [d], and the packed ``scatter`` about the device's own mean.
+    """``count`` and ``labelled`` [1], ``sum`` [d], and the packed ``scatter`` about zero, all in float64.
 
-    With a prompt there is also ``z`` [C], the sum of its logits.
+    With a prompt there is also ``z`` [C], the sum of its logits. Different devices' replies add up.
     """
     total: Arrays = {}
-    origin = None
     for chunk in chunks:
-        # Squaring about a nearby point, not zero, keeps a large offset from swallowing the variance.
-        origin = chunk.x.mean(axis=0) if origin is None else origin
-        x = chunk.x - origin
+        x = chunk.x
         _add(total, {"count": np.array([float(len(x))]), "sum": x.sum(axis=0), "scatter": x.T @ x})
         _add(total, {"labelled": np.array([float((chunk.gold >= 0).sum())])})
         if chunk.z is not None:
             _add(total, {"z": chunk.z.sum(axis=0)})
-    if origin is None:
-        return {}
-    total["scatter"] -= np.outer(total["sum"], total["sum"] / total["count"])
-    total["scatter"] = np.ascontiguousarray(pack(total["scatter"]), dtype=np.float32)
-    total["sum"] += total["count"] * origin
-    return total
+    return total and total | {"scatter": pack(total["scatter"])}
 
 
 def _class_sums(request: Arrays, chunks: Iterable[Block]) -> Arrays:

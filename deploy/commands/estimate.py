@@ -176,7 +176,7 @@ def _stage_work(
             everything,
             everything,
             0,
-            width**2 / 2 + rounds * _COMPONENTS**2,
+            width**2 + rounds * _COMPONENTS**2,  # a triangle in float64
             rounds * (weights + width * _COMPONENTS),
         )
     if stage in ("opening", "closing"):

@@ -1,7 +1,5 @@
 """The shared low-dimensional basis: principal components of the standardised features."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from fewfed.common.messages import Arrays
@@ -10,31 +8,32 @@ from fewfed.common.moments import unpack
 _MIN_COMPONENTS = 96
 _MIN_UNIT_COMPONENTS = 32
 _MAX_COMPONENTS = 256
-# A spread below this fraction of a feature's mean is float32 rounding, not signal.
-_ROUNDING = 2e-7
+_ROUNDING = 1e-6  # A spread below this fraction of a feature's mean is rounding, not signal.
+_STEP = 2.0**-24  # A device's sums are trusted no more finely than this.
+_MANY_DEVICES = 1024
+_EMPTY = 1e-9  # A component with this share of the first one's variance holds no example.
 
 
-def fit_basis(replies: Sequence[Arrays], classes: int, *, prompted: bool) -> Arrays:
-    """Pool devices' moments into ``centre`` [d] and ``projection`` [d, k]: f = (x - centre) @ projection.
+def fit_basis(total: Arrays, devices: int, classes: int, *, prompted: bool) -> Arrays:
+    """From the devices' summed moments, ``centre`` [d] and ``projection`` [d, k]: f = (x - centre) @ projection.
 
     Constant features get no weight. The components keep their variances, so that shrinking toward the
-    identity later damps the minor ones most. Every reply must cover at least one example.
+    identity later damps the minor ones most.
 
     With no prompt, an encoder's wide features do better with fewer components, and with f scaled to ``unit``
     length: its direction tells the class, and its length only how typical the example is.
     """
-    counts = np.array([reply["count"][0] for reply in replies])
-    means = np.stack([reply["sum"] for reply in replies]) / counts[:, None]
-    centre = counts @ means / counts.sum()
-    within = np.zeros(replies[0]["scatter"].shape)
-    for reply in replies:
-        within += reply["scatter"]
-    gaps = means - centre
-    covariance = (unpack(within) + (gaps.T * counts) @ gaps) / counts.sum()
+    [rows] = total["count"]
+    centre = total["sum"] / rows
+    covariance = unpack(total["scatter"]) / rows - np.outer(centre, centre)
 
-    spread = np.sqrt(np.maximum(covariance.diagonal(), 0))
-    scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > _ROUNDING * np.abs(centre))
-    _, directions = np.linalg.eigh(covariance * scale * scale[:, None])
+    # Each device adds a step of error. Allowing for as many as could share the rows keeps the split out of it.
+    floor = max(devices, min(rows, _MANY_DEVICES)) * _STEP * (1 + 2 * abs(centre)) / rows
+    variance = covariance.diagonal()
+    live = variance > np.maximum(floor, (_ROUNDING * centre) ** 2)
+    scale = live / np.sqrt(np.where(live, variance, 1))
+    sizes, directions = np.linalg.eigh(covariance * scale * scale[:, None])
+    directions *= sizes > _EMPTY * sizes[-1]  # rounding alone decides where the others point
     unit = not prompted and len(centre) > _MAX_COMPONENTS
     components = min(max(2 * classes, _MIN_UNIT_COMPONENTS if unit else _MIN_COMPONENTS), _MAX_COMPONENTS)
     projection = scale[:, None] * directions[:, ::-1][:, :components]

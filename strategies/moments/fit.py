@@ -92,20 +92,18 @@ def absorb(memory: Arrays, replies: Mapping[str, Arrays]) -> Arrays:
     """
     # A fixed order makes the result independent of who answered first.
     useful = [replies[name] for name in sorted(replies) if replies[name]["count"][0] > 0]
-    count = sum(reply["count"][0] for reply in useful)
+    total = _total(useful)
     memory = memory | {"exchanges": memory["exchanges"] + 1}
     if "projection" in memory:
-        return _contiguous(_refit(memory, _total(useful))) if useful else memory
-    if count < 2:
+        return _contiguous(_refit(memory, total)) if useful else memory
+    if not useful or total["count"][0] < 2:
         return memory
-    prompted = [reply["z"] for reply in useful if "z" in reply]
-    if prompted and len(prompted) < len(useful):
-        raise ValueError("Only some devices use a prompt; give all of them the same recipe.")
-    if prompted:
+    if prompted := "z" in total:
+        if not all("z" in reply for reply in useful):
+            raise ValueError("Only some devices use a prompt; give all of them the same recipe.")
         # Centring removes the label words' bias, but also a common class's lead; only gold can restore that.
-        any_gold = any(reply["labelled"][0] for reply in useful)
-        memory["prompt_centre"] = any_gold * np.sum(prompted, axis=0) / count
-    return memory | fit_basis(useful, int(memory["classes"][0]), prompted=bool(prompted))
+        memory["prompt_centre"] = bool(total["labelled"][0]) * total["z"] / total["count"]
+    return memory | fit_basis(total, len(useful), int(memory["classes"][0]), prompted=prompted)
 
 
 def finished(memory: Arrays) -> bool:

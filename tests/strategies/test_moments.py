@@ -121,6 +121,36 @@ def test_offsets_and_constant_features_change_nothing() -> None:
     assert not memory["projection"][-2:].any()
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_no_split_changes_the_head_whatever_the_features_scales(seed: int) -> None:
+    rng = np.random.default_rng(seed)
+    rows, width = [(200, 20), (20, 270)][seed % 4 == 3]
+    block, _ = world(rows + 100, 20, width=width, prompt=[1.5, None][seed % 2], seed=seed)
+    dead, near_the_floor = [0, 0, 1e-32, 1e-32, 1e-25, 1e-8], [2e-5, 4e-5, 8e-5]
+    scales = np.r_[dead, near_the_floor, 1e-3, 1e25, 10 ** rng.uniform(-2, 12, width - 11)]
+    offsets = np.r_[0, 1e6 / 3, np.zeros(9), scales[11:] * rng.choice([0, 1, 1e3], width - 11)]
+    block = replace(block, x=(block.x * scales + offsets).astype(np.float32))
+
+    def chances(devices: int) -> np.ndarray:
+        parts = np.array_split(rng.permutation(rows), devices)
+        memory = run(lambda _: {str(at): [take(block, part)] for at, part in enumerate(parts)})
+        assert memory["projection"].any(axis=1).tolist() == [False] * 9 + [True] * (width - 9)
+        return softmax(logits(fit.head(memory), block))
+
+    alone = chances(1)
+    for devices in (2, 3, 10):
+        np.testing.assert_allclose(chances(devices), alone, atol=1e-3)
+
+
+def test_devices_moments_add_up() -> None:
+    block, _ = world(rows=50)
+    whole, first, rest = (
+        sums(fit.request(fit.start(3)), [take(block, slice(*ends))]) for ends in [(50,), (7,), (7, 50)]
+    )
+    for name in whole:
+        np.testing.assert_allclose(first[name] + rest[name], whole[name], rtol=1e-10)
+
+
 def test_more_features_than_examples() -> None:
     block, truth = world(rows=340, labels=20, width=300, gap=6.0, prompt=None)
     assert accuracy(fit.head(run(take(block, slice(40)))), block, truth) > 0.85
@@ -201,7 +231,7 @@ def test_interval_covers_and_confidence_is_calibrated() -> None:
     assert abs(np.mean(gaps)) < 0.04
 
 
-@pytest.mark.parametrize(("classes", "width", "limit_bytes"), [(4, 1536, 6e6), (100, 256, 8e6)])
+@pytest.mark.parametrize(("classes", "width", "limit_bytes"), [(4, 1536, 11e6), (100, 256, 8e6)])
 def test_upload_is_bounded(classes: int, width: int, limit_bytes: float) -> None:
     block, truth = world(400, 200, (1 / classes,) * classes, width, gap=8.0)
     memory, sent_bytes = fit.start(classes), 0
