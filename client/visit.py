@@ -82,7 +82,8 @@ class Visit:
         """The unlabelled examples that this device considers. The filter runs once, when first needed."""
         if "kept_ids" in self.snapshot:
             return self.snapshot["kept_ids"]
-        ids = self.store.pool() if self._buffer is None else np.intersect1d(self.store.pool(), self._buffer)
+        ids = np.union1d(self.store.pool(), np.array(self.labels.blank, np.int64))
+        ids = ids if self._buffer is None else np.intersect1d(ids, self._buffer)
         if kept_count(len(ids), self.setup.keep) < len(ids):
             with self.watcher.phase("filter"):
                 ids = ids[kept_positions(self._vectors(ids), len(ids), self.setup.keep)]

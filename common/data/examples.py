@@ -1,9 +1,11 @@
 """From a table to examples, with labels matched to classes however they were typed."""
 
+import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -17,6 +19,9 @@ Inputs = tuple[str, ...]  # the cells that the model reads, in the order of the 
 
 FOLDS = 8
 HELD_OUT_FOLDS = 2  # the first so many are the validation fold
+ONE_LABEL = "A row takes one label: keep one, or empty the cell."
+_LIST = re.compile(r"""\[[^\[\]]*\]|\{.*\}|c?\((['"].*)?\)""", re.DOTALL)
+_QUOTED = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'""")
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,29 @@ def label_key(label: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", key)
 
 
+def labels_in(cell: str) -> list[str]:
+    """The items of a list, as JSON, Python, NumPy, R or Label Studio writes it. Any other cell is one label."""
+    cell = cell.strip()
+    if not _LIST.fullmatch(cell):
+        return [cell] if label_key(cell) else []
+    with suppress(ValueError, RecursionError):
+        value = json.loads(cell)
+        if isinstance(value, dict):  # the choices, or a flag for each class
+            value = value.get("choices", [name for name, flag in value.items() if flag])
+        return [
+            str(item) for item in (value if isinstance(value, list) else [value]) if item not in (None, "")
+        ]
+    inner = re.sub(r"^'choices':", "", cell.removeprefix("c")[1:-1])
+    quoted = [double or single for double, single in _QUOTED.findall(inner)]
+    bare = re.split(r"[,;]|(?<=[\d.]) (?=\d)", inner)
+    return [item.strip() for item in quoted or bare if item.strip(" []")]
+
+
+def single_label(cell: str) -> str:
+    """A list of one is that label, and a list of none is no label."""
+    return cell.strip() if len(items := labels_in(cell)) > 1 else "".join(items)
+
+
 def classes_in(labels: Iterable[str]) -> list[str]:
     """The classes among `labels`, sorted, each in its commonest spelling."""
     spellings: dict[str, str] = {}
@@ -72,19 +100,31 @@ def class_finder(task: Task) -> Callable[[str], str | None]:
         ]
         raise InputError(f"The classes {listed(twins)} are one name. Keep one in [task.labels].")
     known = {label_key(old): new for old, new in task.renamed.items()} | known
-    return cache(lambda label: known.get(label_key(label)))
+    return cache(lambda label: known.get(label_key(label)) or known.get(label_key(single_label(label))))
+
+
+def is_unlabelled(task: Task) -> Callable[[str], bool]:
+    """Whether a cell of the label column means that its row has no label."""
+    marks, class_of = {"", *map(label_key, task.unlabelled)}, class_finder(task)
+    return cache(
+        lambda cell: label_key(single_label(cell)) in marks and bool(task.range or not class_of(cell))
+    )
 
 
 def labels_of(table: Table, task: Task, *, keep_unknown: bool = False) -> list[str | None]:
     """`keep_unknown` leaves a label that is no class as it was typed."""
-    class_of, classes, label_column = class_finder(task), task.classes, task.label_column
+    class_of, unlabelled = class_finder(task), is_unlabelled(task)
     labels = []
-    for number, cell in zip(table.numbers, table.column(label_column), strict=True):
-        unknown = bool(label_key(cell)) and class_of(cell) is None
+    for number, cell in zip(table.numbers, table.column(task.label_column), strict=True):
+        unknown = class_of(cell) is None and not unlabelled(cell)
         if unknown and not keep_unknown:
+            place, shown = f"{table.source}, row {number}", repr(cell.strip()[:60])
+            parts = re.split(r"[,;|#/+&\n]", cell)
+            if len(labels_in(cell)) > 1 or (len(parts) > 1 and all(map(class_of, parts))):
+                raise InputError(f"{place} has several labels, {shown}. {ONE_LABEL}")
             raise InputError(
-                f"{table.source}, row {number}: unknown label {cell.strip()[:60]!r}. "
-                f"{suggest(cell, classes)} Correct the cell, empty it, or add the class to [task.labels]."
+                f"{place}: unknown label {shown}. {suggest(cell, task.classes)} "
+                "Correct the cell, empty it, or add it to [task.labels] or task.unlabelled."
             )
         labels.append(unguarded(cell).strip() if unknown else class_of(cell))
     return labels

@@ -56,6 +56,8 @@ def read_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
         raise InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"The recipe {path} is not valid TOML: {error}. Correct that line.") from None
+    if not table:
+        raise InputError(f"The recipe {path} is empty. Write one with `fewfed init`, or restore it.")
     if isinstance(version := table.pop("format", FORMAT), int):
         check_format(version, path)
     return build_recipe(_anchored(table, path.parent), overrides)

@@ -43,13 +43,13 @@ class Task(Section):
     template: str | None = None
     """The prompt: `{mask}` once; any other name in braces is a column."""
     inputs: Names | None = None
-    """The columns that a model with no template reads. `"*"`: all but the label and `split.by`."""
+    """The columns that a model with no template reads. Default: `"*"`, those that `init` would take."""
     kind: Kind | None = None
     """What those columns hold. Default: as the model or the cells suggest."""
     label_column: str = "label"
     """An empty cell means unlabelled."""
     unlabelled: list[str] = []
-    """Other labels that mean unlabelled, such as `"NA"` or `"-1"`."""
+    """Other labels that mean unlabelled, such as `"NA"` or `"-1"`. Default: as the data shows."""
     labels: dict[str, Names] = {}
     """Each class's name and its label word or words. Default: the labels in the data, as their own words."""
     renamed: dict[str, str] = {}
@@ -87,6 +87,12 @@ class Task(Section):
             )
         if self.range and (self.labels or self.prompted):
             raise ValueError("a number has no label words; remove task.labels, and set task.prompt = false")
+        if both := set(map(str.casefold, self.unlabelled)) & set(map(str.casefold, self.labels)):
+            raise ValueError(f"{min(both)!r} is in both task.labels and task.unlabelled; keep it in one")
+        if self.categories and self.kind not in (None, "numbers"):
+            raise ValueError("only a model of numbers reads categories; remove task.categories")
+        if EVERY_COLUMN not in self.columns and (lost := sorted(set(self.categories) - set(self.columns))):
+            raise ValueError(f"task.categories has {lost[0]!r}, which is no input; add it to task.inputs")
         return self
 
     @property
@@ -101,7 +107,8 @@ class Task(Section):
     def shape(self) -> dict[str, Any]:
         """What decides how an example is stored."""
         kind = "regression" if self.range else "classification"
-        return {"columns": self.columns, "kind": self.kind or "text", "length": self.length, "answers": kind}
+        held = [self.kind, *sorted(self.categories)] if self.categories else self.kind or "text"
+        return {"columns": self.columns, "kind": held, "length": self.length, "answers": kind}
 
     @property
     def classes(self) -> list[str]:
