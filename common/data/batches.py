@@ -3,13 +3,14 @@
 import queue
 import threading
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from fewfed.common.data.cells import spelling
 from fewfed.common.data.lines import is_pipe
-from fewfed.common.data.numbers import has_decimal_commas
 from fewfed.common.data.table import Table, read_records, table_of_records
+from fewfed.common.portable.numbers import decimal_mark
 from fewfed.common.recipe.schema import Task
 
 Record = tuple[int, dict[str, Any]]
@@ -17,32 +18,33 @@ _BATCH = 256
 
 
 def batches(source: str, task: Task, encoding: str) -> Iterator[tuple[Table, range]]:
-    """Tables, and their rows that count. A last row stands witness for the rest of the file, so that a row
+    """Tables, and their rows that count. Two last rows stand witness for the rest of the file, so that a row
     is read the same wherever the batches fall.
     """
-    witness: dict[str, str] = {}
-    piped = is_pipe(source)
-    for _, record in () if piped else read_records(source, task.columns, encoding):
-        _observe(witness, record, task)
-    records = read_records(source, task.columns, encoding)
+    witnesses: dict[str, dict[str, str]] = {".": {}, ",": {}}
+    notes: list[str] = []
+    piped, told = is_pipe(source), 0
+    for _, record in () if piped else read_records(source, task.columns, encoding, notes):
+        _observe(witnesses, record, task)
+    records = read_records(source, task.columns, encoding, notes if piped else [])
     for batch in _as_they_come(records) if piped else _evenly(records):
-        yield table_of_records(source, [*batch, (0, witness)], task.columns), range(len(batch))
+        table = table_of_records(source, [*batch, *((0, row) for row in witnesses.values())], task.columns)
+        new = tuple(notes[told:])
+        told += len(new)
+        yield replace(table, notes=new), range(len(batch))
         for _, record in batch if piped else ():
-            _observe(witness, record, task)
+            _observe(witnesses, record, task)
 
 
-def _observe(witness: dict[str, str], record: Mapping[str, Any], task: Task) -> None:
-    """Keep, of each column met so far, the cell that says most about its commas."""
-
-    def telling(cell: str) -> int:
-        return 2 if has_decimal_commas([cell]) else int("." in cell or cell.count(",") > 1)
-
+def _observe(witnesses: dict[str, dict[str, str]], record: Mapping[str, Any], task: Task) -> None:
+    """Keep every column met so far and, for each decimal mark, a cell of it that proves the mark."""
+    label = spelling(task.label_column)
     for key, value in record.items():
         name = spelling(key)
-        known = witness.setdefault(name, "")
-        numeric = task.range if name == spelling(task.label_column) else task.kind == "numbers"
-        if numeric and isinstance(value, str) and telling(value.strip()) > telling(known):
-            witness[name] = value.strip()
+        witnesses["."].setdefault(name, "")
+        numeric = task.range if name == label else task.kind == "numbers"
+        if numeric and isinstance(value, str) and (mark := decimal_mark(value.strip())):
+            witnesses[mark][name] = value.strip()
 
 
 def _evenly(records: Iterator[Record]) -> Iterator[list[Record]]:

@@ -1,24 +1,23 @@
-"""Text files, a line at a time: CSV in its dialects, and JSON Lines."""
+"""Text files, a line at a time: CSV in its dialects, and JSON."""
 
 import csv
+import gzip
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+import zlib
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from fewfed.common.data.cells import (
-    MOST_CELL_CHARACTERS,
-    MOST_ROW_CHARACTERS,
-    TITLE_ROWS,
-    cell_too_long,
-    is_header,
-    likeness,
-)
-from fewfed.common.errors import InputError
+from fewfed.common.data.cells import MOST_CELL_CHARACTERS, MOST_ROW_CHARACTERS, cell_too_long
+from fewfed.common.data.grid import TITLE_ROWS, is_header, likeness
+from fewfed.common.errors import InputError, listed
 
 STANDARD_INPUT = "standard input"
+_JSON = (".json", ".jsonl", ".ndjson")
+TEXT_FORMATS = (*_JSON, ".csv", ".tsv", ".txt", "")
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 
@@ -26,6 +25,11 @@ _NO_SEPARATOR = "\x1f"
 def is_pipe(source: str) -> bool:
     """Whether it can be read only once."""
     return source == STANDARD_INPUT or Path(source).is_fifo() or Path(source).is_char_device()
+
+
+def format_of(path: Path) -> str:
+    """Its suffix, or the one before `.gz`."""
+    return Path(path.name.casefold().removesuffix(".gz")).suffix
 
 
 def check_encoding(encoding: str) -> None:
@@ -39,27 +43,63 @@ def lines_of(path: Path | None, encoding: str) -> Iterator[str]:
     """Of a file, or of standard input."""
     name = path or STANDARD_INPUT
     check_encoding(encoding)
+    most = 2**30 if path and format_of(path) == ".json" else MOST_ROW_CHARACTERS  # an array is often one line
     try:
-        with open(path or 0, encoding=encoding, closefd=path is not None) as file:
-            for at, line in enumerate(iter(partial(file.readline, MOST_ROW_CHARACTERS + 1), "")):
-                if len(line) > MOST_ROW_CHARACTERS:
+        with (
+            gzip.open(path, "rt", encoding=encoding)
+            if path and path.suffix.casefold() == ".gz"
+            else open(path or 0, encoding=encoding, closefd=path is not None)
+        ) as file:
+            for at, line in enumerate(iter(partial(file.readline, most + 1), "")):
+                if len(line) > most:
                     raise InputError(
-                        f"{name}, line {at + 1} is longer than {MOST_ROW_CHARACTERS:,} characters. "
+                        f"{name}, line {at + 1} is longer than {most:,} characters. "
                         "Put each row on a line of its own."
                     )
                 if "\0" in line:
                     raise UnicodeError
-                yield line if at else line.removeprefix("\ufeff")
+                yield line.removeprefix("\ufeff")  # files joined with `cat` have several
     except UnicodeError:
         raise InputError(
             f"{name} is not {encoding} text. Save it as UTF-8, or name its encoding, such as cp1252 or "
             "utf-16, with data.encoding in the recipe or --encoding after the command."
         ) from None
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{name} is not a whole gzip file. Copy it again, or correct its name.") from None
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror or error}. Check the path.") from None
 
 
-def json_records(source: str, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+def opened(source: str, encoding: str) -> tuple[Iterator[str], Iterator[tuple[int, dict[str, Any]]] | None]:
+    """Its lines and, if it is JSON, the records in them. With no suffix, its first line tells."""
+    lines, start = lines_of(None if source == STANDARD_INPUT else Path(source), encoding), []
+    for line in lines:
+        start.append(line)
+        if line.strip():
+            break
+    lines, first, suffix = chain(start, lines), "".join(start).strip(), format_of(Path(source))
+    if suffix in _JSON or (not suffix and re.match(r"\{|\[\s*(\{|$)", first)):
+        whole = first == "{" or first.startswith("[")
+        return lines, _json_array(source, lines) if whole else _json_lines(source, lines)
+    return lines, None
+
+
+def _json_array(source: str, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    remedy = 'Write a list of objects, [{"text": "..."}, ...], or one object per line.'
+    text = "".join(lines)
+    try:
+        records = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not valid JSON ({error}). {remedy}") from None
+    if not isinstance(records, list):
+        raise InputError(f"{source} is one object, with the keys {listed(records)}. {remedy}")
+    for number, record in enumerate(records, 1):
+        if not isinstance(record, dict):
+            raise InputError(f"{source}, row {number} is not a JSON object. {remedy}")
+        yield number, record
+
+
+def _json_lines(source: str, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -83,7 +123,9 @@ def delimited_rows(
     for at, text in enumerate(islice(lines, TITLE_ROWS)):
         top.append(text)
         for separator in _SEPARATORS:
-            cells = next(csv.reader([text[:10_000]], delimiter=separator, skipinitialspace=True), [])
+            cells = next(
+                csv.reader([text[:MOST_CELL_CHARACTERS]], delimiter=separator, skipinitialspace=True), []
+            )
             splits.append((cells, at, separator))
         if any(is_header(cells, needed) for cells, _, _ in splits[-len(_SEPARATORS) :]):
             break

@@ -2,30 +2,30 @@
 
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from fewfed.common.data.cells import (
     MOST_CELL_CHARACTERS,
-    TITLE_ROWS,
-    Numbered,
+    Absent,
     cell_text,
     cell_too_long,
-    likeness,
     missing_column,
     require,
     spelling,
-    under_header,
 )
-from fewfed.common.data.lines import STANDARD_INPUT, delimited_rows, is_pipe, json_records, lines_of
+from fewfed.common.data.folders import files_under as files_under
+from fewfed.common.data.folders import folder_records
+from fewfed.common.data.grid import TITLE_ROWS, Numbered, Skip, likeness, under_header
+from fewfed.common.data.lines import TEXT_FORMATS, delimited_rows, format_of, is_pipe, opened
 from fewfed.common.data.pictures import is_embedded
 from fewfed.common.errors import InputError, listed
 from fewfed.common.recipe.reading import HUB_PREFIX
 
-_BY_LINE = (".jsonl", ".ndjson", ".csv", ".tsv", ".txt", "")
-_NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".toml", ".xml", ".xmp", ".db", ".ini")
+_MOST_NOTES = 10  # on skipped rows
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,14 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     numbers: list[int]  # where each row stands in the file, for messages
+    notes: tuple[str, ...] = ()  # sentences on what the reader left out
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for at, name in enumerate(self.header):
+            places.setdefault(spelling(name), []).append(at)
+        return places
 
     @property
     def folder(self) -> Path:
@@ -41,24 +49,30 @@ class Table:
         return path if (path := Path(self.source)).is_dir() else path.parent
 
     def has(self, name: str) -> bool:
-        return spelling(name) in map(spelling, self.header)
+        return spelling(name) in self._places
 
     def with_column(self, name: str) -> "Table":
         """With an empty column of that name, if it has none."""
         if self.has(name):
             return self
-        return Table(self.source, [*self.header, name], [[*row, ""] for row in self.rows], self.numbers)
+        return replace(self, header=[*self.header, name], rows=[[*row, ""] for row in self.rows])
 
     def columns_but(self, names: Sequence[str]) -> list[str]:
         """A column with no name, such as a saved index, is left out too."""
-        return [cell for cell in self.header if spelling(cell) not in ("", *map(spelling, names))]
+        unwanted = {"", *map(spelling, names)}
+        return [cell for cell in self.header if spelling(cell) not in unwanted]
 
     def column(self, name: str) -> list[str]:
         at = self.place(name)
         return [row[at] for row in self.rows]
 
+    def short_rows(self, names: Sequence[str]) -> list[int]:
+        """The positions of the rows that end before one of these columns."""
+        places = list(map(self.place, names))
+        return [at for at, row in enumerate(self.rows) if any(isinstance(row[i], Absent) for i in places)]
+
     def place(self, name: str) -> int:
-        places = [at for at, cell in enumerate(self.header) if spelling(cell) == spelling(name)]
+        places = self._places.get(spelling(name))
         if not places:
             raise missing_column(self.source, name, self.header)
         if len(places) > 1:
@@ -69,57 +83,75 @@ class Table:
 def read_table(
     source: str, needed: Sequence[str], *, encoding: str = "utf-8", hub_split: str = "train"
 ) -> Table:
-    """Read a file, folder or Hub set that has the `needed` columns, which also identify its header."""
+    """Read a file, folder or Hub set that has the `needed` columns, which also identify its header.
+
+    `hub_split` is the part to read of a Hub set, or of a folder with `train/` and `test/`.
+    """
     path = Path(source)
     try:
         if source.startswith(HUB_PREFIX):
             return table_of_records(source, _hub_records(source, hub_split), needed)
         if path.is_dir():
-            return table_of_records(source, _folder_records(path, encoding, needed), needed)
-        match path.suffix.casefold():
-            case ".parquet":
-                return table_of_records(source, _parquet_records(path), needed)
-            case ".jsonl" | ".ndjson":
-                return table_of_records(source, json_records(source, lines_of(path, encoding)), needed)
-            case ".xlsx":
-                return _from_grid(source, _sheet_rows(path, needed), needed)
-            case ".csv" | ".tsv" | ".txt" | "":
-                return _from_grid(source, delimited_rows(source, lines_of(path, encoding), needed), needed)
+            in_folder, notes = folder_records(path, encoding, needed, hub_split)
+            return replace(table_of_records(source, in_folder, needed), notes=tuple(notes))
+        if path.suffix.casefold() == ".parquet":
+            return table_of_records(source, _parquet_records(path), needed)
+        if path.suffix.casefold() == ".xlsx":
+            return _from_grid(source, _sheet_rows(path, needed), needed)
+        if format_of(path) in TEXT_FORMATS:
+            lines, records = opened(source, encoding)
+            if records is not None:
+                return table_of_records(source, records, needed)
+            return _from_grid(source, delimited_rows(source, lines, needed), needed)
         path.stat()
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror or error}. Check the path.") from None
-    raise InputError(f"Cannot read {source}. Save it as .csv, .tsv, .jsonl, .parquet or .xlsx.")
+    raise InputError(f"Cannot read {source}. Save it as .csv, .tsv, .json, .jsonl, .parquet or .xlsx.")
 
 
-def read_records(source: str, needed: Sequence[str], encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Numbered rows, as `read_table` finds them. Text files and standard input are read a line at a time."""
-    path, suffix = Path(source), Path(source).suffix.casefold()
+def read_records(
+    source: str, needed: Sequence[str], encoding: str, notes: list[str]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Numbered rows, as `read_table` finds them. Text files and standard input are read a line at a time.
+
+    `notes` grows as rows are left out.
+    """
+    path = Path(source)
     rows: Iterator[tuple[int, list[str]]]
-    if not is_pipe(source) and not (suffix in _BY_LINE and path.is_file()):
+    if not is_pipe(source) and not (format_of(path) in TEXT_FORMATS and path.is_file()):
         table = read_table(source, needed, encoding=encoding)
         header, rows = table.header, zip(table.numbers, table.rows, strict=True)
+        notes.extend(table.notes)
     else:
-        lines, start = lines_of(None if source == STANDARD_INPUT else path, encoding), []
-        for line in lines:
-            start.append(line)
-            if line.strip():
-                break
-        lines = chain(start, lines)
-        if suffix in (".jsonl", ".ndjson") or (not suffix and "".join(start).lstrip().startswith("{")):
-            yield from json_records(source, lines)
+        lines, records = opened(source, encoding)
+        if records is not None:
+            yield from records
             return
-        header, rows = under_header(source, delimited_rows(source, lines, needed), needed)
+        grid = delimited_rows(source, lines, needed)
+        header, rows = under_header(source, grid, needed, _noting(source, notes), wait=not is_pipe(source))
+    empty = Table(source, header, [], [])
     for name in needed:
-        Table(source, header, [], []).place(name)  # refuses twins
+        empty.place(name)  # refuses twins
     names = {spelling(name): name for name in header}  # of twins that nothing needs, the last stands
     keys = [names[spelling(name)] for name in header]
     yield from ((number, dict(zip(keys, row, strict=True))) for number, row in rows)
 
 
+def _noting(source: str, notes: list[str]) -> Skip:
+    def skip(number: int, what: str) -> None:
+        if len(notes) < _MOST_NOTES:
+            notes.append(f"{source}, row {number} is skipped: it is {what}.")
+        elif len(notes) == _MOST_NOTES:
+            notes.append(f"{source}: more such rows are skipped, from row {number} on.")
+
+    return skip
+
+
 def _from_grid(source: str, grid: Numbered, needed: Sequence[str]) -> Table:
-    header, rows = under_header(source, grid, needed)
+    notes: list[str] = []
+    header, rows = under_header(source, grid, needed, _noting(source, notes))
     numbered = list(rows)
-    return Table(source, header, [row for _, row in numbered], [number for number, _ in numbered])
+    return Table(source, header, [row for _, row in numbered], [at for at, _ in numbered], tuple(notes))
 
 
 def table_of_records(
@@ -129,10 +161,10 @@ def table_of_records(
     if not numbered:
         raise InputError(f"{source} has no rows. Add some, or check the path.")
     header: dict[str, str] = {}
-    respelt = []
+    respelt, spelt = [], cache(spelling)
     for number, record in numbered:
         cells = {
-            header.setdefault(spelling(str(key)), str(key)): cell_text(value) for key, value in record.items()
+            header.setdefault(spelt(str(key)), str(key)): cell_text(value) for key, value in record.items()
         }
         if len(cells) < len(record):
             raise InputError(
@@ -185,45 +217,22 @@ def _sheet_rows(path: Path, needed: Sequence[str]) -> Numbered:
     return enumerate(best[0].values, 1)
 
 
-def _folder_records(
-    folder: Path, encoding: str, needed: Sequence[str]
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """An image or `.txt` file per example. Its subfolder is its label; one directly in `folder` has none."""
-    files = [path.relative_to(folder) for path in files_under(folder)]
-    texts = [] if "image" in map(spelling, needed) else [f for f in files if f.suffix.casefold() == ".txt"]
-    images = [file for file in files if file.suffix.casefold() not in _NOT_IMAGES]
-    for number, file in enumerate(texts or images, 1):
-        name, label = file.as_posix(), file.parts[0] if len(file.parts) > 1 else ""
-        cells = (
-            {"file": name, "text": "".join(lines_of(folder / file, encoding))} if texts else {"image": name}
-        )
-        yield number, {**cells, "label": label}
-
-
-def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Links are followed, unless they lead back up. Hidden files and a drive's own folders are left out."""
-    above = (*above, folder.resolve())
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__MACOSX", "lost+found", "System Volume Information", "$RECYCLE.BIN")):
-            continue
-        if path.is_file():
-            yield path
-        elif path.is_dir() and path.resolve() not in above:
-            yield from files_under(path, above)
-
-
 def _hub_records(source: str, default_split: str) -> Iterable[tuple[int, dict[str, Any]]]:
     import datasets
 
-    name, config, split, *_ = [*source.removeprefix(HUB_PREFIX).split(":"), "", ""]
+    name, config, split, *_ = [*source.removeprefix(HUB_PREFIX).split(":", 2), "", ""]
     try:
         rows = datasets.load_dataset(name, config or None, split=split or default_split)
     except Exception as error:  # the Hub client has no common base for its errors
         reason = str(error).partition("\n")[0]
-        raise InputError(f"Cannot load {source}: {reason}. Check its name and your connection.") from None
+        raise InputError(
+            f"Cannot load {source}: {reason}. Check your connection, and that it is written as "
+            f"{HUB_PREFIX}owner/name:config:split. The config may be empty."
+        ) from None
     records = rows.to_list()
     for column, feature in rows.features.items():
         if isinstance(feature, datasets.ClassLabel):
             for record in records:
-                record[column] = feature.names[record[column]] if record[column] >= 0 else None
+                at = record[column]
+                record[column] = None if at is None or at < 0 else feature.names[at]
     return enumerate(records, 1)
