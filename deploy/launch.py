@@ -20,6 +20,7 @@ from fewfed.common.models.bundle import read_description
 from fewfed.common.models.source import Source, find_model
 from fewfed.common.recipe.reading import read_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
+from fewfed.common.text.coverage import MOST_UNREADABLE, refusal, unreadable_share
 from fewfed.deploy.dataset import Dataset
 from fewfed.deploy.display import Display
 from fewfed.deploy.engines.emulated import keep_caches, stock
@@ -59,6 +60,8 @@ def launch(
         read_description(earlier)
         fitted |= RunFolder(earlier).read_fitted()
     source = find_model(recipe.model, recipe.revision)
+    if fresh and recipe.task.kind == "text":
+        _require_readable(dataset, source)
     encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
     classifiers = classifiers_of(recipe, source, encoder)
     engine.check(dataset, classifiers)
@@ -139,6 +142,12 @@ def classifiers_of(recipe: Recipe, source: Source, encoder: Source | None = None
             'Set tune.rule = "bias" or "lora".'
         )
     return classifiers
+
+
+def _require_readable(dataset: Dataset, source: Source) -> None:
+    texts = [" ".join(example.inputs) for share in dataset.shares.values() for example in share]
+    if (share := unreadable_share(source, texts)) > MOST_UNREADABLE:
+        raise InputError(refusal(source.name, share, prompted=dataset.recipe.task.prompted))
 
 
 def _clear_leftovers(folder: RunFolder) -> None:

@@ -257,3 +257,9 @@ def test_the_closing_follows_an_early_stop_and_reads_each_text_once(run, tmp_pat
     *_, last, closing = lines = lines_of(tmp_path / "run")
     assert (last["stage"], closing["stage"]) == ("pseudo", "closing") and len(lines) < 12
     assert closing["devices"][0]["phases"]["sketch"]["flops"] == 0
+
+
+def test_a_model_that_cannot_read_the_script_is_refused(run, tmp_path):
+    (tmp_path / "train.csv").write_text("text,label\n" + "แมวและสุนัข,animal\nมะม่วงสุก,fruit\n" * 20, "utf-8")
+    with pytest.raises(fewfed.InputError, match=r"cannot read 100% of the text.*xlm-roberta-base"):
+        run()

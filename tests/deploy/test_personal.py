@@ -172,7 +172,7 @@ def test_suggestions_from_no_labels_are_valid_input_once_filled_in(run, tmp_path
 
 
 def test_suggest_needs_no_label_column_and_keeps_the_encoding(run, tmp_path):
-    (tmp_path / "bare.csv").write_text("text,@id\ncafé,1\n", "cp1252")
+    (tmp_path / "bare.csv").write_text("text,@id\napple pear green café,1\n", "cp1252")
     run(
         "rounds=0",
         "split.labels=0",
@@ -182,7 +182,7 @@ def test_suggest_needs_no_label_column_and_keeps_the_encoding(run, tmp_path):
     )
     suggest(tmp_path / "run", str(tmp_path / "bare.csv"), 1, output=tmp_path / "out.csv", encoding="cp1252")
     table = read_table(str(tmp_path / "out.csv"), ["text", "@id", "label"], encoding="cp1252")
-    assert table.rows == [["café", "1", ""]]
+    assert table.rows == [["apple pear green café", "1", ""]]
 
 
 def test_suggested_images_are_found_from_any_folder(tmp_path, monkeypatch):
