@@ -6,12 +6,12 @@ import numpy as np
 
 from fewfed.common.seeds import generator
 
-_RANK = 48
+RANK = 48
 
 
 @cache
 def _probes(width: int) -> np.ndarray:
-    return generator("sketch").standard_normal((width, min(width, _RANK)))
+    return generator("sketch").standard_normal((width, min(width, RANK)))
 
 
 def sketch_of(rows: np.ndarray) -> np.ndarray:

@@ -1,29 +1,27 @@
 """What is wrong with a reply: on its own, or beside the others to the same request."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import median_low
 from typing import Any
 
 import numpy as np
 
 from fewfed.common.messages import Packet
+from fewfed.server.fleet.layouts import Layout
 from fewfed.strategies.exchange import Exchange
 
+WRONG_SHAPE, UNREADABLE = "its reply had the wrong shape", "its reply was unreadable"
 _MOST_EXAMPLES = 1e9
 _FIELDS = {
     **dict.fromkeys(["train", "lead", "rehearse", "foresee"], ("count",)),
+    "label": ("pseudo",),
     "score": ("count", "sum", "squares"),
     "adapt": ("held_out", "before", "after"),
 }
-_ARRAYS = {
-    "sums": ("count",),
-    "centre": ("counts", "logits", "features", "squares", "gold_counts", "gold_features"),
-    "sketch": ("sketch",),
-    **dict.fromkeys(["listen", "rehearse"], ("velocities",)),
-    "foresee": ("gradient",),
-}
+_WHOLE = ("gold", "pool", "pseudo", "held_out", "before", "after")
+_SIGNED = ("loss", "sum")
+_LONGEST_SNAPSHOT = 100
 _COUNTS = ("count", "labelled", "scored", "counts", "gold_counts")  # arrays that sum to a number of examples
 _NOT_NEGATIVE = (*_COUNTS, "squares", "velocities")
 _UPDATE_SIZE = 6  # requests' worth, since FedMatch and ODE send more than weights
@@ -33,24 +31,35 @@ _TIMES_USUAL, _SHARE_OF_WEIGHTS = 10, 0.5
 _BEYOND_DOUBT = 1e4  # times the weights, or times the usual size of any other array
 
 
-def faults(exchange: Exchange, replies: Mapping[str, Packet]) -> dict[str, str]:
-    """By name, why each unsound reply is so."""
-    found = {name: fault for name, reply in replies.items() if (fault := _own_fault(exchange, name, reply))}
+def faults(
+    exchange: Exchange,
+    replies: Mapping[str, Packet],
+    layouts: Callable[[Exchange, str], list[Layout]] | None = None,
+) -> dict[str, str]:
+    """By name, why each unsound reply is so. `layouts` gives those that a holder's reply may have."""
+    found = {
+        name: fault
+        for name, reply in replies.items()
+        if (fault := _own_fault(exchange, name, reply, layouts(exchange, name) if layouts else []))
+    }
     by_level: dict[Any, dict[str, Packet]] = {}
     for name in sorted(replies.keys() - found.keys()):
         by_level.setdefault(exchange.fields_for(name).get("level"), {})[name] = replies[name]
     for peers in by_level.values():
-        found |= _odd_arrays(peers, by_size=exchange.verb != "scale")  # sensors' ranges may differ vastly
+        if exchange.verb != "scale":  # sensors' ranges may differ vastly
+            found |= _absurd_sums(peers)
         if "weights" in exchange.shapes_for(next(iter(peers))):
             found |= _absurd_updates(exchange, {name: peers[name] for name in peers if name not in found})
     return found
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < 1e300
+def _is_figure(key: str, value: Any) -> bool:
+    if key == "snapshot":
+        return value is None or (isinstance(value, str) and len(value) <= _LONGEST_SNAPSHOT)
+    return isinstance(value, int if key in _WHOLE else int | float) and abs(value) < 1e100
 
 
-def _own_fault(exchange: Exchange, name: str, reply: Packet) -> str | None:
+def _own_fault(exchange: Exchange, name: str, reply: Packet, layouts: list[Layout]) -> str | None:
     fields, arrays, shapes = reply.fields, reply.arrays, exchange.shapes_for(name)
     if "error" in fields:
         return "".join(filter(str.isprintable, str(fields["error"])[:300]))
@@ -59,18 +68,15 @@ def _own_fault(exchange: Exchange, name: str, reply: Packet) -> str | None:
         _UPDATE_SIZE * sent_bytes + _SLACK_BYTES if "weights" in shapes else _MOST_SUMS_BYTES
     ):
         return "its reply was too large"
-    if any(key not in arrays for key in [*shapes, *_ARRAYS.get(exchange.verb, ())]) or any(
-        arrays[key].shape != shape or arrays[key].dtype.kind != "f" for key, shape in shapes.items()
-    ):
-        return "its reply had the wrong shape"
+    if layouts and {key: array.shape for key, array in arrays.items()} not in layouts:
+        return WRONG_SHAPE
+    if any(array.dtype not in (np.float32, np.float64) for array in arrays.values()):
+        return WRONG_SHAPE
     if not reply.finite:
         return "its reply was not finite; if all are so, lower update.rate"
-    figures = {key: value for key, value in fields.items() if key != "snapshot"}
     complete = fields.keys() >= {"gold", "pool", "snapshot", *_FIELDS.get(exchange.verb, ())}
-    if not (
-        complete and all(map(is_number, figures.values())) and isinstance(fields["snapshot"], str | None)
-    ):
-        return "its reply was unreadable"
+    if not (complete and all(_is_figure(*each) for each in fields.items())):
+        return UNREADABLE
     if not 0 <= fields.get("status", 0) <= 1 + 1e-6:
         return "its learning status was impossible"
     return None if _counts_are_possible(exchange, reply) else "its counts were impossible"
@@ -84,11 +90,12 @@ def _counts_are_possible(exchange: Exchange, reply: Packet) -> bool:
         if exchange.verb == "rehearse"
         else rows * max(1, exchange.request.fields.get("gold_weight", 1))
     )
-    if rows > _MOST_EXAMPLES or any(fields.get(key, 0) < 0 for key in ("gold", "pool", "pseudo", "count")):
+    if rows > _MOST_EXAMPLES or any(fields[key] < 0 for key in fields.keys() - {"snapshot", *_SIGNED}):
         return False
     if fields.get("count", 0) > most + 1 or max(fields.get("pseudo", 0), fields.get("held_out", 0)) > rows:
         return False
-    if "count" in arrays and (arrays["count"].shape != (1,) or arrays["count"][0] % 1):
+    # An array `count` comes alone from a device with no examples, and from no other.
+    if "count" in arrays and (arrays["count"][0] % 1 or bool(arrays["count"][0]) != (len(arrays) > 1)):
         return False
     if exchange.verb == "scale" and (arrays["sums"][::2] < 0).any():
         return False
@@ -97,23 +104,18 @@ def _counts_are_possible(exchange: Exchange, reply: Packet) -> bool:
     )
 
 
-def _odd_arrays(peers: Mapping[str, Packet], *, by_size: bool) -> dict[str, str]:
-    """An array that no request gives the shape of must have the majority's."""
-    found, seen = {}, dict[str, dict[str, tuple[tuple[int, ...], float]]]()
+def _absurd_sums(peers: Mapping[str, Packet]) -> dict[str, str]:
+    found, norms = {}, dict[str, dict[str, float]]()
     for name, reply in peers.items():
-        for key in reply.arrays.keys() - {"weights"}:
-            seen.setdefault(key, {})[name] = (array := reply.arrays[key]).shape, _norm(array)
-    for key, senders in seen.items():
-        [(shape, votes)] = Counter(shape for shape, _ in senders.values()).most_common(1)
-        sizes = [size for _, size in senders.values() if size]
         # A gradient can be next to nothing on most devices, and so can a label's log likelihood.
-        judged = by_size and len(sizes) > 2 and key not in ("gradient", "log_likelihood")
-        most = _BEYOND_DOUBT * max(1, median_low(sizes)) if judged else math.inf
+        for key in reply.arrays.keys() - {"weights", "gradient", "log_likelihood"}:
+            norms.setdefault(key, {})[name] = _norm(reply.arrays[key])
+    for senders in norms.values():
+        sizes = [size for size in senders.values() if size]
+        most = _BEYOND_DOUBT * max(1, median_low(sizes)) if len(sizes) > 2 else math.inf
         usual_rows = max(1, median_low(_rows(peers[name]) for name in senders))
-        for name, (own_shape, size) in senders.items():
-            if own_shape != shape or 2 * votes <= len(senders):
-                found[name] = "its reply had the wrong shape"
-            elif size > most * max(1, _rows(peers[name]) / usual_rows):
+        for name, size in senders.items():
+            if size > most * max(1, _rows(peers[name]) / usual_rows):
                 found[name] = "its sums were absurdly large"
     return found
 

@@ -10,7 +10,7 @@ from flwr.app import Error, Message
 
 from fewfed.common.errors import RunError
 from fewfed.common.flower import unwrap, wrap
-from fewfed.common.messages import Packet
+from fewfed.common.messages import PROTOCOL, Packet
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.recipe.schema import Merge, Round
 from fewfed.common.recipe.setup import Setup
@@ -38,6 +38,7 @@ def node(name, reply, **described):
             usual = {
                 "name": name,
                 "version": version("fewfed"),
+                "protocol": PROTOCOL,
                 "board": "pi4",
                 "gold": int(name == "server"),
             }
@@ -83,6 +84,9 @@ def train(asked=None, **nodes):
         (update(count=-1), "counts were impossible"),
         (update(count=10**12, gold=10**12), "counts were impossible"),
         (update(count="many"), "unreadable"),
+        (update(snapshot="a" * 300), "unreadable"),
+        (update(flops_per_s=-1), "counts were impossible"),
+        (update(np.ones(2, np.float16)), "wrong shape"),
         (update(status=1.5), "status was impossible"),
         (update(arrays={"extra": np.zeros(10**6)}), "too large"),
     ],
@@ -128,7 +132,7 @@ def test_misfits_are_named_together_and_a_late_one_ends_nothing():
         node("c", None, misfit="its data has no column"),
     ]
     with pytest.raises(
-        RunError, match=r"b runs fewfed 0\.0\.1 and the server .*\nc does not fit this run: its data"
+        RunError, match=r"b runs fewfed 0\.0\.1 .*and the server .*\nc does not fit this run: its data"
     ):
         Rig(nodes)
     rig = Rig(nodes, Joining(skip_misfits=True, roster={2: "alpha", 99: "absent"}))
