@@ -71,7 +71,14 @@ class Driver:
         self._folder, self._job, self._classifiers = folder, job, classifiers
         self._untrained = classifiers.main.loaded()
         courier = Courier(grid, folder.work, job.joining.window, own_worker)
-        self._fleet = Fleet(courier, job.setup, recipe.round, job.joining, folder.say)
+        self._fleet = Fleet(
+            courier,
+            job.setup,
+            recipe.round,
+            job.joining,
+            folder.say,
+            lambda level: classifiers.lower.get(level or 0, classifiers.main).feature_width,
+        )
         self._cache = Cache(Path(recipe.cache.folder or folder.test_cache), recipe.cache.limit_bytes)
         progress = ProgressFile(folder.progress / "the server")
         self._evaluate = Evaluator(classifiers.main, job.test, self._cache, progress)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -11,9 +12,10 @@ from fewfed.common.messages import PROTOCOL, SERVER, Packet
 from fewfed.common.recipe.schema import Round
 from fewfed.common.recipe.setup import Setup
 from fewfed.server.costs import Ledger
-from fewfed.server.fleet.checks import faults
+from fewfed.server.fleet.checks import UNREADABLE, WRONG_SHAPE, faults
 from fewfed.server.fleet.courier import OWN_NODE, UNNEEDED, Courier, failure
 from fewfed.server.fleet.description import Description
+from fewfed.server.fleet.layouts import layouts_of
 from fewfed.server.job import Joining
 from fewfed.strategies.exchange import Exchange, Replies
 
@@ -24,8 +26,15 @@ _SHORT_ROUNDS = 5  # in a row without a quorum, which end the run
 
 class Fleet:
     def __init__(
-        self, courier: Courier, setup: Setup, rules: Round, joining: Joining, say: Callable[[str], None]
+        self,
+        courier: Courier,
+        setup: Setup,
+        rules: Round,
+        joining: Joining,
+        say: Callable[[str], None],
+        width_at: Callable[[int | None], int],
     ) -> None:
+        self._layouts = partial(layouts_of, setup, width_at)
         self._courier, self._rules, self._joining, self._say = courier, rules, joining, say
         self._setup = setup.model_dump(exclude_none=True)
         self._nodes: dict[str, int] = {}
@@ -87,6 +96,13 @@ class Fleet:
             for name, snapshot in exchange.snapshots.items()
         }
         replies, give_up = self._ask(exchange, requests, ledger), time.monotonic() + self._joining.wait_s
+        if self._lifeless(requests):  # one malformed reply is no reason to end, even from the only device
+            malformed = [
+                name
+                for name in requests.keys() & self._failures.keys()
+                if self._failures[name].fields["error"] in (UNREADABLE, WRONG_SHAPE)
+            ]
+            replies |= self._ask(exchange, {name: requests[name] for name in sorted(malformed)}, ledger)
         while lifeless := self._lifeless(requests):
             away = {
                 name: requests[name]
@@ -114,10 +130,17 @@ class Fleet:
         )
         request, replies, misfits = Packet({"verb": "describe", **run}), {}, []
         nodes = [*again, *sorted(self._courier.nodes() - self._met)]
-        for node, reply in sorted(self._courier.send(dict.fromkeys(nodes, request), deadline_s).items()):
+        answers = self._courier.send(dict.fromkeys(nodes, request), deadline_s)
+        malformed = [
+            node
+            for node, reply in answers.items()
+            if not Description.of(reply) and reply.fields.get("error", UNREADABLE) == UNREADABLE
+        ]
+        answers |= self._courier.send(dict.fromkeys(malformed, request), deadline_s)
+        for node, reply in sorted(answers.items()):
             if (said := Description.of(reply)) is None:
                 if node in self._joining.roster and node not in self._met | self._mute:
-                    reason = str(reply.fields.get("error", "its reply was unreadable"))[:300]
+                    reason = str(reply.fields.get("error", UNREADABLE))[:300]
                     self._say(f"{self._joining.roster[node]} is online, and could not join: {reason!r}")
                 self._mute.add(node)
                 continue  # it is asked again before the next round
@@ -177,7 +200,7 @@ class Fleet:
             replies[name] = answers[node]
             ledger.note(name, self._members[name], exchange.verb, requests[name], answers[node])
         ledger.close_exchange()
-        found = faults(exchange, replies)
+        found = faults(exchange, replies, self._layouts)
         for name, reply in replies.items():
             self._failures.pop(name, None)
             if name in found:
