@@ -25,6 +25,11 @@ def cell_text(value: Any) -> str:
     """A list or an object becomes JSON."""
     if isinstance(value, Absent):
         return value
+    text = value if isinstance(value, str) else _as_text(value)
+    return text.replace("\r\n", "\n").encode(errors="replace").decode()
+
+
+def _as_text(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:  # an image, as the Hub stores it
@@ -33,9 +38,9 @@ def cell_text(value: Any) -> str:
         value = bytes_of(value)
     if isinstance(value, bytes):
         return embedded(value)
-    if isinstance(value, list | tuple | dict | np.ndarray):
-        value = json.dumps(value, ensure_ascii=False, skipkeys=True, default=_plain)
-    return str(value).replace("\r\n", "\n").encode(errors="replace").decode()
+    if isinstance(value, (list, tuple, dict, np.ndarray)):
+        return json.dumps(value, ensure_ascii=False, skipkeys=True, default=_plain)
+    return str(value)
 
 
 def _plain(value: Any) -> Any:

@@ -47,7 +47,7 @@ def folder_records(
 
 
 def _split_folder(folder: Path, files: Sequence[Path], split: str) -> tuple[Path, list[str]]:
-    """`train/` or `test/`, if the folder is divided so. A class may be called `train`, so it takes two signs."""
+    """`train/` or `test/`, if the folder is divided so. That takes two signs, as `train` may be a class."""
     tops = sorted({file.parts[0] for file in files if len(file.parts) > 1})
     named = {top: match for top in tops if (match := _SPLIT.fullmatch(top))}
     nested = any(len(file.parts) > 2 and file.parts[0] in named for file in files)
@@ -60,7 +60,7 @@ def _split_folder(folder: Path, files: Sequence[Path], split: str) -> tuple[Path
             f"{folder} is divided into {listed(tops)}, and has no {split!r}. "
             f"Name the one to read, such as {folder / next(iter(named))}."
         )
-    others = [top for top in tops if top != chosen]
+    others = sorted({file.parts[0] for file in files} - {chosen})
     return Path(chosen), [f"Of {folder}, {chosen!r} is read, and not {listed(others)}."] if others else []
 
 

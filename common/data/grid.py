@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
-from statistics import mean
+from statistics import fmean
 from typing import Any
 
 from fewfed.common.data.cells import (
@@ -22,6 +22,7 @@ _USUAL_COLUMNS = (*LABEL_COLUMNS, "text", "image")  # which show the header, whe
 _SENTENCE_WORDS = 4
 _NUMERIC = re.compile(r"\W*\d[\W\deETZ]*")  # a number, a time or a series, in any notation
 _RULE = re.compile(r":?[-=_*\N{EN DASH}\N{EM DASH}]+:?")
+_FENCE = "```"  # which closes a table copied from Markdown
 _NO_VALUE = re.compile(r"[-?\N{EN DASH}\N{EM DASH}]*|#?n/?a|nan|null|none", re.IGNORECASE)
 _UNIT = re.compile(r"(?P<bracketed>[\[(].{0,24}[\])])|.{1,24}")
 
@@ -140,7 +141,7 @@ def _refuse_an_example(source: str, first: Row, below: Sequence[list[str]], need
         else f"Add a first row that names the columns, such as {listed(needed or ['text', 'label'])}."
     )
     if not needed and len(cells) > 1:
-        remedy += " If that row is the header, name its column of labels with --label."
+        remedy += " If it does have a header, name its column of labels with --label."
     message = f"{source} has no header: row {number} ({listed(_filled(cells), 3)}) looks like an example."
     missing = next((name for name in needed if spelling(name) not in spelt), None)
     error = MissingColumnError(f"{message} {remedy}")
@@ -153,13 +154,13 @@ def _stands_out(cell: str, column: Sequence[str]) -> bool:
     traits = [_NUMERIC.fullmatch]
     if " " not in cell:
         traits += [re.compile(" ").search, re.compile(r"\d").search]
-    return any(not has(cell) and mean(bool(has(each)) for each in column) > 0.5 for has in traits)
+    return any(not has(cell) and fmean(bool(has(each)) for each in column) > 0.5 for has in traits)
 
 
 def _examples(
     source: str, header: list[str], titles: Sequence[list[str]], rows: Iterator[Row], skip: Skip
 ) -> Iterator[Row]:
-    """Files joined with `cat` repeat their titles, header and units. Only a doubtful row waits for another."""
+    """Files joined with `cat` repeat their titles, header and units. Only a doubtful row is held back."""
     names = [name for name in map(spelling, header) if name]
     known = set() if all(map(_NUMERIC.fullmatch, names)) else set(names)  # a row may well be 0, 1, 2
     title_shapes = {(len(cells), len(_filled(cells))) for cells in titles}
@@ -168,7 +169,8 @@ def _examples(
     at_top = True
     for number, cells in rows:
         filled = _filled(cells)
-        if len(header) > 1 and all(map(_RULE.fullmatch, filled)) and (filled[1:] or len(cells) == 1):
+        ruled = len(header) > 1 and (len(filled) > 1 or len(cells) == 1)  # else "-" may be a text
+        if filled == [_FENCE] or (ruled and all(map(_RULE.fullmatch, filled))):
             skip(number, "a rule")
             continue
         if units and _are_units(units[1], cells):

@@ -18,6 +18,7 @@ from fewfed.common.errors import InputError, listed
 STANDARD_INPUT = "standard input"
 _JSON = (".json", ".jsonl", ".ndjson")
 TEXT_FORMATS = (*_JSON, ".csv", ".tsv", ".txt", "")
+_HOW = "with data.encoding in the recipe or --encoding after the command"
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 
@@ -57,12 +58,15 @@ def lines_of(path: Path | None, encoding: str) -> Iterator[str]:
                         "Put each row on a line of its own."
                     )
                 if "\0" in line:
-                    raise UnicodeError
+                    raise InputError(
+                        f"{name}, line {at + 1} has a NUL character. Remove it or, if the file is not "
+                        f"{encoding} text, name its encoding, such as utf-16, {_HOW}."
+                    )
                 yield line.removeprefix("\ufeff")  # files joined with `cat` have several
     except UnicodeError:
         raise InputError(
             f"{name} is not {encoding} text. Save it as UTF-8, or name its encoding, such as cp1252 or "
-            "utf-16, with data.encoding in the recipe or --encoding after the command."
+            f"utf-16, {_HOW}."
         ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise InputError(f"{name} is not a whole gzip file. Copy it again, or correct its name.") from None

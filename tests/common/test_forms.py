@@ -67,9 +67,10 @@ def test_a_json_array_may_be_one_very_long_line(tmp_path):
         ("a.json", b'{\n"rows": []}', "one object, with the keys 'rows'"),
         ("a.csv.gz", b"text\nHi", "not a whole gzip file"),
         ("a.csv.gz", gzip.compress(b"text\nHi")[:-6], "not a whole gzip file"),
+        ("a.csv", b"text\nHi\0", "line 2 has a NUL character"),
         ("a.csv", b"text,label\na,b\nlabel,text\nb,a", "row 3 repeats the header.*another order"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_broken_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -162,6 +163,7 @@ def test_an_odd_header_is_still_one(tmp_path, header, rows, needed):
         ("-,%,\n---,---,---\n", "units"),
         ("-,-,-\n", "row 2 is skipped: it is a rule"),
         ("==========\n", "a rule"),
+        ("```\n", "a rule"),
     ],
 )
 def test_rows_that_are_not_data_are_skipped_and_named(tmp_path, extra, what, needed):
