@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from fewfed.common.data.examples import Example, Inputs, inputs_of, labels_of
+from fewfed.common.data.examples import Example, Inputs, inputs_of, is_unlabelled, labels_of
 from fewfed.common.data.numbers import numbers_in, numeric_rows, row_numbers
 from fewfed.common.data.pictures import SUFFIXES, BrokenPictureError, is_embedded, stored_picture
 from fewfed.common.data.table import Table
@@ -59,8 +59,11 @@ def stored_inputs(
     if task.kind == "image":
         usable, faults = _stored_pictures(table, cells, given)
     elif task.kind == "numbers":
-        usable, faults = numeric_rows(table, task, cells, given, storing=storing)
-        given = list(usable)
+        # Any of a short row's cells may be the lost one, and the rest out of place.
+        short = sorted(set(table.short_rows(task.columns)).intersection(given))
+        usable, faults = numeric_rows(table, task, cells, sorted(set(given) - set(short)), storing=storing)
+        faults += _skipped(table, short, "fewer cells than the header")
+        given = [*usable, *short]
     elif any(is_embedded(cell) for row in cells[:_GLANCE] for cell in row):
         raise InputError(
             f"{table.source} holds images under {listed(task.columns)}, and the model reads text. "
@@ -68,12 +71,13 @@ def stored_inputs(
         )
     else:
         usable, faults = {row: cells[row] for row in given}, []
-    if empty := sorted(set(rows).difference(given)):
-        faults.append(
-            f"{len(empty):,} row{'s' * (len(empty) > 1)} of {table.source} with no input under "
-            f"{listed(task.columns)}: {row_numbers(table, empty)}."
-        )
-    return usable, faults
+    empty = sorted(set(rows) - set(given))
+    return usable, faults + _skipped(table, empty, f"no input under {listed(task.columns)}")
+
+
+def _skipped(table: Table, rows: Sequence[int], trait: str) -> list[str]:
+    count = f"{len(rows):,} row{'s' * (len(rows) > 1)}"
+    return [f"{count} of {table.source} with {trait}: {row_numbers(table, rows)}."] if rows else []
 
 
 def _stored_pictures(
@@ -106,7 +110,8 @@ def stored_examples(
 
 
 def _numeric_labels(table: Table, task: Task) -> list[str | None]:
-    cells, (low, high) = [cell for [cell] in inputs_of(table, [task.label_column])], task.range
+    unlabelled, (low, high) = is_unlabelled(task), task.range
+    cells = ["" if unlabelled(cell) else cell for [cell] in inputs_of(table, [task.label_column])]
     marks, labels = marks_in(cells), list[str | None]()
     for number, cell in zip(table.numbers, cells, strict=True):
         try:

@@ -72,12 +72,12 @@ def numeric_rows(
                 filled.update([row] if cell != empty else ())
             if bad and _mostly_unreadable(list(set(column)) if storing else column):
                 raise InputError(
-                    f"{_place(table, min(bad), name)}: {bad[min(bad)]}, and most of that column is unreadable. "
-                    "Correct it, list its words in task.categories, or leave it out of task.inputs."
+                    f"{_place(table, min(bad), name)}: {bad[min(bad)]}, and most of that column is "
+                    "unreadable. Correct it, list its words in task.categories, or leave the column out."
                 )
         if bad:
             first, *more = bad
-            others = f" So do {len(more):,} more, in {row_numbers(table, more)}." if more else ""
+            others = f" The same goes for {len(more):,} more, in {row_numbers(table, more)}." if more else ""
             faults.append(
                 f"a cell of {_place(table, first, name)}: {bad[first]}, so it counts as missing.{others}"
             )

@@ -50,7 +50,8 @@ class Model:
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Each row's own keys, then `prediction`, a class name, and `confidence`, its probability.
 
-        A model of a number predicts a float, with a confidence of None. A row with no input gets None for both.
+        A model of a number predicts a float, with a confidence of None.
+        A row with no input gets None for both.
         """
         rows = list(rows)
         if not all(isinstance(row, Mapping) for row in rows):

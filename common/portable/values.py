@@ -82,7 +82,7 @@ class Channels:
 
 
 def scaled(values: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """By each channel's mean and spread. A missing value becomes the mean, as does any where the spread is 0."""
+    """By each channel's mean and spread. What is missing becomes the mean, as does all at a spread of 0."""
     mean, spread = scale[..., None]
     known = (spread > 0) & ~np.isnan(values)
     return np.divide(values - mean, spread, out=np.zeros_like(values), where=known)

@@ -77,8 +77,8 @@ def _rows(source: str, task: Task, encoding: str, say: Callable[[str], None]) ->
     names = [*task.columns, task.label_column]
     for table, rows in batches(source, task, encoding):
         examples, answers, faults = sorted_rows(table, task, rows)
-        for fault in faults:
-            say(f"Skipped {fault}")
+        for note in [*table.notes, *(f"Skipped {fault}" for fault in faults)]:
+            say(note)
         new: Rows = [dict(zip(names, [*each.inputs, each.label], strict=True)) for each in examples]
         yield new + [{ROW_ID: row, task.label_column: label} for row, label in answers.items()]
 

@@ -18,8 +18,8 @@ def predict_csv(run: Path, source: str, encoding: str, level: int | None = None)
     task = read_task(run)
     table = read_table(source, task.columns, encoding=encoding, hub_split="test")
     usable, faults = stored_inputs(table, task)
-    for fault in faults:
-        print(f"Skipped {fault}", file=sys.stderr)
+    for note in [*table.notes, *(f"Skipped {fault}" for fault in faults)]:
+        print(note, file=sys.stderr)
     with progress_bar("predicting") as bar:
         answers = Predictor(run, level).classify(list(usable.values()), bar)
     added = {

@@ -15,7 +15,7 @@ _EMPTY = 1e-9  # A component with this share of the first one's variance holds n
 
 
 def fit_basis(total: Arrays, devices: int, classes: int, *, prompted: bool) -> Arrays:
-    """From the devices' summed moments, ``centre`` [d] and ``projection`` [d, k]: f = (x - centre) @ projection.
+    """From summed moments, ``centre`` [d] and ``projection`` [d, k]: f = (x - centre) @ projection.
 
     Constant features get no weight. The components keep their variances, so that shrinking toward the
     identity later damps the minor ones most.
@@ -27,7 +27,7 @@ def fit_basis(total: Arrays, devices: int, classes: int, *, prompted: bool) -> A
     centre = total["sum"] / rows
     covariance = unpack(total["scatter"]) / rows - np.outer(centre, centre)
 
-    # Each device adds a step of error. Allowing for as many as could share the rows keeps the split out of it.
+    # Each device adds a step of error. Allowing for the most there could be keeps the split out of it.
     floor = max(devices, min(rows, _MANY_DEVICES)) * _STEP * (1 + 2 * abs(centre)) / rows
     variance = covariance.diagonal()
     live = variance > np.maximum(floor, (_ROUNDING * centre) ** 2)

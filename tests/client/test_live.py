@@ -193,7 +193,7 @@ def test_without_a_stream_every_row_is_stored(board):
 @pytest.mark.parametrize(
     ("request_rows", "message"),
     [
-        (rows([1, "fast"]), "row 2, column 'x'"),
+        (rows([1, "1,450"]), "row 2, column 'x'"),
         ([{"x": 1}], "no column 'y'"),
         ({"x": 1}, "JSON list"),
         (rows(range(1001)), "at most 1,000"),
@@ -233,6 +233,28 @@ def test_a_row_reads_the_same_wherever_the_batches_fall(served, tmp_path, name, 
     assert set(served.stored()) <= {0.125, 1.25}
 
 
+def test_feeding_names_a_bad_cell_and_a_row_with_no_input(served, tmp_path):
+    (tmp_path / "rows.csv").write_text("x,y\n1,ERR\nNA,NA\n3,4\n")
+    said = []
+    assert feed(served.folder, str(tmp_path / "rows.csv"), "utf-8", said.append).judged == 2
+    assert served.stored() == [1, 3]
+    assert "row 2, column 'y': 'ERR'" in said[0] and "no input" in said[1]
+    assert "'ERR'" in served.feed([{"x": 5, "y": "ERR"}])["skipped"][0]
+
+
+def test_a_stream_of_words_serves_a_run_with_more_words(board):
+    table = RECIPE | {"task": RECIPE["task"] | {"categories": {"x": ["eco", "boost"]}}}
+    board = Board(board.folder.path / "words", table)
+    board.feed(rows(["ECO", "boost", "turbo", "turbo"]))
+    assert board.ask("scale").arrays["sums"][1].tolist() == [0.5, 0.5, 1]
+    more = 'task.categories.x=["eco", "boost", "turbo"]'
+    later = board.settings.own.task.model_copy(update={"categories": {"x": ["eco", "boost", "turbo"]}})
+    board.model = build_classifier(board.settings.model, later, board.settings.own.tune).loaded()
+    assert board.ask("scale", more).arrays["sums"][1].tolist() == [0.25, 0.25, 0.5, 1]
+    assert "error" not in board.ask("listen", more).fields
+    assert board.feed(rows(["turbo"]))["judged"] == 1
+
+
 def test_a_pipe_is_read_once(served):
     reading, writing = os.pipe()
     os.write(writing, b"x,y\n3,1\n")
@@ -242,7 +264,7 @@ def test_a_pipe_is_read_once(served):
 
 
 def test_a_file_with_a_late_fault_is_not_fed_in_part(served, tmp_path):
-    (tmp_path / "rows.csv").write_text("x,y\n" + "1,2\n" * 600 + "1,many\n")
+    (tmp_path / "rows.csv").write_text("x,y\n" + "1,2\n" * 600 + "1,[2 3]\n")
     with pytest.raises(InputError, match=r"row 602.*No row was taken"):
         feed(served.folder, str(tmp_path / "rows.csv"), "utf-8", print)
     assert served.stored() == []
@@ -260,6 +282,6 @@ def test_a_row_on_standard_input_is_not_kept_waiting_for_the_next(served):
         while not served.stored():
             assert feeder.poll() is None
             time.sleep(0.05)
-        _, error = feeder.communicate("8,fast,a\n")
+        _, error = feeder.communicate("8,[1 2],a\n")
     assert (feeder.returncode, served.stored()) == (2, [7])
     assert "row 3, column 'y'" in error and "Rows taken before it: 1" in error

@@ -12,6 +12,7 @@ from fewfed.common.data.examples import Example
 from fewfed.common.recipe.reading import read_recipe
 from fewfed.deploy.dataset import load_dataset
 from fewfed.deploy.engines.inline import InlineGrid
+from fewfed.deploy.tiny import TOPICS
 from fewfed.server.job import Joining
 
 
@@ -117,3 +118,17 @@ def test_a_hundred_classes_with_names_of_several_words(run, recipe, tmp_path):
         recipe.read_text().replace('fruit = "fruit"\nanimal = "animal"\ncolour = "colour"\n', "")
     )
     assert run("method=moments", "split.labels=200", "split.balanced=true")["accuracy"] > 0.5
+
+
+def test_a_text_with_no_input_is_neither_learnt_nor_answered(run, tmp_path):
+    before = run("method=moments", out="before")
+    for name in ("train.csv", "test.csv"):
+        with (tmp_path / name).open("a") as file:
+            file.write(f" ,{next(iter(TOPICS))}\n" * 5)
+    after = run("method=moments")
+    assert [after[key] for key in ("model_sha256", "accuracy")] == [
+        before["model_sha256"],
+        before["accuracy"],
+    ]
+    answers = fewfed.load(tmp_path / "run").predict([{"text": "cat"}, {"text": " "}, {"txet": "cat"}])
+    assert [(row["prediction"], row["confidence"]) == (None, None) for row in answers] == [False, True, True]
