@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 
 import numpy as np
 import pyarrow
@@ -250,3 +251,12 @@ def test_a_slice_of_a_hub_split_with_a_null_class(monkeypatch):
     rows = {("a/b", None, "train[:2]"): datasets.Dataset.from_dict({"label": [1, None]}, features)}
     monkeypatch.setattr(datasets, "load_dataset", lambda *key, split: rows[*key, split])
     assert read_table("hf:a/b::train[:2]", []).rows == [["yes"], [""]]
+
+
+def test_a_pipe_gives_each_reading_before_the_next_is_written(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    task = Task(inputs=["temp", "speed"], labels={"a": "a", "b": "b"})
+    with pipe.open("r+b", buffering=0) as producer:
+        producer.write("temp,speed\n°C,mm/s\n21.5,0.3\n".encode())
+        first, rows = next(batches(str(pipe), task, "utf-8"))
+    assert [first.rows[row] for row in rows] == [["21.5", "0.3"]] and "units" in first.notes[0]
