@@ -1,4 +1,4 @@
-"""What apps on the board can ask of their device: to take examples, and to predict."""
+"""What apps on the board can ask of their device: to take examples, to predict, and to erase them."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from fewfed.client.device import Device
+from fewfed.client.held.erasing import erase
 from fewfed.client.held.intake import arrivals_in, rows_in, take_answers
 from fewfed.client.held.served import Served
 from fewfed.common.data.examples import class_finder
@@ -48,6 +49,7 @@ class Desk:
             notes = {
                 "answered": answered,
                 "unmatched": len(arrivals.answers) - answered,
+                "skipped": arrivals.skipped,
                 "unknown_labels": sorted(label for label in labels if label and class_of(label) is None),
             }
             reply = {"judged": arrivals.rows, "stored": store.sizes()[0]}
@@ -68,10 +70,21 @@ class Desk:
     def tidy(self) -> None:
         """Take in the data file's changes, so that a deleted row does not wait for a run."""
         device = self._device
-        with device.answering, device.turns.taken(), device.holdings() as holdings, closing(holdings.cache):
-            try:
-                holdings.refresh()
-            except (InputError, OSError, sqlite3.Error) as error:
-                if self._complaint != str(error):
-                    log.warning("%s", error)
-                self._complaint = str(error)
+        try:
+            with (
+                device.answering,
+                device.turns.taken(),
+                device.holdings() as holdings,
+                closing(holdings.cache),
+            ):
+                holdings.fault()
+        except (InputError, OSError, sqlite3.Error) as error:
+            if self._complaint != str(error):
+                log.warning("%s", error)
+            self._complaint = str(error)
+
+    def erase(self, _: bytes) -> bytes:
+        """Between two of the server's requests."""
+        with self._device.answering, self._device.turns.taken():
+            erase(self._device.settings.folder)
+        return b""

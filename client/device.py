@@ -20,9 +20,10 @@ from fewfed.client.library import Library
 from fewfed.client.meters.capacity import capacity, default_threads
 from fewfed.client.meters.clock import CancelledError, Clock
 from fewfed.client.meters.gauge import Gauge
-from fewfed.client.meters.health import Health, reason_to_rest, spend
+from fewfed.client.meters.health import Health, reason_to_rest, spend, watching_supply
 from fewfed.client.meters.meter import Meter, PeakMemory
 from fewfed.client.meters.sensors import find_sensor
+from fewfed.client.refusal import RefusalError, reason_for_server
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.shelf import Shelf
 from fewfed.client.stream.live import LiveStream
@@ -34,7 +35,7 @@ from fewfed.client.verbs.serving import assess, publish
 from fewfed.client.verbs.streaming import foresee, listen, rehearse
 from fewfed.client.visit import Visit
 from fewfed.common.boards import FLOWER_BYTES
-from fewfed.common.errors import InputError
+from fewfed.common.errors import DamagedError, InputError
 from fewfed.common.messages import PROTOCOL, Packet
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
@@ -104,13 +105,12 @@ class Device:
         with self.answering, self.turns.taken(), self._gauge.running() if self._gauge else nullcontext():
             meter = self.meter
             try:
-                with self.holdings() as holdings, closing(self._cache):
-                    reply = self._serve(Packet.from_bytes(request), holdings, wanted, left_s)
-            except (InputError, CancelledError) as error:
+                with closing(self._cache):
+                    reply = self._serve(Packet.from_bytes(request), wanted, left_s)
+            except CancelledError as error:
                 reply = Packet({"error": str(error)})
-            except Exception as error:  # its text might quote an example
-                log.exception("%s failed", self.settings.name)
-                reply = Packet({"error": f"{type(error).__name__}; see the device's log"})
+            except Exception as error:
+                reply = Packet({"error": self._reason(error)})
             self._progress.end()
             self.meter = self._new_meter()
             return Packet(reply.fields | self._readings(meter), reply.arrays).to_bytes()
@@ -136,13 +136,24 @@ class Device:
         """Torch keeps the number for each calling thread."""
         torch.set_num_threads(self.settings.threads or default_threads())
 
-    def _serve(
-        self, request: Packet, holdings: Holdings, wanted: Callable[[], bool], left_s: float
-    ) -> Packet:
-        settings, verb = self.settings, request.fields["verb"]
+    def _reason(self, error: Exception) -> str:
+        """The one way by which an error's text reaches the server."""
+        if isinstance(error, DamagedError) and not self.settings.real:  # its files are the server's own
+            return str(error)
+        if not isinstance(error, RefusalError):
+            log.error("%s: %s", self.settings.name, error, exc_info=not isinstance(error, InputError))
+        return reason_for_server(error)
+
+    def _serve(self, request: Packet, wanted: Callable[[], bool], left_s: float) -> Packet:
         self.use_threads()
-        if verb == "describe":
-            return Packet(self._description(holdings) | self._fit(request, holdings))
+        if request.fields["verb"] == "describe":
+            return Packet(self._description(request.fields))
+        with self.holdings() as holdings:
+            reply = self._work(request, holdings, wanted, left_s)
+        return Packet(self._description({})) if request.fields["verb"] == "publish" else reply
+
+    def _work(self, request: Packet, holdings: Holdings, wanted: Callable[[], bool], left_s: float) -> Packet:
+        settings, verb = self.settings, request.fields["verb"]
         if (
             settings.real
             and verb != "publish"
@@ -159,7 +170,7 @@ class Device:
         watcher = _Watcher(self.meter, clock, self._progress, wanted, self._let_arrivals_in)
         self._progress.begin(verb)
         try:
-            with watcher.phase(verb):
+            with watching_supply(settings, holdings.store), watcher.phase(verb):
                 errand = _ERRANDS.get(verb)
                 reply = (
                     errand(request, holdings, self._library, watcher)
@@ -171,11 +182,11 @@ class Device:
             if settings.limits.daily_energy_j:
                 spend(holdings.store, self._joules(watcher.meter))
         self._require_room(watcher.meter)
-        return Packet(self._description(holdings)) if verb == "publish" else reply
+        return reply
 
     def _visit(self, request: Packet, holdings: Holdings, watcher: _Watcher) -> Packet:
         settings, store, fields = self.settings, holdings.store, request.fields
-        setup = self._admitted(fields["setup"], holdings)
+        setup = self._admitted(fields["setup"], holdings, wait=False)
         classifier, epoch = self.classifier(setup, fields.get("level")), store.epoch
         self._snapshots.keep_only(fields["keep"])
         snapshot = self._snapshots.load(fields["snapshot"], epoch)
@@ -203,7 +214,7 @@ class Device:
         counts = Labels.of(store, setup.task, setup.reserved).counts
         return Packet({**reply.fields, **counts, "snapshot": name}, reply.arrays)
 
-    def _admitted(self, described: dict[str, Any], holdings: Holdings) -> Setup:
+    def _admitted(self, described: dict[str, Any], holdings: Holdings, *, wait: bool) -> Setup:
         """A run's setup, if this device can serve it."""
         settings, setup = self.settings, Setup.model_validate(described)
         self._library.model_of(setup)
@@ -213,46 +224,55 @@ class Device:
                 if settings.live
                 else "has no stream, and the run has one"
             )
-            raise InputError(f"its recipe {has}; give both the same method")
+            raise RefusalError(f"its recipe {has}; give both the same method")
         if settings.real:
-            holdings.adopt(setup.task)
+            holdings.adopt(setup.task, wait=wait)
         return setup
 
-    def _description(self, holdings: Holdings) -> dict[str, Any]:
-        settings, (total, gold) = self.settings, holdings.store.sizes()
-        description: dict[str, Any] = {
-            "name": settings.name,
-            "version": version("fewfed"),
-            "protocol": PROTOCOL,
-            "board": settings.board,
-        }
-        description |= {"gold": gold, "pool": total - gold, **capacity(settings)}
+    def _description(self, asked: dict[str, Any]) -> dict[str, Any]:
+        """A real device gives one even if its store is damaged, so that the server can say so."""
+        settings = self.settings
+        own: dict[str, Any] = {"name": settings.name, "version": version("fewfed"), "protocol": PROTOCOL}
+        own |= {"board": settings.board, **capacity(settings)}
         if not settings.real:
-            return description
+            with self.holdings() as holdings:
+                return own | _counts(holdings.store)
         health = Health.of(settings.system)
-        resting = reason_to_rest(health, settings.limits, holdings.store)
-        return (
-            description
-            | asdict(health)
-            | {"identity": settings.identity, "resting": resting, "served": Served(settings.folder).id}
-        )
-
-    def _fit(self, request: Packet, holdings: Holdings) -> dict[str, Any]:
-        """To the run that the request describes, if any. Another version's setup might not be readable."""
-        if not (run := request.fields.get("run") or request.fields.get("setup")) or request.fields["version"] != version("fewfed"):
-            return {}
+        own |= asdict(health) | {"identity": settings.identity, "served": Served(settings.folder).id}
+        run = asked.get("run")
+        if "version" in asked and (asked["version"], asked.get("protocol")) != (own["version"], PROTOCOL):
+            run, own["misfit"] = None, "it runs another version of fewfed; install the same one on both"
         try:
-            setup = self._admitted(run, holdings)
+            with self.holdings() as holdings:
+                state = self._fit(run, holdings) if run else self._serving(holdings)
+                state["fault"] = holdings.fault() or state.get("fault")
+                resting = reason_to_rest(health, settings.limits, holdings.store)
+                return own | _counts(holdings.store) | state | {"resting": resting}
+        except DamagedError as error:
+            return own | dict.fromkeys(["fault", "misfit"], self._reason(error))
+
+    def _fit(self, run: dict[str, Any], holdings: Holdings) -> dict[str, Any]:
+        try:
+            setup = self._admitted(run, holdings, wait=True)
         except InputError as error:
-            return {"misfit": str(error)}
+            return {"misfit": self._reason(error)}
         labels = Labels.of(holdings.store, setup.task, setup.reserved)
         unread = (holdings.store.note("unread labels") or b"").decode()
         return labels.counts | {"unknown": labels.unknown, "unread": unread}
 
+    def _serving(self, holdings: Holdings) -> dict[str, Any]:
+        """A damaged model counts as none, so that the fleet sends it again."""
+        try:
+            task = Served(self.settings.folder).verified_task()
+        except InputError as error:
+            return {"served": None, "fault": self._reason(error)}
+        reason = task and holdings.unreadable_by(task)
+        return {"fault": f"it cannot predict with the model that it serves, since {reason}"} if reason else {}
+
     def _require_room(self, meter: Meter) -> None:
         peak = max(cost["peak_rss_bytes"] or 0 for cost in meter.phases.values()) + FLOWER_BYTES
         if self.settings.throttled and peak > (limit := self.settings.profile.memory_bytes):
-            raise InputError(
+            raise RefusalError(
                 f"with Flower it needs {peak / 1e9:.1f} GB, and a {self.settings.board} has {limit / 1e9:g}; "
                 "tune fewer layers, or choose another board"
             )
@@ -280,3 +300,8 @@ class Device:
     def _joules(self, meter: Meter) -> float:
         costs = self._readings(meter)["phases"].values()
         return sum(cost.get("measured_j") or self.settings.profile.energy_j(cost["flops"]) for cost in costs)
+
+
+def _counts(store: Store) -> dict[str, int]:
+    total, gold = store.sizes()
+    return {"gold": gold, "pool": total - gold}

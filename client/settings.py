@@ -1,8 +1,10 @@
 """What a device's owner decides. No request can change it."""
 
+import math
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
 from fewfed.common.boards import Board, profile_of
 from fewfed.common.models.source import Source
@@ -13,8 +15,21 @@ from fewfed.common.recipe.setup import Setup
 class Limits(Section):
     cpu_share: Share = 1.0  # of all cores
     max_celsius: Positive = 80.0
-    daily_energy_j: Positive | None = None
+    daily_energy_j: Annotated[
+        Positive | None, BeforeValidator(lambda given: None if given == math.inf else given)
+    ] = None
     train_when_underpowered: bool = False
+
+    def lifted_unsaid(self, before: "Limits") -> list[str]:
+        """For each limit that these lift only by leaving it out, a line of TOML that would say so."""
+        usual = {
+            key: getattr(self, key) or math.inf for key in ("cpu_share", "max_celsius", "daily_energy_j")
+        }
+        return [
+            f"{key} = {value}"
+            for key, value in usual.items()
+            if key not in self.model_fields_set and (getattr(before, key) or math.inf) < value
+        ]
 
 
 class DeviceSettings(BaseModel, frozen=True):

@@ -20,7 +20,9 @@ def main(settings_file: str, socket: str) -> None:
         DeviceSettings.model_validate_json(Path(settings_file).read_bytes()), Shelf(), PeakMemory()
     )
     desk = Desk(device)
-    server = serve(Path(socket), device.answer, {"Feed": desk.feed, "Predict": desk.predict})
+    server = serve(
+        Path(socket), device.answer, {"Feed": desk.feed, "Predict": desk.predict, "Erase": desk.erase}
+    )
     while server.wait_for_termination(_TIDY_S if device.settings.data else None):
         desk.tidy()
 

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,47 +26,51 @@ class Arrivals:
     examples: list[Example]
     answers: dict[str, str]  # labels of suggested rows, by row id
     rows: int
+    skipped: list[str]  # rows with no input, and cells that count as missing
 
 
 def row_id(example_id: int, inputs: Inputs) -> str:
     """With part of the example's tag, so that it fits no other device's row. No spreadsheet alters it."""
-    return f"row-{example_id}-{tag_of(inputs) % 16**6:06x}"
+    return _row_id(example_id, tag_of(inputs))
+
+
+def _row_id(example_id: int, tag: int) -> str:
+    return f"row-{example_id}-{tag % 16**6:06x}"
 
 
 def arrivals_in(request: bytes, task: Task) -> Arrivals:
     """All of them, or an error."""
     if not (rows := rows_in(request, task)):
-        return Arrivals([], {}, 0)
+        return Arrivals([], {}, 0, [])
     answering = {ROW_ID: "", **dict.fromkeys(task.columns)} if any(ROW_ID in row for row in rows) else {}
     records = enumerate((answering | row if ROW_ID in row else row for row in rows), 1)
     examples, answers, faults = sorted_rows(
         table_of_records("The request", records, task.columns), task, range(len(rows))
     )
-    if faults:
+    if faults and task.kind == "image":
         raise InputError(f"{faults[0]} Send an image's absolute path, or a data: URI.")
-    return Arrivals(examples, answers, len(rows))
+    return Arrivals(examples, answers, len(rows), faults)
 
 
 def sorted_rows(table: Table, task: Task, rows: range) -> tuple[list[Example], dict[str, str], list[str]]:
-    """New examples, answers to suggestions, and a sentence on each broken image."""
+    """New examples, answers to suggestions, and a sentence on what was skipped."""
     ids = [cell.strip().casefold() for cell in table.with_column(ROW_ID).column(ROW_ID)]
     suggested = {row for row in rows if re.fullmatch(r"row-\d{1,18}-[0-9a-f]{6}", ids[row])}
     labels = stored_labels(table, task, keep_unknown=True)
-    usable, faults = stored_inputs(table, task, [row for row in rows if row not in suggested])
+    usable, faults = stored_inputs(table, task, [row for row in rows if row not in suggested], storing=True)
     answers = {ids[row]: label for row in sorted(suggested) if (label := labels[row]) is not None}
     return [Example(inputs, labels[row]) for row, inputs in usable.items()], answers, faults
 
 
 def take_answers(store: Store, task: Task, answers: Mapping[str, str]) -> int:
-    """How many were of rows that the store still has."""
+    """How many were of rows that the store has, or remembers."""
     taken = 0
     with store.database:
         for name, label in answers.items():
-            with suppress(KeyError):
-                inputs = store.inputs(example_id := int(name.split("-")[1]), task.columns)
-                if row_id(example_id, inputs) == name:
-                    store.answer(example_id, tag_of(inputs), label)
-                    taken += 1
+            tag = store.tag(example_id := int(name.split("-")[1]), task.columns)
+            if tag is not None and _row_id(example_id, tag) == name:
+                store.answer(example_id, tag, label)
+                taken += 1
     return taken
 
 

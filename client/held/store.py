@@ -1,18 +1,25 @@
 """A device's examples, on disk."""
 
+import fcntl
 import json
+import os
+import shlex
 import sqlite3
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 
-from fewfed.common.data.examples import Example, Inputs
-from fewfed.common.files import check_format
+from fewfed.common.data.examples import Example, Inputs, tag_of
+from fewfed.common.database import check_structure, querying, shred
+from fewfed.common.errors import DamagedError
+from fewfed.common.files import check_format, make_folder, write_atomically
 from fewfed.common.lazy import LazyMap
 
-_VERSION = 2  # version 1 lacks the last three tables
-_SCHEMA = f"""BEGIN IMMEDIATE;
+_VERSION = 3  # version 1 has only `examples` and `notes`, and version 2 lacks `absent` and `checksum`
+_TABLES = """
 CREATE TABLE IF NOT EXISTS examples (id INTEGER PRIMARY KEY AUTOINCREMENT, cells TEXT NOT NULL, label TEXT);
 CREATE INDEX IF NOT EXISTS by_label ON examples (label);
 CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, content BLOB NOT NULL);
@@ -21,26 +28,92 @@ CREATE TABLE IF NOT EXISTS filed (
     id INTEGER PRIMARY KEY, key INTEGER, reading INTEGER, tag INTEGER, path TEXT
 );
 CREATE INDEX IF NOT EXISTS by_key ON filed (key, reading);
--- Labels given to suggested rows. They outlive a row, which may only be missing while its file is saved.
+-- Labels given to suggested rows. They outlive a row, which may come back.
 CREATE TABLE IF NOT EXISTS answers (tag INTEGER PRIMARY KEY, label TEXT NOT NULL);
 -- A stream's arrivals of classes that no run has had yet.
 CREATE TABLE IF NOT EXISTS waiting (id INTEGER PRIMARY KEY AUTOINCREMENT, cells TEXT NOT NULL, label TEXT);
-PRAGMA user_version = {_VERSION};
-COMMIT;"""
+-- Rows that have left the data file, so that one that comes back has its id again.
+CREATE TABLE IF NOT EXISTS absent (id INTEGER PRIMARY KEY, tag INTEGER, since INTEGER);
+CREATE INDEX IF NOT EXISTS absent_by_tag ON absent (tag);
+CREATE INDEX IF NOT EXISTS filed_by_tag ON filed (tag);
+-- The sum of every other table's rows' CRCs, which triggers keep up to date.
+CREATE TABLE IF NOT EXISTS checksum (id INTEGER PRIMARY KEY, total INTEGER);
+"""
+_COLUMNS = {
+    "examples": ["id", "cells", "label"],
+    "notes": ["name", "content"],
+    "filed": ["id", "key", "reading", "tag", "path"],
+    "answers": ["tag", "label"],
+    "waiting": ["id", "cells", "label"],
+    "absent": ["id", "tag", "since"],
+}
+_MARKER = ".examples"  # tells a store that has been lost from one that has yet to be made
+_MADE_AFTER_THE_STORE = (_MARKER, "served", "snapshots", "cache")
+_verified: dict[Path, tuple[int, ...]] = {}  # each file's stamp when this process last knew it to be sound
 
 
 class Store:
     """An example with a label is gold; the others are the pool. Ids follow the order of arrival."""
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder, path = folder, folder / "examples.db"
-        self.database = sqlite3.connect(path, timeout=60)
-        version = self.database.execute("PRAGMA user_version").fetchone()[0]
-        check_format(version, path, _VERSION)
-        if version < _VERSION:
-            self.database.executescript(_SCHEMA)
-        self.database.execute("PRAGMA secure_delete = ON")
+    def __init__(self, folder: Path, *, afresh: bool = False) -> None:
+        """`afresh` overwrites whatever is there."""
+        make_folder(folder)
+        self.folder, self._path = folder, folder / "examples.db"
+        self._remedy = (
+            "Restore it from a backup, or start afresh with "
+            f"`{shlex.join(['fewfed', 'device', 'erase', str(folder)])}` and feed any fed rows again."
+        )
+        if afresh or not self._path.exists():
+            self._create(afresh)
+        with ExitStack() as failing, querying(self._path, self._remedy):
+            self.database = failing.enter_context(closing(_connect(self._path)))
+            version = self.database.execute("PRAGMA user_version").fetchone()[0]
+            check_format(version, self._path, _VERSION)
+            if version < _VERSION:
+                self._migrate(version)
+            if _verified.get(self._path) != self._stamp():
+                self.verify()
+            failing.pop_all()
+        if not (folder / _MARKER).exists():
+            write_atomically(folder / _MARKER, b"")
+
+    def verify(self) -> None:
+        """Reads all of it, so opening does this only if the file has been changed from outside."""
+        _verified.pop(self._path, None)
+        stamp = self._stamp()
+        with querying(self._path, self._remedy):
+            check_structure(self.database)
+            if self.database.execute(f"SELECT total = {_total()} FROM checksum").fetchall() != [(1,)]:
+                raise sqlite3.DatabaseError
+        _verified[self._path] = stamp
+
+    def _create(self, afresh: bool) -> None:
+        """Whole or not at all, so that an empty file is always a damaged one."""
+        with ExitStack() as stack:
+            stack.callback(os.close, lock := os.open(self.folder, os.O_RDONLY))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if afresh:
+                shred(Path(f"{self._path}-journal"))
+                shred(self._path)
+            elif self._path.exists():
+                return
+            elif any((self.folder / name).exists() for name in _MADE_AFTER_THE_STORE):
+                raise DamagedError(f"{self._path} is missing. {self._remedy}")
+            database = stack.enter_context(closing(_connect(":memory:")))
+            database.executescript(_schema())
+            write_atomically(self._path, database.serialize())
+
+    def _migrate(self, version: int) -> None:
+        """With no checksum to go by, it looks for the zeros that a power cut leaves."""
+        check_structure(self.database)
+        zeroed = "SELECT 1 FROM examples WHERE instr(CAST(cells AS BLOB), x'00')"
+        if not version or self.database.execute(zeroed).fetchone() or b"\0" in (self.note("task") or b""):
+            raise sqlite3.DatabaseError
+        self.database.executescript(_schema())
+
+    def _stamp(self) -> tuple[int, ...]:
+        status = self._path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def add(self, columns: Sequence[str], examples: Iterable[Example]) -> None:
         with self.database:
@@ -81,8 +154,16 @@ class Store:
         rows = self.database.execute("SELECT cells, label FROM waiting ORDER BY id")
         return [Example(_inputs_in(cells, columns), label) for cells, label in rows]
 
+    def tag(self, example_id: int, columns: Sequence[str]) -> int | None:
+        """Also of a row that has left the data file."""
+        try:
+            return tag_of(self.inputs(example_id, columns))
+        except KeyError:
+            found = self.database.execute("SELECT tag FROM absent WHERE id = ?", [example_id]).fetchone()
+            return found and found[0]
+
     def answer(self, example_id: int, tag: int, label: str) -> None:
-        """Give a stored example its gold label. Call it inside a transaction."""
+        """Give an example its gold label, which waits for one that is absent. Call it inside a transaction."""
         self.database.execute("UPDATE examples SET label = ? WHERE id = ?", [label, example_id])
         self.database.execute("REPLACE INTO answers VALUES (?, ?)", [tag, label])
         self.outdate_snapshots()
@@ -117,7 +198,43 @@ class Store:
         return LazyMap(lambda example_id: self.inputs(int(example_id), columns), ids)
 
     def close(self) -> None:
+        if self.database.total_changes and self._path in _verified and self._path.exists():
+            _verified[self._path] = self._stamp()
         self.database.close()
+
+
+def _connect(path: Path | str) -> sqlite3.Connection:
+    database = sqlite3.connect(path, timeout=60)
+    database.create_function("crc", -1, lambda *row: zlib.crc32(ascii(row).encode()), deterministic=True)
+    # Only EXTRA syncs the journal's deletion, which is the commit. REPLACE fires only recursive triggers.
+    database.executescript(
+        "PRAGMA synchronous = EXTRA; PRAGMA secure_delete = ON; PRAGMA recursive_triggers = ON"
+    )
+    return database
+
+
+def _schema() -> str:
+    """It makes a store, or brings one of any earlier version up to date."""
+    triggers = "".join(
+        f"CREATE TRIGGER IF NOT EXISTS {table}_{event} AFTER {event} ON {table} "
+        f"BEGIN UPDATE checksum SET total = total {change}; END;"
+        for table in _COLUMNS
+        for event, change in {
+            "insert": f"+ {_crc(table, 'new')}",
+            "delete": f"- {_crc(table, 'old')}",
+            "update": f"+ {_crc(table, 'new')} - {_crc(table, 'old')}",
+        }.items()
+    )
+    return f"""BEGIN IMMEDIATE; {_TABLES} {triggers}
+        REPLACE INTO checksum VALUES (1, {_total()}); PRAGMA user_version = {_VERSION}; COMMIT;"""
+
+
+def _crc(table: str, row: str) -> str:
+    return f"crc({', '.join(f'{row}.{column}' for column in _COLUMNS[table])})"
+
+
+def _total() -> str:
+    return " + ".join(f"(SELECT coalesce(sum({_crc(table, table)}), 0) FROM {table})" for table in _COLUMNS)
 
 
 def cells_of(columns: Sequence[str], inputs: Inputs) -> str:

@@ -9,6 +9,7 @@ from fewfed.client.held.holdings import Holdings
 from fewfed.client.held.labels import Labels
 from fewfed.client.held.served import Served
 from fewfed.client.library import Library
+from fewfed.client.refusal import RefusalError
 from fewfed.common.messages import Packet
 from fewfed.common.models.bundle import unbundle
 from fewfed.common.models.features import Watcher
@@ -19,7 +20,9 @@ from fewfed.common.tally import tally_of
 
 
 def publish(request: Packet, holdings: Holdings, library: Library, watcher: Watcher) -> Packet:
-    """A model that would not load is refused, and the one in service stays."""
+    """A model that would not load, or could not read the rows, is refused, and the one in service stays."""
+    if reason := holdings.unreadable_by(Task.model_validate(request.fields["model"]["task"])):
+        raise RefusalError(reason)
     source, level = library.under(request), request.fields["level"]
     _loaded(request, source, level)
     Served(holdings.settings.folder).switch(request, source, level)

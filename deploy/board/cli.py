@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from fewfed.common.errors import InputError
+from fewfed.common.errors import InputError, RunError
 from fewfed.deploy.destination import check_output, holds_predictions, write_output, write_predictions
 from fewfed.deploy.options import (
     AsJson,
@@ -97,6 +97,37 @@ def feed(
         DeviceFolder(folder.resolve()), STANDARD_INPUT if source == "-" else source, encoding, say
     )
     print(json.dumps(asdict(fed)) if as_json else fed)
+    if fed.unmatched:
+        raise RunError(
+            f"{fed.unmatched:,} labels were not taken. Feed them to the device that suggested their rows or, "
+            "to add them as new rows, empty their row_id."
+        )
+
+
+@app.command()
+def erase(folder: Folder, yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False) -> None:
+    """Overwrite every row and label that the device holds, its cache and its personal model."""
+    from filelock import FileLock, Timeout
+
+    from fewfed.client.held import erasing
+    from fewfed.common.link import calling
+    from fewfed.deploy.board.folder import DeviceFolder
+
+    settings = (device := DeviceFolder(folder.resolve())).read_settings()
+    if not yes:
+        typer.confirm(f"Erase every row and label of {settings.name}?", abort=True)
+    try:
+        with FileLock(device.lock, timeout=0):
+            erasing.erase(device.path)
+    except Timeout:
+        try:
+            with calling(device.socket, "Erase", 3600) as call:
+                call(b"")
+        except ConnectionError as error:
+            raise RunError(f"Cannot erase {folder}: {error}. Stop the device, and try again.") from None
+    print(f"{settings.name} holds no rows.")
+    if settings.data and settings.data.exists():
+        print(f"It will read {settings.data} again. To keep those rows out, delete that too.")
 
 
 @app.command()

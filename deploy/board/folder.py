@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import tomli_w
 from pydantic import BaseModel, ValidationError
 
-from fewfed.client.held.holdings import Holdings
+from fewfed.client.held.holdings import DEFAULT_DATA, Holdings
 from fewfed.client.held.store import Store
 from fewfed.client.settings import DeviceSettings, Limits
-from fewfed.common.errors import InputError
-from fewfed.common.files import FORMAT, check_format, located, write_atomically
+from fewfed.common.errors import DamagedError, InputError
+from fewfed.common.files import FORMAT, check_format, located, reading, write_atomically
 from fewfed.common.models.cache import Cache
 from fewfed.common.recipe.schema import Count, Section
 
@@ -33,7 +34,7 @@ class Kit(Section):
     board: str
     superlink: str
     models: list[str]
-    data: str = "data.csv"
+    data: str = DEFAULT_DATA
     encoding: str = "utf-8"
 
 
@@ -69,11 +70,25 @@ class DeviceFolder:
 
     @property
     def kit(self) -> Kit | None:
-        return self._read(Kit, "kit.toml")
+        return self._read(Kit, "kit.toml", "Install the device's kit again.")
 
     @property
     def owner(self) -> Owner:
-        return self._read(Owner, "owner.toml") or Owner()
+        """A cut file looks like an edited one, so a limit in force is lifted only by a line that says so."""
+        path = self.path / "owner.toml"
+        owner = self._read(Owner, path.name, "Correct it, or restore it.") or Owner()
+        if not self.settings.exists():
+            return owner
+        before = self.read_settings().limits
+        if lines := owner.limits.lifted_unsaid(before):
+            held = tomli_w.dumps(before.model_dump(exclude_defaults=True)).splitlines()
+            raise DamagedError(
+                f"{path} has lost limits that the device last ran under: {'; '.join(held)}. Put them back "
+                f"under [limits] or, to lift them, write there: {'; '.join(lines)}."
+            )
+        if path.exists() and not path.stat().st_size:
+            raise DamagedError(f"{path} is empty. Restore it or, if it should set nothing, delete it.")
+        return owner
 
     @property
     def uplink(self) -> Uplink | None:
@@ -81,7 +96,8 @@ class DeviceFolder:
         if kit := self.kit:
             return Uplink(address=kit.superlink, authority=self.path / "ca.crt", key=self.path / "node.key")
         path = self.path / "uplink.json"
-        return Uplink.model_validate_json(path.read_bytes()) if path.exists() else None
+        with reading(path, "Delete it, and run `fewfed device up` with --superlink."):
+            return Uplink.model_validate_json(path.read_bytes()) if path.exists() else None
 
     def write_uplink(self, uplink: Uplink) -> None:
         write_atomically(self.path / "uplink.json", uplink.model_dump_json().encode())
@@ -100,7 +116,7 @@ class DeviceFolder:
         ):
             yield Holdings(settings, store, cache)
 
-    def _read(self, kind: type[Written], name: str) -> Written | None:
+    def _read(self, kind: type[Written], name: str, remedy: str) -> Written | None:
         path = self.path / name
         try:
             table = tomllib.loads(path.read_text("utf-8-sig"))
@@ -115,10 +131,10 @@ class DeviceFolder:
         except ValidationError as error:
             problem = error.errors()[0]
             raise InputError(
-                f"{path}, {'.'.join(map(str, problem['loc']))}: {problem['msg']}. Correct that key."
+                f"{path}, {'.'.join(map(str, problem['loc']))}: {problem['msg']}. {remedy}"
             ) from None
         except (tomllib.TOMLDecodeError, UnicodeError) as error:
-            raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+            raise InputError(f"{path} is not valid TOML: {error}. {remedy}") from None
 
     def read_settings(self) -> DeviceSettings:
         try:
@@ -127,8 +143,9 @@ class DeviceFolder:
             raise InputError(
                 f"Cannot read {self.settings}: {error.strerror}. Give the folder of `fewfed device up`."
             ) from None
-        check_format(json.loads(content)["format"], self.settings)
-        return DeviceSettings.model_validate_json(content)
+        with reading(self.settings, "Delete it, and start the device again. Its examples stay."):
+            check_format(json.loads(content)["format"], self.settings)
+            return DeviceSettings.model_validate_json(content)
 
     def write_settings(self, settings: DeviceSettings) -> None:
         content = {"format": FORMAT, **settings.model_dump(mode="json")}

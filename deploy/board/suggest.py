@@ -1,6 +1,8 @@
 """`fewfed device suggest`: the rows of a device's own pool that its owner should label."""
 
-from fewfed.client.held.datafile import picture_file
+from contextlib import suppress
+
+from fewfed.client.held.datafile import NoRowsError, picture_file
 from fewfed.client.held.intake import ROW_ID, row_id
 from fewfed.client.held.served import Served
 from fewfed.common.data.examples import Example
@@ -17,7 +19,8 @@ def suggest_csv(folder: DeviceFolder, count: int, rule: str) -> str:
         if holdings.settings.live:
             raise InputError("A stream keeps no pool to choose from. Label rows as you feed them.")
         classifier, model = load_model(*Served(folder.path).current())
-        holdings.refresh()
+        with suppress(NoRowsError):  # it is logged, and the stored rows serve
+            holdings.refresh()
         store, task, gold = holdings.store, holdings.require_task(), holdings.store.gold()
         if task.shape != classifier.task.shape:
             raise InputError(

@@ -2,17 +2,22 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 
+from fewfed.client.held.datafile import DataFile, filed_examples
+from fewfed.client.held.holdings import Holdings, is_unused
+from fewfed.client.held.served import Served
 from fewfed.common.errors import InputError
 from fewfed.deploy.board.folder import DeviceFolder, Uplink
+from fewfed.deploy.damage import device_damage, fleet_damage
 from fewfed.deploy.doctor.finding import Finding
 from fewfed.deploy.doctor.link import link_findings
 from fewfed.deploy.doctor.machine import machine_findings
 from fewfed.deploy.fleet.authority import expiry
+from fewfed.deploy.fleet.status import faults_of
 from fewfed.server.fleet.folder import FleetFolder
 
 _INSTALLED = Path("/var/lib/fewfed")
@@ -25,49 +30,66 @@ def examine(folder: Path | None) -> list[Finding]:
     if os.access(folder / "fleet.json", os.R_OK):
         return [*machine_findings(folder), *fleet_findings(FleetFolder(folder))]
     device = DeviceFolder(folder.resolve())
-    if (uplink := device.uplink) is None:
+    if not (os.path.isfile(device.settings) or device.uplink):
         raise InputError(f"{folder} is neither a device's folder nor a fleet's. Give one, or none.")
-    kit = device.kit
+    kit = uplink = None
+    with suppress(InputError):  # it is among the findings
+        kit, uplink = device.kit, device.uplink
     return [
         *machine_findings(folder, board=kit.board if kit else None),
-        *_data_findings(device),
-        *link_findings(uplink),
+        *device_findings(device),
+        *(link_findings(uplink) if uplink else ()),
     ]
 
 
 def fleet_findings(fleet: FleetFolder) -> Iterator[Finding]:
+    if damage := list(fleet_damage(fleet, everything=True)):
+        yield from (Finding("files", found, "fault") for found in damage)
+        return
     if expiry(fleet) < datetime.now(UTC):
         yield Finding(
             "certificate", f"it expired on {expiry(fleet).date()}", "fault", "Run `fewfed fleet renew`."
         )
     yield from link_findings(Uplink(address=fleet.settings.address, authority=fleet.authority))
     for name, report in fleet.reports().devices.items():
-        if report.said and report.said.version != version("fewfed") and name in fleet.roster().values():
-            found = f"{name} runs fewfed {report.said.version} and the server {version('fewfed')}"
-            yield Finding(
-                "version", found, "fault", "Write it a new kit with `fewfed fleet add`, and install that."
-            )
+        check = "version" if report.said and report.said.other_version else "device"
+        for fault in faults_of(report) if name in fleet.roster().values() else ():
+            yield Finding(check, f"{name} {fault}", "fault")
 
 
-def _data_findings(device: DeviceFolder) -> Iterator[Finding]:
-    started = device.settings.exists()
-    if (data := device.read_settings().data if started else device.data_path()) is None:
-        return
-    if not os.access(data, os.R_OK):
-        remedy = (
-            f"Put the rows there, where this user can read them, or set data in {device.path / 'owner.toml'}."
-        )
+def device_findings(device: DeviceFolder) -> Iterator[Finding]:
+    if damage := list(device_damage(device)):
+        yield from (Finding("files", found, "fault") for found in damage)
+    elif device.settings.exists():
+        yield Finding("files", "none is damaged")
+        with device.holdings() as holdings:
+            yield from _held_findings(holdings, device)
+    elif data := device.data_path():
+        yield _data_finding(device, data, DataFile(data, "utf-8").stamps, filed=False)
+
+
+def _held_findings(holdings: Holdings, device: DeviceFolder) -> Iterator[Finding]:
+    if holdings.cache.mend():
         yield Finding(
-            "data",
-            f"{data} is missing or unreadable",
-            "note" if data.parent == device.path else "fault",
-            remedy,
+            "cache", f"{holdings.cache.path} was damaged, and what it lost will be made again", "note"
         )
-        return
+    if data := holdings.settings.data:
+        yield _data_finding(device, data, holdings.refresh, filed=filed_examples(holdings.store) > 0)
+    if (task := Served(device.path).verified_task()) and (reason := holdings.unreadable_by(task)):
+        remedy = "Publish one that was trained on these rows."
+        yield Finding("model", f"the served one cannot predict: {reason}", "fault", remedy)
+
+
+def _data_finding(device: DeviceFolder, data: Path, read: Callable[[], object], *, filed: bool) -> Finding:
+    remedy = (
+        f"Put the rows there, where this user can read them, or set data in {device.path / 'owner.toml'}."
+    )
+    if is_unused(data, device.path) and not filed:
+        return Finding("data", f"{data} is missing, so the device has only rows that are fed", "note", remedy)
+    if os.path.exists(data) and not os.access(data, os.R_OK):
+        return Finding("data", f"{data} is unreadable", "fault", remedy)
     try:
-        if started:
-            with device.holdings() as holdings:
-                holdings.refresh()
-        yield Finding("data", str(data))
+        read()
     except (InputError, OSError, sqlite3.Error) as error:
-        yield Finding("data", str(data), "fault", str(error))
+        return Finding("data", str(data), "fault", str(error))
+    return Finding("data", str(data))

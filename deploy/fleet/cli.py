@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from fewfed.common.errors import RunError, listed
 from fewfed.deploy.options import AsJson
 from fewfed.deploy.wording import say
 
@@ -129,6 +130,11 @@ def publish(
 
     publication = publishing.publish(folder := opened(fleet), run)
     print(f"Published {run} as {publication.id}. {publishing.delivery_text(folder, publication)}")
+    if refused := publishing.refusals(folder, publication):
+        raise RunError(
+            f"Refused by {listed(refused)}. Each goes on serving what it had. Correct that and publish "
+            "again, or publish the earlier run to roll back."
+        )
 
 
 def opened(fleet: Path) -> "FleetFolder":

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fewfed.common.errors import DamagedError
 from fewfed.common.files import new_folder
 from fewfed.common.models.bundle import bundle_id, bundle_of
 from fewfed.common.tally import count_of, error_of, skill_of
@@ -71,7 +72,10 @@ def publish(folder: FleetFolder, run: Path, skill: float | None = None) -> Publi
     if skill is None and source.summary.exists():
         skill = (source.read_summary().get("publication") or {}).get("skill")
     with folder.lock("records"):
-        if not folder.model(model_id).exists():
+        try:
+            folder.bundle(model_id)
+        except DamagedError:  # or not there
+            shutil.rmtree(folder.model(model_id), ignore_errors=True)
             with new_folder(folder.model(model_id)) as draft:
                 shutil.copytree(source.model, RunFolder(draft).model)
         history = folder.history()
@@ -82,30 +86,34 @@ def publish(folder: FleetFolder, run: Path, skill: float | None = None) -> Publi
     return publication
 
 
+def refusals(folder: FleetFolder, publication: Publication) -> dict[str, str]:
+    """Why each device that was offered it did not take it."""
+    reports, names = folder.reports(), folder.roster().values()
+    return {
+        name: each.fault
+        for name, each in sorted(reports.devices.items())
+        if name in names and each.fault and reports.offered_at == publication.at
+    }
+
+
 def delivery_text(folder: FleetFolder, publication: Publication) -> str:
     """After a bounded wait for the devices that are online."""
-    names = sorted(folder.roster().values())
+    names = set(folder.roster().values())
 
     def serving() -> set[str]:
-        return {
-            name
-            for name, each in folder.reports().devices.items()
-            if name in names and each.said and each.said.served == publication.id
-        }
+        reports = folder.reports().devices.items()
+        return names & {name for name, each in reports if each.said and each.said.served == publication.id}
 
     def awaited() -> set[str]:
-        online = {
-            name
-            for name, each in folder.reports().devices.items()
-            if each.online and each.refused != publication.id
-        }
-        return online.intersection(names) - serving()
+        online = names & {name for name, each in folder.reports().devices.items() if each.online}
+        return online - serving() - refusals(folder, publication).keys()
 
     if not folder.is_held("steward"):
         return "Devices will get it once the fleet is up."
     waited(lambda: not awaited(), _DELIVERY_S)
-    done = len(serving())
-    return (
-        f"{done} of {len(names)} devices serve it."
-        + " The others will catch up: see `fewfed fleet status`." * (done < len(names))
-    )
+    done, refused = serving(), refusals(folder, publication)
+    sentences = [f"{len(done)} of {len(names)} devices serve it."]
+    sentences += [f"{name} did not take it: {reason}." for name, reason in refused.items()]
+    if names - done - refused.keys():
+        sentences.append("The others will catch up: see `fewfed fleet status`.")
+    return " ".join(sentences)

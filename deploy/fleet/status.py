@@ -4,11 +4,12 @@ import time
 from importlib.metadata import version
 from typing import Any
 
+from fewfed.common.messages import PROTOCOL
 from fewfed.deploy.fleet.authority import expiry
 from fewfed.deploy.wording import duration, table_text
 from fewfed.server.fleet.folder import FleetFolder, Report
 
-_SAID = ("version", "celsius", "throttling", "resting", "served", "gold", "pool")
+_SAID = ("version", "protocol", "celsius", "throttling", "resting", "served", "gold", "pool")
 
 
 def status_of(folder: FleetFolder) -> dict[str, Any]:
@@ -21,11 +22,13 @@ def status_of(folder: FleetFolder) -> dict[str, Any]:
             {"name": name, "board": record.board, "state": state, "seen_at": report.seen_at or None}
             | {key: getattr(report.said, key, None) for key in _SAID}
             | {"reported_at": report.asked_at or None, "fault": report.fault}
+            | {"faults": faults_of(report)}
         )
     return {
         "up": up,
         "address": address,
         "version": version("fewfed"),
+        "protocol": PROTOCOL,
         "certificate_expires": expiry(folder).date().isoformat(),
         "publications": [
             each.model_dump(include={"id", "run", "at"}) for each in folder.history().publications
@@ -59,7 +62,7 @@ def status_text(status: dict[str, Any]) -> str:
             None if each["throttling"] is None else ", ".join(each["throttling"]) or "none",
             None if each["gold"] is None else f"{each['gold']:,} of {each['gold'] + each['pool']:,}",
             models.get(each["served"], each["served"]),
-            _note(each, status["version"]),
+            _note(each),
         ]
         for each in status["devices"]
     ]
@@ -71,10 +74,18 @@ def status_text(status: dict[str, Any]) -> str:
     )
 
 
-def _note(device: dict[str, Any], own_version: str) -> str:
-    notes = [
-        device["version"] not in (None, own_version) and f"the server runs {own_version}",
-        device["resting"] and f"sits out, since {device['resting']}",
-        device["fault"] and f"lacks the published model: {device['fault']}",
+def faults_of(report: Report) -> list[str]:
+    """Each can follow the device's name."""
+    said = report.said
+    if said and said.other_version:
+        return [said.other_version]
+    faults = [
+        said and said.fault and f"has a fault: {said.fault}",
+        report.fault and f"lacks the published model: {report.fault}",
     ]
-    return "; ".join(str(note) for note in notes if note)
+    return [fault for fault in faults if isinstance(fault, str)]
+
+
+def _note(device: dict[str, Any]) -> str:
+    resting = [f"sits out, since {device['resting']}"] if device["resting"] else []
+    return "; ".join(resting + device["faults"])

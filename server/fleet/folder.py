@@ -1,6 +1,7 @@
 """The layout of a fleet's folder, and its records."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -8,8 +9,10 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from fewfed.common.errors import InputError
+from fewfed.common.errors import DamagedError, InputError
 from fewfed.common.files import FORMAT, check_format, write_atomically
+from fewfed.common.messages import Packet
+from fewfed.common.models.bundle import DESCRIPTION, TENSORS, bundle_id, bundle_of
 from fewfed.server.fleet.description import Description
 
 
@@ -61,9 +64,16 @@ class Report(BaseModel):
 
 class Reports(Record):
     devices: dict[str, Report] = {}
+    offered_at: float = 0  # when the model that their refusals are of was published
 
 
 Kind = TypeVar("Kind", bound=Record)
+_OR: dict[type[Record], str] = {
+    Settings: ", or write its address, listen and control_port again",
+    Enrolled: ", or delete it, add the device again and install its new kit",
+    History: ", or delete it and publish again",
+    Reports: ", or delete it: the fleet writes it afresh",
+}
 
 
 @dataclass(frozen=True)
@@ -107,6 +117,16 @@ class FleetFolder:
         """Reads like a run's folder."""
         return self.path / "models" / model_id
 
+    def bundle(self, model_id: str) -> Packet:
+        """Its id is its digest."""
+        with suppress(InputError):
+            if bundle_id(bundle := bundle_of(self.model(model_id))) == model_id:
+                return bundle
+        raise DamagedError(
+            f"{self.model(model_id)} is damaged, in {DESCRIPTION} or {TENSORS}. "
+            "Publish its run again with `fewfed fleet publish`."
+        )
+
     def lock(self, role: str) -> FileLock:
         """Held by whoever is `up`, is the `steward`, has a `run` going, or changes the `records`."""
         return FileLock(self.path / f".{role}.lock")
@@ -145,6 +165,9 @@ def _read(kind: type[Kind], path: Path) -> Kind:
         content = path.read_bytes() if path.exists() else b"{}"
         check_format(Record.model_validate_json(content).format, path)
         return kind.model_validate_json(content)
-    except (OSError, ValidationError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is damaged"
-        raise InputError(f"Cannot read {path}: {reason}. Restore it, or act as the fleet's owner.") from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. Restore it, or act as the fleet's owner."
+        ) from None
+    except ValidationError:
+        raise DamagedError(f"{path} is damaged. Restore it from a backup{_OR[kind]}.") from None

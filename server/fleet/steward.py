@@ -10,11 +10,11 @@ from typing import NoReturn
 
 from flwr.serverapp import Grid
 
+from fewfed.common.errors import DamagedError
 from fewfed.common.messages import Packet
-from fewfed.common.models.bundle import bundle_of
-from fewfed.server.fleet.courier import Courier
+from fewfed.server.fleet.courier import Courier, failure
 from fewfed.server.fleet.description import Description
-from fewfed.server.fleet.folder import FleetFolder, Report
+from fewfed.server.fleet.folder import FleetFolder, Report, Reports
 
 ERRAND_S = 1800
 _TICK_S = 1
@@ -27,7 +27,9 @@ _DESCRIBE_S, _PUBLISH_S = 60, 900
 class Steward:
     def __init__(self, folder: FleetFolder, grid: Grid) -> None:
         self._folder, self._courier = folder, Courier(grid, folder.path)
-        self._reports = folder.reports()
+        self._reports = Reports()
+        with suppress(DamagedError):  # the devices will say it all again
+            self._reports = folder.reports()
         self._due: dict[str, float] = {}  # when each is next asked how it is
         self._saved_at = 0.0
 
@@ -47,10 +49,26 @@ class Steward:
             report.seen_at = time.time() if report.online else report.seen_at
         if changed or time.time() > self._saved_at + _SAVE_EVERY_S:
             self._save()
+        # A node answers one message at a time, and a run has deadlines.
+        busy = self._folder.is_held("run")
+        self._ask({node: name for node, name in online.items() if not busy or self._hindrance(name)})
         self._run_errands(online)
-        if not self._folder.is_held("run"):  # a node answers one message at a time, and a run has deadlines
-            self._ask(online)
         self._deliver(online)
+
+    def _hindrance(self, name: str) -> str | None:
+        """Why it must not be sent a model, which another version might misread."""
+        said = self._reports.devices[name].said
+        if said is None:
+            return "it has not described itself"
+        return said.other_version and f"it {said.other_version}"
+
+    def _send(
+        self, requests: Mapping[int, Packet], names: Mapping[int, str], limit_s: float
+    ) -> dict[int, Packet]:
+        held = {node: failure(reason) for node in requests if (reason := self._hindrance(names[node]))}
+        return held | self._courier.send(
+            {node: requests[node] for node in requests if node not in held}, limit_s
+        )
 
     def _ask(self, online: Mapping[int, str]) -> None:
         due = [node for node, name in online.items() if time.time() >= self._due.get(name, 0)]
@@ -68,6 +86,11 @@ class Steward:
         if (published := self._folder.published()) is None:
             return
         reports = {node: self._reports.devices[name] for node, name in online.items()}
+        if self._reports.offered_at != published.at:  # what was said of an earlier offer no longer holds
+            self._reports.offered_at = published.at
+            for report in self._reports.devices.values():
+                report.fault = report.refused = None
+            self._save()
         behind = [
             node
             for node, each in reports.items()
@@ -75,10 +98,15 @@ class Steward:
         ]
         if not behind:
             return
-        bundle = bundle_of(self._folder.model(published.id))
-        request = Packet({**bundle.fields, "verb": "publish", "level": None}, bundle.arrays)
-        requests = {node: _at_level(request, published.levels, online[node]) for node in behind}
-        for node, reply in self._courier.send(requests, _PUBLISH_S).items():
+        try:
+            bundle = self._folder.bundle(published.id)
+        except DamagedError as error:
+            replies = dict.fromkeys(behind, failure(str(error)))
+        else:
+            request = Packet({**bundle.fields, "verb": "publish", "level": None}, bundle.arrays)
+            requests = {node: _at_level(request, published.levels, online[node]) for node in behind}
+            replies = self._send(requests, online, _PUBLISH_S)
+        for node, reply in replies.items():
             report, said = reports[node], Description.of(reply)
             report.said, report.asked_at = said or report.said, time.time() if said else report.asked_at
             taken = said and said.served == published.id
@@ -97,7 +125,7 @@ class Steward:
                 path.unlink()
                 levels = request.fields.pop("levels")
                 requests = {node: _at_level(request, levels, name) for node, name in online.items()}
-                for node, reply in self._courier.send(requests, ERRAND_S).items():
+                for node, reply in self._send(requests, online, ERRAND_S).items():
                     (path.parent / f"{online[node]}.reply").write_bytes(reply.to_bytes())
                 (path.parent / "done").touch()
 
