@@ -44,6 +44,7 @@ from fewfed.common.models.kinds import sentence_encoder
 from fewfed.common.progress import ProgressFile
 from fewfed.common.recipe.setup import Setup
 from fewfed.common.seeds import generator
+from fewfed.common.text.coverage import SAMPLE, unreadable_share
 
 log = logging.getLogger(__name__)
 _RUN_VERBS = {
@@ -254,11 +255,19 @@ class Device:
     def _fit(self, run: dict[str, Any], holdings: Holdings) -> dict[str, Any]:
         try:
             setup = self._admitted(run, holdings, wait=True)
+            unreadable = self._unreadable(setup, holdings.store)
         except InputError as error:
             return {"misfit": self._reason(error)}
         labels = Labels.of(holdings.store, setup.task, setup.reserved)
         unread = (holdings.store.note("unread labels") or b"").decode()
-        return labels.counts | {"unknown": labels.unknown, "unread": unread}
+        return labels.counts | {"unknown": labels.unknown, "unread": unread, "unreadable": unreadable}
+
+    def _unreadable(self, setup: Setup, store: Store) -> float:
+        """Rounded, so that it says little of any one text."""
+        if setup.task.shape["kind"] != "text":
+            return 0.0
+        texts = [" ".join(cells) for cells in store.texts(store.sample(SAMPLE), setup.task.columns)]
+        return round(unreadable_share(self._library.model_of(setup), texts), 2)
 
     def _serving(self, holdings: Holdings) -> dict[str, Any]:
         """A damaged model counts as none, so that the fleet sends it again."""

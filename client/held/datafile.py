@@ -44,7 +44,7 @@ class DataFile:
         """A file that cannot be read is not known to."""
         try:
             self.stamps()
-            next(read_records(str(self.path), columns, self.encoding), None)
+            next(read_records(str(self.path), columns, self.encoding, []), None)
         except (InputError, OSError) as error:
             return isinstance(error, MissingColumnError)
         return False
@@ -72,6 +72,8 @@ class DataFile:
         reading = _last_reading(store) + 1
         for table, rows in batches(str(self.path), task, self.encoding):
             self._take(store, task, table, rows, reading)
+            for note in table.notes:
+                log.warning("%s", note)
             unread = "" if table.has(task.label_column) else _likely_labels(table, task)
         if _last_reading(store) < reading:
             raise self._no_rows()

@@ -59,10 +59,7 @@ class Store:
         """`afresh` overwrites whatever is there."""
         make_folder(folder)
         self.folder, self._path = folder, folder / "examples.db"
-        self._remedy = (
-            "Restore it from a backup, or start afresh with "
-            f"`{shlex.join(['fewfed', 'device', 'erase', str(folder)])}` and feed any fed rows again."
-        )
+        self._remedy = _remedy(folder)
         if afresh or not self._path.exists():
             self._create(afresh)
         with ExitStack() as failing, querying(self._path, self._remedy):
@@ -163,7 +160,7 @@ class Store:
             return found and found[0]
 
     def answer(self, example_id: int, tag: int, label: str) -> None:
-        """Give an example its gold label, which waits for one that is absent. Call it inside a transaction."""
+        """Give an example its gold label, even while it is absent. Call it inside a transaction."""
         self.database.execute("UPDATE examples SET label = ? WHERE id = ?", [label, example_id])
         self.database.execute("REPLACE INTO answers VALUES (?, ?)", [tag, label])
         self.outdate_snapshots()
@@ -187,6 +184,13 @@ class Store:
         rows = self.database.execute("SELECT id FROM examples WHERE label ISNULL ORDER BY id")
         return np.fromiter((row[0] for row in rows), np.int64)
 
+    def sample(self, count: int) -> np.ndarray:
+        """The ids of about so many examples, evenly spaced."""
+        ids = np.fromiter(
+            (row[0] for row in self.database.execute("SELECT id FROM examples ORDER BY id")), int
+        )
+        return ids[:: len(ids) // count + 1]
+
     def inputs(self, example_id: int, columns: Sequence[str]) -> Inputs:
         found = self.database.execute("SELECT cells FROM examples WHERE id = ?", [example_id]).fetchone()
         if found is None:
@@ -201,6 +205,13 @@ class Store:
         if self.database.total_changes and self._path in _verified and self._path.exists():
             _verified[self._path] = self._stamp()
         self.database.close()
+
+
+def _remedy(folder: Path) -> str:
+    if not (folder / "device.json").exists():  # an emulated device, in a run's folder
+        return "Restore it from a backup, or start the run again in a new folder."
+    erase = shlex.join(["fewfed", "device", "erase", str(folder)])
+    return f"Restore it from a backup, or start afresh with `{erase}` and feed any fed rows again."
 
 
 def _connect(path: Path | str) -> sqlite3.Connection:

@@ -30,7 +30,7 @@ def examine(folder: Path | None) -> list[Finding]:
     if os.access(folder / "fleet.json", os.R_OK):
         return [*machine_findings(folder), *fleet_findings(FleetFolder(folder))]
     device = DeviceFolder(folder.resolve())
-    if not (os.path.isfile(device.settings) or device.uplink):
+    if not (os.access(device.settings, os.F_OK) or device.uplink):
         raise InputError(f"{folder} is neither a device's folder nor a fleet's. Give one, or none.")
     kit = uplink = None
     with suppress(InputError):  # it is among the findings
@@ -86,7 +86,7 @@ def _data_finding(device: DeviceFolder, data: Path, read: Callable[[], object], 
     )
     if is_unused(data, device.path) and not filed:
         return Finding("data", f"{data} is missing, so the device has only rows that are fed", "note", remedy)
-    if os.path.exists(data) and not os.access(data, os.R_OK):
+    if os.access(data, os.F_OK) and not os.access(data, os.R_OK):
         return Finding("data", f"{data} is unreadable", "fault", remedy)
     try:
         read()

@@ -30,6 +30,7 @@ class Description(BaseModel, frozen=True):
     # Of one that was told of a run.
     misfit: Line | None = None
     unknown: Whole = 0  # labels of classes that the run lacks
+    unreadable: Annotated[float, Field(ge=0, le=1)] = 0  # the share of its text that the model cannot read
     unread: Line = ""  # a column that seems to hold labels, where the run's is missing
 
     @property

@@ -78,6 +78,7 @@ class Steward:
             report, said = self._reports.devices[online[node]], Description.of(reply)
             self._due[online[node]] = time.time() + (_ASK_EVERY_S if said else _ASK_AGAIN_S)
             if said:
+                report.fault = None if said.served and said.served == report.refused else report.fault
                 report.said, report.asked_at, report.refused = said, time.time(), None
                 self._save()
 

@@ -2,6 +2,8 @@
 
 import shutil
 from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from helpers import classifier_of, write_pictures, write_rows
@@ -12,8 +14,8 @@ from fewfed.client.held.intake import row_id, take_answers
 from fewfed.client.held.labels import Labels
 from fewfed.client.held.store import Store
 from fewfed.client.settings import DeviceSettings
-from fewfed.common.data.examples import Example
-from fewfed.common.models.cache import Cache
+from fewfed.common.data.examples import Example, tag_of
+from fewfed.common.models.cache import Cache, Entry
 from fewfed.common.models.features import Features
 from fewfed.common.recipe.schema import Task
 
@@ -21,7 +23,17 @@ TASK = Task(inputs="text", kind="text", labels={"fruit": "fruit", "animal": "ani
 
 
 @pytest.fixture
-def held(tmp_path):
+def clock(monkeypatch):
+    """It moves only when something sleeps."""
+    now = [1e9]
+    clock = SimpleNamespace(time=lambda: now[0], sleep=lambda seconds: now.append(now.pop() + seconds))
+    for module in ("datafile", "holdings"):
+        monkeypatch.setattr(f"fewfed.client.held.{module}.time", clock, raising=False)
+    return clock
+
+
+@pytest.fixture
+def held(tmp_path, clock):
     (data := tmp_path / "owner" / "data").parent.mkdir()
     settings = DeviceSettings(name="a", folder=tmp_path, board="pi4", progress_file=tmp_path / "p", data=data)
     with closing(Store(tmp_path / "device")) as store, closing(Cache(tmp_path / "device", 10**8)) as cache:
@@ -68,7 +80,84 @@ def test_an_answer_outlives_a_half_saved_file_and_fits_no_other_row(held):
     answers = {row_id(2, ("cat",)): "animal", row_id(1, ("owl",)): "animal", row_id(9, ("cat",)): "fruit"}
     assert take_answers(held.store, TASK, answers) == 1
     assert saved(held, ["fig", ""]) == {1: ("fig", None)}
-    assert saved(held, ["fig", ""], ["cat", ""]) == {1: ("fig", None), 3: ("cat", "animal")}
+    assert saved(held, ["fig", ""], ["cat", ""]) == {1: ("fig", None), 2: ("cat", "animal")}
+
+
+def test_an_answer_waits_for_a_row_that_is_away_and_the_row_has_its_id_again(held):
+    saved(held, ["fig", ""], ["cat", ""])
+    assert saved(held, ["fig", ""], ["owl", ""]).keys() == {1, 3}
+    assert take_answers(held.store, TASK, {row_id(2, ("cat",)): "animal", row_id(2, ("hen",)): "x"}) == 1
+    assert saved(held, ["cat", ""], ["cat", ""], ["fig", ""]) == {
+        1: ("fig", None),
+        2: ("cat", "animal"),
+        4: ("cat", "animal"),
+    }
+
+
+@pytest.mark.parametrize("content", [None, "", "\n", "text,label\n", "folder"])
+def test_a_missing_or_empty_file_is_a_fault_and_nothing_is_lost(held, clock, caplog, content):
+    before = saved(held, ["fig", ""], ["cat", "animal"])
+    held.cache.put([Entry(b"key", b"value", tag_of(("cat",)))])
+    (data := held.settings.data).unlink()
+    if content is not None:
+        data.mkdir() if content == "folder" else data.write_text(content)
+    for _ in range(2):
+        assert (fault := held.fault()) and str(data) not in fault
+        clock.sleep(86400)
+    assert held.store.sizes() == (2, 1) and caplog.text.count(str(data)) == 1
+    data.rmdir() if content == "folder" else None
+    assert saved(held, ["fig", ""], ["cat", "animal"]) == before
+    assert held.fault() is None and held.cache.get([b"key"])
+
+
+def test_a_run_uses_the_stored_rows_of_a_missing_file_but_not_under_other_columns(held):
+    saved(held, ["fig", ""])
+    held.settings.data.unlink()
+    held.adopt(TASK)
+    with pytest.raises(InputError, match="data file is missing"):
+        held.adopt(TASK.model_copy(update={"inputs": ["body"]}))
+    assert (held.task, held.store.inputs(1, ["text"])) == (TASK, ("fig",))
+
+
+def test_a_file_that_is_cut_for_a_moment_loses_nothing(held, clock):
+    before = saved(held, *(rows := [["fig", ""], ["cat", ""], ["owl", ""]]))
+    held.cache.put([Entry(b"key", b"value", tag_of(("owl",)))])
+    for _ in range(3):
+        write_rows(held.settings.data, [["text", "label"], rows[0]])
+        held.refresh(), clock.sleep(30), held.refresh()
+        assert held.store.sizes() == (3, 0)
+        assert saved(held, *rows) == before and held.cache.get([b"key"])
+        clock.sleep(600)
+
+
+def test_a_deleted_row_goes_from_a_file_that_never_stops_changing(held, clock):
+    saved(held, ["fig", ""], ["secret", ""])
+    for count in range(1, 4):
+        write_rows(held.settings.data, [["text"], ["fig"], *([f"new {at}"] for at in range(count))])
+        held.refresh(), clock.sleep(30)
+    assert held.store.pool().tolist() == [1, 3, 4, 5]
+
+
+def test_a_device_that_is_only_fed_is_at_no_fault_until_it_has_had_a_file(held, tmp_path):
+    kit = replace(held, settings=held.settings.model_copy(update={"data": tmp_path / "data.csv"}))
+    kit.adopt(TASK)
+    assert kit.fault() is None and held.fault()
+    saved(kit, ["fig", ""])
+    kit.settings.data.unlink()
+    assert kit.fault()
+
+
+def test_a_model_can_serve_if_the_rows_have_its_columns(held):
+    def reads(**changes):
+        return not held.unreadable_by(TASK.model_copy(update=changes))
+
+    write_rows(held.settings.data, [["text", "title"], ["fig", "a"]])
+    assert reads(inputs=["title"]) and not reads(inputs=["body"])
+    held.adopt(TASK)
+    assert reads() and reads(inputs=["title"]) and not reads(inputs=["body"])
+    assert not reads(kind="numbers") and not reads(length=7)
+    held.store.add(["text"], [Example(("fed",))])
+    assert reads(inputs=["Text"]) and not reads(inputs=["title"])
 
 
 @pytest.mark.parametrize(

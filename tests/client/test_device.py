@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import classifier_of
 
+from fewfed import InputError
 from fewfed.client.device import Device
 from fewfed.client.held.store import Store
 from fewfed.client.settings import DeviceSettings
@@ -83,3 +84,13 @@ def test_failures_become_replies(ask):
     assert "differs from the server's" in ask("train", fingerprint="other").fields["error"]
     assert "deadline" in ask("label", percent=20, wanted=False).fields["error"]
     assert "ValueError" in ask("train", snapshot="../examples.db").fields["error"]
+
+
+@pytest.mark.parametrize("kind", [InputError, OSError, KeyError])
+def test_an_error_that_was_not_written_for_the_server_stays_in_the_log(ask, monkeypatch, caplog, kind):
+    def load(*_):
+        raise kind("/home/owner/a secret")
+
+    monkeypatch.setattr(Shelf, "load", load)
+    assert ask("train").fields["error"] == f"{kind.__name__}; see the device's log"
+    assert "/home/owner/a secret" in caplog.text

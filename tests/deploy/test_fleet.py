@@ -3,11 +3,13 @@
 import json
 import random
 import threading
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 from helpers import lines_of, plant, read_rows, write_rows
 
+import fewfed
 from fewfed import InputError, RunError
 from fewfed.client.desk import Desk
 from fewfed.client.device import Device
@@ -15,6 +17,7 @@ from fewfed.client.held.served import Served
 from fewfed.client.settings import DeviceSettings, Limits
 from fewfed.client.shelf import Shelf
 from fewfed.common.messages import Packet
+from fewfed.common.models.bundle import bundle_of
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.deploy.commands.evaluate import on_fleet, scores_text
 from fewfed.deploy.display import Display
@@ -93,16 +96,23 @@ class Site(FleetEngine):
             earlier=earlier and self.path / earlier,
         )
 
+    def reported(self, text):
+        """Whether `fleet status` comes to say it, once every device has been asked again."""
+        self.steward._due.clear()
+        return publishing.waited(lambda: text in status_text(status_of(self.fleet)), 60)
+
     def served(self):
         return [Served(device.settings.folder).id for device in self.devices]
 
 
 @pytest.fixture
-def site(tmp_path, tiny_model):
+def site(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr("fewfed.client.held.holdings.RUN_SETTLE_S", 0.01, raising=False)
+    monkeypatch.setattr("fewfed.deploy.doctor.examination.link_findings", lambda _: [])
     site, over = Site(tmp_path, tiny_model), threading.Event()
 
     def look_after():
-        steward = Steward(site.fleet, site.steward_grid)
+        steward = site.steward = Steward(site.fleet, site.steward_grid)
         with site.fleet.lock("up"), site.fleet.lock("steward"):
             while not over.wait(0.05):
                 steward.tick()
@@ -248,13 +258,70 @@ def test_an_owners_limits_have_a_device_sit_out(site):
     assert len(set(site.served())) == 1
 
 
-def test_doctor_names_a_device_of_another_version(site, monkeypatch):
-    site.add("old")
-    site.train("run")
-    monkeypatch.setattr("fewfed.deploy.doctor.examination.version", lambda _: "9.0")
-    monkeypatch.setattr("fewfed.deploy.doctor.examination.link_findings", lambda _: [])
+def test_a_device_of_the_first_protocol_is_named_and_is_sent_nothing_else(site, monkeypatch):
+    serve, asked = Device._serve, []
+
+    def as_released(device, request, *rest):
+        if device.settings.name == "new":
+            return serve(device, request, *rest)
+        asked.append((request.fields["verb"], "setup" in request.fields))
+        return Packet({"name": "old", "version": version("fewfed"), "board": "pi4", "served": "earlier"})
+
+    monkeypatch.setattr(Device, "_serve", as_released)
+    site.add("new"), site.add("old")
+    with pytest.raises(RunError, match=r"old runs fewfed \S+ \(protocol 1\).*new kit"):
+        site.train("run")
+    site.skip_misfits = True
+    assert "old did not take it: it runs fewfed" in site.train("run")["publication"]["verdict"]
+    assert set(asked) == {("describe", False)} and site.reported("(protocol 1)")
     [finding] = fleet_findings(site.fleet)
-    assert finding.state == "fault" and finding.found.startswith("old runs fewfed") and "9.0" in finding.found
+    assert finding.state == "fault" and finding.found.startswith("old runs fewfed")
+
+
+def test_a_model_for_other_columns_is_refused_and_the_working_one_stays(site, cli):
+    device = site.add("a")
+    site.train("good")
+    good = site.served()
+    write_rows(site.path / "other.csv", [["body", "label"], *site.rows[:64]])
+    (recipe := site.path / "other.toml").write_text(
+        f'method = "moments"\nmodel = "{site.model}"\ntask.inputs = ["body"]\ndata.train = "other.csv"'
+    )
+    fewfed.run(recipe, site.path / "other", engine="inline", overrides=["split.devices=1"], quiet=True)
+    status, out, errors = cli("fleet", "publish", site.fleet.path, site.path / "other")
+    assert status == 1 and "a did not take it: the model reads other columns" in out and "'a'" in errors
+    assert site.served() == good and json.loads(Desk(device).predict(b'[{"text": "cat"}]'))[0]["prediction"]
+    assert cli("fleet", "publish", site.fleet.path, site.path / "good")[0] == 0
+    assert publishing.waited(lambda: not list(fleet_findings(site.fleet)), 60)
+
+    other = bundle_of(site.path / "other")
+    Served(device.settings.folder).switch(other, device._library.under(other), None)
+    publishing.publish(site.fleet, site.path / "other")
+    assert site.reported("cannot predict with the model that it serves")
+    assert "cannot predict" in next(fleet_findings(site.fleet)).found
+
+
+def test_a_missing_data_file_is_reported_while_its_rows_go_on_training(site):
+    data = site.add("a", labelled=20).settings.data
+    site.train("first")
+    data.unlink()
+    site.train("second")
+    assert "a has a fault: its data file is missing" in (site.path / "second/logs/notices.txt").read_text()
+    assert site.reported("its data file is missing") and status_of(site.fleet)["devices"][0]["gold"] == 20
+    assert [each.state for each in fleet_findings(site.fleet)] == ["fault"]
+    assert bytes(site.path) not in b"".join(site.traffic)
+
+
+def test_damage_on_a_device_is_reported_without_its_path_and_a_model_is_sent_again(site):
+    device = site.add("a")
+    site.train("first")
+    (record := device.settings.folder / "served/served.json").write_bytes(b"")
+    site.steward._due.clear()
+    assert publishing.waited(record.read_bytes, 60)
+    with device.answering:
+        (device.settings.folder / "examples.db").write_bytes(b"")
+    with pytest.raises(RunError, match="a does not fit this run: one of its stored files is damaged"):
+        site.train("second")
+    assert site.reported("stored files is damaged") and bytes(site.path) not in b"".join(site.traffic)
 
 
 def test_a_run_says_why_a_device_or_its_labels_are_left_out(site):
