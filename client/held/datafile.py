@@ -13,9 +13,10 @@ from fewfed.client.held.store import Store, cells_of
 from fewfed.common.data.batches import batches
 from fewfed.common.data.cells import LABEL_COLUMNS, MissingColumnError, spelling
 from fewfed.common.data.examples import Inputs, inputs_of, tag_of
+from fewfed.common.data.folders import files_under
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.pictures import is_embedded, picture_path
-from fewfed.common.data.table import Table, files_under, read_records
+from fewfed.common.data.table import Table, read_records
 from fewfed.common.errors import InputError
 from fewfed.common.models.cache import Cache
 from fewfed.common.recipe.schema import Task

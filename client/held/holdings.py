@@ -116,9 +116,9 @@ class Holdings:
 
     def _log_once(self, fault: str) -> None:
         """Each process keeps its own account, since each has its own log."""
-        if _logged.get(self.store.folder, "") != fault:
-            _logged[self.store.folder] = fault
-            log.warning("%s", fault or f"{self.settings.data} can be read again.")
+        if fault and fault != _logged.get(self.store.folder):
+            log.warning("%s", fault)
+        _logged[self.store.folder] = fault
 
 
 def is_unused(data: Path, folder: Path) -> bool:

@@ -2,8 +2,11 @@
 
 from contextlib import suppress
 
+import numpy as np
+
 from fewfed.client.held.datafile import NoRowsError, picture_file
 from fewfed.client.held.intake import ROW_ID, row_id
+from fewfed.client.held.labels import Labels
 from fewfed.client.held.served import Served
 from fewfed.common.data.examples import Example
 from fewfed.common.errors import InputError
@@ -26,7 +29,9 @@ def suggest_csv(folder: DeviceFolder, count: int, rule: str) -> str:
             raise InputError(
                 "The last run read other columns than the served model does. Publish its model first."
             )
-        pool = store.pool()
+        blank = Labels.of(store, task).blank
+        gold = {at: gold[at] for at in sorted(gold.keys() - blank)}
+        pool = np.union1d(store.pool(), np.array(blank, np.int64))
         ids = [*pool[sample(len(pool), MOST_CANDIDATES, 0, "candidates")].tolist(), *gold]
         examples = [Example(store.inputs(at, task.columns), gold.get(at)) for at in ids]
         places = picked(examples, count, rule, Reader(classifier, model, "auto", holdings.cache, bar), 0)

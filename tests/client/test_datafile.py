@@ -194,7 +194,7 @@ def test_a_picture_is_labelled_by_moving_it(held):
     assert list(held.store.gold().values()) == ["blots"] and held.store.sizes() == (2, 1)
     shutil.move(folder / "0.png", folder / "across")
     held.adopt(task)
-    assert list(held.store.gold().values()) == ["blots", "across"] and held.store.sizes() == (2, 2)
+    assert held.store.gold() == {1: "across", 2: "blots"} and held.store.sizes() == (2, 2)
 
 
 def test_scoring_a_model_never_changes_the_task(held):

@@ -1,4 +1,4 @@
-"""Every file of a device's folder and a fleet's is cut, emptied and zeroed. Its reader and `doctor` name it."""
+"""Every file of a device and a fleet is cut, emptied and zeroed. Its reader and `doctor` name it."""
 
 import json
 import shutil

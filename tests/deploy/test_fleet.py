@@ -262,7 +262,7 @@ def test_a_device_of_the_first_protocol_is_named_and_is_sent_nothing_else(site, 
     serve, asked = Device._serve, []
 
     def as_released(device, request, *rest):
-        if device.settings.name == "new":
+        if device.settings.name != "old":
             return serve(device, request, *rest)
         asked.append((request.fields["verb"], "setup" in request.fields))
         return Packet({"name": "old", "version": version("fewfed"), "board": "pi4", "served": "earlier"})
