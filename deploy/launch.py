@@ -21,6 +21,7 @@ from fewfed.common.models.source import Source, find_model
 from fewfed.common.recipe.reading import read_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.text.coverage import MOST_UNREADABLE, refusal, unreadable_share
+from fewfed.deploy.damage import require_sound, store_damage
 from fewfed.deploy.dataset import Dataset
 from fewfed.deploy.display import Display
 from fewfed.deploy.engines.emulated import keep_caches, stock
@@ -81,6 +82,8 @@ def launch(
                 raise InputError(
                     f"{source.name} has changed since {out} began. Restore it, or use a new --out."
                 )
+            for name in before.holders if before else ():
+                require_sound(store_damage(folder.device(name)))
             job = Job(
                 recipe=recipe,
                 source=source,

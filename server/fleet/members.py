@@ -11,6 +11,7 @@ from fewfed.common.errors import RunError, listed
 from fewfed.common.messages import PROTOCOL, SERVER, Packet
 from fewfed.common.recipe.schema import Round
 from fewfed.common.recipe.setup import Setup
+from fewfed.common.text.coverage import MOST_UNREADABLE, refusal
 from fewfed.server.costs import Ledger
 from fewfed.server.fleet.checks import UNREADABLE, WRONG_SHAPE, faults
 from fewfed.server.fleet.courier import OWN_NODE, UNNEEDED, Courier, failure
@@ -37,6 +38,7 @@ class Fleet:
         self._layouts = partial(layouts_of, setup, width_at)
         self._courier, self._rules, self._joining, self._say = courier, rules, joining, say
         self._setup = setup.model_dump(exclude_none=True)
+        self._model, self._prompted = setup.model or "the model", setup.task.prompted
         self._nodes: dict[str, int] = {}
         self._members: dict[str, Description] = {}
         self._met: set[int] = set()  # a restarted device's old node lingers for a minute
@@ -183,6 +185,9 @@ class Fleet:
         taken = name in self._members and self._members[name].identity != said.identity
         if taken or (node not in self._joining.roster and name in self._joining.roster.values()):
             return f"Two devices are called {name}. Restart one with another --name."
+        if said.unreadable > MOST_UNREADABLE:
+            reason = refusal(self._model, said.unreadable, prompted=self._prompted)
+            return f"{name} does not fit this run: {reason}"
         return said.misfit and f"{name} does not fit this run: {said.misfit}."
 
     def _ask(self, exchange: Exchange, requests: dict[str, Packet], ledger: Ledger) -> Replies:
