@@ -17,7 +17,6 @@ from fewfed.common.data.cells import (
     require,
     spelling,
 )
-from fewfed.common.data.folders import files_under as files_under
 from fewfed.common.data.folders import folder_records
 from fewfed.common.data.grid import TITLE_ROWS, Numbered, Skip, likeness, under_header
 from fewfed.common.data.lines import TEXT_FORMATS, delimited_rows, format_of, is_pipe, opened
