@@ -8,7 +8,7 @@ import numpy as np
 from fewfed.common.data.examples import class_finder
 from fewfed.common.errors import InputError
 from fewfed.common.messages import LEVEL, Arrays
-from fewfed.common.models.bundle import read_description, read_tensors
+from fewfed.common.models.bundle import read_tensors
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.saved import load_model
 from fewfed.common.text.classifier import TextClassifier
@@ -17,17 +17,15 @@ from fewfed.server.levels import Classifiers
 
 def inherited(run: Path, classifiers: Classifiers, say: Callable[[str], None]) -> Arrays:
     """Every tensor that both runs train. A head in closed form is fitted afresh."""
-    main, description = classifiers.main, read_description(run)
-    if description["pretrained"]["fingerprint"] != main.source.fingerprint:
-        raise InputError(
-            f"{run} was trained from {description['pretrained']['name']}, "
-            "and this recipe's model is another. "
-            "Give both the same, or leave --from out."
-        )
-    before, arrays = load_model(run)
+    main, (before, arrays) = classifiers.main, load_model(run)
     if not main.source.pretrained and before.task.shape != main.task.shape:
         raise InputError(
             f"{run} read other columns than this recipe does. Give both the same, or leave --from out."
+        )
+    if before.task.categories != main.task.categories:
+        raise InputError(
+            f"{run} read other words in task.categories than this recipe does. "
+            "Give both the same, or leave --from out."
         )
     class_of = class_finder(main.task)
     kept = {class_of(name) for name in before.task.classes}

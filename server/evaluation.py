@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fewfed.common.data.examples import Example
 from fewfed.common.messages import Arrays
+from fewfed.common.models.bundle import model_sha256
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import EXACT, Features, Watcher
-from fewfed.common.models.saved import logits_of, model_sha256
+from fewfed.common.models.saved import logits_of
 from fewfed.common.progress import ProgressFile
 from fewfed.server.measures import glue_scores, number_scores, scores
 

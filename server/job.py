@@ -1,11 +1,13 @@
 """What the launcher hands to the driver, which may be in another process."""
 
+from pathlib import Path
+
 from pydantic import BaseModel
 
 from fewfed.common.data.examples import Example
 from fewfed.common.models.source import Source, public_name
 from fewfed.common.recipe.schema import Recipe
-from fewfed.common.recipe.setup import Setup
+from fewfed.common.recipe.setup import Needed, Setup
 
 
 class Joining(BaseModel, frozen=True):
@@ -31,12 +33,15 @@ class Job(BaseModel, frozen=True):
     data_digest: str
     began_at: float  # this launch, in seconds since the epoch
     inherited: bool = False  # whether it began from an earlier run
+    layouts: list[str] | None = None  # of its classifiers
 
     @property
     def setup(self) -> Setup:
         setup = Setup.of(
             self.recipe, self.source.fingerprint, self.encoder.fingerprint if self.encoder else None
         )
+        needs = {"needs": _needed(self.source), "encoder_needs": self.encoder and _needed(self.encoder)}
+        setup = setup.model_copy(update={**needs, "layouts": self.layouts})
         if not self.joining.real:
             return setup
         names = {
@@ -44,3 +49,9 @@ class Job(BaseModel, frozen=True):
             "encoder": self.encoder and public_name(self.encoder.name),
         }
         return setup.model_copy(update={**names, "reserved": self.joining.reserved})
+
+
+def _needed(source: Source) -> Needed:
+    return Needed(
+        revision=None if Path(source.name).is_absolute() else source.revision, reading=source.reading
+    )

@@ -17,7 +17,7 @@ def perturbation(weights: Weights, gradients: Weights, radius: float) -> dict[st
     """Adaptive SAM: `radius * T^2 g / ||T g||`, where T is `|w| + 0.01`, or 1 for a bias."""
     scales = {name: 1.0 if name.endswith("bias") else weights[name].abs() + _FLOOR for name in gradients}
     scaled = {name: scales[name] * gradient for name, gradient in gradients.items()}
-    norm = torch.nn.utils.get_total_norm(list(scaled.values()))
+    norm = torch.stack([each.norm() for each in scaled.values()]).norm()
     return {name: radius / (norm + 1e-16) * scales[name] * each for name, each in scaled.items()}
 
 

@@ -1,4 +1,8 @@
-"""Images as cells: from a file or its bytes to a small, upright picture, stored as text."""
+"""Images as cells: from a file or its bytes to a small, upright picture, stored as text.
+
+A stored picture is a `data:` URI of its thumbnail, which models of format 1 read. Where that leaves something
+out, a parameter of the URI holds the whole picture too.
+"""
 
 import base64
 import io
@@ -9,9 +13,19 @@ from PIL import Image
 
 from fewfed.common.errors import InputError
 from fewfed.common.files import located
-from fewfed.common.portable.pixels import FORMATS, shrunk, square, upright
+from fewfed.common.portable.pixels import (
+    FORMATS,
+    exceeds_thumbnail,
+    is_deep,
+    square,
+    thumbnail,
+    upright,
+    whole,
+)
+from fewfed.common.portable.reading import Reading
 
 EMBEDDED = "data:image;base64,"  # how a cell starts that holds an image rather than its path
+_WHOLE = "data:image;whole="
 MOST_PIXELS = 150_000_000
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
 
@@ -42,7 +56,11 @@ def stored_picture(cell: str, folder: Path) -> str:
         with source, Image.open(source, formats=FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            return embedded(shrunk(image))
+            more, small = exceeds_thumbnail(image), embedded(thumbnail(image))
+            if not more:
+                return small
+            with Image.open(source, formats=FORMATS) as again:  # a JPEG decodes at the size first asked for
+                return _WHOLE + base64.b64encode(whole(again)).decode() + small[small.index(";") :]
     except Image.DecompressionBombError:
         raise BrokenPictureError(f"it has more than {MOST_PIXELS:,} pixels") from None
     except (OSError, ValueError, SyntaxError) as error:
@@ -52,19 +70,26 @@ def stored_picture(cell: str, folder: Path) -> str:
 
 def bytes_of(image: Image.Image) -> bytes:
     try:
-        upright(image).save(content := io.BytesIO(), "PPM")
+        upright(image).save(content := io.BytesIO(), "TIFF" if is_deep(image) else "PPM")
     except (OSError, ValueError) as error:
         raise InputError(f"A Pillow image could not be read: {error}. Give its path or bytes.") from None
     return content.getvalue()
 
 
-def pixels_of(stored: str, side: int) -> np.ndarray:
-    return square(_opened(stored).getvalue(), side)
+def pixels_of(stored: str, side: int, reading: Reading) -> np.ndarray:
+    if reading.resize and stored.startswith(_WHOLE):
+        return square(base64.b64decode(stored[len(_WHOLE) : stored.rindex(";")]), side, reading)
+    return square(_opened(stored).getvalue(), side, reading)
+
+
+def thumbnail_of(cell: str) -> str:
+    """A stored picture as format 1 stored it. Any other cell is returned as it is."""
+    return EMBEDDED + cell.partition(",")[2] if cell.startswith(_WHOLE) else cell
 
 
 def noise_picture() -> str:
     return embedded(
-        shrunk(Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)))
+        thumbnail(Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)))
     )
 
 

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,9 @@ from fewfed.common.errors import InputError
 from fewfed.common.image.views import viewed
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Batch, Classifier
+from fewfed.common.models.declared import PROCESSOR, side_of
 from fewfed.common.models.loading import load_pretrained, save_stock
-from fewfed.common.models.source import Source
+from fewfed.common.models.source import Source, public_name
 from fewfed.common.models.tuning import choose_trainable, find_layers, frozen_depth
 from fewfed.common.models.work import counted
 from fewfed.common.recipe.schema import Task, Tune, View
@@ -40,7 +41,8 @@ class ImageClassifier(Classifier):
         super().__init__(source, task, tune)
         self._side, self._mean, self._spread = _preprocessing(source)
         self.model = load_pretrained(source, masked=False)
-        self._convolutional = self.model.config.model_type == "resnet"
+        self.family = self.model.config.model_type
+        self._convolutional = self.family == "resnet"
         self._layers = (
             [layer for stage in self.model.encoder.stages for layer in stage.layers]
             if self._convolutional
@@ -94,15 +96,16 @@ class ImageClassifier(Classifier):
 
     def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
         save_stock(self.model, folder)
-        shutil.copyfile(self.source.folder / "preprocessor_config.json", folder / "preprocessor_config.json")
+        shutil.copyfile(self.source.folder / PROCESSOR, folder / PROCESSOR)
         scale = torch.stack([self._mean, self._spread]).numpy()
-        return {"side": self._side}, super().export(folder)[1] | {"input_scale": scale}
+        settings = {"side": self._side, "reading": asdict(self.source.reading)}
+        return settings, super().export(folder)[1] | {"input_scale": scale}
 
     def noise(self) -> Inputs:
         return (noise_picture(),)
 
     def _pixels(self, items: Sequence[Picture]) -> np.ndarray:
-        return np.stack([pixels_of(item.stored, self._side) for item in items])
+        return np.stack([pixels_of(item.stored, self._side, self.source.reading) for item in items])
 
     def _normalised(self, pixels: np.ndarray) -> Tensor:
         scaled = (torch.from_numpy(pixels) / 255 - self._mean) / self._spread
@@ -126,14 +129,16 @@ def _preprocessing(source: Source) -> tuple[int, Tensor, Tensor]:
     """The side, mean and spread that the model was trained with."""
     try:
         family = json.loads((source.folder / "config.json").read_bytes())["model_type"]
-        settings: Any = json.loads((source.folder / "preprocessor_config.json").read_bytes())
-        size = settings.get("crop_size") or settings["size"]
-        side = size if isinstance(size, int) else min(size.values())
+        settings: Any = json.loads((source.folder / PROCESSOR).read_bytes())
         if family in _FAMILIES:
-            return side, torch.tensor(settings["image_mean"]), torch.tensor(settings["image_std"])
+            return (
+                side_of(settings),
+                torch.tensor(settings["image_mean"]),
+                torch.tensor(settings["image_std"]),
+            )
     except (OSError, KeyError, ValueError):
         pass
     raise InputError(
-        f"The data holds images, and {source.name} is not a DINOv2, ViT or ResNet model with its "
-        "preprocessor_config.json. Choose one such as facebook/dinov2-small, or the built-in lenet."
+        f"The data holds images, and {public_name(source.name)} is not a DINOv2, ViT or ResNet model "
+        "with its preprocessor_config.json. Choose one such as facebook/dinov2-small, or the built-in lenet."
     )

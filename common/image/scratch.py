@@ -1,6 +1,7 @@
 """A built-in network as an image classifier."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,17 @@ from fewfed.common.image.views import viewed
 from fewfed.common.messages import Arrays
 from fewfed.common.models.classifier import Batch
 from fewfed.common.models.scratch import Network, Sample
-from fewfed.common.models.source import Source
+from fewfed.common.models.source import NETWORK_SIDE, Source
 from fewfed.common.portable.networks import IMAGE_BODIES
 from fewfed.common.recipe.schema import Task, Tune, View
-
-_SIDE = 32
 
 
 class ImageNetwork(Network):
     def __init__(self, source: Source, task: Task, tune: Tune, seed: int) -> None:
-        super().__init__(source, task, tune, seed, IMAGE_BODIES[source.name], (3, _SIDE, _SIDE))
+        super().__init__(source, task, tune, seed, IMAGE_BODIES[source.name], (3, NETWORK_SIDE, NETWORK_SIDE))
 
     def encode(self, inputs: Inputs) -> Sample:
-        return Sample(pixels_of(inputs[0], _SIDE))
+        return Sample(pixels_of(inputs[0], NETWORK_SIDE, self.source.reading))
 
     def collate(
         self, items: Sequence[Sample], frozen: Tensor | None, view: View, random: np.random.Generator
@@ -37,7 +36,9 @@ class ImageNetwork(Network):
     def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
         settings, head = super().export(folder)
         scale = np.array([[128], [64]], np.float32) / 255  # as in `collate`
-        return settings | {"side": _SIDE}, head | {"input_scale": scale}
+        return settings | {"side": NETWORK_SIDE, "reading": asdict(self.source.reading)}, head | {
+            "input_scale": scale
+        }
 
     def noise(self) -> Inputs:
         return (noise_picture(),)

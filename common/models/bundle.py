@@ -2,48 +2,84 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
+import numpy as np
+from pydantic import BaseModel
 
-from fewfed.common.errors import InputError
-from fewfed.common.files import check_format, write_atomically
-from fewfed.common.messages import Arrays, Packet
+from fewfed.common.errors import DamagedError, InputError
+from fewfed.common.files import check_format, read_arrays, reading, write_arrays, write_atomically
+from fewfed.common.messages import LEVEL, Arrays, Packet
 from fewfed.common.models.source import Source, public_name
-from fewfed.common.recipe.schema import Task
+from fewfed.common.portable.reading import Reading
+from fewfed.common.recipe.schema import Task, Tune
 
 DESCRIPTION, TENSORS = "model.json", "trained.safetensors"
+MODEL_FORMAT = 2
+_SEAL = "description_sha256"  # among the tensors, to tie them to their description
+_REMEDY = "Restore the model's folder from a copy, or train, resume or publish it again."
+
+
+class Pretrained(BaseModel, frozen=True):
+    """What a saved model records of the one under it."""
+
+    name: str
+    revision: str | None
+    fingerprint: str
+    reading: Reading = Reading()
 
 
 def read_task(run: Path) -> Task:
     return Task.model_validate(read_description(run)["task"])
 
 
+def read_pretrained(run: Path) -> Pretrained:
+    return Pretrained.model_validate(read_description(run)["pretrained"])
+
+
 def read_description(run: Path) -> dict[str, Any]:
     path = run / "model" / DESCRIPTION
-    try:
+    if not path.exists() and not path.with_name(TENSORS).exists():
+        raise InputError(f"{run} holds no fewfed model. Give the folder that `fewfed run --out` wrote.")
+    with reading(path, _REMEDY):
         description = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        raise InputError(
-            f"{run} holds no fewfed model. Give the folder that `fewfed run --out` wrote."
-        ) from None
-    check_format(description["format"], path)
+        check_format(description["format"], path, MODEL_FORMAT)
+        for key, kind in {"pretrained": Pretrained, "task": Task, "tune": Tune}.items():
+            kind.model_validate(description[key])  # type: ignore[attr-defined]
     return description
 
 
 def read_tensors(run: Path) -> Arrays:
-    try:
-        return safetensors.numpy.load_file(run / "model" / TENSORS)
-    except (OSError, safetensors.SafetensorError):
-        raise InputError(f"{run / 'model' / TENSORS} is missing or damaged. Copy it again.") from None
+    description, path = read_description(run), run / "model" / TENSORS
+    tensors = read_arrays(path, _REMEDY)
+    if (seal := tensors.pop(_SEAL, None)) is None and description["format"] == 1:
+        if _summarised_sha256(run) not in (None, model_sha256(_flattened(tensors))):
+            raise DamagedError(f"{path} is damaged: it is not the model of summary.json. {_REMEDY}")
+    elif seal is None or seal.tobytes() != _seal_of(description):
+        raise DamagedError(f"{path} and {path.with_name(DESCRIPTION)} do not belong together. {_REMEDY}")
+    return tensors
+
+
+def write_model(folder: Path, description: dict[str, Any], tensors: Arrays) -> None:
+    """A run's description never changes, so a cut between the two files leaves its model whole."""
+    write_arrays(folder / TENSORS, tensors | {_SEAL: np.frombuffer(_seal_of(description), np.uint8)})
+    write_atomically(folder / DESCRIPTION, json.dumps(description, indent=2).encode() + b"\n")
+
+
+def model_sha256(model: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(model):
+        digest.update(model[name].tobytes())
+    return digest.hexdigest()
 
 
 def bundle_of(run: Path) -> Packet:
     """Its `model` is the description, which names no path."""
     description = read_description(run)
     description["pretrained"] |= {"name": public_name(description["pretrained"]["name"])}
-    return Packet({"model": description}, dict(sorted(read_tensors(run).items())))
+    return Packet({"model": description}, read_tensors(run))
 
 
 def bundle_id(bundle: Packet) -> str:
@@ -54,7 +90,27 @@ def bundle_id(bundle: Packet) -> str:
 
 def unbundle(bundle: Packet, source: Source, run: Path) -> None:
     """Save it over this machine's copy of the pretrained model."""
-    pretrained = {"name": source.name, "revision": source.revision, "fingerprint": source.fingerprint}
-    description = bundle.fields["model"] | {"pretrained": pretrained}
-    write_atomically(run / "model" / TENSORS, safetensors.numpy.save(bundle.arrays))
-    write_atomically(run / "model" / DESCRIPTION, json.dumps(description, indent=2).encode() + b"\n")
+    description = bundle.fields["model"]
+    pretrained = description["pretrained"] | {"name": source.name, "revision": source.revision}
+    write_model(run / "model", description | {"pretrained": pretrained}, bundle.arrays)
+
+
+def _seal_of(description: dict[str, Any]) -> bytes:
+    """Of all but where the pretrained model is, which its owner may change."""
+    pretrained = description["pretrained"] | {"name": None, "revision": None}
+    return hashlib.sha256(json.dumps(description | {"pretrained": pretrained}).encode()).digest()
+
+
+def _summarised_sha256(run: Path) -> str | None:
+    """Format 1 has no digest of its own, but a finished run's summary has one."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads((run / "summary.json").read_bytes())["model_sha256"]
+    return None
+
+
+def _flattened(tensors: Arrays) -> Arrays:
+    trained = [
+        name for name in tensors if ("." in name or name == "word_bias") and not name.startswith(LEVEL)
+    ]
+    weights = np.concatenate([np.empty(0, np.float32), *(tensors[name].ravel() for name in trained)])
+    return {name: array for name, array in tensors.items() if name not in trained} | {"weights": weights}

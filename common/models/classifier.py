@@ -1,5 +1,6 @@
 """What the rest of fewfed sees of a task: rows become batches, in a view, and batches become logits."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from fewfed.common.data.examples import Inputs
 from fewfed.common.messages import Arrays
+from fewfed.common.models.names import own_name
 from fewfed.common.models.source import Source
 from fewfed.common.models.work import Counter
 from fewfed.common.recipe.schema import Task, Tune, View
@@ -32,7 +34,7 @@ class Batch(NamedTuple):
 
 
 class Classifier(nn.Module):
-    """Its trainable tensors travel as one flat float32 vector, in the order of their names.
+    """Its trainable tensors travel as one flat float32 vector, in the order of our own names for them.
 
     Whenever gradients are on it uses dropout and batch statistics, unless it is `steady`.
     """
@@ -43,6 +45,7 @@ class Classifier(nn.Module):
     block = 16  # examples that are scored together
     fast = True
     steady = False
+    family: str | None = None  # of the pretrained model, where it matters to `own_name`
     feature_width: int
     trainable: dict[str, nn.Parameter]
 
@@ -119,6 +122,19 @@ class Classifier(nn.Module):
         parts = zip(self.trainable.items(), np.split(weights, ends[:-1]), strict=True)
         return {name: part.reshape(tuple(tensor.shape)) for (name, tensor), part in parts}
 
+    def own_name(self, name: str) -> str:
+        return own_name(name, self.family)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the flat vector's parts, in order, by our own names."""
+        return {self.own_name(name): tuple(tensor.shape) for name, tensor in self.trainable.items()}
+
+    @property
+    def layout(self) -> str:
+        """Equal for two classifiers only if each can read the other's flat vector."""
+        return hashlib.sha256(str(self.shapes).encode()).hexdigest()[:16]
+
     def _add_head(self) -> None:
         self.head = nn.Linear(self.feature_width, self.task.outputs)
         nn.init.zeros_(self.head.weight)
@@ -127,6 +143,5 @@ class Classifier(nn.Module):
     def _settle(self) -> None:
         """Call once every parameter exists and knows whether it moves."""
         self.to(self.device)
-        self.trainable = {
-            name: tensor for name, tensor in sorted(self.named_parameters()) if tensor.requires_grad
-        }
+        ordered = sorted(self.named_parameters(), key=lambda named: self.own_name(named[0]))
+        self.trainable = {name: tensor for name, tensor in ordered if tensor.requires_grad}

@@ -101,7 +101,9 @@ class Features:
         self._examples, self._hurried = examples, hurried
         self.classifier, self.precision, self._count = classifier, precision, len(examples)
         self._cache, self._shared_cache, self._watcher = cache, shared_cache, watcher or Watcher()
-        self._space = f"{classifier.source.fingerprint} {classifier.cut} {precision}"
+        self._space = (
+            f"{classifier.source.fingerprint} {classifier.source.reading} {classifier.cut} {precision}"
+        )
         self.item = lru_cache(_ENCODED_ITEMS)(lambda at: classifier.encode(examples[at]))
         self._last_block: tuple[int, list[bytes]] = -1, []  # for `prepared`, where there is no cache
 

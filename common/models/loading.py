@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 import transformers
 
 from fewfed.common.errors import InputError
-from fewfed.common.models.source import Source
+from fewfed.common.models.declared import modules_of
+from fewfed.common.models.source import Source, public_name
 
 
 def load_pretrained(source: Source, *, masked: bool, depth: int | None = None) -> Any:
@@ -20,7 +22,7 @@ def load_pretrained(source: Source, *, masked: bool, depth: int | None = None) -
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     if depth and depth > (layers := getattr(config, "num_hidden_layers", 0)):
         raise InputError(
-            f"{source.name} has {layers} layers, not {depth}. Lower levels.depths or tune.depth."
+            f"{public_name(source.name)} has {layers} layers, not {depth}. Lower levels.depths or tune.depth."
         )
     with _explained(source, wanted):
         config.update({"num_hidden_layers": depth} if depth else {})
@@ -33,19 +35,35 @@ def load_pretrained(source: Source, *, masked: bool, depth: int | None = None) -
         )
     if any("pooler" not in name for name in report["missing_keys"]):
         raise InputError(
-            f"{source.name} has no trained {'language-model head' if masked else 'encoder'}. Choose a masked "
-            "language model such as FacebookAI/roberta-base, or replace the template with task.inputs."
+            f"{public_name(source.name)} has no trained {'language-model head' if masked else 'encoder'}. "
+            "Choose a masked language model such as FacebookAI/roberta-base, "
+            "or replace the template with task.inputs."
         )
     if getattr(model, "pooler", None) is not None:
         model.pooler = None  # unused, and untrained in many checkpoints
     return model.eval()
 
 
+def load_dense(source: Source) -> dict[str, torch.Tensor]:
+    """The layers after a sentence encoder's pooling, named as `pooled` reads them."""
+    if not source.reading.dense:
+        return {}
+    with _explained(source, "a sentence encoder"):
+        folders = [module.folder for module in modules_of(source.folder) if module.kind == "Dense"]
+        return {
+            f"dense_{at}_{name.removeprefix('linear.')}": tensor.float()
+            for at, folder in enumerate(folders)
+            for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items()
+        }
+
+
 def load_tokenizer(source: Source) -> Any:
     with _explained(source, "a text model"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
-        raise InputError(f"{source.name} has no usable tokenizer. Add its tokenizer.json to the folder.")
+        raise InputError(
+            f"{public_name(source.name)} has no usable tokenizer. Add its tokenizer.json to the folder."
+        )
     return tokenizer
 
 
@@ -56,9 +74,9 @@ def _explained(source: Source, wanted: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers, tokenizers and safetensors share no base for their errors
-        reason = str(error).partition("\n")[0][:200]
+        reason = str(error).replace(str(source.folder), source.folder.name).partition("\n")[0][:200]
         raise InputError(
-            f"Cannot load {source.name} as {wanted}: {reason} "
+            f"Cannot load {public_name(source.name)} as {wanted}: {reason} "
             "Choose a model such as FacebookAI/roberta-base for text, or facebook/dinov2-small for images."
         ) from None
 

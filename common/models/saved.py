@@ -1,43 +1,41 @@
 """A run's saved model: what was trained, and the name of the pretrained model under it."""
 
-import hashlib
-import json
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 import torch
 
-from fewfed.common.errors import InputError, RunError
-from fewfed.common.files import FORMAT, write_atomically
+from fewfed.common.errors import DamagedError, InputError, RunError
 from fewfed.common.messages import LEVEL, Arrays
-from fewfed.common.models.bundle import DESCRIPTION, TENSORS, read_description, read_tensors
+from fewfed.common.models.bundle import (
+    MODEL_FORMAT,
+    TENSORS,
+    Pretrained,
+    model_sha256,
+    read_description,
+    read_tensors,
+    write_model,
+)
 from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features
 from fewfed.common.models.kinds import build_classifier
-from fewfed.common.models.source import find_model
+from fewfed.common.models.source import find_recorded
 from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import Task, Tune
 
+__all__ = ["load_model", "logits_of", "model_sha256", "probabilities", "save_model"]
+
 
 def save_model(folder: Path, classifier: Classifier, model: Arrays) -> None:
-    source = classifier.source
     description = {
-        "format": FORMAT,
-        "pretrained": {"name": source.name, "revision": source.revision, "fingerprint": source.fingerprint},
+        "format": MODEL_FORMAT,
+        "pretrained": Pretrained.model_validate(asdict(classifier.source)).model_dump(mode="json"),
         "task": classifier.task.model_dump(),
         "tune": classifier.tune.model_dump(),
     }
-    head = {name: np.asarray(array, order="C") for name, array in model.items() if name != "weights"}
-    write_atomically(folder / TENSORS, safetensors.numpy.save(classifier.named(model["weights"]) | head))
-    write_atomically(folder / DESCRIPTION, json.dumps(description, indent=2).encode() + b"\n")
-
-
-def model_sha256(model: Arrays) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(model):
-        digest.update(model[name].tobytes())
-    return digest.hexdigest()
+    tensors = {classifier.own_name(name): part for name, part in classifier.named(model["weights"]).items()}
+    write_model(folder, description, tensors | {name: model[name] for name in model if name != "weights"})
 
 
 def logits_of(features: Features, model: Arrays, *, remember: bool = False) -> torch.Tensor:
@@ -57,11 +55,11 @@ def probabilities(features: Features, model: Arrays) -> np.ndarray:
 def load_model(run: Path, level: int | None = None) -> tuple[Classifier, Arrays]:
     """Of one level: by default the deepest. The classifier holds the arrays."""
     description = read_description(run)
-    pretrained = description["pretrained"]
-    tensors = read_tensors(run)
-    source = find_model(pretrained["name"], pretrained["revision"])
-    if source.fingerprint != pretrained["fingerprint"]:
-        raise InputError(f"{source.name} has changed since {run} was trained on it. Restore it, or retrain.")
+    pretrained, tensors = Pretrained.model_validate(description["pretrained"]), read_tensors(run)
+    if not (source := find_recorded(**dict(pretrained))):
+        raise InputError(
+            f"{pretrained.name} has changed since {run} was trained on it. Restore it, or retrain."
+        )
     task, tune = Task.model_validate(description["task"]), Tune.model_validate(description["tune"])
     lower = {
         int(name.removeprefix(LEVEL)): tensors.pop(name) for name in list(tensors) if name.startswith(LEVEL)
@@ -74,7 +72,14 @@ def load_model(run: Path, level: int | None = None) -> tuple[Classifier, Arrays]
     if level in lower:
         model = {"weights": lower[level]}
     else:
-        weights = np.concatenate([tensors.pop(name).ravel() for name in classifier.trainable])
+        tensors = {classifier.own_name(name): array for name, array in tensors.items()}
+        for name, shape in classifier.shapes.items():
+            if name not in tensors or tensors[name].shape != shape:
+                raise DamagedError(
+                    f"{run / 'model' / TENSORS} lacks the tensor {name} as this version of transformers "
+                    "lays the model out. Install the version that trained it, or train it again."
+                )
+        weights = np.concatenate([tensors.pop(name).ravel() for name in classifier.shapes])
         model = tensors | {"weights": weights}
     classifier.load(model)
     return classifier, model

@@ -1,16 +1,35 @@
-"""Where a pretrained model's files are, and which weights they hold."""
+"""Where a pretrained model's files are, which model they hold, and how it is read."""
 
 import hashlib
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fewfed.common.errors import InputError, listed
+from fewfed.common.models.declared import PROCESSOR, declared_reading, modules_of, pooling_of
+from fewfed.common.portable.reading import Reading
 from fewfed.common.recipe.schema import NETWORKS
 
+NETWORK_SIDE = 32  # of the images that built-in networks read
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
+_MODULE_FILES = ["config.json", "model.safetensors"]
+_PROCESSING = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "*.model",
+    PROCESSOR,
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+]
 
 
 @dataclass(frozen=True)
@@ -18,31 +37,57 @@ class Source:
     name: str  # a built-in network, a Hub name, or a folder's absolute path
     revision: str | None
     folder: Path
-    fingerprint: str
+    fingerprint: str  # of the config and weights; then, after a dot, of all else that decides its outputs
+    reading: Reading = Reading()  # noqa: RUF009
 
     @property
     def pretrained(self) -> bool:
         return self.name not in NETWORKS
 
+    def as_recorded(self, fingerprint: str, reading: Reading) -> "Source | None":
+        """As a run or a saved model has it, or None if that is another model."""
+        same = fingerprint in (self.fingerprint, weights_id(self.fingerprint))
+        return replace(self, fingerprint=fingerprint, reading=reading) if same else None
+
+
+def weights_id(fingerprint: str) -> str:
+    """The part for the config and weights, which is all that format 1 recorded."""
+    return fingerprint.partition(".")[0]
+
 
 def find_model(name: str, revision: str | None = None) -> Source:
-    """Locate a model, downloading it if it is on the Hub."""
+    """For a new run: read as its makers declare, and downloaded if it is on the Hub."""
+    source = locate(name, revision)
+    if not source.pretrained:
+        return replace(source, reading=Reading(resize=NETWORK_SIDE if NETWORKS[name] == "image" else None))
+    in_hub_cache = Path(name).is_absolute() and source.folder.parent.name == "snapshots"
+    published = source.folder.parent.parent.name if in_hub_cache else public_name(name)
+    return replace(source, reading=declared_reading(source.folder, published))
+
+
+def find_recorded(name: str, revision: str | None, fingerprint: str, reading: Reading) -> Source | None:
+    """The model under a run or a saved model, or None if its files have changed."""
+    source = locate(name, revision, whole=fingerprint != weights_id(fingerprint))
+    return source.as_recorded(fingerprint, reading)
+
+
+def locate(name: str, revision: str | None = None, *, whole: bool = True) -> Source:
+    """Its reading is still to be set. Unless `whole`, what the Hub's cache has of it is not added to."""
     folder = Path(name)
     if name in NETWORKS:
         return Source(name, None, folder, name)
     if not folder.is_absolute():
-        folder = _download(name, revision)
+        folder = _download(name, revision, whole)
         revision = folder.name
     if not (folder / "config.json").is_file() or not _weight_files(folder):
         raise InputError(
             f"The model {name} has no config.json and weights. "
             "Give a Hugging Face model's name, or a folder written by save_pretrained."
         )
-    digest = hashlib.sha256()
-    for path in [folder / "config.json", *_weight_files(folder)]:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return Source(name, revision, folder, digest.hexdigest()[:32])
+    weights = _digest([folder / "config.json", *_weight_files(folder)])
+    processing = _digest([*_matching(folder, _PROCESSING), *_module_files(folder, ["Dense"])])
+    processing.update(pooling_of(folder).encode())
+    return Source(name, revision, folder, f"{weights.hexdigest()[:32]}.{processing.hexdigest()[:16]}")
 
 
 def find_files(name: str, revision: str | None, files: list[str]) -> Path:
@@ -50,8 +95,8 @@ def find_files(name: str, revision: str | None, files: list[str]) -> Path:
     if name in NETWORKS or Path(name).is_absolute():
         return Path(name)
     with suppress(InputError):
-        folder = _fetch(name, revision, files, offline=True)
-        if any((folder / file).exists() for file in files):
+        folder = _fetch(name, revision, files[:1], offline=True)
+        if _matching(folder, files):
             return folder
     return _fetch(name, revision, files)
 
@@ -62,35 +107,76 @@ def public_name(name: str) -> str:
 
 
 def model_files(source: Source) -> list[Path]:
-    """All that loading it reads."""
-    return [
-        *(path for pattern in _DESCRIPTIONS for path in source.folder.glob(pattern)),
-        *_weight_files(source.folder),
-    ]
+    """All that loading it reads. Some are in subfolders."""
+    folder = source.folder
+    modules = _module_files(folder, ["Pooling", "Dense"])
+    return [*_matching(folder, _DESCRIPTIONS), *modules, *_weight_files(folder)]
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+
+
+def _module_files(folder: Path, kinds: list[str]) -> list[Path]:
+    modules = (module for module in modules_of(folder) if module.kind in kinds)
+    return [path for module in modules for path in _matching(module.folder, _MODULE_FILES)]
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
+    return next(filter(None, (_matching(folder, [pattern]) for pattern in _WEIGHTS)), [])
 
 
-def _download(name: str, revision: str | None) -> Path:
-    """A model that is already in the Hub's cache is used as it is, without the network."""
+def _digest(files: Iterable[Path]) -> "hashlib._Hash":
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest
+
+
+def _download(name: str, revision: str | None, whole: bool) -> Path:
+    """The Hub's cache keeps the revision that it has, and the network supplies only what it lacks."""
+    wanted = [*_DESCRIPTIONS, _WEIGHTS[0]]
+    if not (folder := _cached(name, revision)):
+        folder = _fetch(name, revision, wanted)
+        folder = folder if _weight_files(folder) else _fetch(name, folder.name, _WEIGHTS[1:])
+    if whole:
+        with suppress(InputError):  # with no network, a file that matters is named when it is read
+            _complete(name, folder.name, _DESCRIPTIONS)
+            modules = (each.folder for each in modules_of(folder) if each.kind in ("Pooling", "Dense"))
+            if files := [f"{module.name}/{file}" for module in modules for file in _MODULE_FILES]:
+                _complete(name, folder.name, files)
+    return folder
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
     with suppress(InputError):
-        folder = _fetch(name, revision, [*_DESCRIPTIONS, _WEIGHTS[0]], offline=True)
-        if _weight_files(folder) and [*folder.glob("tokenizer*"), *folder.glob("preprocessor*")]:
+        folder = _fetch(name, revision, ["config.json", _WEIGHTS[0]], offline=True)
+        if _weight_files(folder) and _matching(folder, ["tokenizer*", "preprocessor*"]):
             return folder
-    folder = _fetch(name, revision, [*_DESCRIPTIONS, _WEIGHTS[0]])
-    return folder if _weight_files(folder) else _fetch(name, revision, _WEIGHTS[1:])
+    return None
+
+
+def _complete(name: str, commit: str, patterns: list[str]) -> None:
+    """Other programs cache only the files that they read, and leave no list of the rest."""
+    from huggingface_hub import get_cached_repo_tree
+
+    try:
+        get_cached_repo_tree(name, revision=commit)
+        _fetch(name, commit, patterns, offline=True)
+    except Exception:  # the Hub client has no common base for its errors
+        _fetch(name, commit, patterns)
 
 
 def _fetch(name: str, revision: str | None, patterns: list[str], *, offline: bool = False) -> Path:
     from huggingface_hub import snapshot_download
 
-    files: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
+    ignored = [] if any("/" in pattern for pattern in patterns) else ["*/*"]
+    files: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ignored}
     try:
         return Path(snapshot_download(name, revision=revision, local_files_only=offline, **files))
     except Exception as error:  # the Hub client has no common base for its errors
         raise InputError(
             f"The model {name!r} is not a folder, and the Hub did not supply it ({type(error).__name__}). "
-            f"Check its name and your connection. Built in: {listed(NETWORKS)}."
+            f"Check its name, its revision and your connection. Built in: {listed(NETWORKS)}."
         ) from None

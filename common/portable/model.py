@@ -14,6 +14,9 @@ from torch import Tensor
 from .filling import Filler
 from .head import apply_head
 from .networks import IMAGE_BODIES, NUMBER_BODIES
+from .pooling import pooled
+from .reading import Reading
+from .values import Channels, is_blank, scaled
 
 SETTINGS, HEAD, BODY = "classifier.json", "head.safetensors", "body.safetensors"
 
@@ -23,11 +26,15 @@ class Model:
         folder = Path(folder)
         self.settings = settings = json.loads((folder / SETTINGS).read_bytes())
         self._head = safetensors.numpy.load_file(folder / HEAD)
+        self._reading = Reading(**settings.get("reading", {}))
         if network := settings["network"]:
-            shape = len(settings["columns"]), settings["length"]
-            self._body: Any = (
-                IMAGE_BODIES[network]() if network in IMAGE_BODIES else NUMBER_BODIES[network](*shape)
-            )
+            if network in IMAGE_BODIES:
+                self._body: Any = IMAGE_BODIES[network]()
+            else:
+                self._channels = Channels(
+                    *(settings[key] for key in ("columns", "categories", "length", "scale"))
+                )
+                self._body = NUMBER_BODIES[network](*self._channels.shape)
             self._body.load_state_dict(safetensors.torch.load_file(folder / BODY))
             return
         import transformers
@@ -36,14 +43,28 @@ class Model:
         self._body = kind.from_pretrained(folder, dtype=torch.float32).eval()
         if settings["kind"] == "text":
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-            self._text = Filler(tokenizer, settings["template"], settings["columns"], settings["max_length"])
+            self._text = Filler(
+                tokenizer,
+                settings["template"],
+                settings["columns"],
+                settings["max_length"],
+                self._reading,
+                getattr(self._body.config, "type_vocab_size", 1),
+            )
 
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """Each row's own keys, then `prediction` and `confidence`."""
-        return [{**row, **self._answer([row[name] for name in self.settings["columns"]])} for row in rows]
+        """Each row's own keys, then `prediction` and `confidence`, which are None if it has no input."""
+        return [{**row, **self._answer(row)} for row in rows]
 
     @torch.no_grad()
-    def _answer(self, cells: list[Any]) -> dict[str, Any]:
+    def _answer(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        columns = self.settings["columns"]
+        cells = [row[name] for name in columns] if any(name in row for name in columns) else []
+        if self.settings["kind"] == "numbers" and cells:
+            values = self._channels.read(cells)
+            cells = [] if np.isnan(values).all() else [values]
+        if all(map(is_blank, cells)):
+            return {"prediction": None, "confidence": None}
         read = {"text": self._of_text, "image": self._of_image, "numbers": self._of_numbers}
         features, outputs = read[self.settings["kind"]](cells)
         logits = outputs @ torch.tensor(self._head["weight"]).T + torch.tensor(self._head["bias"])
@@ -60,11 +81,13 @@ class Model:
     def _of_text(self, cells: list[Any]) -> tuple[Tensor, Tensor]:
         """Features, and what the class logits are linear in: under a prompt, the label words' logits."""
         tokens = self._text.encode(
-            [str(cell or "").replace("\N{NO-BREAK SPACE}", " ").strip() for cell in cells]
+            ["" if is_blank(cell) else str(cell).replace("\N{NO-BREAK SPACE}", " ").strip() for cell in cells]
         )
         ids, seen = torch.tensor([tokens.ids]), []
         if tokens.mask_at is None:
-            features = self._body(input_ids=ids).last_hidden_state.mean(dim=1)
+            types = {"token_type_ids": torch.tensor([tokens.types])} if tokens.second_at else {}
+            dense = {name: torch.tensor(self._head[name]) for name in self._head if name.startswith("dense_")}
+            features = pooled(self._body(input_ids=ids, **types).last_hidden_state, self._reading, dense)
             return features, features
         with self._body.get_output_embeddings().register_forward_pre_hook(
             lambda _, inputs: seen.extend(inputs)
@@ -77,10 +100,11 @@ class Model:
     def _of_image(self, cells: list[Any]) -> tuple[Tensor, Tensor]:
         from PIL import Image
 
-        from .pixels import FORMATS, shrunk, square
+        from .pixels import FORMATS, exceeds_thumbnail, square, thumbnail, whole
 
         with Path(cells[0]).open("rb") as file, Image.open(file, formats=FORMATS) as image:
-            pixels = torch.tensor(square(shrunk(image), self.settings["side"]))
+            stored = whole(image) if self._reading.resize and exceeds_thumbnail(image) else thumbnail(image)
+        pixels = torch.tensor(square(stored, self.settings["side"], self._reading))
         mean, spread = torch.tensor(self._head["input_scale"])
         hidden = self._body(((pixels / 255 - mean) / spread).permute(2, 0, 1)[None])
         if not self.settings["network"]:
@@ -92,11 +116,5 @@ class Model:
         return hidden, hidden
 
     def _of_numbers(self, cells: list[Any]) -> tuple[Tensor, Tensor]:
-        parsed = (json.loads(cell or "null") if isinstance(cell, str) else cell for cell in cells)
-        values = np.stack(
-            [np.broadcast_to(np.array(each, np.float32), self.settings["length"]) for each in parsed]
-        )
-        values = np.sign(values) * np.log1p(abs(values)) if self.settings["scale"] == "log" else values
-        mean, spread = self._head["input_scale"][..., None]
-        features = self._body(torch.tensor(np.nan_to_num((values - mean) / spread))[None])
+        features = self._body(torch.tensor(scaled(cells[0], self._head["input_scale"]))[None])
         return features, features

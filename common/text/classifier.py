@@ -1,6 +1,7 @@
-"""A pretrained encoder as a classifier: label words at a prompt's mask, or a new head on its mean vector."""
+"""A pretrained encoder as a classifier: label words at a prompt's mask, or a new head on its features."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from fewfed.common.data.examples import Inputs
 from fewfed.common.messages import Arrays
 from fewfed.common.models import work
 from fewfed.common.models.classifier import Batch, Classifier
-from fewfed.common.models.loading import load_pretrained, load_tokenizer, save_stock
+from fewfed.common.models.loading import load_dense, load_pretrained, load_tokenizer, save_stock
 from fewfed.common.models.source import Source
 from fewfed.common.models.tuning import choose_trainable, find_layers, frozen_depth
 from fewfed.common.portable.filling import Tokens
+from fewfed.common.portable.pooling import pooled
 from fewfed.common.recipe.schema import Task, Tune, View
 from fewfed.common.text.packed import PackedEncoder, family_of
 from fewfed.common.text.stock import StockEncoder
@@ -31,11 +33,18 @@ class TextClassifier(Classifier):
         super().__init__(source, task, tune)
         self.model = load_pretrained(source, masked=task.prompted, depth=tune.depth)
         tokenizer, config, layers = load_tokenizer(source), self.model.config, find_layers(self.model)
-        # RoBERTa spends two of its positions on padding.
-        self.text = TextEncoder(tokenizer, task, getattr(config, "max_position_embeddings", 514) - 2)
+        positions = getattr(config, "max_position_embeddings", 514) - 2  # RoBERTa spends two on padding
+        self.text = TextEncoder(
+            tokenizer, task, positions, source.reading, getattr(config, "type_vocab_size", 1)
+        )
+        self._dense = {name: tensor.to(self.device) for name, tensor in load_dense(source).items()}
         choose_trainable(self.model, layers, tune)
         self.frozen_width = config.hidden_size
-        self.feature_width = config.hidden_size * (2 if task.prompted else 1)
+        self.feature_width = (
+            2 * config.hidden_size
+            if task.prompted
+            else self._pool([torch.ones(1, config.hidden_size, device=self.device)]).shape[1]
+        )
 
         self._token_ids: Tensor | None = None
         if task.prompted:
@@ -50,7 +59,9 @@ class TextClassifier(Classifier):
 
         family, frozen = family_of(config), frozen_depth(tune, len(layers))
         self.encoder = (
-            PackedEncoder(self.model, layers, family, frozen) if family else StockEncoder(self.model)
+            PackedEncoder(self.model, layers, family, frozen, self._pool)
+            if family
+            else StockEncoder(self.model, self._pool)
         )
         self.fast, self.cut, self.tuned_depth = family is not None, self.encoder.cut, len(layers) - frozen
         self._layer_work = [work.LayerWork.of(layer, config.hidden_size) for layer in layers]
@@ -77,8 +88,8 @@ class TextClassifier(Classifier):
         for text in items:
             kept = random.random(text.length) >= _DROPPED_TOKENS
             kept[[0, -1, text.mask_at or 0]] = True
-            mask_at = text.mask_at and int(kept[: text.mask_at].sum())
-            texts.append(Tokens(list(compress(text.ids, kept)), mask_at))
+            places = (at and int(kept[:at].sum()) for at in (text.mask_at, text.second_at))
+            texts.append(Tokens(list(compress(text.ids, kept)), *places))
             masks.append(kept)
         return Batch(texts, None if frozen is None else frozen[torch.from_numpy(np.concatenate(masks))])
 
@@ -105,9 +116,10 @@ class TextClassifier(Classifier):
     def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
         save_stock(self.model, folder)
         load_tokenizer(self.source).save_pretrained(folder)
-        settings = {"max_length": self.text.max_length}
+        settings = {"max_length": self.text.max_length, "reading": asdict(self.source.reading)}
         if self._token_ids is None:
-            return settings, super().export(folder)[1]
+            dense = {name: tensor.cpu().numpy() for name, tensor in self._dense.items()}
+            return settings, super().export(folder)[1] | dense
         shares, bias = self._shares.cpu().numpy(), self.word_bias.detach().cpu().numpy()
         prompt = {
             "template": self.task.template,
@@ -121,3 +133,7 @@ class TextClassifier(Classifier):
 
     def variants(self, examples: Sequence[Inputs], count: int, random: np.random.Generator) -> list[Inputs]:
         return varied(examples, count, self.text.words, self.text.max_length, random)
+
+    def _pool(self, texts: Sequence[Tensor]) -> Tensor:
+        with torch.autocast(self.device.type, enabled=False):
+            return pooled(texts, self.source.reading, self._dense)

@@ -19,6 +19,7 @@ from fewfed.common.models.features import MOST_TOKEN_LAYERS
 from fewfed.common.portable.filling import Tokens
 
 LONGEST_KEPT_ATTENTION = 128  # in tokens
+Pool = Callable[[Sequence[Tensor]], Tensor]  # from each text's states to its features
 Parts = Sequence[Callable[[Tensor], Tensor]]  # of one layer, in the order that `Family` names them
 
 
@@ -69,8 +70,8 @@ def family_of(config: Any) -> Family | None:
 class PackedEncoder:
     """`model` stays in evaluation mode: dropout is applied here, and never in the `cut` frozen layers."""
 
-    def __init__(self, model: Any, layers: Sequence[Any], family: Family, cut: int) -> None:
-        self.cut = cut
+    def __init__(self, model: Any, layers: Sequence[Any], family: Family, cut: int, pool: Pool) -> None:
+        self.cut, self._pool = cut, pool
         parts_of = attrgetter(*family.projections, *family.after_attention, *family.feed_forward)
         self._model, self._layers, self._family = model, [parts_of(layer) for layer in layers], family
         self._dropouts = [getattr(model.config, name) if name else 0.0 for name in family.dropouts]
@@ -101,7 +102,7 @@ class PackedEncoder:
             else:
                 hidden = self._layer(layer, hidden, lengths, training)
         if token_ids is None:
-            return None, _means(self._layer(last, hidden, lengths, training), lengths)
+            return None, self._pool(self._layer(last, hidden, lengths, training).split(lengths))
 
         starts = torch.tensor([0, *lengths[:-1]]).cumsum(0)
         masks = (starts + torch.tensor([text.mask_at for text in batch])).to(hidden.device)
@@ -117,9 +118,11 @@ class PackedEncoder:
         device = self._model.device
         ids = torch.tensor([[token for text in batch for token in text.ids]], device=device)
         positions = torch.cat([torch.arange(len(text.ids), device=device) for text in batch])[None]
-        return self._model.base_model.embeddings(
-            input_ids=ids, position_ids=positions + self._first_position
-        )[0]
+        inputs = {"input_ids": ids, "position_ids": positions + self._first_position}
+        if any(text.second_at for text in batch):
+            types = [kind for text in batch for kind in text.types]
+            inputs["token_type_ids"] = torch.tensor([types], device=device)
+        return self._model.base_model.embeddings(**inputs)[0]
 
     def _layer(
         self,

@@ -8,6 +8,7 @@ import numpy as np
 
 from fewfed.common.errors import InputError
 from fewfed.common.portable.filling import Filler
+from fewfed.common.portable.reading import Reading
 from fewfed.common.recipe.schema import Task
 from fewfed.common.text.variants import words_of
 
@@ -21,9 +22,17 @@ class Verbalizer:
 
 
 class TextEncoder(Filler):
-    def __init__(self, tokenizer: Any, task: Task, most_positions: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        task: Task,
+        most_positions: int,
+        reading: Reading,
+        token_types: int,
+    ) -> None:
         template = task.template if task.prompted else None
-        super().__init__(tokenizer, template, task.columns, min(task.max_length, most_positions))
+        length = min(task.max_length, most_positions, reading.max_length or most_positions)
+        super().__init__(tokenizer, template, task.columns, length, reading, token_types)
         self._task, self._unknown_id = task, tokenizer.unk_token_id
         if self._template and self._mask_id is None:
             raise InputError(

@@ -7,20 +7,26 @@ import pytest
 import torch
 import transformers
 from helpers import write_image_model, write_pictures
-from PIL import Image
+from PIL import Image, ImageOps
 
+from fewfed.common.data import pictures
 from fewfed.common.data.cells import cell_text
 from fewfed.common.data.inputs import kind_of, stored_inputs
-from fewfed.common.data.pictures import noise_picture, pixels_of, stored_picture
+from fewfed.common.data.pictures import noise_picture, stored_picture, thumbnail_of
 from fewfed.common.data.table import read_table
 from fewfed.common.image.views import viewed
 from fewfed.common.models.features import Features
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_model
+from fewfed.common.portable.reading import Reading
 from fewfed.common.recipe.schema import NETWORKS, Task, Tune
 
 TASK = Task(inputs=["image"], kind="image", labels={"a": ["a"], "b": ["b"]})
 DARK_ON_TOP = np.repeat([[0], [255]], 300, axis=0).repeat(900, axis=1).astype(np.uint8)
+
+
+def pixels_of(stored, side):
+    return pictures.pixels_of(stored, side, Reading(resize=side))
 
 
 def turned():
@@ -55,7 +61,7 @@ def test_ordinary_photographs_come_out_upright_and_small(tmp_path, name, make):
     image.save(tmp_path / name, **options)
     stored = stored_picture(name, tmp_path)
     pixels = pixels_of(stored, 32)
-    assert len(stored) < 20_000 and pixels.shape == (32, 32, 3)
+    assert len(stored) < 40_000 and pixels.shape == (32, 32, 3)
     assert pixels[:14].max() < 10 and pixels[18:].min() > 245
     with Image.open(io.BytesIO((tmp_path / name).read_bytes())) as opened:
         given = pixels_of(stored_picture(cell_text(opened), tmp_path), 32)
@@ -151,3 +157,31 @@ def test_a_pretrained_models_features_are_its_stock_ones(tmp_path, family, layer
     assert ours.cut == (2 if layers == 1 else 0)
     strong = ours(*features.batch([features.prepared(0)], "strong", np.random.default_rng(0)))[1]
     assert not torch.allclose(strong[:, :32], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "step", "kind"),
+    [("a.png", 29_000, 2, np.uint16), ("a.tif", -20.5, 0.01, np.float32), ("a.tif", 3000, 1, np.int32)],
+)
+def test_deep_frames_keep_their_contrast_and_their_level(tmp_path, name, low, step, kind):
+    def read(base, reading):
+        ramp = (base + step * np.arange(32)).astype(kind)[:, None].repeat(32, axis=1)
+        ramp[5, 5] = 0 if kind is np.uint16 else ramp[5, 5]  # a dead pixel
+        Image.fromarray(ramp).save(tmp_path / name)
+        with Image.open(tmp_path / name) as opened:
+            assert stored_picture(cell_text(opened), tmp_path) == stored_picture(name, tmp_path)
+        return pictures.pixels_of(stored_picture(name, tmp_path), 32, reading).astype(int)
+
+    now = find_model("lenet").reading
+    assert read(low, now)[[0, -1], 0, 0].tolist() == [0, 255]
+    assert read(low + 9000, now).mean() > read(low, now).mean() + 5
+    assert np.ptp(read(low, Reading())[:, 0]) <= 1  # as a model of format 1 knows them
+
+
+def test_a_model_of_format_1_reads_the_same_middle_square(tmp_path):
+    photo = Image.fromarray(np.random.default_rng(0).integers(256, size=(600, 900, 3), dtype=np.uint8))
+    photo.save(tmp_path / "a.png")
+    ImageOps.fit(photo, (256, 256)).save(before := io.BytesIO(), "JPEG", quality=95)
+    stored, old = stored_picture("a.png", tmp_path), pictures.embedded(before.getvalue())
+    assert thumbnail_of(stored) == old
+    assert np.array_equal(*(pictures.pixels_of(each, 224, Reading()) for each in (stored, old)))

@@ -3,9 +3,10 @@
 import json
 import subprocess
 import sys
-import sysconfig
+from pathlib import Path
 
 import pytest
+import torch
 from helpers import write_image_model, write_number_project, write_picture_project
 
 import fewfed
@@ -65,7 +66,7 @@ def test_every_kind_of_model_predicts_the_same_without_fewfed(recipe, tmp_path):
         fewfed.run(path, run, engine="inline", overrides=["rounds=1", *settings], quiet=True)
         export(run, out, level)
         jobs[str(out)], expected[str(out)] = rows, fewfed.load(run, level=level).predict(rows)
-    command = [sys.executable, "-S", "-c", WITHOUT_FEWFED, sysconfig.get_path("purelib")]
+    command = [sys.executable, "-S", "-c", WITHOUT_FEWFED, Path(torch.__file__).parents[1]]
     output = subprocess.check_output(command, input=json.dumps(jobs), text=True, cwd=tmp_path / "out")
     for folder, answers in json.loads(output).items():
         for key in ("prediction", "confidence"):

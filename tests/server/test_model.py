@@ -12,7 +12,7 @@ from fewfed.common.models.saved import probabilities, save_model
 from fewfed.deploy.tiny import write_model
 from fewfed.server.measures import scores
 
-ROWS = [{"text": text} for (text,) in TEXTS]
+ROWS = [{"text": text} for (text,) in TEXTS if text]
 
 
 def test_every_trained_tensor_survives_saving_in_a_new_process(tiny_model, tmp_path):
@@ -25,7 +25,9 @@ def test_every_trained_tensor_survives_saving_in_a_new_process(tiny_model, tmp_p
             "head_bias": np.arange(3.0),
         }
         classifier.load(model)
-        expected[name] = probabilities(Features(classifier, TEXTS), model).max(axis=1)
+        expected[name] = probabilities(Features(classifier, [text for text in TEXTS if text[0]]), model).max(
+            axis=1
+        )
         save_model(tmp_path / name / "model", classifier, model)
     answers = f"{{name: fewfed.load(name).predict({ROWS}) for name in {list(expected)}}}"
     script = f"import fewfed, json; print(json.dumps({answers}))"
@@ -47,8 +49,7 @@ def test_a_moved_run_predicts_what_its_summary_scored(run, tmp_path):
     assert model.predict([]) == []
     with pytest.raises(fewfed.InputError, match="no column 'text'"):
         model.predict([{"body": "a"}])
-    with pytest.raises(fewfed.InputError, match="row 2"):
-        model.predict([{"text": "a"}, {"body": "a"}])
+    assert model.predict([{"text": "a"}, {"body": "a"}])[1]["prediction"] is None
 
 
 def test_a_changed_pretrained_model_is_noticed(run, tmp_path):

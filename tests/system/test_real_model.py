@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from fewfed.common.errors import InputError
 from fewfed.common.models.features import Features, Precision
 from fewfed.common.models.source import find_model
+from fewfed.common.portable.reading import Reading
 from fewfed.common.recipe.schema import Task
 from fewfed.common.text.tokens import TextEncoder
 
@@ -28,7 +29,11 @@ def tokenizers():
 def encoder(tokenizers):
     def encoder(template, labels=None, max_length=32):
         return TextEncoder(
-            tokenizers[0], Task(template=template, labels=labels or {}, max_length=max_length), 512
+            tokenizers[0],
+            Task(template=template, labels=labels or {}, max_length=max_length),
+            512,
+            Reading(),
+            1,
         )
 
     return encoder
