@@ -27,6 +27,7 @@ from fewfed.deploy.display import Display
 from fewfed.deploy.engines.emulated import keep_caches, stock
 from fewfed.deploy.engines.engine import Engine, engine_named
 from fewfed.deploy.report.page import write_report
+from fewfed.deploy.sources import sources_of
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
 
@@ -60,10 +61,9 @@ def launch(
     if earlier and fresh:
         read_description(earlier)
         fitted |= RunFolder(earlier).read_fitted()
-    source = find_model(recipe.model, recipe.revision)
+    source, encoder = sources_of(recipe, None if fresh else _stored_job(folder), earlier)
     if fresh and recipe.task.kind == "text":
         _require_readable(dataset, source)
-    encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
     classifiers = classifiers_of(recipe, source, encoder)
     engine.check(dataset, classifiers)
 
@@ -78,16 +78,13 @@ def launch(
         with engine.claimed(), _locked(folder):
             _check_folder(folder, dataset, resume)  # another run may have come and gone while torch loaded
             before = _stored_job(folder) if folder.checkpoint.exists() else None
-            if before and before.source.fingerprint != source.fingerprint:
-                raise InputError(
-                    f"{source.name} has changed since {out} began. Restore it, or use a new --out."
-                )
             for name in before.holders if before else ():
                 require_sound(store_damage(folder.device(name)))
             job = Job(
                 recipe=recipe,
                 source=source,
                 encoder=encoder,
+                layouts=[each.layout for each in (classifiers.main, *classifiers.lower.values())],
                 holders=sorted(dataset.shares),
                 joining=engine.joining(dataset),
                 test=dataset.test,

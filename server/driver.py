@@ -12,8 +12,9 @@ from flwr.serverapp import Grid
 from fewfed.common.errors import RunError
 from fewfed.common.files import FORMAT
 from fewfed.common.messages import LEVEL, SERVER, Arrays
+from fewfed.common.models.bundle import model_sha256
 from fewfed.common.models.cache import Cache
-from fewfed.common.models.saved import model_sha256, save_model
+from fewfed.common.models.saved import save_model
 from fewfed.common.progress import ProgressFile
 from fewfed.server.budget import exhausted
 from fewfed.server.checkpoint import Checkpoint
