@@ -38,6 +38,7 @@ def serve(
     service = grpc.method_handlers_generic_handler(_SERVICE, handlers)
     server = grpc.server(ThreadPoolExecutor(_CALLERS), [service], options=_OPTIONS)
     server.add_insecure_port(f"unix:{socket}")
+    socket.chmod(0o600)  # whoever can connect can feed the device, and read its sums
     server.start()
     return server
 

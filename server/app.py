@@ -18,23 +18,19 @@ from fewfed.common.link import relayed
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.fleet.steward import Steward
 from fewfed.server.folder import RunFolder
+from fewfed.server.handover import Handover
 
 app = ServerApp()
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    """Its `launcher` is a process id. It then has either a `fleet` to look after, or a run in `out`."""
-    config = context.run_config
-    threading.Thread(target=_end_with, args=[int(config["launcher"])], daemon=True).start()
-    if "fleet" in config:
-        Steward(FleetFolder(Path(str(config["fleet"]))), grid).run()
-    else:
-        serve_run(
-            RunFolder(Path(str(config["out"]))),
-            grid,
-            Path(str(config["worker"])) if "worker" in config else None,
-        )
+    told = Handover.take(str(context.run_config["ticket"]))
+    threading.Thread(target=_end_with, args=[told.launcher], daemon=True).start()
+    if told.fleet:
+        Steward(FleetFolder(Path(told.fleet)), grid).run()
+    elif told.out:
+        serve_run(RunFolder(Path(told.out)), grid, Path(told.worker) if told.worker else None)
 
 
 def serve_run(folder: RunFolder, grid: Grid, own_worker: Path | None = None) -> None:

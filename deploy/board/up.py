@@ -22,6 +22,7 @@ from fewfed.deploy.board.folder import DeviceFolder, Uplink
 from fewfed.deploy.dataset import spelt_out
 from fewfed.deploy.engines.processes import ProcessGroup
 from fewfed.deploy.engines.running import environment, reserve_port, wait, worker_command
+from fewfed.deploy.fleet.authority import loopback_credentials
 from fewfed.deploy.names import check_device
 from fewfed.deploy.supervisor import Supervisor
 
@@ -82,14 +83,16 @@ def up(
         _claim(folder, settings, stack)
         folder.write_uplink(uplink)
         group, port = stack.enter_context(ProcessGroup(folder.logs)), reserve_port(stack)
-        supervisor = Supervisor(
-            group, environment(group.scratch) | {SOCKET_VARIABLE: str(folder.socket)}, say
-        )
+        variables = flower.SMALL_PIECES | environment(group.scratch) | {SOCKET_VARIABLE: str(folder.socket)}
+        supervisor = Supervisor(group, variables, say)
         stack.callback(supervisor.stop, "supernode")
         supervisor.start({"worker": worker_command(folder.settings, folder.socket)})
         wait(folder.socket.exists, group, "the worker")
-        node = flower.supernode_command(uplink.address, port, uplink.authority, uplink.key)
-        supervisor.start({"supernode": node, "executor": flower.node_executor_command(port)})
+        credentials = loopback_credentials(folder.path / "loopback")
+        node = flower.supernode_command(uplink.address, port, credentials, uplink.authority, uplink.key)
+        supervisor.start(
+            {"supernode": node, "executor": flower.executor_command("device", port, credentials)}
+        )
         say(
             f"{settings.name} is up and dials {uplink.address}. If it does not join, "
             f"run `fewfed doctor {folder.path}`."

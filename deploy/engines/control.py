@@ -11,6 +11,7 @@ from typing import Any
 from fewfed.common import flower
 from fewfed.common.errors import RunError
 from fewfed.deploy.engines.running import environment, listening
+from fewfed.server.handover import Handover
 
 _PATIENCE_S = 120
 
@@ -48,8 +49,13 @@ class Control:
             raise RunError(f"The SuperLink on port {self.port} refused `flwr {words[0]}`: {reason}")
         return answer
 
-    def submit(self, **config: str) -> str:
+    def register(self, public_key: str) -> int:
+        """Let the holder of that key join. Returns its node's id."""
+        assert self.authority
+        return flower.register_node(self.port, self.authority, public_key, _PATIENCE_S)
+
+    def submit(self, **paths: str) -> str:
         """Start our ServerApp, which ends with this process. Returns the run's id."""
+        ticket = Handover(launcher=os.getpid(), **paths).leave()
         with tempfile.TemporaryDirectory(prefix="fewfed-") as scratch:
-            app = flower.write_app(Path(scratch) / "app", {**config, "launcher": os.getpid()})
-            return str(self.call("run", app)["run-id"])
+            return str(self.call("run", flower.write_app(Path(scratch) / "app", ticket))["run-id"])

@@ -8,6 +8,7 @@ import psutil
 from fewfed.common import flower
 from fewfed.common.boards import FLOWER_BYTES
 from fewfed.common.errors import InputError
+from fewfed.common.files import write_atomically
 from fewfed.common.link import SOCKET_VARIABLE
 from fewfed.deploy.dataset import Dataset
 from fewfed.deploy.engines.control import Control
@@ -15,6 +16,7 @@ from fewfed.deploy.engines.emulated import settings_of
 from fewfed.deploy.engines.engine import Engine
 from fewfed.deploy.engines.processes import ProcessGroup
 from fewfed.deploy.engines.running import environment, follow, listening, reserve_port, start_worker, wait
+from fewfed.deploy.fleet.authority import loopback_credentials, new_node_key
 from fewfed.server.folder import RunFolder
 from fewfed.server.job import Job
 
@@ -49,18 +51,27 @@ class Local(Engine):
                 reserve_port(reservations) for _ in range(len(devices) + 2)
             )
             address, variables = f"{flower.LOOPBACK}:{fleet_port}", environment(group.scratch / "server")
-            group.start("superlink", flower.superlink_command(address, control_port), variables)
+            credentials = loopback_credentials(group.scratch / "credentials")
+            control = Control(control_port, credentials / flower.AUTHORITY)
+            group.start("superlink", flower.superlink_command(address, control_port, credentials), variables)
             sockets = [group.scratch / f"{at}.sock" for at in range(len(devices))]
             for settings, path in zip(devices, sockets, strict=True):
                 start_worker(group, settings, path)
 
             wait(lambda: listening(fleet_port) and listening(control_port), group, "the SuperLink")
-            group.start("server", flower.superexec_command(control_port), variables)
-            Control(control_port).submit(out=str(folder.path))
+            group.start("server", flower.executor_command("server", control_port, credentials), variables)
+            control.submit(out=str(folder.path))
             wait(lambda: all(path.exists() for path in sockets), group, "the workers")
             for settings, path, port in zip(devices, sockets, node_ports, strict=True):
                 variables = environment(path.with_suffix("")) | {SOCKET_VARIABLE: str(path)}
-                group.start(f"supernode-{settings.name}", flower.supernode_command(address, port), variables)
-                group.start(f"executor-{settings.name}", flower.node_executor_command(port), variables)
+                private, public = new_node_key()
+                write_atomically(key := path.with_suffix(".key"), private, 0o600)
+                control.register(public)
+                commands = {
+                    "supernode": flower.supernode_command(address, port, credentials, control.authority, key),
+                    "executor": flower.executor_command("device", port, credentials),
+                }
+                for name, command in commands.items():
+                    group.start(f"{name}-{settings.name}", command, variables)
             wait(lambda: folder.server_pid.exists() and all(map(listening, node_ports)), group, "Flower")
             follow(folder, group, ["superlink", "server"], f"See {group.log('server')}.")

@@ -1,11 +1,13 @@
 """Engine `ray`: Flower's simulation engine, in a process of its own, on this machine or a Ray cluster."""
 
 import os
+import secrets
 import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from fewfed.common.errors import InputError
+from fewfed.common.files import write_atomically
 from fewfed.deploy.dataset import Dataset
 from fewfed.deploy.engines.engine import Engine
 from fewfed.deploy.engines.processes import ProcessGroup
@@ -30,7 +32,10 @@ class Ray(Engine):
             (group.scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
             private = {"HOME": str(group.scratch), "RAY_USAGE_STATS_ENABLED": "0"}
             if "RAY_ADDRESS" not in os.environ:  # a cluster of our own, on loopback
+                write_atomically(token := group.scratch / "ray.token", secrets.token_hex(32).encode(), 0o600)
                 private |= {
+                    "RAY_AUTH_MODE": "token",
+                    "RAY_AUTH_TOKEN_PATH": str(token),
                     "RAY_ADDRESS": "local",
                     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
                     "RAY_TMPDIR": str(group.scratch),

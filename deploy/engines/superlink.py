@@ -61,7 +61,7 @@ class SuperLink(Engine):
                 config["worker"] = str(socket)
             run_id = self.control.submit(**config)
             try:
-                needs = "which needs fewfed beside the SuperLink, and leave to write in the run folder,"
+                needs = "which needs fewfed beside the SuperLink, the same user as this command and its /tmp,"
                 wait(folder.server_pid.exists, group, f"the ServerApp, {needs}")
                 follow(folder, group, list(group.children), "See the SuperLink's log.", require_superlink)
             except (KeyboardInterrupt, RunError):

@@ -1,8 +1,9 @@
-"""A fleet's certificate authority, its server's certificate, and devices' keys."""
+"""Credentials: a fleet's certificates, devices' keys, and what guards the ports on loopback."""
 
 import ipaddress
 import secrets
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 from cryptography import x509
@@ -17,8 +18,8 @@ from cryptography.hazmat.primitives.serialization import (
 )
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from fewfed.common import flower
 from fewfed.common.files import write_atomically
-from fewfed.common.flower import LOOPBACK
 from fewfed.server.fleet.folder import FleetFolder
 
 _AUTHORITY_DAYS, _SERVER_DAYS = 7300, 730
@@ -26,7 +27,7 @@ _AUTHORITY_DAYS, _SERVER_DAYS = 7300, 730
 
 def issue(folder: FleetFolder, host: str, days: float = _SERVER_DAYS) -> None:
     """Make or renew both certificates. Keys and names stay, so devices go on trusting them."""
-    signer, server = (_key(folder, name) for name in ("ca.key", "server.key"))
+    signer, server = (_key(folder, name) for name in ("ca.key", flower.KEY))
     issuer = (
         x509.load_pem_x509_certificate(folder.authority.read_bytes()).subject
         if folder.authority.exists()
@@ -55,9 +56,36 @@ def issue(folder: FleetFolder, host: str, days: float = _SERVER_DAYS) -> None:
         signed(issuer, signer, _AUTHORITY_DAYS, x509.BasicConstraints(True, 0), signs_certificates),
     )
     # Flower's own processes reach the same certificate on loopback.
-    names = x509.SubjectAlternativeName(map(_alternative_name, dict.fromkeys([host, LOOPBACK])))
+    names = x509.SubjectAlternativeName(map(_alternative_name, dict.fromkeys([host, flower.LOOPBACK])))
     serves = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
     write_atomically(folder.certificate, signed(_name("fewfed server"), server, days, names, serves))
+
+
+def write_secrets(folder: Path) -> None:
+    """New at each start, so that none is ever missing, damaged or old."""
+    for name in (flower.CONTROL_TOKEN, flower.EXECUTOR_SECRET):
+        write_atomically(folder / name, secrets.token_hex(flower.SECRET_BYTES).encode(), 0o600)
+
+
+def loopback_credentials(folder: Path) -> Path:
+    """Secrets and a self-signed certificate, for processes that start together on this machine.
+
+    The certificate stops another user from posing as a server while its port is free. It has no end, since
+    a board's clock may jump by years.
+    """
+    folder.mkdir(0o700, exist_ok=True)
+    key, name = ec.generate_private_key(ec.SECP256R1()), _name("fewfed loopback")
+    lasting = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *lasting)
+        .add_extension(x509.SubjectAlternativeName([_alternative_name(flower.LOOPBACK)]), False)
+        .sign(key, hashes.SHA256())
+    )
+    _write_key(folder / flower.KEY, key)
+    for file in (flower.AUTHORITY, flower.CERTIFICATE):
+        write_atomically(folder / file, certificate.public_bytes(Encoding.PEM))
+    write_secrets(folder)
+    return folder
 
 
 def expiry(folder: FleetFolder) -> datetime:
@@ -73,9 +101,12 @@ def new_node_key() -> tuple[bytes, str]:
 
 def _key(folder: FleetFolder, name: str) -> Any:
     if not (path := folder.path / name).exists():
-        key = ec.generate_private_key(ec.SECP384R1())
-        write_atomically(path, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), 0o600)
+        _write_key(path, ec.generate_private_key(ec.SECP384R1()))
     return load_pem_private_key(path.read_bytes(), None)
+
+
+def _write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
+    write_atomically(path, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), 0o600)
 
 
 def _name(text: str) -> x509.Name:

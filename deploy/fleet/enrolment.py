@@ -1,7 +1,6 @@
 """Making a fleet, and saying which devices belong to it."""
 
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -102,23 +101,21 @@ def is_pending(folder: FleetFolder) -> bool:
 def reconcile(folder: FleetFolder) -> None:
     """Make the running SuperLink's keys those of the folder's records."""
     control = control_of(folder)
-    with folder.lock("records"), tempfile.NamedTemporaryFile("w", suffix=".pub") as key_file:
+    with folder.lock("records"):
         nodes = {int(node["node-id"]) for node in control.call("supernode", "list")["nodes"]}
         for record in folder.enrolled().values():
             for node in nodes.intersection(record.former_nodes):
                 control.call("supernode", "unregister", node)
             record.former_nodes = []
             if not record.revoked and record.node not in nodes:
-                Path(key_file.name).write_text(record.public_key)
-                record.node = int(control.call("supernode", "register", key_file.name)["node-id"])
+                record.node = control.register(record.public_key)
             folder.save(record)
 
 
 def _require_two_ports(listen: str, control_port: int) -> None:
     if host_and_port(listen)[1] == control_port:
         raise InputError(
-            f"Port {control_port} is the control port, which has no authentication, so it cannot be the "
-            "devices' port. Choose another."
+            f"Port {control_port} is the control port, so it cannot be the devices' port. Choose another."
         )
 
 

@@ -40,10 +40,12 @@ def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> No
         supervisor = Supervisor(group, environment(group.scratch), say)
         _renew_if_due(folder, say)
         certificate = folder.certificate.read_bytes()
+        authority.write_secrets(folder.path)
+        flower.write_connection(folder.path / "flower", control.port, folder.authority)  # for `flwr`
         if not external:
             supervisor.start(_superlink(folder))
             wait(lambda: control.is_up, group, "the SuperLink")
-            supervisor.start({"executor": flower.superexec_command(control.port, folder.authority)})
+            supervisor.start({"executor": flower.executor_command("server", control.port, folder.path)})
         enrolment.reconcile(folder)
         say(f"The fleet is up. Devices dial {folder.settings.address}. Logs: {folder.logs}")
         try_at = 0.0
@@ -61,7 +63,8 @@ def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> No
 
 def _superlink(folder: FleetFolder) -> dict[str, list[str]]:
     settings = folder.settings
-    return {"superlink": flower.superlink_command(settings.listen, settings.control_port, folder.path)}
+    command = flower.superlink_command(settings.listen, settings.control_port, folder.path, folder.database)
+    return {"superlink": command}
 
 
 def _attend(folder: FleetFolder, say: Callable[[str], None]) -> bool:

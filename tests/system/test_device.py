@@ -43,12 +43,13 @@ def test_a_worker_is_fed_while_it_trains_and_keeps_its_buffer_when_killed(tmp_pa
             with closing(Store(device)) as store:
                 return {each: (store.inputs(each, ["x"]), label) for each, label in store.gold().items()}
 
-        group.start(
-            "superlink", flower.superlink_command(f"{flower.LOOPBACK}:{fleet_port}", control_port), variables
-        )
+        stock = ["flower-superlink", "--insecure", "--isolation", "process", "--port", str(control_port)]
+        stock += ["--host", flower.LOOPBACK, "--fleet-api-address", f"{flower.LOOPBACK}:{fleet_port}"]
+        group.start("superlink", stock, variables)
         supervisor = psutil.Process(group.start("device", up, variables).pid)
         wait_until(lambda: listening(control_port))
-        group.start("server", flower.superexec_command(control_port), variables)
+        stock = ["flower-superexec", "--insecure", f"--runtime-api-address={flower.LOOPBACK}:{control_port}"]
+        group.start("server", stock, variables | {"TMPDIR": str(tmp_path)})
         assert feed(range(100)) == {"judged": 100, "stored": 6}
         launcher = group.start("run", run, variables)
 

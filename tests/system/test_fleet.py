@@ -2,11 +2,17 @@
 
 import csv
 import json
+import sqlite3
 import sys
-from contextlib import ExitStack
+import tomllib
+from contextlib import ExitStack, closing
+from io import BytesIO
+from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
-from helpers import lines_of, read_rows, write_rows
+import tomli_w
+from helpers import ROOT, lines_of, read_rows, write_rows
 
 from benchmarks.rig import FEWFED, Rig, network, until
 from fewfed.common import flower
@@ -41,6 +47,70 @@ signing.now = lambda: datetime.datetime.now(datetime.UTC) + datetime.timedelta(s
 *_, last = link_findings(DeviceFolder(pathlib.Path(sys.argv[1])).uplink)
 print(last.check, last.state)
 """
+SENT_APP = """
+import pathlib, sqlite3
+from flwr.app import Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+from fewfed.common.flower import unwrap, wrap
+from fewfed.common.messages import Packet
+
+server = ServerApp()
+client = ClientApp()
+client.train()(lambda message, _: Message(wrap(Packet({"name": "sent"}).to_bytes()), reply_to=message))
+
+@server.main()
+def main(grid, context):
+    config = context.run_config
+    with sqlite3.connect(config["database"], timeout=60) as database:  # what nodes are told that this run is
+        database.execute("UPDATE task SET type = ? WHERE fab_hash = ?", [config["kind"], grid.run.fab_hash])
+    [reply] = grid.send_and_receive(
+        [Message(wrap(Packet({"verb": "describe"}).to_bytes()), int(config["node"]), "train")]
+    )
+    fields = {} if reply.has_error() else Packet.from_bytes(unwrap(reply.content)).fields
+    pathlib.Path(config["answer"]).write_text(fields.get("name") or reply.error.reason)
+"""
+
+
+def check_ports(rig, name):
+    script, children = [sys.executable, ROOT / "tests/ports.py"], rig.group.children
+    answers = rig.call(*script, children["fleet"].pid, rig.fleet / "ca.crt")
+    assert answers.splitlines() == ["401", "UNAUTHENTICATED"]
+    assert rig.call(*script, children[name].pid, on=name).splitlines() == ["401"]
+    files = [rig.fleet / each for each in ("control.token", "executor.secret", "flower/credentials.yaml")]
+    files += [rig.device(name) / each for each in ("loopback/executor.secret", "worker.sock")]
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o600}
+
+
+def check_what_nodes_were_sent(rig):
+    """Of a run and of the steward, beside their messages."""
+    with closing(sqlite3.connect(rig.fleet / "state.db", timeout=60)) as database:
+        assert set(database.execute("SELECT override_config FROM run")) == {("{}",)}
+        apps = [ZipFile(BytesIO(content)) for [content] in database.execute("SELECT content FROM fab")]
+    assert apps
+    for app in apps:
+        [value] = tomllib.loads(app.read("pyproject.toml").decode())["tool"]["flwr"]["app"]["config"].values()
+        assert value.isalnum() and not any(b"/tmp" in app.read(each) for each in app.namelist())
+
+
+def check_sent_apps(rig, name):
+    """The operator sends an app with a ClientApp of its own, as each type of task that a node takes."""
+    [node] = [node for node, each in FleetFolder(rig.fleet).roster().items() if each == name]
+    for kind, expected in [("flwr-agentapp", "runs only fewfed's ClientApp"), ("flwr-serverapp", name)]:
+        app, answer = flower.write_app(rig.home / kind, ""), rig.home / f"{kind}.txt"
+        project = tomllib.loads((app / "pyproject.toml").read_text())
+        config = {"kind": kind, "node": node, "answer": answer, "database": rig.fleet / "state.db"}
+        project["tool"]["flwr"]["app"] |= {
+            "components": {"serverapp": "sent_app:server", "clientapp": "sent_app:client"},
+            "config": {key: str(value) for key, value in config.items()},
+        }
+        (app / "pyproject.toml").write_text(tomli_w.dumps(project))
+        (app / "sent_app.py").write_text(SENT_APP)
+        rig.call("env", f"FLWR_HOME={rig.fleet / 'flower'}", "flwr", "run", app)
+        until(lambda: answer.exists() and answer.read_text())  # noqa: B023
+        assert expected in answer.read_text()
+    [home] = {each.environ()["FLWR_HOME"] for each in rig.processes(name, "flower-supernode")}
+    assert not [path for folder in (Path(home), rig.device(name)) for path in folder.rglob("sent_app*")]
 
 
 def test_two_months(tmp_path):
@@ -96,13 +166,18 @@ def test_two_months(tmp_path):
         ]
         assert [each.split() for each in clocks] == [["clock", "ok"], ["clock", "fault"]]
 
+        check_what_nodes_were_sent(rig)
+        check_sent_apps(rig, "north")
+
         # Nobody else gets in.
+        check_ports(rig, "north")
         enrolment.create(other := FleetFolder(tmp_path / "other"), f"{rig.host}:{rig.port}", None, None)
         (stranger := tmp_path / "stranger.key").write_bytes(authority.new_node_key()[0])
         rig.group.stop("west")
         rig.fewfed("fleet", "revoke", rig.fleet, "west")
         rig.group.stop("south")
         trusted, address = rig.fleet / "ca.crt", f"{rig.host}:{rig.port}"
+        credentials = authority.loopback_credentials(tmp_path / "credentials")
         intruders = [
             (trusted, None),
             (trusted, stranger),
@@ -110,9 +185,8 @@ def test_two_months(tmp_path):
             (other.authority, rig.device("south") / "node.key"),
         ]
         for at, security in enumerate(intruders):
-            node = rig.start(
-                f"intruder-{at}", flower.supernode_command(address, reserve_port(stack), *security), on="west"
-            )
+            command = flower.supernode_command(address, reserve_port(stack), credentials, *security)
+            node = rig.start(f"intruder-{at}", command, on="west")
             assert node.wait(120) != 0 and "SuperNode ID" not in rig.group.log(f"intruder-{at}").read_text()
 
         # The second month: new rows of a new class, labels given on the device, and an upgrade.

@@ -12,9 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import FEWFED, ROOT, lines_of, wait_until, write_picture_project
+from ports import answers_under
 
 import fewfed
 from fewfed.deploy.engines.processes import alive
+from fewfed.server.folder import RunFolder
 
 pytestmark = pytest.mark.system
 SETTINGS = ["method=fedfsl-bias", "round.gold_rounds=1", "rounds=2"]
@@ -38,11 +40,17 @@ def start(recipe, tmp_path):
         launcher.communicate()
 
 
-def test_a_killed_local_run_leaves_no_process_and_resumes_to_the_inline_model(start, run, tmp_path):
+def test_a_local_run_refuses_strangers_leaves_no_process_if_killed_and_resumes_to_the_inline_model(
+    start, run, tmp_path
+):
     for rounds, ending, status in [(1, signal.SIGKILL, -9), (2, signal.SIGTERM, 1)]:
         launcher, processes = start(rounds)
         commands = " ".join(" ".join(process.cmdline()) for process in processes if alive(process.pid))
         assert "flower-superlink" in commands and "flower-supernode" in commands
+        assert "--token" not in commands
+        if rounds == 1:  # the SuperLink's two ports, and one for each device
+            psutil.Process(int(RunFolder(tmp_path / "local").server_pid.read_text())).suspend()
+            assert answers_under(launcher.pid) == ["401", "401", "401", "UNAUTHENTICATED"]
         launcher.send_signal(ending)
         assert launcher.wait(30) == status
         wait_until(lambda: not any(alive(process.pid) for process in processes), 10)  # noqa: B023

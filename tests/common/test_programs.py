@@ -1,0 +1,54 @@
+"""Our changes to Flower's programs, and the credentials that they take."""
+
+import sys
+from importlib import import_module
+from types import SimpleNamespace
+
+import pytest
+
+from fewfed import InputError
+from fewfed.common import flower, programs
+from fewfed.deploy.fleet.authority import loopback_credentials
+
+NAMES = ["install_from_fab", "get_project_dir", "get_load_client_app_fn"]
+
+
+@pytest.mark.parametrize("missing", NAMES)
+def test_a_device_does_not_start_on_a_flower_that_it_cannot_guard(monkeypatch, missing):
+    runtime = import_module(programs._CLIENT_RUNTIME)
+    for name in NAMES:
+        monkeypatch.setattr(runtime, name, getattr(runtime, name))  # so that each is restored
+    monkeypatch.delattr(runtime, missing)
+    monkeypatch.setattr(programs, "_execute", lambda task: None)
+    with pytest.raises(SystemExit, match=missing):
+        programs._device_executor()
+
+
+def test_a_child_that_is_not_forked_has_the_same_guard(monkeypatch, tmp_path):
+    """Off Linux it inherits nothing from its executor."""
+    runtime, loaded = import_module(programs._CLIENT_RUNTIME), []
+    for name in NAMES:
+        monkeypatch.setattr(runtime, name, None)
+
+    def run(*_, **__):
+        runtime.install_from_fab(b"no archive")
+        loaded.append(runtime.get_load_client_app_fn(multi_app=True)("their", "own", "app"))
+
+    monkeypatch.setattr(runtime, "run_clientapp", run)
+    authority = loopback_credentials(tmp_path) / flower.AUTHORITY
+    for kind in programs.TaskType:
+        where = {"runtime_api_address": "", "token": "", "parent_pid": 0, "root_certificates_path": authority}
+        programs._device_task(SimpleNamespace(task_type=kind, **where))
+        ours = kind == programs.TaskType.CLIENT_APP
+        assert loaded.pop() is (sys.modules["fewfed.client.app"].app if ours else programs._refuse)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda _: b"", lambda token: token[:32], lambda token: bytes(8) + token[8:]]
+)
+def test_a_damaged_control_token_is_named_and_the_next_start_replaces_it(tmp_path, damage):
+    token = loopback_credentials(tmp_path) / flower.CONTROL_TOKEN
+    token.write_bytes(damage(token.read_bytes()))
+    with pytest.raises(InputError, match=r"control\.token is damaged"):
+        flower.write_connection(tmp_path / "home", 1, tmp_path / flower.AUTHORITY)
+    flower.write_connection(tmp_path / "home", 1, loopback_credentials(tmp_path) / flower.AUTHORITY)
