@@ -1,4 +1,8 @@
-"""fewfed's strategies, for a Flower app of your own. The names in `__all__` are public."""
+"""fewfed's strategies, for a Flower app of your own. The names in `__all__` are public.
+
+Before each round, a strategy waits up to `wait_s` for `min_available_nodes`, and then raises `RunError`.
+After it, a `fraction_evaluate` of the nodes evaluate, if their ClientApp has a handler for that.
+"""
 
 from fewfed.strategies.public.fedpa import FedPA, posterior_update
 from fewfed.strategies.public.life import Life

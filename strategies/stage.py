@@ -1,9 +1,10 @@
 """A stage says what a round is. This base class presents it as a Flower strategy."""
 
 import logging
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -11,11 +12,21 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fewfed.common.messages import Arrays, Packet
-from fewfed.strategies.exchange import Exchange, Steps
+from fewfed.common.seeds import generator
+from fewfed.strategies.exchange import Exchange, Steps, sample
+from fewfed.strategies.nodes import (
+    OTHERS,
+    Nodes,
+    TolerantGrid,
+    cannot_evaluate,
+    mean_metrics,
+    metrics_in,
+    sound,
+    update_in,
+)
 from fewfed.strategies.state import Holder, State
 
 log = logging.getLogger("flwr")
-_OTHERS = "others"
 
 
 class Stage(Strategy):
@@ -27,6 +38,7 @@ class Stage(Strategy):
 
     name: str
     stranger = Holder(gold=1)  # what an ordinary ClientApp is taken to hold
+    nodes = Nodes()
 
     def __init__(self, most_rounds: int) -> None:
         self.most_rounds = most_rounds
@@ -34,6 +46,8 @@ class Stage(Strategy):
         self._steps: Steps[State] | None = None
         self._exchange: Exchange | None = None
         self._layout = ArrayRecord()
+        self._sent: dict[str, ArrayRecord] = {}  # what each node is to train
+        self._cannot_evaluate: set[str] = set()
 
     @abstractmethod
     def round(self, state: State) -> Steps[State]:
@@ -63,8 +77,9 @@ class Stage(Strategy):
         """After `start`: the flat weights, and any head that the stage has fitted."""
         return self._state.model
 
-    def start(self, *arguments: Any, **options: Any) -> Result:
-        result = super().start(*arguments, **options)
+    def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
+        self._cannot_evaluate = set()
+        result = super().start(cast(Grid, TolerantGrid(grid)), *arguments, **options)
         if self._exchange is not None:
             log.warning("num_rounds ended inside a round of %r, whose work is dropped. Raise it.", self.name)
             self._exchange = None
@@ -78,7 +93,9 @@ class Stage(Strategy):
     ) -> Iterable[Message]:
         if self._exchange is None:
             known = self._state if server_round > 1 else State({})
-            holders = {str(node): known.holders.get(str(node), self.stranger) for node in grid.get_node_ids()}
+            holders = {
+                str(node): known.holders.get(str(node), self.stranger) for node in self.nodes.awaited(grid)
+            }
             self._layout = arrays
             self._state = known.but(model=known.model | self._model_in(arrays), holders=holders)
             self._steps = self.round(self._state)
@@ -92,25 +109,56 @@ class Stage(Strategy):
             chosen = ConfigRecord({key: value for key, value in settings.items() if value is not None})
             return RecordDict({**self._records(exchange, name), "config": chosen})
 
-        return [Message(content(name), int(name), "train") for name in exchange.snapshots]
+        contents = {name: content(name) for name in exchange.snapshots}
+        trained = "student" if exchange.trains == "student" else "arrays"
+        self._sent = {
+            name: each.array_records[trained]
+            for name, each in contents.items()
+            if "weights" in exchange.shapes_for(name)
+        }
+        return [Message(each, int(name), "train") for name, each in contents.items()]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        packets = sound(replies, lambda name, reply: update_in(reply, self._sent.get(name)))
+        self._sent = {}
         if self._exchange is not None:
-            packets = {
-                str(reply.metadata.src_node_id): _packet(reply) for reply in replies if reply.has_content()
-            }
-            self._advance({name: packets[name] for name in sorted(packets) if packets[name].finite})
-        return self._arrays_of(self._state.model), None
+            self._advance(packets)
+        metrics = mean_metrics(packet.fields["metrics"] for packet in packets.values())
+        return self._arrays_of(self._state.model), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        return []
+        """Only between the stage's own rounds, since the model does not change inside one."""
+        if self._exchange is not None:
+            return []
+        able = (self._state.holders.keys() & map(str, grid.get_node_ids())) - self._cannot_evaluate
+        count = math.ceil(self.nodes.fraction_evaluate * len(able))
+        messages = []
+        for name in sample(able, count, generator("evaluate", server_round)):
+            own, fields = self._to_evaluate(arrays, name)
+            settings = ConfigRecord({**config, **fields, "server-round": server_round})
+            messages.append(Message(RecordDict({"arrays": own, "config": settings}), int(name), "evaluate"))
+        return messages
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        return None
+        answers = []
+        for reply in replies:
+            if cannot_evaluate(reply):
+                log.info(
+                    "Node %d has no evaluate handler, and is not asked again.", reply.metadata.src_node_id
+                )
+                self._cannot_evaluate.add(str(reply.metadata.src_node_id))
+            else:
+                answers.append(reply)
+        packets = sound(answers, lambda _, reply: Packet(metrics_in(reply)))
+        return mean_metrics(packet.fields for packet in packets.values())
+
+    def _to_evaluate(self, arrays: ArrayRecord, name: str) -> tuple[ArrayRecord, dict[str, int]]:
+        """A node's model, and what its config should say of it."""
+        return arrays, {}
 
     def _advance(self, replies: dict[str, Packet] | None) -> None:
         assert self._steps is not None
@@ -128,7 +176,7 @@ class Stage(Strategy):
     def _records(self, exchange: Exchange, name: str) -> dict[str, ArrayRecord]:
         arrays = exchange.arrays_for(name)
         others = {key: Array(array) for key, array in arrays.items() if key != "weights"}
-        return {"arrays": self._arrays_of(arrays)} | ({_OTHERS: ArrayRecord(others)} if others else {})
+        return {"arrays": self._arrays_of(arrays)} | ({OTHERS: ArrayRecord(others)} if others else {})
 
 
 def shaped(weights: np.ndarray, layout: Mapping[str, Array]) -> ArrayRecord:
@@ -141,14 +189,3 @@ def shaped(weights: np.ndarray, layout: Mapping[str, Array]) -> ArrayRecord:
 
 def flat(arrays: Mapping[str, Array]) -> np.ndarray:
     return np.concatenate([array.numpy().ravel() for array in arrays.values()])
-
-
-def _packet(reply: Message) -> Packet:
-    metrics = {
-        key: value for record in reply.content.metric_records.values() for key, value in record.items()
-    }
-    records = dict(reply.content.array_records)
-    arrays = {name: array.numpy() for name, array in records.pop(_OTHERS, ArrayRecord()).items()}
-    if records:
-        arrays["weights"] = flat(*records.values())
-    return Packet({**metrics, "count": metrics.get("num-examples", 1)}, arrays)

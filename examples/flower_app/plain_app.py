@@ -64,13 +64,25 @@ def train(message: Message, context: Context) -> Message:
     return Message(RecordDict({"arrays": ArrayRecord(weights), "metrics": metrics}), reply_to=message)
 
 
+@client.evaluate()
+def evaluate(message: Message, context: Context) -> Message:
+    content, (points, targets) = (
+        message.content,
+        examples(context.node_id * 7919),
+    )  # which it has not trained on
+    model = Network(content.config_records["config"].get("level", DEPTHS[0]), content.array_records["arrays"])
+    loss = functional.cross_entropy(model(points), targets).item()
+    metrics = MetricRecord({"num-examples": len(points), "loss": loss})
+    return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+
 @server.main()
 def main(grid: Grid, context: Context) -> None:
     name, rounds = context.run_config["strategy"], context.run_config["rounds"]
     torch.manual_seed(0)
     models = {depth: ArrayRecord(Network(depth).state_dict()) for depth in DEPTHS}
     if name == "life":
-        life = Life(models)
+        life = Life(models, min_available_nodes=len(DEPTHS))
         arrays = life.start(grid, life.initial_arrays, num_rounds=rounds).arrays
         trained = {depth: Life.level_of(arrays, depth) for depth in DEPTHS}
     else:

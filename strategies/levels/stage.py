@@ -188,6 +188,12 @@ class Levelled(Stage):
             {f"{depth}/{name}": array for depth, own in parts.items() for name, array in own.items()}
         )
 
+    def _to_evaluate(self, arrays: ArrayRecord, name: str) -> tuple[ArrayRecord, dict[str, int]]:
+        depth = self._state.notes["places"][name]
+        return ArrayRecord({key: arrays[f"{depth}/{key}"] for key in self._layout_of(depth)}), {
+            "level": depth
+        }
+
     def _records(self, exchange: Exchange, name: str) -> dict[str, ArrayRecord]:
         arrays, fields = exchange.arrays_for(name), exchange.fields_for(name)
         records = {"arrays": shaped(arrays["weights"], self._layout_of(fields["level"]))}

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 from fewfed.common.posterior import posterior_delta
 from fewfed.common.recipe.schema import Merge, Update
 from fewfed.strategies.averaging import Averaging
+from fewfed.strategies.nodes import WAIT_S, Nodes
 from fewfed.strategies.training import Gold
 
 Weights = Sequence[np.ndarray]
@@ -35,7 +36,11 @@ class FedPA(Gold):
         rate: float | None = None,
         momentum: float = 0.0,
         seed: int = 0,
+        min_available_nodes: int = 1,
+        wait_s: float = WAIT_S,
+        fraction_evaluate: float = 1.0,
     ) -> None:
+        self.nodes = Nodes(min_available_nodes, wait_s, fraction_evaluate)
         if epochs <= burn_in_epochs:
             raise ValueError(f"{epochs} epochs leave none to sample. Raise epochs above burn_in_epochs.")
         merge = Merge.model_validate(

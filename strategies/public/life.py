@@ -10,6 +10,7 @@ from fewfed.common.recipe.schema import Levels
 from fewfed.strategies.averaging import Averaging
 from fewfed.strategies.levels import life
 from fewfed.strategies.levels.layers import Level
+from fewfed.strategies.nodes import WAIT_S, Nodes
 
 
 class Life(life.Life):
@@ -34,7 +35,11 @@ class Life(life.Life):
         period: int = 3,
         order: Literal["down", "up"] = "down",
         seed: int = 0,
+        min_available_nodes: int = 1,
+        wait_s: float = WAIT_S,
+        fraction_evaluate: float = 1.0,
     ) -> None:
+        self.nodes = Nodes(min_available_nodes, wait_s, fraction_evaluate)
         depths = sorted(models, reverse=True)
         settings = Levels(
             depths=depths, ratios=list(ratios or [1] * len(depths)), share=share, period=period, order=order

@@ -2,6 +2,7 @@
 
 from fewfed.common.recipe.schema import Merge
 from fewfed.strategies.averaging import Averaging
+from fewfed.strategies.nodes import WAIT_S, Nodes
 from fewfed.strategies.training import Gold
 
 
@@ -12,7 +13,18 @@ class StatusAware(Gold):
     from 0 to 1. Its share is one less that. `momentum` is the server's.
     """
 
-    def __init__(self, *, devices: int = 10, epochs: int = 1, momentum: float = 0.5, seed: int = 0) -> None:
+    def __init__(
+        self,
+        *,
+        devices: int = 10,
+        epochs: int = 1,
+        momentum: float = 0.5,
+        seed: int = 0,
+        min_available_nodes: int = 1,
+        wait_s: float = WAIT_S,
+        fraction_evaluate: float = 1.0,
+    ) -> None:
+        self.nodes = Nodes(min_available_nodes, wait_s, fraction_evaluate)
         super().__init__(
             2**31, Averaging(devices, epochs, seed, Merge(weights="status", momentum=momentum), "gold")
         )
