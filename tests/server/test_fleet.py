@@ -55,7 +55,9 @@ class Rig:
     def __init__(self, nodes, joining=None, **rules):
         self.grid, self.said = InlineGrid(nodes), []
         rules = Round(**{"deadline_s": 0.05} | rules)
-        self.fleet = Fleet(Courier(self.grid), SETUP, rules, joining or Joining(), self.said.append)
+        self.fleet = Fleet(
+            Courier(self.grid), SETUP, rules, joining or Joining(), self.said.append, lambda _: 0
+        )
         self.joined = self.fleet.gather(Ledger())
 
     def train(self, asked=None, enough=None):
