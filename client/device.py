@@ -16,7 +16,7 @@ from fewfed.client.held.labels import Labels
 from fewfed.client.held.served import Served
 from fewfed.client.held.snapshots import Snapshots
 from fewfed.client.held.store import Store
-from fewfed.client.library import Library
+from fewfed.client.library import Library, fitting
 from fewfed.client.meters.capacity import capacity, default_threads
 from fewfed.client.meters.clock import CancelledError, Clock
 from fewfed.client.meters.gauge import Gauge
@@ -128,10 +128,10 @@ class Device:
     def classifier(self, setup: Setup, depth: int | None = None) -> Classifier:
         source = self._library.model_of(setup)
         wanted = source, setup.task, setup.tune.at(depth or setup.tune.depth)
-        if classifier := self._shelf.holding(*wanted):
-            return classifier
-        with self.meter.phase("load"):
-            return self._shelf.load(*wanted)
+        if not (classifier := self._shelf.holding(*wanted)):
+            with self.meter.phase("load"):
+                classifier = self._shelf.load(*wanted)
+        return fitting(classifier, setup)
 
     def use_threads(self) -> None:
         """Torch keeps the number for each calling thread."""

@@ -59,26 +59,27 @@ class DataFile:
         signature = b"%d" % seed_of(
             self.stamps(), self.encoding, task.shape, task.label_column, task.range, *task.unlabelled
         )
-        if store.note("signature") == signature and not store.note("missing"):
+        if _is_read(store, signature) and not store.note("missing"):
             return 0
         with store.database:
             store.database.execute("BEGIN IMMEDIATE")
-            if store.note("signature") != signature:
+            if not _is_read(store, signature):
                 self._read(store, task)
                 store.database.execute("REPLACE INTO notes VALUES ('signature', ?)", [signature])
             return _drop_missing(store, cache, settle_s)
 
     def _read(self, store: Store, task: Task) -> None:
-        database, unread = store.database, ""
+        database, unread, lost = store.database, "", list[str]()
         reading = _last_reading(store) + 1
         for table, rows in batches(str(self.path), task, self.encoding):
-            self._take(store, task, table, rows, reading)
+            lost += self._take(store, task, table, rows, reading)
             for note in table.notes:
                 log.warning("%s", note)
             unread = "" if table.has(task.label_column) else _likely_labels(table, task)
         if _last_reading(store) < reading:
             raise self._no_rows()
         database.execute("REPLACE INTO notes VALUES ('unread labels', ?)", [unread.encode()])
+        database.execute("REPLACE INTO notes VALUES ('lost pictures', ?)", [json.dumps(lost).encode()])
 
     def _no_rows(self) -> NoRowsError:
         return NoRowsError(
@@ -86,7 +87,8 @@ class DataFile:
             "that it has. Put the rows there or, to delete them all, run `fewfed device erase`."
         )
 
-    def _take(self, store: Store, task: Task, table: Table, rows: range, reading: int) -> None:
+    def _take(self, store: Store, task: Task, table: Table, rows: range, reading: int) -> list[str]:
+        """Returns the pictures that rows name, and that are not there."""
         database, labels, new = store.database, stored_labels(table, task, keep_unknown=True), {}
         answer = "coalesce(?1, (SELECT label FROM answers WHERE tag = ?2))"
         for row, cells in zip(rows, inputs_of(table, task.columns), strict=False):
@@ -116,6 +118,15 @@ class DataFile:
             database.execute(
                 "REPLACE INTO filed VALUES (?, ?, ?, ?, ?)", [added, new[row][0], reading, tag, new[row][1]]
             )
+        return [
+            path for row, (_, path) in new.items() if path and row not in usable and not _stamp(Path(path))
+        ]
+
+
+def _is_read(store: Store, signature: bytes) -> bool:
+    """The pictures that a table names may come after it, or come back."""
+    lost = json.loads(store.note("lost pictures") or "[]")
+    return store.note("signature") == signature and not any(_stamp(Path(path)) for path in lost)
 
 
 def _last_reading(store: Store) -> int:
@@ -126,7 +137,8 @@ def _earlier_id(store: Store, tag: int, reading: int) -> int | None:
     """Of a row that has come back, or a picture whose file has been written again."""
     query = "SELECT id FROM filed WHERE tag = ?1 AND reading < ?2 UNION SELECT id FROM absent WHERE tag = ?1"
     [earlier] = store.database.execute(f"SELECT min(id) FROM ({query})", [tag, reading]).fetchone()
-    store.database.execute("DELETE FROM absent WHERE id = ?", [earlier])
+    if earlier is not None:
+        store.database.execute("DELETE FROM absent WHERE id = ?", [earlier])
     return earlier
 
 

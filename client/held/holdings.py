@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sqlite3
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +51,7 @@ class Holdings:
         """Refreshes, and gives what is wrong with the data file, for the server."""
         try:
             self.refresh()
-        except (InputError, OSError) as error:
+        except (InputError, OSError, sqlite3.OperationalError) as error:
             return _for_server(error)
         return None
 
@@ -108,7 +109,7 @@ class Holdings:
                 left_s = file.sync(self.store, self.cache, task, settle_s)
             elif file:
                 file.stamps()
-        except (InputError, OSError) as error:
+        except (InputError, OSError, sqlite3.OperationalError) as error:  # the last, on a full disk
             self._log_once(str(error))
             raise
         self._log_once("")

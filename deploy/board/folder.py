@@ -70,7 +70,10 @@ class DeviceFolder:
 
     @property
     def kit(self) -> Kit | None:
-        return self._read(Kit, "kit.toml", "Install the device's kit again.")
+        remedy = "Install the device's kit again."
+        if (kit := self._read(Kit, "kit.toml", remedy)) is None and (self.path / "kit.env").exists():
+            raise DamagedError(f"{self.path / 'kit.toml'} is missing. {remedy}")
+        return kit
 
     @property
     def owner(self) -> Owner:

@@ -69,7 +69,7 @@ def device_findings(device: DeviceFolder) -> Iterator[Finding]:
 
 
 def _held_findings(holdings: Holdings, device: DeviceFolder) -> Iterator[Finding]:
-    if holdings.cache.mend():
+    if holdings.cache.path.exists() and holdings.cache.mend():
         yield Finding(
             "cache", f"{holdings.cache.path} was damaged, and what it lost will be made again", "note"
         )

@@ -197,6 +197,16 @@ def test_a_picture_is_labelled_by_moving_it(held):
     assert held.store.gold() == {1: "across", 2: "blots"} and held.store.sizes() == (2, 2)
 
 
+def test_a_picture_that_a_table_names_is_taken_when_it_comes(held):
+    folder, task = write_pictures(held.settings.data.parent, 2), TASK.model_copy(update={"kind": "image"})
+    write_rows(held.settings.data, [["text"], ["across/0.png"], ["late/1.png"]])
+    held.adopt(task)
+    assert held.store.sizes() == (1, 0)
+    (folder / "blots").rename(folder / "late")
+    held.refresh()
+    assert held.store.sizes() == (2, 0)
+
+
 def test_scoring_a_model_never_changes_the_task(held):
     saved(held, ["cat", ""])
     held.admit(TASK.model_copy(update={"labels": {"a": ["a"], "b": ["b"]}}))

@@ -134,6 +134,12 @@ def test_a_deleted_store_is_not_rebuilt_until_the_owner_says_so(root, cli):
     assert not faults(root / "d")
 
 
+@pytest.mark.parametrize("name", ["kit.toml", "owner.toml", "ca.crt", "node.key", "served/served.json"])
+def test_a_deleted_file_is_named(root, name):
+    (root / "d/kit.env").touch(), (path := root / "d" / name).unlink()
+    assert path.name in faults(root / "d")
+
+
 @pytest.mark.parametrize("up", [False, True])
 def test_erasing_leaves_no_row_and_a_device_that_works(root, cli, up):
     desk = desk_of(device := DeviceFolder(root / "d"))
