@@ -14,11 +14,12 @@ from fewfed.client.settings import DeviceSettings
 from fewfed.common import flower
 from fewfed.common.errors import InputError
 from fewfed.common.link import SOCKET_VARIABLE
-from fewfed.common.models.source import find_model
+from fewfed.common.models.source import find_model, weights_id
 from fewfed.common.recipe.reading import DEFAULT_MODELS
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.recipe.setup import Setup
 from fewfed.deploy.board.folder import DeviceFolder, Uplink
+from fewfed.deploy.damage import credential_damage, require_sound
 from fewfed.deploy.dataset import spelt_out
 from fewfed.deploy.engines.processes import ProcessGroup
 from fewfed.deploy.engines.running import environment, reserve_port, wait, worker_command
@@ -81,6 +82,7 @@ def up(
 ) -> NoReturn:
     with ExitStack() as stack:
         _claim(folder, settings, stack)
+        require_sound(credential_damage(uplink))
         folder.write_uplink(uplink)
         group, port = stack.enter_context(ProcessGroup(folder.logs)), reserve_port(stack)
         variables = flower.SMALL_PIECES | environment(group.scratch) | {SOCKET_VARIABLE: str(folder.socket)}
@@ -106,10 +108,8 @@ def _claim(folder: DeviceFolder, settings: DeviceSettings, stack: ExitStack) -> 
     """Lock the folder, and refuse settings that its stored examples would not fit."""
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
-        if not (folder.settings.exists() or folder.kit) and set(folder.path.iterdir()) - {
-            folder.lock,
-            folder.path / "owner.toml",
-        }:
+        known = folder.settings.exists() or folder.kit or (folder.path / "examples.db").exists()
+        if not known and set(folder.path.iterdir()) - {folder.lock, folder.path / "owner.toml"}:
             raise InputError(f"{folder.path} is not a device's folder. Give a new or empty one.")
         folder.path.chmod(0o700)  # whoever can reach the socket can feed the device
         stack.enter_context(FileLock(folder.lock, timeout=2))
@@ -139,8 +139,6 @@ def _change(before: DeviceSettings, now: DeviceSettings) -> str | None:
         return f"task: it had other {key}"
     if before.live != now.live:
         return "method: only one of the two has a stream"
-    return (
-        "model"
-        if now.live and before.own and now.own and before.own.fingerprint != now.own.fingerprint
-        else None
-    )
+    if now.live and before.own and now.own:
+        return "model" if weights_id(before.own.fingerprint) != weights_id(now.own.fingerprint) else None
+    return None

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.serialization import (
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fewfed.common import flower
-from fewfed.common.files import write_atomically
+from fewfed.common.files import reading, write_atomically
 from fewfed.server.fleet.folder import FleetFolder
 
 _AUTHORITY_DAYS, _SERVER_DAYS = 7300, 730
@@ -27,12 +27,12 @@ _AUTHORITY_DAYS, _SERVER_DAYS = 7300, 730
 
 def issue(folder: FleetFolder, host: str, days: float = _SERVER_DAYS) -> None:
     """Make or renew both certificates. Keys and names stay, so devices go on trusting them."""
-    signer, server = (_key(folder, name) for name in ("ca.key", flower.KEY))
-    issuer = (
-        x509.load_pem_x509_certificate(folder.authority.read_bytes()).subject
-        if folder.authority.exists()
-        else _name(f"fewfed authority {secrets.token_hex(4)}")
-    )
+    issuer = _name(f"fewfed authority {secrets.token_hex(4)}")
+    if renewing := folder.authority.exists():
+        with reading(folder.authority, "Copy it back from a device's folder or a backup."):
+            issuer = x509.load_pem_x509_certificate(folder.authority.read_bytes()).subject
+    signer = _key(folder.path / "ca.key", "Restore it from a backup, or make a new fleet.", make=not renewing)
+    server = _key(folder.path / flower.KEY, "Delete it, and run `fewfed fleet renew`.", make=True)
 
     def signed(subject: x509.Name, key: Any, days: float, *extensions: x509.ExtensionType) -> bytes:
         now = datetime.now(UTC)
@@ -89,7 +89,8 @@ def loopback_credentials(folder: Path) -> Path:
 
 
 def expiry(folder: FleetFolder) -> datetime:
-    return x509.load_pem_x509_certificate(folder.certificate.read_bytes()).not_valid_after_utc
+    with reading(folder.certificate, "Run `fewfed fleet renew`."):
+        return x509.load_pem_x509_certificate(folder.certificate.read_bytes()).not_valid_after_utc
 
 
 def new_node_key() -> tuple[bytes, str]:
@@ -99,10 +100,11 @@ def new_node_key() -> tuple[bytes, str]:
     return key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()), public.decode()
 
 
-def _key(folder: FleetFolder, name: str) -> Any:
-    if not (path := folder.path / name).exists():
+def _key(path: Path, remedy: str, *, make: bool) -> Any:
+    if make and not path.exists():
         _write_key(path, ec.generate_private_key(ec.SECP384R1()))
-    return load_pem_private_key(path.read_bytes(), None)
+    with reading(path, remedy):
+        return load_pem_private_key(path.read_bytes(), None)
 
 
 def _write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:

@@ -10,6 +10,7 @@ from filelock import Timeout
 
 from fewfed.common import flower
 from fewfed.common.errors import InputError, RunError
+from fewfed.deploy.damage import fleet_damage, require_sound
 from fewfed.deploy.engines.processes import ProcessGroup
 from fewfed.deploy.engines.running import environment, wait
 from fewfed.deploy.fleet import authority, enrolment
@@ -28,6 +29,7 @@ def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> No
             stack.enter_context(folder.lock("up").acquire(timeout=2))
         except Timeout:
             raise InputError(f"{folder.path} is already up. Stop that, or use it as it is.") from None
+        require_sound(fleet_damage(folder))
         if control.is_up != external:
             raise InputError(
                 f"No SuperLink listens on port {control.port}. Start yours, or leave --external out."
