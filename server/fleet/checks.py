@@ -34,13 +34,13 @@ _BEYOND_DOUBT = 1e4  # times the weights, or times the usual size of any other a
 def faults(
     exchange: Exchange,
     replies: Mapping[str, Packet],
-    layouts: Callable[[Exchange, str], list[Layout]] | None = None,
+    layouts: Callable[[Exchange, str], list[Layout]],
 ) -> dict[str, str]:
     """By name, why each unsound reply is so. `layouts` gives those that a holder's reply may have."""
     found = {
         name: fault
         for name, reply in replies.items()
-        if (fault := _own_fault(exchange, name, reply, layouts(exchange, name) if layouts else []))
+        if (fault := _own_fault(exchange, name, reply, layouts(exchange, name)))
     }
     by_level: dict[Any, dict[str, Packet]] = {}
     for name in sorted(replies.keys() - found.keys()):
@@ -68,7 +68,7 @@ def _own_fault(exchange: Exchange, name: str, reply: Packet, layouts: list[Layou
         _UPDATE_SIZE * sent_bytes + _SLACK_BYTES if "weights" in shapes else _MOST_SUMS_BYTES
     ):
         return "its reply was too large"
-    if layouts and {key: array.shape for key, array in arrays.items()} not in layouts:
+    if {key: array.shape for key, array in arrays.items()} not in layouts:
         return WRONG_SHAPE
     if any(array.dtype not in (np.float32, np.float64) for array in arrays.values()):
         return WRONG_SHAPE
