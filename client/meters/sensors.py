@@ -10,7 +10,9 @@ from pathlib import Path
 
 _INPUT_RAILS = ("VDD_IN", "5V_IN", "POM_5V_IN")  # each feeds all the others of its module
 _AGX_ORIN_RAILS = ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0")  # the third feeds its fourth
-_PERMISSION = "make its files under /sys readable by the device's user, as a kit's service does at each start"
+_PERMISSION = "make its files under /sys readable by the device's user"
+_JETSON_PERMISSION = f"{_PERMISSION}, as a kit's service does at each start"
+_DEFAULT_SHUNT_OHMS = 0.01  # the driver's
 
 Watts = Callable[[], float]
 
@@ -23,6 +25,7 @@ class Sensor:
     remedy: str = _PERMISSION
     period_s: float = 0.1
     cumulative: bool = False
+    doubt: str | None = None  # why its readings may be wrong, and what to do
 
 
 def find_sensor(system: Path) -> Sensor | None:
@@ -66,18 +69,35 @@ def number_in(path: Path) -> float:
 def _supply_line(system: Path) -> Sensor | None:
     for name in sorted(system.glob("sys/class/hwmon/hwmon*/name")):
         if (chip := name.read_text().strip()) in ("ina219", "ina226"):
-            return Sensor(chip, "the supply line", _product(1e-6, name.with_name("power1_input")))
+            shunt = name.with_name("shunt_resistor")
+            ohms = number_in(shunt) / 1e6 if shunt.exists() else _DEFAULT_SHUNT_OHMS
+            doubt = (
+                "That is the driver's default, and a 0.1 ohm shunt would read ten times too high. If yours "
+                "differs, set shunt_resistor at each boot, with the udev rule in docs/meters.md."
+            )
+            return Sensor(
+                chip,
+                f"the supply line, for a shunt of {ohms:g} ohm",
+                _product(1e-6, name.with_name("power1_input")),
+                "check its wiring and its I2C address",
+                doubt=doubt if ohms == _DEFAULT_SHUNT_OHMS else None,
+            )
     return None
 
 
 def _jetson(system: Path) -> Sensor | None:
     rails = {name: watts for name, watts in _jetson_rails(system / "sys/bus/i2c/drivers") if name != "NC"}
     if total := next((name for name in _INPUT_RAILS if name in rails), None):
-        return Sensor("ina3221", "the module's input", rails[total])
+        return Sensor("ina3221", "the module's input", rails[total], _JETSON_PERMISSION)
     if set(_AGX_ORIN_RAILS) <= rails.keys():
         rails = {name: rails[name] for name in _AGX_ORIN_RAILS}
     return (
-        Sensor("ina3221", "the module's rails", lambda: sum(read() for read in rails.values()))
+        Sensor(
+            "ina3221",
+            "the module's rails",
+            lambda: sum(read() for read in rails.values()),
+            _JETSON_PERMISSION,
+        )
         if rails
         else None
     )
@@ -119,7 +139,9 @@ def _rapl(system: Path) -> Sensor | None:
         last = now
         return total_uj / 1e6
 
-    return Sensor("rapl", "the CPU packages", joules, period_s=5, cumulative=True) if zones else None
+    # No service of ours opens it up, since fine readings of power can leak other programs' secrets.
+    remedy = "at each boot, let the device's user and no other read energy_uj under /sys/class/powercap"
+    return Sensor("rapl", "the CPU packages", joules, remedy, period_s=5, cumulative=True) if zones else None
 
 
 def _product(scale: float, *files: Path) -> Watts:

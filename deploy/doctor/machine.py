@@ -109,7 +109,7 @@ def _sensor_finding(system: Path) -> Finding:
             "sensor",
             "none, so energy is modelled",
             "note",
-            "To measure it, put an INA219 or INA226 in the supply line.",
+            "To measure it, put an INA219 or INA226 in the supply line and bind its driver: docs/meters.md.",
         )
     try:
         sensor.read()
@@ -120,4 +120,6 @@ def _sensor_finding(system: Path) -> Finding:
             "note",
             f"To measure it, {sensor.remedy}.",
         )
-    return Finding("sensor", f"{sensor.source}, on {sensor.coverage}")
+    return Finding(
+        "sensor", f"{sensor.source}, on {sensor.coverage}", "note" if sensor.doubt else "ok", sensor.doubt
+    )

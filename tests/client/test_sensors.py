@@ -1,14 +1,20 @@
 """Fake sysfs trees, laid out as the drivers document them."""
 
 import os
+import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from helpers import plant
 
+from fewfed.client.held.store import Store
+from fewfed.client.meters import health
 from fewfed.client.meters.gauge import Gauge
 from fewfed.client.meters.health import Health
 from fewfed.client.meters.sensors import find_sensor
+from fewfed.client.settings import DeviceSettings, Limits
+from fewfed.deploy.doctor.machine import _sensor_finding
 
 DRIVERS, RAPL = "sys/bus/i2c/drivers", "sys/class/powercap/intel-rapl"
 PMIC = """#!/bin/sh
@@ -67,12 +73,18 @@ TREES = {
             "sys/class/hwmon/hwmon0/name": "cpu_thermal",
             "sys/class/hwmon/hwmon2/name": "ina219\n",
             "sys/class/hwmon/hwmon2/power1_input": 4_500_000,
+            "sys/class/hwmon/hwmon2/shunt_resistor": 100_000,
         },
         "ina219",
         4.5,
     ),
     "pi5 with an ina226": (
-        PI5 | {"sys/class/hwmon/hwmon1/name": "ina226", "sys/class/hwmon/hwmon1/power1_input": 8_000_000},
+        PI5
+        | {
+            "sys/class/hwmon/hwmon1/name": "ina226",
+            "sys/class/hwmon/hwmon1/power1_input": 8_000_000,
+            "sys/class/hwmon/hwmon1/shunt_resistor": 10_000,
+        },
         "ina226",
         8,
     ),
@@ -137,3 +149,50 @@ def test_a_zone_that_would_block_is_offline(tmp_path, monkeypatch):
             lambda path, *rest, **more: blocked if path.name == "temp" else opened(path, *rest, **more),
         )
         assert Health.of(tmp_path).celsius is None
+
+
+def test_doctor_doubts_the_drivers_default_shunt_and_gives_each_sensor_its_own_remedy(tmp_path):
+    chosen, default, none, rapl = (
+        _sensor_finding(plant(tmp_path / str(at), files))
+        for at, files in enumerate(
+            [
+                TREES["pi4 with an ina219"][0],
+                TREES["pi5 with an ina226"][0],
+                {},
+                {f"{RAPL}/intel-rapl:0/name": "package-0"},
+            ]
+        )
+    )
+    assert (chosen.state, default.state) == ("ok", "note") and "0.1 ohm" in chosen.found
+    assert "shunt_resistor" in default.remedy and "bind its driver" in none.remedy
+    assert "energy_uj" in rapl.remedy and "service" not in rapl.remedy
+
+
+@pytest.mark.parametrize(
+    ("before", "during", "after", "rests"),
+    [(0x10000, 0x10001, 0x10000, True), (0, 0, 0x10000, True), (0x10000, 0x10000, 0x10000, False)],
+    ids=["a sag that is sampled", "a first sag between samples", "a sag long ago"],
+)
+def test_a_supply_that_sags_during_work_earns_a_rest(tmp_path, monkeypatch, before, during, after, rests):
+    bits, sampled = [before], threading.Event()
+
+    def vcgencmd(*_):
+        if (now := bits[0]) == during and threading.current_thread() is not threading.main_thread():
+            sampled.set()
+        return f"throttled={now:#x}"
+
+    def reason(**limits):
+        return health.reason_to_rest(Health.of(tmp_path), Limits(**limits), store)
+
+    monkeypatch.setattr(health, "vcgencmd", vcgencmd)
+    monkeypatch.setattr(health, "_SAMPLE_S", 0.01)
+    settings = DeviceSettings(name="a", folder=tmp_path, board="pi4", progress_file=tmp_path, identity="a")
+    with closing(Store(tmp_path)) as store:
+        with health.watching_supply(settings, store):
+            bits[0] = during
+            assert sampled.wait(60)
+            bits[0] = after
+        assert (reason() == "it is short of power") == rests and not reason(train_when_underpowered=True)
+        assert Health.of(tmp_path).throttling == ["under-voltage earlier"]
+        monkeypatch.setattr(health, "_REST_S", 0)
+        assert not reason()
