@@ -16,7 +16,7 @@ import tomli_w
 
 from fewfed.common.errors import InputError
 from fewfed.common.files import FORMAT, located
-from fewfed.common.models.source import find_model, model_files
+from fewfed.common.models.source import Source, find_model, model_files, weights_id
 from fewfed.common.recipe.reading import DEFAULT_MODELS
 from fewfed.common.recipe.schema import NETWORKS
 from fewfed.server.fleet.folder import Enrolled
@@ -44,12 +44,12 @@ def write_kit(
     try:
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=out.parent) as scratch:
             packed = {
-                name: find_model(name)
+                name: _loadable(find_model(name), device.board)
                 for name in device.models
                 if name not in NETWORKS and (offline or Path(name).is_absolute())
             }
             models = [
-                f"./pretrained/{packed[name].fingerprint}" if name in packed else name
+                f"./pretrained/{weights_id(packed[name].fingerprint)}" if name in packed else name
                 for name in device.models or DEFAULT_MODELS
             ]
             settings = device.model_dump(include={"name", "board", "data", "encoding"}, exclude_none=True)
@@ -62,7 +62,7 @@ def write_kit(
                 },
                 **dict(_code()),
                 **{
-                    Path("pretrained", each.fingerprint, path.name): path
+                    Path("pretrained", weights_id(each.fingerprint), path.relative_to(each.folder)): path
                     for each in packed.values()
                     for path in model_files(each)
                 },
@@ -97,6 +97,16 @@ def download_wheels(board: str, folder: Path) -> list[Path]:
     if subprocess.run([*command, "-r", _HERE / "pins" / f"{pins}.txt"], stdout=sys.__stderr__).returncode:
         raise InputError("pip could not download the board's wheels. Check your connection.")
     return sorted(folder.glob("*.whl"))
+
+
+def _loadable(model: Source, board: str) -> Source:
+    """transformers refuses pickled weights below torch 2.6, which cannot load them safely."""
+    if board == "tx2" and any(path.suffix == ".bin" for path in model_files(model)):
+        raise InputError(
+            f"{model.name} has its weights in .bin files, which a TX2's torch cannot load. Save it again "
+            "with save_pretrained, which writes safetensors, and use that folder here and in the recipe."
+        )
+    return model
 
 
 def _code() -> Iterator[tuple[Path, Path | bytes]]:

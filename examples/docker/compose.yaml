@@ -18,7 +18,7 @@ services:
         exec fewfed fleet up fleet
     environment: { ADDRESS: "${FEWFED_ADDRESS:-server:9092}" }
     ports: ["9092:9092"] # never the control port
-    volumes: ["server:/home/fewfed", "kits:/home/fewfed/kits"]
+    volumes: ["server:/home/fewfed", "kits:/home/fewfed/kits", "./recipe.toml:/recipe.toml:ro"]
 
   device:
     <<: *fewfed
@@ -30,7 +30,8 @@ services:
         until [ -f kits/device-1.tar.gz ]; do sleep 1; done
         tar -xzf kits/device-1.tar.gz -C /tmp
         /tmp/fewfed-kit/install.sh --prefix installed --environment /opt/env
-        exec installed/fewfed device up installed/device
+        # The image's code, since the kit's is only as new as the first build.
+        exec fewfed device up installed/device
     volumes: ["device:/home/fewfed", "kits:/home/fewfed/kits:ro", "${FEWFED_DATA:-../demo}:/data:ro"]
 
 volumes: { server: {}, device: {}, kits: {} }

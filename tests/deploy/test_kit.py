@@ -1,6 +1,8 @@
 """Kits, their installer, and `doctor` on a server of our own."""
 
+import os
 import platform
+import re
 import shutil
 import socket
 import ssl
@@ -12,10 +14,13 @@ from contextlib import suppress
 from datetime import timedelta
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, plant
 
 from fewfed import InputError
+from fewfed.common.models.source import find_model
+from fewfed.common.recipe.reading import read_recipe
 from fewfed.deploy.board.folder import DeviceFolder, Uplink
+from fewfed.deploy.dataset import fleet_dataset
 from fewfed.deploy.doctor.link import link_findings
 from fewfed.deploy.doctor.machine import machine_findings, torch_finding
 from fewfed.deploy.fleet import authority, enrolment
@@ -101,7 +106,7 @@ def test_a_revoked_device_gets_a_new_key_and_a_kit_is_never_overwritten(fleet, t
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
 def test_the_units_verify(tmp_path):
-    units = [*ROOT.glob("deploy/kit/files/*.service"), *ROOT.glob("examples/systemd/*")]
+    units = [*ROOT.glob("deploy/kit/files/**/*.service"), *ROOT.glob("examples/systemd/*")]
     for unit in units:  # their programs must exist
         text = unit.read_text().replace("/opt/fewfed/fewfed", sys.executable)
         (tmp_path / unit.name).write_text(text.replace("/opt/fewfed-server/bin/fewfed", sys.executable))
@@ -110,7 +115,7 @@ def test_the_units_verify(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert (len(units), done.returncode) == (4, 0) and "fewfed" not in done.stderr
+    assert (len(units), done.returncode) == (5, 0) and "fewfed" not in done.stderr
 
 
 def examined(fleet, trusted):
@@ -157,3 +162,70 @@ def test_what_would_fail_later_is_refused_now(fleet, tmp_path):
     with pytest.raises(InputError, match="control port"):
         enrolment.renew(fleet, "127.0.0.1:9093")
     assert (fleet.enrolled(), fleet.settings.address) == ({}, "127.0.0.1:9092")
+
+
+def test_a_tx2_is_not_given_weights_that_it_cannot_load(fleet, tmp_path, tiny_model):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "model.safetensors").rename(model / "pytorch_model.bin")
+    with pytest.raises(InputError, match="save_pretrained, which writes safetensors"):
+        enrolment.add(fleet, "a", "tx2", tmp_path / "kit", None, None, [str(model)], offline=False)
+    assert enrolment.add(fleet, "a", "pi4", tmp_path / "kit", None, None, [str(model)], offline=False)
+
+
+def test_a_packed_model_keeps_its_subfolders(fleet, tmp_path, tiny_model):
+    modules = '[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]'
+    files = {"modules.json": modules, "1_Pooling/config.json": '{"pooling_mode_cls_token": true}'}
+    model = plant(shutil.copytree(tiny_model, tmp_path / "model"), files)
+    enrolment.add(fleet, "a", "pi4", tmp_path / "kit", None, None, [str(model)], offline=False)
+    with tarfile.open(tmp_path / "kit") as archive:
+        archive.extractall(tmp_path, filter="tar")
+    [packed] = (tmp_path / "fewfed-kit/pretrained").iterdir()
+    assert find_model(str(packed)).fingerprint == find_model(str(model)).fingerprint
+
+
+def on_stub_system(root, script, *arguments, **stubs):
+    """Run shell text with its system folders under `root`. Commands that need root only log to `calls`."""
+    logged = ["chown", "getent", "runuser", "sync", "systemctl", "useradd", "usermod"]
+    stubs = {name: f'echo {name} "$@" >>"{root}/calls"' for name in logged} | {"id": "echo 0"} | stubs
+    plant(root / "stubs", {name: f"#!/bin/sh\n{body}\n" for name, body in stubs.items()})
+    for folder in ("etc/systemd/system", "usr/local/bin", "tmp"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    script = re.sub(r"(?<=[\s='])/(?=boot/|etc/|opt/|root/|tmp\b|usr/local/|var/lib/)", f"{root}/", script)
+    variables = os.environ | {"PATH": f"{root}/stubs:{os.environ['PATH']}"}
+    return subprocess.run(["sh", "-ec", script, *arguments], env=variables, cwd=root).returncode
+
+
+def test_the_service_and_doctor_see_the_same_sensor_and_data(fleet, tmp_path):
+    installer = unpacked(fleet, "a", "kit") / "install.sh"
+    plant(tmp_path / "env/bin", {"flower-supernode": "", "python": "#!/bin/sh"})
+    assert not on_stub_system(tmp_path, installer.read_text(), installer, "--environment", tmp_path / "env")
+    assert re.search("usermod .* video fewfed.*runuser .* doctor", (tmp_path / "calls").read_text(), re.S)
+    unit = (tmp_path / "etc/systemd/system/fewfed-device.service").read_text()
+    assert not re.search("^PrivateTmp", unit, re.M)
+
+
+def test_a_first_boot_keeps_the_kit_until_its_installer_has_succeeded(fleet, tmp_path):
+    kit = unpacked(fleet, "a", "kit")
+    assert not (kit / "first-boot/meta-data").exists()  # the image's own must stay
+    (boot := tmp_path / "boot/firmware").mkdir(parents=True)
+    shutil.copy(tmp_path / "kit.tar.gz", boot / "fewfed-kit.tar.gz")
+    assert not on_stub_system(tmp_path, (kit / "first-boot/user-data").read_text().partition("- |")[2])
+    assert not list(boot.iterdir()) and "enable fewfed-install" in (tmp_path / "calls").read_text()
+    unit = (tmp_path / "etc/systemd/system/fewfed-install.service").read_text()
+    assert "Restart=on-failure" in unit
+    for status in (1, 0):
+        waiting = plant(tmp_path / "root/first-boot/fewfed-kit", {"install.sh": f"#!/bin/sh\nexit {status}"})
+        assert on_stub_system(tmp_path, re.search("ExecStart=(.*)", unit)[1]) == status
+        assert (waiting / "node.key").exists() == bool(status)
+
+
+def test_a_container_runs_its_images_code_and_the_server_has_a_recipe(fleet, tmp_path):
+    compose = (ROOT / "examples/docker/compose.yaml").read_text()
+    script = compose.rpartition("- |")[2].partition("    volumes:")[0]
+    unpacked(fleet, "device-1", "kit")
+    (tmp_path / "kits").mkdir()
+    shutil.copy(tmp_path / "kit.tar.gz", tmp_path / "kits/device-1.tar.gz")
+    plant(tmp_path / "opt/env/bin", {"flower-supernode": "", "python": "#!/bin/sh"})
+    assert on_stub_system(tmp_path, script, fewfed="exit 7") == 7
+    recipe = read_recipe(ROOT / "examples/docker" / re.search(r'"\./(\w+\.toml):', compose)[1])
+    assert fleet_dataset(recipe).recipe.task.prompted

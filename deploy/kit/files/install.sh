@@ -77,6 +77,7 @@ if [ -z "$environment" ]; then
         "$python" -m venv --clear "$environment" || fail "$python cannot make an environment. Install python3-venv."
         if [ -d "$kit/wheels" ]; then set -- --no-index --find-links "$kit/wheels"; fi
         "$environment/bin/python" -m pip install --no-cache-dir --no-deps --only-binary :all: "$@" -r "$kit/requirements.txt"
+        sync # before it is called complete
         touch "$environment/complete"
     fi
 fi
@@ -98,13 +99,16 @@ install -d -m 700 "$device"
 install -m 600 "$kit/kit.toml" "$kit/kit.env" "$kit/ca.crt" "$device"
 [ ! -f "$kit/node.key" ] || install -m 600 "$kit/node.key" "$device"
 [ -f "$device/owner.toml" ] || install -m 600 "$kit/owner.toml" "$device"
-[ ! -d "$kit/pretrained" ] || cp -Ru "$kit/pretrained" "$device"
+[ ! -d "$kit/pretrained" ] || cp -R "$kit/pretrained" "$device"
+sync # a board may lose power
 
 if ! $service; then
     printf 'Installed %s. To start it, run:\n  "%s/fewfed" device up "%s"\n' "$name" "$prefix" "$device"
     exit 0
 fi
 id fewfed >/dev/null 2>&1 || useradd --system --home-dir "$device" --shell /usr/sbin/nologin fewfed
+# For vcgencmd on a Pi, in the service and in `doctor` alike.
+if getent group video >/dev/null; then usermod --append --groups video fewfed; fi
 mkdir -p "$device/hub"
 chown -R fewfed: "$device"
 ln -sfn "$device" "$prefix/device"
@@ -112,6 +116,7 @@ ln -sf "$prefix/fewfed" /usr/local/bin/fewfed
 install -m 644 "$kit/fewfed-device.service" /etc/systemd/system
 systemctl daemon-reload
 systemctl enable fewfed-device
+sync
 systemctl start --no-block fewfed-device
 runuser -u fewfed -- "$prefix/fewfed" doctor "$device" || true
 echo "Installed $name as the service fewfed-device. Delete the kit, which may hold its key."
