@@ -26,3 +26,8 @@ def table_text(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 def say(text: str) -> None:
     """Beside the result, on standard error."""
     print(text, file=sys.stderr, flush=True)
+
+
+def say_left_out(notes: Sequence[str], faults: Sequence[str]) -> None:
+    for note in [*notes, *(f"Skipped {fault}" for fault in faults)]:
+        say(note)

@@ -1,7 +1,6 @@
 """`fewfed adapt`, and the test of personalising on owners who took no part in a run."""
 
 import json
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from fewfed.common.models.saved import load_model, save_model
 from fewfed.common.recipe.reading import build_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
 from fewfed.deploy.output import progress_bar
+from fewfed.deploy.wording import say_left_out
 from fewfed.server.folder import RunFolder
 
 
@@ -35,8 +35,7 @@ def adapt(run: Path, source: str, out: Path, encoding: str, level: int | None = 
     recipe, fitted = build_recipe(RunFolder(run).read_recipe()), RunFolder(run).read_fitted()
     table = read_table(source, [*task.columns, task.label_column], encoding=encoding)
     usable, faults = stored_examples(table, task)
-    for fault in faults:
-        print(f"Skipped {fault}", file=sys.stderr)
+    say_left_out(table.notes, faults)
     examples = [example for example in usable.values() if example.label is not None]
     if len(tags := {tag_of(example.inputs) for example in examples}) < FEWEST_LABELS:
         raise InputError(f"{source} has {len(tags)} different labelled rows. Label at least {FEWEST_LABELS}.")

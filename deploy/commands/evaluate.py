@@ -15,7 +15,7 @@ from fewfed.common.models.bundle import read_task
 from fewfed.common.recipe.schema import Publish, Task
 from fewfed.common.tally import class_scores, count_of, error_of, skill_of, tally_of, wilson
 from fewfed.deploy.fleet.errands import SIDES, ask_devices, assessment, require_up, tallies_in
-from fewfed.deploy.wording import counted, say, table_text
+from fewfed.deploy.wording import counted, say, say_left_out, table_text
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.folder import RunFolder
 
@@ -32,8 +32,7 @@ def on_file(run: Path, source: str, encoding: str, level: int | None = None) -> 
         raise InputError(
             f"No row of {source} has one of the model's labels ({listed(task.classes)}). Label some."
         )
-    for fault in faults:
-        say(f"Skipped {fault}")
+    say_left_out(table.notes, faults)
     if len(examples) < len(usable):
         say(f"Left out: {counted(len(usable) - len(examples), 'row')} with no label.")
     if unknown:

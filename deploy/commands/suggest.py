@@ -1,6 +1,5 @@
 """`fewfed suggest`, and the same choice for an emulated split's gold labels."""
 
-import sys
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.seeds import generator, sample
 from fewfed.deploy.output import csv_text, progress_bar
+from fewfed.deploy.wording import say_left_out
 
 MOST_CANDIDATES = 10_000  # of more, a seeded sample is read
 
@@ -57,8 +57,7 @@ def suggest_csv(
     task = read_task(run)
     table = read_table(source, task.columns, encoding=encoding).with_column(task.label_column)
     examples, faults = stored_examples(table, task)
-    for fault in faults:
-        print(f"Skipped {fault}", file=sys.stderr)
+    say_left_out(table.notes, faults)
     classifier, model = load_model(run, level)
     with progress_bar("reading") as bar:
         places = picked(list(examples.values()), count, rule, Reader(classifier, model, "auto", None, bar), 0)
