@@ -30,6 +30,7 @@ from fewfed.deploy.options import (
     PickRule,
     Rows,
 )
+from fewfed.deploy.terminal import accept_any_character, command_of
 
 _WAIT_S = 120
 
@@ -46,11 +47,22 @@ app.add_typer(board.app, name="device")
 
 @app.command()
 def init(
-    data: Annotated[str, Argument(help="A data file, or a folder per class. Some rows must have labels.")],
+    data: Annotated[
+        list[str], Argument(help="Data files, or folders per class. Some rows must have labels.")
+    ],
     out: Annotated[Path, Option(metavar="RECIPE", help="The recipe to write.")],
     fleet: OnFleet = None,
     label: Annotated[
         str | None, Option(metavar="COLUMN", help="Default: the one that looks like it.")
+    ] = None,
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="A Hub name, a folder or a built-in network.")
+    ] = None,
+    classes: Annotated[
+        str | None, Option(metavar="A,B,...", help="Every class. Default: the labels in the data.")
+    ] = None,
+    inputs: Annotated[
+        str | None, Option(metavar="A,B,...", help="The columns to read. Default: by their roles.")
     ] = None,
     encoding: Encoding = "utf-8",
 ) -> None:
@@ -59,7 +71,9 @@ def init(
 
     if fleet:
         fleets.opened(fleet)
-    found = write_recipe(data, out, label, encoding, on_fleet=bool(fleet))
+    found = write_recipe(
+        data, out, label, encoding, on_fleet=bool(fleet), model=model, classes=classes, inputs=inputs
+    )
     words = [_program(), "run", str(out), "--out", "runs/first", *(["--fleet", str(fleet)] if fleet else [])]
     print(f"{found}\nWrote {out}. Next: {shlex.join(words)}")
 
@@ -343,9 +357,10 @@ def _program() -> str:
 
 def main() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads would be metered as work
+    accept_any_character()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        app(prog_name="fewfed")
+        command_of(app)(prog_name="fewfed")
     except (InputError, RunError) as error:
         print(f"fewfed: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -2,18 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from fewfed.common.data.examples import Example, classes_in, inputs_of, label_key
-from fewfed.common.data.inputs import kind_of, length_of, stored_examples
+from fewfed.common.data.cells import MissingColumnError
+from fewfed.common.data.classes import find_classes
+from fewfed.common.data.examples import Example, is_unlabelled, label_key
+from fewfed.common.data.inputs import stored_examples
+from fewfed.common.data.pictures import thumbnail_of
+from fewfed.common.data.roles import describe
 from fewfed.common.data.table import Table, read_table
+from fewfed.common.data.twins import Place, without_twins
 from fewfed.common.errors import InputError, listed
 from fewfed.common.messages import SERVER
 from fewfed.common.recipe.reading import settled
-from fewfed.common.recipe.schema import EVERY_COLUMN, MOST_CLASSES, Recipe, Split, Task
+from fewfed.common.recipe.schema import EVERY_COLUMN, MOST_CLASSES, Files, Recipe, Split, Task
 from fewfed.common.seeds import sample
 from fewfed.deploy.split import deal
 
@@ -26,46 +32,78 @@ class Dataset:
     hidden: dict[str, list[int]]  # each share's true classes, -1 if unknown; only ever reported
     skipped: list[str]  # a sentence on each broken file
     unseen: Sequence[list[Example]] = ()  # the test rows of each owner who has no device, in file order
+    notes: Sequence[str] = ()  # sentences on what was left out, or read as no label
 
     def digest(self) -> str:
         parts = {**self.shares, "": self.test}
-        plain = {name: [(each.inputs, each.label) for each in examples] for name, examples in parts.items()}
+        plain = {
+            name: [([*map(thumbnail_of, each.inputs)], each.label) for each in examples]
+            for name, examples in parts.items()
+        }
         return hashlib.sha256(json.dumps(plain).encode()).hexdigest()
 
 
+def read_tables(
+    sources: Files | Sequence[str],
+    needed: Sequence[str],
+    label: str | None,
+    encoding: str,
+    split: str = "train",
+) -> list[Table]:
+    """Each has rows, and the `needed` columns. At least one has the `label` column."""
+    sources, tables, lacking = [sources] if isinstance(sources, str) else sources, [], 0
+    for source in sources:
+        read = partial(read_table, source, encoding=encoding, hub_split=split)
+        try:
+            table = read([*needed, label] if label else needed)
+        except MissingColumnError as error:
+            if error.column != label or (lacking := lacking + 1) == len(sources):
+                raise
+            table = read(needed)
+        if not table.rows:
+            raise InputError(f"{table.source} has a header and no rows. Add some, or check the path.")
+        tables.append(table)
+    return tables
+
+
+def with_labels(tables: Sequence[Table], label: str) -> list[Table]:
+    """A pool may lack that column. Among several files it is named, in case the name was misspelt."""
+
+    def pool(table: Table) -> Table:
+        note = f"{table.source} has no column {label!r}, so its rows are unlabelled."
+        return replace(table.with_column(label), notes=(*table.notes, *[note] * (len(tables) > 1)))
+
+    return [table if table.has(label) else pool(table) for table in tables]
+
+
 def load_dataset(recipe: Recipe) -> Dataset:
-    task, data, split = recipe.task, recipe.data, recipe.split
+    data, split = recipe.data, recipe.split
     if data.train is None:
         raise InputError("The recipe lacks 'data.train'. Add it, or reach real devices with --fleet.")
-    named = [column for column in task.columns if column != EVERY_COLUMN]
-    needed = [*named, task.label_column]
     # Devices need no label column where the labels are elsewhere or there are to be none.
-    labels_optional = data.server is not None or split.labels == 0 or recipe.rounds == 0
-    train = _filled(read_table(data.train, named if labels_optional else needed, encoding=data.encoding))
-    train = train.with_column(task.label_column)
-    server = _filled(read_table(data.server, needed, encoding=data.encoding)) if data.server else None
-    recipe = _settled(recipe, train, server)
-    task, skipped = recipe.task, []
-
-    def examples(table: Table, most: int | None = None, purpose: str = "") -> dict[int, Example]:
-        usable, faults = _examples(table, task, sample(len(table.rows), most, recipe.seed, purpose))
-        skipped.extend(faults)
-        return usable
-
-    dealt = examples(train, split.rows, "rows")
-    owners = train.column(split.by) if split.by else None
-    rows, owners = list(dealt.values()), owners and [owners[row] for row in dealt]
+    train = _tables(recipe, data.train, labelled=not (data.server or split.labels == 0 or recipe.rounds == 0))
+    server = _tables(recipe, data.server) if data.server else []
+    recipe, notes = _settled(recipe, train, server)
+    task, places = recipe.task, without_twins(train, recipe.task)
+    dealt, skipped = _examples(train, task, places, split.rows, recipe.seed, "rows")
+    columns = [table.column(split.by) for table in train if split.by]
+    rows, owners = list(dealt.values()), [columns[at][row] for at, row in dealt] if columns else None
     shares = deal(
         rows, split, recipe.seed, owners, partial(_picked, recipe) if split.pick != "random" else None
     )
     if server:
-        shares[SERVER] = [*shares.get(SERVER, []), *examples(server).values()]
+        own, faults = _examples(server, task, without_twins(server, task))
+        shares[SERVER], skipped = [*shares.get(SERVER, []), *own.values()], skipped + faults
     _require_a_teacher(recipe, shares)
-    test, faults = _test_rows(recipe)
+    tests = _test_tables(recipe)
+    test, faults = _test_rows(recipe, tests)
     numbers = {name: number for number, name in enumerate(task.classes)}
     truth = {example.inputs: numbers.get(example.label or "", -1) for example in dealt.values()}
     hidden = {name: [truth.get(example.inputs, -1) for example in share] for name, share in shares.items()}
-    return Dataset(recipe, shares, test, hidden, skipped + faults, _unseen(recipe, owners or []))
+    notes += [note for table in (*train, *server, *tests) for note in table.notes]
+    return Dataset(
+        recipe, shares, test, hidden, skipped + faults, _unseen(recipe, tests, owners or []), notes
+    )
 
 
 def _picked(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int]:
@@ -74,18 +112,15 @@ def _picked(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int
     return picked_gold(recipe, examples, count)
 
 
-def _unseen(recipe: Recipe, members: Collection[str]) -> list[list[Example]]:
-    data, by = recipe.data, recipe.split.by
-    if not (recipe.personal.shots and by and data.test):
+def _unseen(recipe: Recipe, tests: Sequence[Table], members: Collection[str]) -> list[list[Example]]:
+    if not (recipe.personal.shots and (by := recipe.split.by)):
         return []
-    table = read_table(data.test, recipe.task.columns, encoding=data.encoding, hub_split="test").with_column(
-        by
-    )
-    owners, known = list(map(label_key, table.column(by))), {"", *map(label_key, members)}
-    strangers = [row for row, owner in enumerate(owners) if owner not in known]
-    groups: dict[str, list[Example]] = {}
-    for row, example in stored_examples(table, recipe.task, strangers)[0].items():
-        groups.setdefault(owners[row], []).append(example)
+    known, groups = {"", *map(label_key, members)}, dict[str, list[Example]]()
+    for table in tests:
+        owners = list(map(label_key, table.with_column(by).column(by)))
+        strangers = [row for row, owner in enumerate(owners) if owner not in known]
+        for row, example in stored_examples(table, recipe.task, strangers)[0].items():
+            groups.setdefault(owners[row], []).append(example)
     return list(groups.values())
 
 
@@ -93,17 +128,17 @@ def fleet_dataset(recipe: Recipe) -> Dataset:
     """For real devices, which hold their own data."""
     if recipe.data.train or recipe.split != Split():
         raise InputError("Real devices hold their own data. Remove data.train and [split] from the recipe.")
-    data, shares, skipped = recipe.data, {}, list[str]()
-    if data.server:
-        named = [column for column in recipe.task.columns if column != EVERY_COLUMN]
-        server = _filled(read_table(data.server, [*named, recipe.task.label_column], encoding=data.encoding))
-        recipe = _settled(recipe, server, None)
-        usable, skipped = _examples(server, recipe.task, list(range(len(server.rows))))
+    shares, skipped, notes = {}, list[str](), list[str]()
+    if server := _tables(recipe, recipe.data.server) if recipe.data.server else []:
+        recipe, notes = _settled(recipe, server, [])
+        usable, skipped = _examples(server, recipe.task, without_twins(server, recipe.task))
         shares[SERVER] = list(usable.values())
     else:
         recipe = spelt_out(recipe)
-    test, faults = _test_rows(recipe)
-    return Dataset(recipe, shares, test, {}, skipped + faults)
+    tests = _test_tables(recipe)
+    test, faults = _test_rows(recipe, tests)
+    notes += [note for table in (*server, *tests) for note in table.notes]
+    return Dataset(recipe, shares, test, {}, skipped + faults, notes=notes)
 
 
 def spelt_out(recipe: Recipe) -> Recipe:
@@ -117,65 +152,81 @@ def spelt_out(recipe: Recipe) -> Recipe:
     if wanted := next((what for what, lacks in lacking.items() if lacks), None):
         raise InputError(f"With no data to look at, the recipe must give {wanted}. Add that.")
     length = task.length or (1 if task.kind == "numbers" else None)
-    return settled(recipe, kind=task.kind or "text", length=length, labels=_labels(task, []))
+    if len(task.labels) > MOST_CLASSES:
+        raise InputError(f"A classifier has at most {MOST_CLASSES} classes. Remove some from [task.labels].")
+    return settled(recipe, kind=task.kind or "text", length=length)
 
 
-def _test_rows(recipe: Recipe) -> tuple[list[Example], list[str]]:
-    task, data = recipe.task, recipe.data
-    if not data.test:
-        return [], []
-    needed = [*task.columns, task.label_column]
-    table = _filled(read_table(data.test, needed, encoding=data.encoding, hub_split="test"))
-    _require_labels(table, task.label_column)
-    usable, faults = _examples(table, task, sample(len(table.rows), data.test_rows, recipe.seed, "test"))
+def _tables(recipe: Recipe, sources: Files, *, labelled: bool = True) -> list[Table]:
+    named, label = [name for name in recipe.task.columns if name != EVERY_COLUMN], recipe.task.label_column
+    return with_labels(read_tables(sources, named, label if labelled else None, recipe.data.encoding), label)
+
+
+def _test_tables(recipe: Recipe) -> list[Table]:
+    needed = [*recipe.task.columns, recipe.task.label_column]
+    return read_tables(recipe.data.test or [], needed, None, recipe.data.encoding, "test")
+
+
+def _test_rows(recipe: Recipe, tables: Sequence[Table]) -> tuple[list[Example], list[str]]:
+    for table in tables:
+        _require_labels(table, recipe.task)
+    places = [(at, row) for at, table in enumerate(tables) for row in range(len(table.rows))]
+    usable, faults = _examples(tables, recipe.task, places, recipe.data.test_rows, recipe.seed, "test")
     return list(usable.values()), faults
 
 
-def _filled(table: Table) -> Table:
-    if not table.rows:
-        raise InputError(f"{table.source} has a header and no rows. Add some, or check the path.")
-    return table
-
-
-def _settled(recipe: Recipe, train: Table, server: Table | None) -> Recipe:
-    task, inputs = recipe.task, recipe.task.inputs
-    if inputs and EVERY_COLUMN in inputs:
-        inputs = sorted(train.columns_but([task.label_column, recipe.split.by or ""]), key=str.casefold)
-    kind = task.kind or ("text" if task.template else kind_of(train, inputs or []))
-    length = task.length or (length_of(train, inputs or []) if kind == "numbers" else None)
-    labels = _labels(task, filter(None, [train, server]))
-    return settled(recipe, inputs=inputs, kind=kind, length=length, labels=labels)
-
-
-def _labels(task: Task, tables: Iterable[Table]) -> dict[str, list[str]]:
-    if task.range:
-        return {}
-    renamed = {label_key(old): new for old, new in task.renamed.items()}
-    cells = (cell for table in tables for cell in table.column(task.label_column))
-    cells = (renamed.get(label_key(cell), cell) for cell in cells)
-    labels = task.labels or {name: [name.replace("_", " ")] for name in classes_in(cells)}
-    if not 2 <= len(labels) <= MOST_CLASSES:
-        raise InputError(
-            f"A classifier needs 2 to {MOST_CLASSES} classes, and this recipe has {len(labels)} "
-            f"({listed(labels, most=3) or 'no labels'}). "
-            "Check task.label_column, or list them in [task.labels]."
+def _settled(recipe: Recipe, train: Sequence[Table], server: Sequence[Table]) -> tuple[Recipe, list[str]]:
+    """With what the recipe leaves to the data, and sentences on what was made of it."""
+    task, keys, notes = recipe.task, dict[str, Any](), []
+    choose = EVERY_COLUMN in task.columns
+    named = [name for name in (*task.columns, *task.categories) if name != EVERY_COLUMN]
+    keys["kind"] = kind = task.kind or ("text" if task.template else "numbers" if task.categories else None)
+    if choose or kind in (None, "numbers"):
+        found = describe(
+            train, task.label_column, named=named, choose=choose, kind=kind, owner=recipe.split.by
         )
-    return labels
+        given = task.model_dump(include={"length", "categories"}, exclude_unset=True, exclude_none=True)
+        keys = found.task | given
+        words = any(not (each.numeric or each.why) for each in found.columns[1:])
+        if words and keys["kind"] == "numbers" and not (kind or choose):  # with no network to read them
+            keys = {"kind": "text"}
+        notes += [
+            f"Left out the column {each.name!r}: {each.why}." for each in found.columns if each.why and choose
+        ]
+    if not task.range:
+        classes, keys["unlabelled"] = find_classes([*train, *server], task)
+        keys["labels"] = task.labels or {name: [name.replace("_", " ")] for name in classes}
+        if keys["unlabelled"] != task.unlabelled:
+            notes.append(f"Read as no label: {listed(keys['unlabelled'])}. List any class in [task.labels].")
+    return settled(recipe, **keys), notes
 
 
-def _examples(table: Table, task: Task, rows: list[int]) -> tuple[dict[int, Example], list[str]]:
-    """Every row's label is checked, but only these rows' images are opened."""
-    usable, faults = stored_examples(table, task, rows)
-    if not any(map(any, inputs_of(table, task.columns))):
-        raise InputError(f"{table.source} has nothing under {listed(task.columns)}. Name the right column.")
-    if not usable:
-        raise InputError(f"No image could be read. {faults[0]} Paths are relative to {table.folder}.")
-    return usable, faults
+def _examples(
+    tables: Sequence[Table],
+    task: Task,
+    places: list[Place],
+    most: int | None = None,
+    seed: int = 0,
+    purpose: str = "",
+) -> tuple[dict[Place, Example], list[str]]:
+    """Of a sample of those rows. Every row's label is checked, but only the sample's images are opened."""
+    places = [places[each] for each in sample(len(places), most, seed, purpose)]
+    usable, skipped = dict[Place, Example](), []
+    for at, table in enumerate(tables):
+        rows = [row for own, row in places if own == at]
+        examples, faults = stored_examples(table, task, rows)
+        if rows and not examples:
+            paths = f" Paths are relative to {table.folder}." * (task.kind == "image")
+            raise InputError(f"No row of {table.source} can be used. Skipped {faults[-1]}{paths}")
+        usable |= {(at, row): example for row, example in examples.items()}
+        skipped += faults
+    return usable, skipped
 
 
-def _require_labels(test: Table, column: str) -> None:
-    for number, row, label in zip(test.numbers, test.rows, test.column(column), strict=True):
-        if label.strip():
+def _require_labels(test: Table, task: Task) -> None:
+    unlabelled = is_unlabelled(task)
+    for number, row, label in zip(test.numbers, test.rows, test.column(task.label_column), strict=True):
+        if not unlabelled(label):
             continue
         if Path(test.source).is_dir():
             raise InputError(

@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ from functools import cache
 from fewfed.common.data.cells import unguarded
 from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, listed, suggest
+from fewfed.common.portable.values import word_key
 from fewfed.common.recipe.schema import Task
 from fewfed.common.seeds import seed_of
 
@@ -47,12 +47,11 @@ def is_reserved(inputs: Inputs, share: float) -> bool:
 
 def label_key(label: str) -> str:
     """Equal for spellings of one class: another letter case, stray spaces, `1` and `1.0`."""
-    key = " ".join(unicodedata.normalize("NFKC", unguarded(label)).split()).casefold()
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", key)
+    return word_key(unguarded(label))
 
 
 def labels_in(cell: str) -> list[str]:
-    """The items of a list, as JSON, Python, NumPy, R or Label Studio writes it. Any other cell is one label."""
+    """A list's items, as JSON, Python, NumPy, R or Label Studio writes them. Any other cell is one label."""
     cell = cell.strip()
     if not _LIST.fullmatch(cell):
         return [cell] if label_key(cell) else []
@@ -99,7 +98,9 @@ def class_finder(task: Task) -> Callable[[str], str | None]:
             name for name in classes if sum(label_key(name) == label_key(other) for other in classes) > 1
         ]
         raise InputError(f"The classes {listed(twins)} are one name. Keep one in [task.labels].")
-    known = {label_key(old): new for old, new in task.renamed.items()} | known
+    # A class may itself be named as a list, which files spell in several ways.
+    unwrapped = {key: name for name in classes if (key := label_key(single_label(name)))}
+    known = unwrapped | {label_key(old): new for old, new in task.renamed.items()} | known
     return cache(lambda label: known.get(label_key(label)) or known.get(label_key(single_label(label))))
 
 

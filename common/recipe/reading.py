@@ -138,10 +138,14 @@ def _anchored(table: Table, folder: Path) -> Table:
     def absolute(path: str) -> Path:
         return located(path, folder).resolve()
 
+    def anchored(path: object) -> object:
+        return str(absolute(path)) if isinstance(path, str) and not path.startswith(HUB_PREFIX) else path
+
     for section, key in _PATH_KEYS:
         value = table[section].get(key) if isinstance(table.get(section), dict) else None
-        if isinstance(value, str) and not value.startswith(HUB_PREFIX):
-            table = _merged(table, {section: {key: str(absolute(value))}})
+        if value is not None:
+            paths = list(map(anchored, value)) if isinstance(value, list) else anchored(value)
+            table = _merged(table, {section: {key: paths}})
 
     def is_folder(model: object) -> TypeGuard[str]:
         if not isinstance(model, str) or model in ("", *NETWORKS):

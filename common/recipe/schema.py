@@ -14,6 +14,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(gt=0, le=1)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Names = Annotated[list[str], OneOrMore, Field(min_length=1)]
+Files = str | Annotated[list[str], Field(min_length=1)]
 KeepRule = Annotated[str, AfterValidator(partial(checked, "keep"))]
 LabelRule = Annotated[str, AfterValidator(partial(checked, "label"))]
 Loss = Annotated[str, AfterValidator(partial(checked, "loss"))]
@@ -71,8 +72,6 @@ class Task(Section):
 
     @model_validator(mode="after")
     def _reads_something(self) -> Self:
-        if self.template is None and self.inputs is None:
-            raise ValueError('give a template, such as "{text} It is about {mask}.", or inputs = ["text"]')
         if self.label_column.casefold() in map(str.casefold, self.columns):
             raise ValueError(f"the model would read the label column {self.label_column!r}; leave it out")
         if self.kind not in (None, "text") and self.template is not None:
@@ -101,7 +100,11 @@ class Task(Section):
 
     @property
     def columns(self) -> list[str]:
-        return Template.parse(self.template).columns if self.template is not None else self.inputs or []
+        return (
+            Template.parse(self.template).columns
+            if self.template is not None
+            else self.inputs or [EVERY_COLUMN]
+        )
 
     @property
     def shape(self) -> dict[str, Any]:
@@ -130,16 +133,16 @@ class Task(Section):
 
 
 class Data(Section):
-    train: str | None = None
-    """CSV, TSV, JSON Lines, Parquet, `.xlsx`, a folder per class, or `hf:owner/name[:config[:split]]`."""
-    test: str | None = None
-    """Held by the server, and only ever reported."""
+    train: Files | None = None
+    """A [file, folder or Hub data set](data.md#files), or a list of them."""
+    test: Files | None = None
+    """Likewise. Held by the server, and only ever reported."""
     test_rows: Count | None = None
     """A seeded sample of `test`."""
     test_every: Whole | None = None
     """Score `test` every so many rounds; 0: only as a stage ends. Default: within a third of the time."""
-    server: str | None = None
-    """Labelled rows that the server holds."""
+    server: Files | None = None
+    """Likewise. Labelled rows that the server holds."""
     encoding: str = "utf-8"
     """Of the text files."""
 
@@ -456,7 +459,7 @@ class Recipe(Section):
     """Per worker. Default: its machine's cores, up to 4."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of devices' matrix products. `auto`: bf16 where the processor has it in hardware."""
-    task: Task
+    task: Task = Task()
     data: Data = Data()
     split: Split = Split()
     round: Round = Round()

@@ -1,136 +1,154 @@
 """`fewfed init`: a recipe from a look at the data."""
 
-import math
+import csv
 import os
 import re
-import statistics
+import shlex
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from fewfed.common.data.cells import LABEL_COLUMNS, spelling
-from fewfed.common.data.examples import classes_in
-from fewfed.common.data.inputs import kind_of, length_of
-from fewfed.common.data.numbers import has_decimal_commas, values_in
-from fewfed.common.data.table import Table, read_table
-from fewfed.common.errors import InputError, listed
-from fewfed.common.recipe.reading import HUB_PREFIX
-from fewfed.common.recipe.schema import MOST_CLASSES
+from fewfed.common.data.cells import spelling
+from fewfed.common.data.classes import find_classes, range_of
+from fewfed.common.data.examples import inputs_of
+from fewfed.common.data.inputs import stored_inputs, stored_labels
+from fewfed.common.data.roles import Description, describe, label_column
+from fewfed.common.data.table import Table
+from fewfed.common.data.twins import without_twins
+from fewfed.common.errors import InputError
+from fewfed.common.models.source import find_files
+from fewfed.common.recipe.reading import HUB_PREFIX, build_recipe, settled
+from fewfed.common.recipe.schema import NETWORKS, Recipe, Task
+from fewfed.common.text.coverage import MOST_UNREADABLE, multilingual, refusal, unreadable_share
+from fewfed.deploy.dataset import read_tables, with_labels
 from fewfed.deploy.pages import render
+from fewfed.deploy.wording import counted, table_text
 
-_MOST_GUESSED_CLASSES = 50
-_SENTENCE_WORDS = 3
 _SENTIMENTS = {"positive": "great", "negative": "terrible", "neutral": "okay", "good": "good", "bad": "bad"}
+_USUAL_MARKS = ["NA", "N/A", "NaN", "null"]
+_MOST_INPUTS_SHOWN = 40
 
 
-def write_recipe(source: str, out: Path, label: str | None, encoding: str, *, on_fleet: bool) -> str:
-    """Returns a sentence on what was found."""
+def write_recipe(
+    sources: Sequence[str],
+    out: Path,
+    label: str | None = None,
+    encoding: str = "utf-8",
+    *,
+    on_fleet: bool = False,
+    model: str | None = None,
+    classes: str | None = None,
+    inputs: str | None = None,
+) -> str:
+    """Returns what was found. `classes` and `inputs` are names with commas between."""
     if out.exists():
         raise InputError(f"{out} exists. Name another file, or delete it.")
-    table = read_table(source, [label] if label else [], encoding=encoding)
-    if not table.numbers:
-        raise InputError(f"{source} has a header and no rows. Add some, with a few dozen labelled.")
-    label = table.header[table.place(label)] if label else _label_column(table)
-    columns = [name for name in table.columns_but([label]) if _filled(table, name)]
-    columns = [
-        name for name in columns if not re.fullmatch(r"(.* )?(id|index)|unnamed.*", spelling(name))
-    ] or columns
-    if not columns:
-        raise InputError(f"{source} has nothing but the labels in {label!r}. Add the column to classify.")
-    kind, columns = _inputs(table, columns)
-    task = {"label_column": label, "kind": kind, "inputs": columns, **_answers(table, label)}
-    if kind == "text" and "labels" in task:
-        task |= _prompt(columns, list(task["labels"]))
-    network = ("cnn1d" if length_of(table, columns) >= 8 else "mlp") if kind == "numbers" else None
-    path = (
-        source
-        if source.startswith(HUB_PREFIX)
-        else os.path.relpath(Path(source).resolve(), out.resolve().parent)
-    )
+    named, model = _names(inputs), build_recipe({"model": model}).model if model else None
+    tables = read_tables(sources, named, label, encoding)
+    label = label or label_column(tables)
+    label = next(table.header[table.place(label)] for table in tables if table.has(label))
+    if spelling(label) in map(spelling, named):
+        raise InputError(
+            f"{label!r} holds the labels. Leave it out of --inputs, or name another with --label."
+        )
+    tables = with_labels(tables, label)
+    found = describe(tables, label, named=named, choose=not named, kind=NETWORKS.get(model or ""))
+    task = {"label_column": label, **found.task, **_answers(tables, label, _names(classes))}
+    if on_fleet and "labels" in task:  # devices' files are not here to be looked at
+        taken = set(map(spelling, [*task["labels"], *task["unlabelled"]]))
+        task["unlabelled"] += [mark for mark in _USUAL_MARKS if spelling(mark) not in taken]
+    notes = [note for table in tables for note in table.notes]
+    if task["kind"] == "text":
+        model, task = _for_text(tables, task, model, notes)
+    elif task["kind"] == "numbers":
+        model = model or ("cnn1d" if task["length"] >= 8 else "mlp")
+    method = "fedavg" if "range" in task or (model in NETWORKS and not on_fleet) else "auto"
+    method = "fl2" if method == "auto" and model in NETWORKS else method
+    report = _report(tables, _recipe(task, model, method).task, found, notes)
+    paths = [_relative(source, out) for source in sources]
     text = render(
-        "recipe.toml", toml=_toml, task=task, network=network, path=path, encoding=encoding, on_fleet=on_fleet
+        "recipe.toml",
+        toml=_toml,
+        task=task,
+        method=method,
+        model=f"./{_relative(model, out)}" if model and Path(model).is_absolute() else model,
+        network=model in NETWORKS,
+        left_out=[(repr(column.name), column.role) for column in found.columns if column.why],
+        path=paths if len(paths) > 1 else paths[0],
+        encoding=encoding,
+        on_fleet=on_fleet,
     )
     try:
+        content = text.encode()
         out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(text, "utf-8")
+        out.write_bytes(content)
+    except UnicodeEncodeError:
+        raise InputError("A recipe is UTF-8, and a path or name given here is not. Rename it.") from None
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Give --out another file.") from None
-    answers = f"the classes {listed(task['labels'])}" if "labels" in task else "a number"
-    return (
-        f"Of {len(table.rows):,} rows, {len(_filled(table, label)):,} have a label in {label!r}: "
-        f"{answers}. The model reads {listed(columns)} as {kind}."
-    )
+    return report
 
 
-def _filled(table: Table, column: str) -> list[str]:
-    return [cell.strip() for cell in table.column(column) if cell.strip()]
-
-
-def _label_column(table: Table) -> str:
-    """One with a usual name; else the only one of few values; else the only such one with gaps."""
-    if named := next((name for name in LABEL_COLUMNS if table.has(name)), None):
-        return table.header[table.place(named)]
-    cells = {name: _filled(table, name) for name in table.columns_but([])}
-    few = [
-        name
-        for name, own in cells.items()
-        if 2 <= len(classes_in(own)) <= min(_MOST_GUESSED_CLASSES, len(own) / 2)
+def _names(option: str | None) -> list[str]:
+    """A name that holds a comma is in double quotes, as in CSV."""
+    return [
+        name.strip()
+        for row in csv.reader((option or "").splitlines(), skipinitialspace=True)
+        for name in row
+        if name.strip()
     ]
-    for candidates in (few, [name for name in few if len(cells[name]) < len(table.rows)]):
-        if len(candidates) == 1:
-            _require_a_header(table, candidates[0])
-            return candidates[0]
-    raise InputError(
-        f"Cannot tell which of {listed(few or cells)} in {table.source} holds the labels. "
-        "Name it with --label."
-    )
 
 
-def _require_a_header(table: Table, label: str) -> None:
-    """A title with a comma in it looks like one, and the real header then like a class of one row."""
-    first, *rest = (cell.strip() for cell in table.column(label))
-    if first and len(classes_in([first, *rest])) > len(classes_in(rest)):
-        raise InputError(
-            f"{table.source}: row {table.numbers[0]} could be the header, since no other row has {first!r}. "
-            "Name the column of labels with --label."
-        )
+def _option(flag: str, names: Sequence[str]) -> str:
+    quoted = ('"{}"'.format(name.replace('"', '""')) if re.search('[,"]', name) else name for name in names)
+    return f"{flag}={shlex.quote(','.join(quoted))}" if len(names) <= 30 else f"{flag} with all their names"
 
 
-def _inputs(table: Table, columns: list[str]) -> tuple[str, list[str]]:
-    """An image; else the columns of sentences; else the numbers; else all."""
-    kinds = {name: kind_of(table, [name]) for name in columns}
-    images, texts, numbers = (
-        [name for name in columns if kinds[name] == kind] for kind in ("image", "text", "numbers")
-    )
-    sentences = [
-        name
-        for name in texts
-        if statistics.mean(len(cell.split()) for cell in _filled(table, name)) >= _SENTENCE_WORDS
-    ]
-    if images:
-        return "image", images[:1]
-    if sentences or not numbers:
-        return "text", sentences or texts
-    longest = max(length_of(table, [name]) for name in numbers)
-    return "numbers", [name for name in numbers if length_of(table, [name]) == longest]
+def _answers(tables: Sequence[Table], label: str, classes: list[str]) -> dict[str, Any]:
+    if not classes and (numbers := range_of([cell for table in tables for cell in table.column(label)])):
+        return numbers
+    task = Task(inputs=[""], label_column=label, labels={name: [name] for name in classes})
+    classes, marks = find_classes(tables, task, lambda names: f"give {_option('--classes', names)}")
+    return {"labels": {name: name for name in classes}, "unlabelled": marks}
 
 
-def _answers(table: Table, label: str) -> dict[str, Any]:
-    cells = _filled(table, label)
-    classes = classes_in(cells)
-    labelled = Table(table.source, [label], [[cell] for cell in cells], [])
-    if len(classes) > max(20, len(cells) / 3) and kind_of(labelled, [label]) == "numbers":
-        commas = bool(has_decimal_commas(cells))
-        values = [value for cell in cells for value in values_in(cell, commas) if not math.isnan(value)]
-        return {"range": [min(values), max(values)]}
-    if not 2 <= len(classes) <= MOST_CLASSES:
-        raise InputError(
-            f"A classifier needs 2 to {MOST_CLASSES} classes, "
-            f"and {label!r} in {table.source} has {len(classes)}. "
-            "Label a few rows of each class, or name the right column with --label."
-        )
-    return {"labels": {name: name for name in classes}}
+def _recipe(task: dict[str, Any], model: str | None, method: str = "fedavg") -> Recipe:
+    """As `run` will read it, so that what `run` would refuse is refused here."""
+    return settled(build_recipe({"method": method, "model": model or "", "task": task}), kind=task["kind"])
+
+
+def _for_text(
+    tables: Sequence[Table], task: dict[str, Any], model: str | None, notes: list[str]
+) -> tuple[str | None, dict[str, Any]]:
+    """A model that can read the text, and a prompt if it takes one."""
+    prompt = _prompt(task["inputs"], list(task.get("labels", []))) if not model or _is_masked(model) else {}
+    texts = [" ".join(row) for table in tables for row in inputs_of(table, task["inputs"])]
+    if not model and all(map(str.isascii, texts)):
+        return model, task | prompt
+    usual = _recipe(task | prompt, model).model
+    try:
+        share = unreadable_share(usual, texts)
+    except InputError:
+        notes.append(f"{usual} could not be fetched, so `run` will check whether it can read this text.")
+        share = 0
+    if share <= MOST_UNREADABLE:
+        return model, task | prompt
+    if model:
+        raise InputError(refusal(model, share, prompted=bool(prompt)))
+    model = multilingual(prompted=False)  # a prompt would have to be in the text's language
+    notes.append(f"{usual} cannot read {share:.0%} of this text, so the model is the multilingual {model}.")
+    return model, task
+
+
+def _is_masked(model: str) -> bool:
+    """A sentence encoder's configuration may name a language-model head that its weights lack."""
+    folder = find_files(model, None, ["config.json", "modules.json"])
+    if not (config := folder / "config.json").is_file():
+        raise InputError(f"{model} has no config.json. Give --model a Hub name, or a model's folder.")
+    return b"ForMaskedLM" in config.read_bytes() and not (folder / "modules.json").exists()
 
 
 def _prompt(columns: list[str], classes: list[str]) -> dict[str, Any]:
@@ -138,7 +156,7 @@ def _prompt(columns: list[str], classes: list[str]) -> dict[str, Any]:
     words = {name: " ".join(re.findall(r"[^\W\d_]{2,}", name.casefold())) for name in classes}
     plain = all(re.fullmatch(r"\w[\w -]*", name) and name.casefold() != "mask" for name in columns)
     if (
-        not plain
+        not (plain and classes)
         or "" in words.values()
         or len({frozenset(each.split()) for each in words.values()}) < len(classes)
     ):
@@ -150,6 +168,50 @@ def _prompt(columns: list[str], classes: list[str]) -> dict[str, Any]:
             "labels": {name: _SENTIMENTS[word] for name, word in words.items()},
         }
     return {"template": f"{slots} This is about {{mask}}.", "labels": words}
+
+
+def _report(tables: Sequence[Table], task: Task, found: Description, notes: list[str]) -> str:
+    """Reads every label as `run` will, and every number but those of later series, which take long."""
+    labels, rows = [stored_labels(table, task) for table in tables], without_twins(tables, task)
+    counts = Counter(labels[at][row] for at, row in rows)
+    for table in tables if task.kind != "image" else ():
+        checked = range(len(table.rows))[: 200 if (task.length or 1) > 1 else None]
+        notes += [f"Skipped {fault}" for fault in stored_inputs(table, task, checked)[1]]
+    if twins := sum(len(table.rows) for table in tables) - len(rows):
+        notes.append(f"Left out: {counted(twins, 'row')} that another file has with a label.")
+    if found.others:
+        other = "text" if task.kind == "numbers" else "numbers"
+        notes.append(f"To read the {other} instead, give {_option('--inputs', found.others)}.")
+    hidden = set(task.columns[_MOST_INPUTS_SHOWN:])
+    uses = [
+        [each.name, each.role, f"left out: {each.why}" if each.why else "input"]
+        for each in found.columns[1:]
+        if each.name not in hidden
+    ]
+    uses += [[f"{len(hidden):,} more", "", "input"]] * bool(hidden)
+    marks = "".join(f" or {mark!r}" for mark in task.unlabelled)
+    return "\n\n".join(
+        [
+            table_text(["Column", "Role", "Use"], [[task.label_column, "label", "to predict"], *uses]),
+            "The label is a number from {:g} to {:g}.".format(*task.range)
+            if task.range
+            else table_text(["Class", "Rows"], [[name, f"{counts[name]:,}"] for name in task.classes]),
+            "\n".join(
+                [
+                    f"Of {len(rows):,} rows, {len(rows) - counts[None]:,} have a label. "
+                    f"An empty cell{marks} means unlabelled. The model reads {task.kind}"
+                    f"{'s' * (task.kind == 'image')}.",
+                    *notes,
+                ]
+            ),
+        ]
+    )
+
+
+def _relative(source: str, out: Path) -> str:
+    if source.startswith(HUB_PREFIX):
+        return source
+    return os.path.relpath(Path(source).resolve(), out.resolve().parent)
 
 
 def _toml(key: str, value: Any) -> str:

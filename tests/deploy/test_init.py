@@ -12,7 +12,7 @@ from fewfed.deploy.dataset import fleet_dataset, load_dataset
 
 def written(source, label=None, on_fleet=False):
     out = source.parent / "recipes" / f"{source.name}.toml"
-    write_recipe(str(source), out, label, "utf-8", on_fleet=on_fleet)
+    write_recipe([str(source)], out, label, "utf-8", on_fleet=on_fleet)
     return out
 
 
@@ -107,4 +107,4 @@ def test_no_row_of_data_and_no_title_is_taken_for_the_header(tmp_path):
 def test_a_file_with_no_rows_is_named_as_such(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\n")
     with pytest.raises(fewfed.InputError, match="a header and no rows"):
-        write_recipe(str(tmp_path / "a.csv"), tmp_path / "recipe.toml", None, "utf-8", on_fleet=False)
+        write_recipe([str(tmp_path / "a.csv")], tmp_path / "recipe.toml", None, "utf-8", on_fleet=False)

@@ -1,0 +1,285 @@
+"""The one step that describes a table: each column's role, from its values first and its name second."""
+
+import calendar
+import math
+import re
+import statistics
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Literal
+
+from fewfed.common.data.cells import LABEL_COLUMNS, spelling
+from fewfed.common.data.classes import NO_VALUE
+from fewfed.common.data.examples import classes_in, label_key, single_label
+from fewfed.common.data.inputs import length_of
+from fewfed.common.data.numbers import numbers_in
+from fewfed.common.data.pictures import SUFFIXES, is_embedded
+from fewfed.common.data.table import Table
+from fewfed.common.errors import InputError, listed
+from fewfed.common.recipe.schema import Kind
+
+Role = Literal[
+    "label", "text", "number", "category", "series", "image", "time", "identifier", "constant", "note"
+]
+
+_SAMPLE = 300  # cells of a column, evenly spaced
+_MOST_WORDS = 50  # of a category, and of classes in a column that is guessed to hold the labels
+_SENTENCE_WORDS = 3
+_COUNTS = "it counts the rows in even steps"
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Thai to Chinese
+_WORD = re.compile(f"[{_UNSPACED}]{{1,2}}|[^\\s{_UNSPACED}]+")
+_CALENDAR = "(?:{})\\b".format(  # each name, or its first three letters
+    "|".join(
+        f"{name[:3]}(?:{name[3:]})?" for name in [*calendar.month_name[1:], *calendar.day_name]
+    ).casefold()
+)
+_MOMENT = re.compile(
+    rf"(?=.*(\d:\d\d|\d[-/.] ?\d\d?[-/.] ?\d|\d{{4}}[-/]\d\d|\d{{8}}t\d|{_CALENDAR}.*\d|\d.*{_CALENDAR}))"
+    rf"({_CALENDAR}|[ap]\.?m|utc|gmt|[a-z]{{1,2}}[sde]t\b|(?<=\d)(st|nd|rd|th)|days?|at|[\d\s:/.,+tz-])++"
+)
+_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{4}|\d{6})?")
+# Names, as lower-case words. The first two say so outright, and the next two only of values that fit.
+_TIME = re.compile(r"\b(time ?stamp|date ?time|date|datum|unix ?time|uptime)\b|\w at$")
+_IDENTIFIER = re.compile(
+    r"\b(id|uid|uuid|guid|idx|serial)\b|^(unnamed.*|user|subject|participant|patient|device|session|annotator)$"
+)
+_CLOCK = re.compile(
+    r"\b(time|zeit|elapsed|epoch|clock|ticks?|millis|micros)\b|"
+    r"^(t|ts|ms|secs?|seconds?|minutes?|hours?|days?|week|month|year)( m?s)?$"
+)
+_COUNTER = re.compile(r"(\b(index|row|line|record|sample|frame|seq|counter|key|no|nr|num|number)|#)$")
+_PLACE = re.compile(r"\b(place|location|site|address|city|station|room|name|author)$")
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    role: Role
+    why: str = ""  # it is left out; nothing, for an input or the label
+    numeric: bool = False
+    length: int = 1  # of a series
+    words: float = 0  # in a cell, on average
+    prose: bool = False  # enough of a text to be preferred to numbers
+
+
+@dataclass(frozen=True)
+class Description:
+    columns: list[Column]
+    task: dict[str, Any]  # the inputs, their kind and length, and the words of any categories
+    others: list[str]  # the columns that a model of the other kind would read
+
+
+def label_column(tables: Sequence[Table]) -> str:
+    """One with a usual name; else the only one of few values; else the only such one with gaps."""
+    names = _names(tables, [])
+    if named := next((names[name] for name in LABEL_COLUMNS if name in names), None):
+        return named
+    having = {name: [table for table in tables if table.has(name)] for name in names.values()}
+    cells = {
+        name: _filled(single_label(cell) for table in own for cell in table.column(name))
+        for name, own in having.items()
+        if _column(name, own).role not in ("time", "identifier")
+    }
+    few = [name for name, own in cells.items() if 2 <= len(classes_in(own)) <= min(_MOST_WORDS, len(own) / 2)]
+    rows = sum(len(table.rows) for table in tables)
+    for candidates in (few, [name for name in few if len(cells[name]) < rows]):
+        if len(candidates) == 1:
+            _require_a_header(having[candidates[0]], candidates[0])
+            return candidates[0]
+    raise InputError(
+        f"Cannot tell which of {listed(few or having)} in {tables[0].source} holds the labels. "
+        "Name it with --label."
+    )
+
+
+def _names(tables: Sequence[Table], but: Sequence[str]) -> dict[str, str]:
+    """By their spelling, each as the first file that has it writes it."""
+    return {spelling(name): name for table in reversed(tables) for name in table.columns_but(but)}
+
+
+def _require_a_header(tables: Sequence[Table], label: str) -> None:
+    """A title with a comma in it looks like one, and the real header then like a class of one row."""
+    first, *rest = (cell.strip() for table in tables for cell in table.column(label))
+    if first and len(classes_in([first, *rest])) > len(classes_in(rest)):
+        raise InputError(
+            f"{tables[0].source}: row {tables[0].numbers[0]} could be the header, "
+            f"since no other row has {first!r}. Name the column of labels with --label."
+        )
+
+
+def describe(
+    tables: Sequence[Table],
+    label: str,
+    *,
+    named: Sequence[str] = (),
+    choose: bool = True,
+    kind: Kind | None = None,
+    owner: str | None = None,
+) -> Description:
+    """The inputs are those `named` and, with `choose`, the best of the rest for a model of that `kind`."""
+    columns = {key: _column(name, tables) for key, name in _names(tables, [label]).items()}
+    if (key := spelling(owner or "")) in columns:
+        columns[key] = replace(columns[key], role="identifier", why="it names each row's device")
+    taken = {name: columns.get(spelling(name)) or _column(name, tables) for name in named}
+    if choose:
+        given = set(map(spelling, named))
+        kind, best = _best(list(columns.values()), kind)
+        # In the order of their names, so that the order of a file's columns changes nothing.
+        taken |= {
+            column.name: column
+            for column in sorted(best, key=lambda column: column.name.casefold())
+            if spelling(column.name) not in given
+        }
+    if not taken:
+        reasons = "".join(f" {each.name!r}: {each.why or each.role}." for each in [*columns.values()][:6])
+        raise InputError(
+            f"{tables[0].source} has no column to read{f' as {kind}' if kind else ''} beside the labels in "
+            f"{label!r}.{reasons} Add one, or name it with --inputs or task.inputs."
+        )
+    kind = kind or _kind(taken.values())
+    task: dict[str, Any] = {"inputs": list(taken), "kind": kind}
+    if kind == "numbers":
+        task["length"] = length_of(
+            tables[0], [name for name, column in taken.items() if column.numeric] or [*taken]
+        )
+        task["categories"] = _categories(tables, taken)
+    read, shown = set(map(spelling, taken)), [Column(label, "label")]
+    reader = "series" if task.get("length", 1) > 1 else {"image": "one image"}.get(kind, kind)
+    for key, column in columns.items():
+        shown.append(replace(column, why="" if key in read else column.why or f"the model reads {reader}"))
+    rest = [column for key, column in columns.items() if key not in read and not column.why]
+    other: Kind = "text" if kind == "numbers" else "numbers"
+    rivals = any(column.role in (("text",) if other == "text" else ("number", "series")) for column in rest)
+    return Description(shown, task, [column.name for column in _best(rest, other)[1] if rivals])
+
+
+def _best(columns: Sequence[Column], kind: Kind | None) -> tuple[Kind | None, list[Column]]:
+    """An image; else real text; else the numbers and categories; else whatever text there is."""
+
+    def having(*roles: Role) -> list[Column]:
+        return [column for column in columns if column.role in roles and not column.why]
+
+    measures = having("number", "series")
+    length = max((column.length for column in measures), default=1)
+    readings = [column for column in measures + having("category") if column.length == length]
+    texts = having("text") or [column for column in having("category") if column.words >= _SENTENCE_WORDS]
+    phrases = [column for column in columns if column.role == "note" and column.words]
+    choices: list[tuple[Kind, list[Column]]] = [
+        ("image", sorted(having("image"), key=lambda column: column.name)[:1]),
+        ("text", texts if any(column.prose for column in texts) else []),
+        ("numbers", readings if measures else []),
+        ("text", texts or phrases),
+        ("numbers", readings if len(readings) > 1 or kind else []),
+        ("text", having("category")),
+        ("numbers", [column for column in columns if column.why == _COUNTS]),
+    ]
+    return next(((each, best) for each, best in choices if best and kind in (None, each)), (kind, []))
+
+
+def _kind(columns: Collection[Column]) -> Kind:
+    if any(column.role == "image" for column in columns):
+        return "image"
+    numbers = any(column.numeric for column in columns) and not any(column.prose for column in columns)
+    return "numbers" if numbers else "text"
+
+
+def _categories(tables: Sequence[Table], columns: Mapping[str, Column]) -> dict[str, list[str]]:
+    """Of the columns that hold words. One that is mostly numbers, or has too many words, is not listed."""
+    words = {
+        name: classes_in(_filled(cell for table in tables for cell in table.column(name)))
+        for name, column in columns.items()
+        if not column.numeric and column.role != "time"
+    }
+    return {name: own for name, own in words.items() if 0 < len(own) <= _MOST_WORDS}
+
+
+def _filled(cells: Iterable[str]) -> list[str]:
+    stripped = (cell.strip() for cell in cells)
+    return [cell for cell in stripped if len(cell) > 12 or (cell.casefold() not in NO_VALUE and cell != "[]")]
+
+
+def _column(name: str, tables: Sequence[Table]) -> Column:
+    if lacking := next((table for table in tables if not table.has(name)), None):
+        return Column(name, "note", f"{lacking.source} has no such column")
+    filled = [_filled(table.column(name)) for table in tables]
+    cells = [cell for own in filled for cell in own]
+    if not cells:
+        return Column(name, "constant", "it is empty")
+    sample = cells[:: len(cells) // _SAMPLE + 1]
+    if 2 * sum(is_embedded(cell) or cell[-5:].casefold().endswith(SUFFIXES) for cell in sample) > len(sample):
+        return Column(name, "image")
+    read = numbers_in(sample)
+    values = [each for each in read if each and not all(map(math.isnan, each))]
+    distinct, bad = len(set(cells)), read.count(None)
+    distinct = len(set(map(label_key, set(cells)))) if distinct <= 4 * _MOST_WORDS else distinct
+    few = distinct <= min(_MOST_WORDS, len(cells) / 2)
+    # A failing sensor writes the same word among many numbers, and a category such as "5+" has few of them.
+    varied = len({each[0] for each in values}) > 5 * len(
+        {cell for cell, each in zip(sample, read, strict=True) if each is None}
+    )
+    numeric = varied or len(values) > (4 * bad if few and bad > 1 else bad)
+    words = " ".join(re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).casefold()
+    share = len(cells) / sum(len(table.rows) for table in tables)
+    if share < 0.25 and (distinct == 1 or not numeric):
+        return Column(name, "note", f"it is filled in {len(cells):,} of the rows", numeric)
+    if distinct == 1:
+        return Column(name, "constant", "it has one value", numeric)
+    if numeric and (length := statistics.mode(map(len, values))) > 1:
+        return Column(name, "series", numeric=True, length=length)
+    if re.search(r"^labels? |\blabel$", words):
+        return Column(name, "label", "it is named as labels too", numeric)
+    if numeric and bad > max(2, len(values)):
+        return Column(name, "number", "most of its cells are not numbers", numeric)
+    if numeric:
+        return Column(name, *_of_numbers(words, max(filled, key=len)), numeric=True)
+    return _of_words(name, words, sample, distinct if few else None, share)
+
+
+def _of_numbers(name: str, cells: Sequence[str]) -> tuple[Role, str]:
+    values = [each[0] for each in numbers_in(cells) if each and not math.isnan(each[0])]
+    steps = [after - before for before, after in pairwise(values) if after != before]
+    rising = sum(step > 0 for step in steps)
+    # A clock or a counter may start again with each recording.
+    ordered = len(steps) >= 3 and max(rising, len(steps) - rising) >= 0.85 * len(steps)
+    whole, low, high = all(map(float.is_integer, values)), min(values, default=0), max(values, default=0)
+    gaps = {round(after - before, 6) for before, after in pairwise(sorted(values))}
+    even = len(values) >= 10 and len(gaps) == 1
+    if ordered and len(steps) >= max(9, 0.9 * len(values)):
+        usual = statistics.median(steps)
+        even |= sum(abs(step - usual) <= abs(usual) / 2 for step in steps) >= 0.8 * len(steps)
+    since_1970 = any(low / unit >= 9e8 and high / unit <= 2.2e9 for unit in (1, 1e3, 1e6, 1e9))
+    clock = bool(_CLOCK.search(name))
+    if since_1970 and (ordered or clock or high < 1.1 * low):
+        return "time", "it holds times since 1970"
+    if all(_COMPACT_DATE.fullmatch(cell) for cell in cells[:_SAMPLE]):
+        return "time", "it holds dates"
+    if _TIME.search(name) or (clock and (ordered or even)):
+        return "time", "it is named as a time"
+    unique = len(values) >= 10 and len(set(values)) == len(values)
+    if whole and (_IDENTIFIER.search(name) or (_COUNTER.search(name) and (ordered or unique))):
+        return "identifier", "it is named as an identifier"
+    return ("identifier", _COUNTS) if whole and even and unique else ("number", "")
+
+
+def _of_words(name: str, spelt: str, sample: Sequence[str], few: int | None, share: float) -> Column:
+    """`few` is the number of different cells, if that is small, and `share` that of the rows with one."""
+
+    def mostly(fits: Callable[[str], object]) -> bool:
+        return sum(bool(fits(cell[:200])) for cell in sample) >= 0.8 * len(sample)
+
+    words = statistics.fmean(len(_WORD.findall(cell[:200])) for cell in sample)
+    if mostly(lambda cell: _MOMENT.fullmatch(cell.casefold())):
+        return Column(name, "time", "it holds dates or times")
+    if _IDENTIFIER.search(spelt) and words < 2 and spelt not in ("device", "subject"):  # a kind, or a topic
+        return Column(name, "identifier", "it is named as an identifier")
+    if _TIME.search(spelt) and mostly(lambda cell: re.search(r"\d", cell)):
+        return Column(name, "time", "it is named as a time")
+    if few and (words < 4 or few < 8):
+        return Column(name, "category", words=words)
+    if words >= _SENTENCE_WORDS:
+        names = _PLACE.search(spelt) or (words < 5 and mostly(lambda cell: cell.istitle()))
+        return Column(name, "text", words=words, prose=share >= 0.5 and not names)
+    if mostly(lambda cell: re.fullmatch(r"[\w#-]*\d[\w.-]*", cell, re.ASCII)) or spelt in ("file", "path"):
+        return Column(name, "identifier", "it holds codes that seldom repeat")
+    return Column(name, "note", "its cells are neither numbers, sentences nor a few words", words=words)
