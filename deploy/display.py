@@ -60,8 +60,8 @@ class Display:
         answers = "a number to predict" if recipe.task.range else f"{len(recipe.task.classes)} classes"
         fleet = emulated if engine else "real devices:"
         self.say(f"{recipe.method} with {recipe.model} on {fleet} {answers}")
-        for fault in dataset.skipped:
-            self.say(f"Skipped {fault}")
+        for note in [*dataset.notes, *(f"Skipped {fault}" for fault in dataset.skipped)]:
+            self.say(note)
         if not fast:
             self.say(
                 "Notice: this model runs through its stock forward pass, with no cache. "
