@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"}
@@ -35,8 +35,10 @@ def decimal_mark(cell: str) -> str:
     return next((mark for mark, form in _BY_DECIMAL_MARK.items() if form.fullmatch(plain)), "")
 
 
-def marks_in(cells: Iterable[str]) -> set[str]:
-    return set(map(decimal_mark, set(cells))) - {""}
+def marks_in(cells: Collection[str]) -> set[str]:
+    point = any(decimal_mark(cell) == "." for cell in cells)
+    comma = any(decimal_mark(cell) == "," for cell in cells if "," in cell or cell.count(".") > 1)
+    return set("." * point + "," * comma)
 
 
 def values_in(cell: str, marks: Collection[str] = ()) -> list[float]:
