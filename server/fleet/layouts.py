@@ -31,10 +31,10 @@ def layouts_of(
     if verb == "foresee":
         return [gradient]
     layouts = [asked]
-    if (
-        verb in ("train", "rehearse") and setup.update.loss == "fedmatch"
-    ):  # unless it had nothing to learn from
-        layouts += [asked | {"signature": (setup.task.outputs,)}]
+    if verb in ("train", "rehearse"):
+        # With nothing to learn from, a device returns the whole model as it came.
+        layouts += [asked | {key: sent[key].shape for key in ("statistics", "input_scale") if key in sent}]
+        layouts += [asked | {"signature": (setup.task.outputs,)}] * (setup.update.loss == "fedmatch")
     if verb in ("listen", "rehearse"):  # with a gradient if there were arrivals
         return [each | {"velocities": (classes,)} | more for each in layouts for more in ({}, gradient)]
     return layouts

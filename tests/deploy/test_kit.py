@@ -1,5 +1,6 @@
 """Kits, their installer, and `doctor` on a server of our own."""
 
+import json
 import os
 import platform
 import re
@@ -173,7 +174,8 @@ def test_a_tx2_is_not_given_weights_that_it_cannot_load(fleet, tmp_path, tiny_mo
 
 
 def test_a_packed_model_keeps_its_subfolders(fleet, tmp_path, tiny_model):
-    modules = '[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]'
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = json.dumps([{"path": at, "type": f"sentence_transformers.models.{kinds[at]}"} for at in kinds])
     files = {"modules.json": modules, "1_Pooling/config.json": '{"pooling_mode_cls_token": true}'}
     model = plant(shutil.copytree(tiny_model, tmp_path / "model"), files)
     enrolment.add(fleet, "a", "pi4", tmp_path / "kit", None, None, [str(model)], offline=False)

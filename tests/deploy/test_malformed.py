@@ -5,7 +5,7 @@ from itertools import count, islice
 
 import numpy as np
 import pytest
-from helpers import lines_of, write_number_project
+from helpers import lines_of, write_number_project, write_picture_project
 
 import fewfed
 from fewfed.client.device import Device
@@ -85,3 +85,18 @@ def test_a_malformed_reply_ends_no_run_and_its_device_is_named(
         if not spoilt:
             break
     assert set(tried.values()) == set(verbs.split())
+
+
+@pytest.mark.parametrize("write", [write_number_project, write_picture_project])
+def test_a_device_with_nothing_to_learn_from_is_not_taken_for_malformed(tmp_path, monkeypatch, write):
+    monkeypatch.setattr("fewfed.client.verbs.learning._pseudo_labelled", lambda _: [])
+    settings = [
+        "method=fl2",
+        "rounds=1",
+        "round.gold_rounds=1",
+        "split.labels=30",
+        "update.view=none",
+        "update.loss=plain",
+    ]
+    fewfed.run(write(tmp_path), tmp_path / "run", engine="inline", overrides=settings, quiet=True)
+    assert all(each["contributed"] for each in lines_of(tmp_path / "run")[-1]["devices"])
