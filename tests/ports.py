@@ -14,6 +14,12 @@ from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 LOOPBACK = "127.0.0.1"
 ROUTES = [*PROTOBUF_REQUEST_TYPES, ("POST", "/v1/runtime/responses"), ("GET", "/docs"), ("GET", "/health")]
 FLEET = fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]
+RAY_METHODS = [  # one for each kind of Ray's gRPC servers
+    "/ray.rpc.InternalKVGcsService/InternalKVKeys",
+    "/ray.rpc.NodeManagerService/GetSystemConfig",
+    "/ray.rpc.ObjectManagerService/FreeObjects",
+    "/ray.rpc.CoreWorkerService/GetCoreWorkerStats",
+]
 
 
 def ports_under(pid):
@@ -47,19 +53,23 @@ def _status(link, method, path, headers):
 
 
 def _grpc(port, authority):
-    """It must have TLS, without which Flower lets a node register any key."""
-    trusted = (
-        Path(authority).read_bytes() if authority else ssl.get_server_certificate((LOOPBACK, port)).encode()
-    )
-    answers, options = set(), [("grpc.enable_http_proxy", 0)]
-    with grpc.secure_channel(f"{LOOPBACK}:{port}", grpc.ssl_channel_credentials(trusted), options) as channel:
-        for method in FLEET.methods_by_name:
+    """Flower's must have TLS, without which it lets a node register any key. Ray's have none."""
+    address, options, answers = f"{LOOPBACK}:{port}", [("grpc.enable_http_proxy", 0)], set()
+    try:
+        own = ssl.get_server_certificate((LOOPBACK, port)).encode()
+        trust = grpc.ssl_channel_credentials(Path(authority).read_bytes() if authority else own)
+        channel = grpc.secure_channel(address, trust, options)
+        methods = [f"/{FLEET.full_name}/{name}" for name in FLEET.methods_by_name]
+    except OSError:
+        channel, methods = grpc.insecure_channel(address, options), RAY_METHODS
+    with channel:
+        for method in methods:
             try:
-                channel.unary_unary(f"/{FLEET.full_name}/{method}")(b"", timeout=60)
+                channel.unary_unary(method)(b"", timeout=60)
                 answers.add("OK")
             except grpc.RpcError as error:
                 answers.add(error.code().name)
-    return answers
+    return answers - {"UNIMPLEMENTED"} or {"unknown"}
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from flwr.app import Context, RecordDict
-from helpers import FEWFED, ROOT, write_number_project
+from helpers import FEWFED, ROOT, lines_of, wait_until, write_number_project
 
 from benchmarks.rig import SERVER, network
 from fewfed.deploy.engines.inline import InlineGrid
@@ -82,3 +82,19 @@ def test_a_rule_in_its_own_package_gives_one_model_on_every_engine(tmp_path):
     if find_spec("ray"):
         with network([]) as hosts:
             assert trained("ray", "geometric-median", *hosts.get(SERVER, ())) == own
+
+
+@pytest.mark.system
+@pytest.mark.skipif(not find_spec("ray"), reason="Ray is an extra")
+def test_every_port_of_ray_takes_its_token(tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    run = [FEWFED, "run", write_number_project(tmp_path), "--out", tmp_path / "run", "--engine", "ray"]
+    run += ["--set", "method=fedavg", "--set", "rounds=100000"]
+    with network([]) as hosts, subprocess.Popen([*hosts.get(SERVER, ()), *run]) as launcher:
+        try:
+            wait_until(lambda: (tmp_path / "run/rounds.jsonl").exists() and lines_of(tmp_path / "run"))
+            probe = [*hosts.get(SERVER, ()), sys.executable, ROOT / "tests/ports.py", str(launcher.pid)]
+            answers = subprocess.check_output(probe, text=True).split()
+            assert set(answers) == {"401", "403", "UNAUTHENTICATED"}
+        finally:
+            launcher.terminate()

@@ -4,6 +4,7 @@ import csv
 import json
 import sqlite3
 import sys
+import tarfile
 import tomllib
 from contextlib import ExitStack, closing
 from io import BytesIO
@@ -13,13 +14,15 @@ from zipfile import ZipFile
 import pytest
 import tomli_w
 from helpers import ROOT, lines_of, read_rows, write_rows
+from ports import answers_under
 
 from benchmarks.rig import FEWFED, Rig, network, until
 from fewfed.common import flower
-from fewfed.deploy.engines.running import reserve_port
+from fewfed.deploy.engines.processes import ProcessGroup
+from fewfed.deploy.engines.running import environment, reserve_port
 from fewfed.deploy.fleet import authority, enrolment
 from fewfed.deploy.tiny import TOPICS, write_model, write_texts
-from fewfed.server.fleet.folder import FleetFolder
+from fewfed.server.fleet.folder import FleetFolder, Settings
 
 pytestmark = pytest.mark.system
 DEVICES = ["north", "south", "west"]
@@ -226,3 +229,17 @@ def test_two_months(tmp_path):
         )
         rig.group.stop("fleet")
         assert "colour" not in predictions()
+
+
+def test_a_fleet_of_format_1_comes_up_guarded_with_the_nodes_that_it_had(tmp_path):
+    with tarfile.open(ROOT / "tests/fixtures/format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    roster = (fleet := FleetFolder(tmp_path / "fleet")).roster()
+    with ProcessGroup(tmp_path) as group, ExitStack() as ports:
+        listen = f"{flower.LOOPBACK}:{reserve_port(ports)}"
+        fleet.save(Settings(address=listen, listen=listen, control_port=reserve_port(ports)))
+        enrolment.renew(fleet)
+        up = group.start("up", [*FEWFED, "fleet", "up", fleet.path], environment(group.scratch))
+        until(lambda: up.poll() is not None or "is up" in group.log("up").read_text())
+        assert answers_under(up.pid, fleet.authority) == ["401", "UNAUTHENTICATED"]
+    assert fleet.roster() == roster != {}
