@@ -15,6 +15,7 @@ from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.pictures import thumbnail_of
 from fewfed.common.data.roles import describe
 from fewfed.common.data.table import Table, read_table
+from fewfed.common.data.totals import without_totals
 from fewfed.common.data.twins import Place, without_twins
 from fewfed.common.errors import InputError, listed
 from fewfed.common.messages import SERVER
@@ -62,7 +63,7 @@ def read_tables(
             table = read(needed)
         if not table.rows:
             raise InputError(f"{table.source} has a header and no rows. Add some, or check the path.")
-        tables.append(table)
+        tables.append(without_totals(table))
     return tables
 
 

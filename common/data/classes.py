@@ -94,7 +94,7 @@ def find_classes(
             f"({listed(classes, most=3) or 'no labels'}). Label a few rows of each class, "
             "name the right column with --label or task.label_column, or list the classes."
         )
-    for name, meant in () if taken else _slips(counts):
+    for name, meant in () if taken else slips(counts):
         raise InputError(
             f"{places[label_key(name)]}: {name!r} ({counts[name]} of the labels) looks like a slip for "
             f"{meant!r} ({counts[meant]}). Correct it or, if it is a class, {listing(classes)}."
@@ -156,8 +156,8 @@ def _combinations(labels: Collection[str], flags: Mapping[str, int]) -> Iterator
             yield name
 
 
-def _slips(counts: Mapping[str, int]) -> Iterator[tuple[str, str]]:
-    """A rare class, and a common one that is a keystroke away. Numbered and lettered classes are no slips."""
+def slips(counts: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+    """A rare word, and a common one that is a keystroke away. Numbered and lettered words are no slips."""
 
     def letters(name: str) -> str:
         return re.sub(r"[\W_]", "", label_key(name))[:80]

@@ -4,13 +4,14 @@ import calendar
 import math
 import re
 import statistics
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
 from fewfed.common.data.cells import LABEL_COLUMNS, spelling
-from fewfed.common.data.classes import NO_VALUE
+from fewfed.common.data.classes import NO_VALUE, slips
 from fewfed.common.data.examples import classes_in, label_key, single_label
 from fewfed.common.data.inputs import length_of
 from fewfed.common.data.numbers import numbers_in
@@ -185,13 +186,15 @@ def _kind(columns: Collection[Column]) -> Kind:
 
 
 def _categories(tables: Sequence[Table], columns: Mapping[str, Column]) -> dict[str, list[str]]:
-    """Of the columns that hold words. One that is mostly numbers, or has too many words, is not listed."""
-    words = {
-        name: classes_in(_filled(cell for table in tables for cell in table.column(name)))
-        for name, column in columns.items()
-        if not column.numeric and column.role != "time"
-    }
-    return {name: own for name, own in words.items() if 0 < len(own) <= _MOST_WORDS}
+    """Of the columns that hold a few words. A slip is not listed, so that it is named as an unknown word."""
+    categories = {}
+    for name in (name for name, column in columns.items() if not column.numeric and column.role != "time"):
+        cells = _filled(cell for table in tables for cell in table.column(name))
+        if 0 < len(words := classes_in(cells)) <= _MOST_WORDS:
+            counts = Counter(map(label_key, cells))
+            slipped = dict(slips({word: counts[label_key(word)] for word in words}))
+            categories[name] = [word for word in words if word not in slipped]
+    return categories
 
 
 def _filled(cells: Iterable[str]) -> list[str]:

@@ -107,6 +107,17 @@ def test_a_recipe_with_no_task_reads_what_init_would(tmp_path, columns, top):
     assert "Left out the column 'when': it holds dates or times." in short.notes
 
 
+def test_a_row_of_totals_is_no_example_and_a_slip_is_no_category(tmp_path):
+    columns = READINGS | {"mode": ["eco.", *MODES[1:]]}
+    totals = {"temp": round(sum(columns["temp"])), "vib": sum(columns["vib"]), "mode": "", "label": "Total"}
+    data = write_columns(tmp_path / "a.csv", {name: [*columns[name], totals[name]] for name in columns})
+    recipe, said = initialised(data)
+    assert "row 50, which totals the rows" in said and "row 2, column 'mode': 'eco.'" in said
+    dataset = load_dataset(read_recipe(recipe))
+    assert sum(map(len, dataset.shares.values())) == ROWS
+    assert dataset.recipe.task.categories == {"mode": ["boost", "eco"]}
+
+
 def test_the_flags_that_init_offers_work(tmp_path, cli):
     labels = ["-1", "0", "1"] * (ROWS // 3)
     data = write_columns(tmp_path / "a.csv", READINGS | TEXTS | {"label": labels})
