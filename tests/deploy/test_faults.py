@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import stat
 import time
 
 import numpy as np
@@ -15,6 +16,7 @@ from fewfed.client.device import Device
 from fewfed.client.meters.clock import CancelledError, Clock
 from fewfed.client.settings import DeviceSettings, Limits
 from fewfed.common.messages import Packet
+from fewfed.server.folder import RunFolder
 
 NOISE = np.random.default_rng(0)
 GARBAGE = {
@@ -109,7 +111,8 @@ def test_a_full_disk_at_any_save_loses_nothing_that_was_saved(run, tmp_path, mon
     whole, sync, calls, failures = run("rounds=3", out="whole"), os.fsync, itertools.count(1), 0
 
     def fill_up(descriptor):
-        if next(calls) > 4 + failures:
+        begun = RunFolder(tmp_path / "run").checkpoint.exists()
+        if begun and stat.S_ISREG(os.fstat(descriptor).st_mode) and next(calls) > failures:
             os.ftruncate(descriptor, max(0, os.fstat(descriptor).st_size - 20))
             raise OSError(errno.ENOSPC, "No space left on device")
         sync(descriptor)
