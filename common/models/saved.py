@@ -12,7 +12,6 @@ from fewfed.common.models.bundle import (
     MODEL_FORMAT,
     TENSORS,
     Pretrained,
-    model_sha256,
     read_description,
     read_tensors,
     write_model,
@@ -23,8 +22,6 @@ from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_recorded
 from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import Task, Tune
-
-__all__ = ["load_model", "logits_of", "model_sha256", "probabilities", "save_model"]
 
 
 def save_model(folder: Path, classifier: Classifier, model: Arrays) -> None:
