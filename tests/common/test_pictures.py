@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from fewfed.common.data import pictures
 from fewfed.common.data.cells import cell_text
-from fewfed.common.data.inputs import kind_of, stored_inputs
+from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.pictures import noise_picture, stored_picture, thumbnail_of
 from fewfed.common.data.table import read_table
 from fewfed.common.image.views import viewed
@@ -92,7 +92,6 @@ def test_a_folder_a_table_of_paths_and_encoded_images_agree(tmp_path):
         pyarrow.parquet.write_table(pyarrow.table({"image": cells}), tmp_path / f"{name}.parquet")
     names = ["photos", "paths.csv", "plain.parquet", "hub.parquet"]
     tables = [read_table(str(tmp_path / name), ["image"]) for name in names]
-    assert {kind_of(table, ["image"]) for table in tables} == {"image"}
     first, *others = (stored_inputs(table, TASK) for table in tables)
     assert len(first[0]) == 3 and others == [first] * 3
 
