@@ -110,7 +110,7 @@ def _option(flag: str, names: Sequence[str]) -> str:
 def _answers(tables: Sequence[Table], label: str, classes: list[str]) -> dict[str, Any]:
     if not classes and (numbers := range_of([cell for table in tables for cell in table.column(label)])):
         return numbers
-    task = Task(inputs=[""], label_column=label, labels={name: [name] for name in classes})
+    task = Task(label_column=label, labels={name: [name] for name in classes})
     classes, marks = find_classes(tables, task, lambda names: f"give {_option('--classes', names)}")
     return {"labels": {name: name for name in classes}, "unlabelled": marks}
 
