@@ -85,10 +85,10 @@ def launch(
                 source=source,
                 encoder=encoder,
                 layouts=[each.layout for each in (classifiers.main, *classifiers.lower.values())],
-                holders=sorted(dataset.shares),
+                holders=before.holders if before else sorted(dataset.shares),
                 joining=engine.joining(dataset),
-                test=dataset.test,
-                hidden=dataset.hidden,
+                test=before.test if before else dataset.test,
+                hidden=before.hidden if before else dataset.hidden,
                 data_digest=dataset.digest(),
                 began_at=began_at,
                 inherited=before.inherited if before else bool(earlier),
@@ -194,7 +194,13 @@ def _check_folder(folder: RunFolder, dataset: Dataset, resume: bool) -> None:
             f"{path} began with {key} = {before.get(key)!r}, and the recipe now says {now.get(key)!r}. "
             f"Resume with {folder.recipe}, or give --out a new folder."
         )
-    if folder.job.exists() and _stored_job(folder).data_digest != dataset.digest():
+    job = folder.read_job() if folder.job.exists() else None
+    # Format 1, which has no layouts, took in rows that are left out today. Its devices still hold them.
+    if (
+        job
+        and job.data_digest != dataset.digest()
+        and (job.layouts or not (dataset.skipped or dataset.notes))
+    ):
         raise InputError(f"The data has changed since {path} began. Restore it, or give --out a new folder.")
 
 

@@ -46,6 +46,14 @@ def test_an_unfinished_run_resumes_to_the_model_that_it_would_have_had(stored, n
     assert_as_released(stored, f"cut/{name}", fewfed.load(run).predict, 2e-3)
 
 
+def test_a_run_that_took_in_an_empty_text_resumes_with_the_rows_that_it_stored(stored):
+    run, data = stored / "cut/moments", stored / "train.csv"
+    header, _, *rows = data.read_text().splitlines()
+    data.write_text("\n".join([header, ",fruit", *rows]))
+    fewfed.run(run / "recipe.toml", run, engine="inline", resume=True, quiet=True)
+    assert_as_released(stored, "cut/moments", fewfed.load(run).predict, 2e-3)
+
+
 @pytest.mark.parametrize(("name", "recipe"), [("auto", "recipe"), ("numbers", "numbers/recipe")])
 def test_a_new_run_starts_from_it(stored, name, recipe):
     summary = fewfed.run(
