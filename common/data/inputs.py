@@ -1,4 +1,4 @@
-"""What kind of input a table's cells are, and those cells as a model stores them."""
+"""A table's inputs and labels as a model stores them."""
 
 import json
 import math
@@ -7,30 +7,15 @@ from collections.abc import Iterable, Sequence
 
 from fewfed.common.data.examples import Example, Inputs, inputs_of, is_unlabelled, labels_of
 from fewfed.common.data.numbers import numbers_in, numeric_rows, row_numbers
-from fewfed.common.data.pictures import SUFFIXES, BrokenPictureError, is_embedded, stored_picture
+from fewfed.common.data.pictures import BrokenPictureError, is_embedded, stored_picture
 from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, listed
 from fewfed.common.portable.numbers import BadNumberError, UnreadableError, marks_in
 from fewfed.common.portable.values import is_blank, stored_numbers
-from fewfed.common.recipe.schema import Kind, Task
+from fewfed.common.recipe.schema import Task
 
 MOST_VALUES = 100_000  # in one example
 _GLANCE = 200  # rows
-
-
-def kind_of(table: Table, columns: Sequence[str]) -> Kind:
-    def mostly_pictures(column: str) -> bool:
-        cells = [cell.strip() for cell in table.column(column)[:_GLANCE] if cell.strip()]
-        pictures = sum(is_embedded(cell) or cell[-5:].casefold().endswith(SUFFIXES) for cell in cells)
-        return 2 * pictures > len(cells)
-
-    def numeric(column: str) -> bool:
-        read = numbers_in([cell.strip() for cell in table.column(column)[:_GLANCE]])
-        return None not in read and not all(math.isnan(value) for values in read for value in values or ())
-
-    return (
-        "image" if any(map(mostly_pictures, columns)) else "numbers" if all(map(numeric, columns)) else "text"
-    )
 
 
 def length_of(table: Table, columns: Sequence[str]) -> int:

@@ -9,7 +9,6 @@ from fewfed.common.errors import InputError, listed
 from fewfed.common.portable.numbers import (
     BadNumberError,
     UnreadableError,
-    decimal_mark,
     is_missing,
     marks_in,
     values_in,
@@ -18,10 +17,6 @@ from fewfed.common.portable.values import Channels, stored_numbers, word_key
 from fewfed.common.recipe.schema import Task
 
 _FEW = 2  # so many bad cells never make a column unreadable
-
-
-def has_decimal_commas(cells: Sequence[str]) -> bool:
-    return any(decimal_mark(cell) == "," for cell in cells)
 
 
 def channels_of(task: Task) -> Channels:

@@ -115,10 +115,11 @@ def test_a_table_of_categories_alone(run, tmp_path):
 
 def test_a_constant_column_has_no_effect_on_a_series_or_after_a_run_in_which_it_varied(run, tmp_path):
     write_number_project(tmp_path, length=16)
-    run("model=cnn1d", "method=fedavg", "rounds=1", out="first")
+    settings = "model=cnn1d", "method=fedavg", "rounds=1", 'task.inputs=["tiny", "huge"]'
+    run(*settings, out="first")
     rows = [json.loads(line) for line in (tmp_path / "train.jsonl").read_text().splitlines()]
     (tmp_path / "train.jsonl").write_text("\n".join(json.dumps(row | {"huge": [3.1] * 16}) for row in rows))
-    run("model=cnn1d", "method=fedavg", "rounds=1", start_from=tmp_path / "first")
+    run(*settings, start_from=tmp_path / "first")
     same, other = fewfed.load(tmp_path / "run").predict([rows[0] | {"huge": [n] * 16} for n in (3.1, 2024)])
     assert same["confidence"] == pytest.approx(other["confidence"])
 
