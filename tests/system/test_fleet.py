@@ -17,6 +17,7 @@ from helpers import ROOT, lines_of, read_rows, write_rows
 from ports import answers_under
 
 from benchmarks.rig import FEWFED, Rig, network, until
+from fewfed.client.held.store import Store
 from fewfed.common import flower
 from fewfed.deploy.engines.processes import ProcessGroup
 from fewfed.deploy.engines.running import environment, reserve_port
@@ -169,6 +170,10 @@ def test_two_months(tmp_path):
         ]
         assert [each.split() for each in clocks] == [["clock", "ok"], ["clock", "fault"]]
 
+        # The rows of the second month come now, since one that has gone takes a minute to be deleted.
+        write_rows(
+            tmp_path / "north.csv", [["text"], *pools["north"][1:], *([text] for text, _ in colours[:60])]
+        )
         check_what_nodes_were_sent(rig)
         check_sent_apps(rig, "north")
 
@@ -193,9 +198,8 @@ def test_two_months(tmp_path):
             assert node.wait(120) != 0 and "SuperNode ID" not in rig.group.log(f"intruder-{at}").read_text()
 
         # The second month: new rows of a new class, labels given on the device, and an upgrade.
-        write_rows(
-            tmp_path / "north.csv", [["text"], *pools["north"][1:], *([text] for text, _ in colours[:60])]
-        )
+        with closing(Store(rig.device("north"))) as store:
+            until(lambda: store.sizes()[0] == 109)
         asked = list(csv.DictReader(rig.on_device("north", "suggest", "--count", 30).splitlines()))
         truth = dict(texts)
         write_rows(
