@@ -36,8 +36,8 @@ def run(
     for bad input, before anything starts, and `RunError` if the run fails.
     """
     from fewfed.common.recipe.reading import read_recipe
-    from fewfed.deploy.display import Display
-    from fewfed.deploy.launch import launch
+    from fewfed.deploy.cli.display import Display
+    from fewfed.deploy.workflows.run import launch
 
     return launch(
         read_recipe(Path(recipe), overrides),

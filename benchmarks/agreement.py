@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.frame import Bench, main, print_table, spread
 from fewfed.common.models.model import Predictor
-from fewfed.deploy.dataset import load_dataset
+from fewfed.deploy.workflows.dataset import load_dataset
 
 DEVICES = [1, 2, 3, 10]
 _PROMPTED = ["split.rows=400", 'task.template="{mask} News: {text}"']  # titles alone

@@ -16,11 +16,11 @@ import torch
 import fewfed
 from benchmarks.frame import Bench, main, percent, print_table
 from benchmarks.sets import folder_of
+from fewfed.common.backends.torch.text.classifier import TextClassifier
 from fewfed.common.models.features import Features, Precision
 from fewfed.common.models.source import find_model
-from fewfed.common.text.classifier import TextClassifier
-from fewfed.deploy.dataset import load_dataset
-from fewfed.server.folder import RunFolder
+from fewfed.deploy.workflows.dataset import load_dataset
+from fewfed.server.run.folder import RunFolder
 
 TASKS = ["agnews", "sst2_sentences", "yahoo", "yelp_full", "mnli"]
 

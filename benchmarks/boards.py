@@ -19,16 +19,16 @@ import numpy as np
 
 from benchmarks.rig import until
 from fewfed.client.settings import DeviceSettings
-from fewfed.common.link import relayed
-from fewfed.common.messages import Packet
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_model
+from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.payload import Payload
+from fewfed.common.protocol.worker_socket import relayed
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.common.recipe.setup import Setup
-from fewfed.deploy.dataset import load_dataset
-from fewfed.deploy.engines.processes import ProcessGroup
 from fewfed.deploy.fleet import enrolment
-from fewfed.deploy.tiny import write_project
+from fewfed.deploy.processes.group import ProcessGroup
+from fewfed.deploy.simulation.tiny import write_project
+from fewfed.deploy.workflows.dataset import load_dataset
 from fewfed.server.fleet.folder import FleetFolder
 
 PROCESSORS = {"pi4": "cortex-a72", "tx2": "cortex-a57"}  # the Pi 5 and the Orin share the Pi 4's pins
@@ -114,7 +114,7 @@ def train_a_round(board: str, out: Path, scratch: Path) -> None:
     weights = build_classifier(source, recipe.task, recipe.tune).weights()
     fields = {
         "verb": "train",
-        "setup": Setup.of(recipe, source.fingerprint).model_dump(),
+        "setup": ClientConfig.of(recipe, source.fingerprint).model_dump(),
         "turn": 0,
         "snapshot": None,
         "keep": [],
@@ -141,7 +141,7 @@ def train_a_round(board: str, out: Path, scratch: Path) -> None:
             variables,
         )
         until(lambda: socket.exists() or worker.poll() is not None, 1800)
-        reply = Packet.from_bytes(relayed(socket, Packet(fields, {"weights": weights}).to_bytes(), 1800))
+        reply = Payload.from_bytes(relayed(socket, Payload(fields, {"weights": weights}).to_bytes(), 1800))
     if "error" in reply.fields or not reply.finite or np.array_equal(reply.arrays["weights"], weights):
         raise SystemExit(
             f"{board}: {reply.fields.get('error', 'the weights did not move')}. See {group.log(board)}."

@@ -4,8 +4,8 @@ python -m benchmarks.combined [--data FOLDER] [--table NAME]...
 """
 
 from benchmarks.frame import Bench, main, named, percent, print_table
-from fewfed.deploy.report.details import phases
-from fewfed.deploy.report.runs import Run
+from fewfed.server.report.details import phases
+from fewfed.server.report.runs import Run
 
 _PARTS = {
     "Nothing": [],

@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.frame import print_table
 from benchmarks.rig import FEWFED, Rig, until
-from fewfed.server.folder import RunFolder
+from fewfed.server.run.folder import RunFolder
 
 RECIPE = """method = "fedavg"
 model = "linear"

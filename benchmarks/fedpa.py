@@ -23,17 +23,17 @@ from benchmarks.frame import (
 )
 from benchmarks.least_squares import least_squares
 from benchmarks.sets import RECIPES
-from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.loop import train
 from fewfed.client.update.sampler import Sampler
 from fewfed.common.models.cache import Cache
-from fewfed.common.models.features import Features, Precision, Watcher
+from fewfed.common.models.features import Features, Precision, ProgressCallback
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.dataset import load_dataset
-from fewfed.deploy.display import Display
-from fewfed.deploy.launch import launch
+from fewfed.deploy.cli.display import Display
+from fewfed.deploy.workflows.dataset import load_dataset
+from fewfed.deploy.workflows.run import launch
 
 _CLIENT = {"update.rate": (RATES, 0.1)}
 _SERVER = {"merge.rate": ([0.25, 0.5, 1.0, 2.0, 4.0], 1.0)}
@@ -102,10 +102,13 @@ def _overhead(bench: Bench, task: str, rows: int) -> list[str]:
         Labelled(features, at, recipe.task.classes.index(each.label)) for at, each in enumerate(examples)
     ]
     update = recipe.update.model_copy(update={"epochs": recipe.update.gold_epochs, "delta": "last"})
-    lesson, steps = Lesson(classifier, labelled, update, np.random.default_rng(0)), -(-rows // update.batch)
-    train(lesson, Watcher())  # fills the cache
+    training, steps = (
+        TrainContext(classifier, labelled, update, np.random.default_rng(0)),
+        -(-rows // update.batch),
+    )
+    train(training, ProgressCallback())  # fills the cache
     began = time.process_time()
-    plain = train(lesson, Watcher()).shared["weights"]
+    plain = train(training, ProgressCallback()).shared["weights"]
     round_s, sampler_s = time.process_time() - began, 0.0
 
     def timed(work, *arguments):
@@ -115,7 +118,7 @@ def _overhead(bench: Bench, task: str, rows: int) -> list[str]:
         sampler_s += time.process_time() - began
         return result
 
-    sampler = timed(Sampler, lesson, steps)
+    sampler = timed(Sampler, training, steps)
     for _ in range(steps * update.epochs):
         classifier.load({**classifier.loaded(), "weights": classifier.weights() * 1.001})
         timed(sampler.observe)

@@ -21,8 +21,8 @@ from fewfed.common.models.features import EXACT, Features, Precision
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Keep
-from fewfed.deploy.dataset import load_dataset
-from fewfed.server.folder import RunFolder
+from fewfed.deploy.workflows.dataset import load_dataset
+from fewfed.server.run.folder import RunFolder
 
 # With roberta-large: gold labels with a prompt, and with pseudo labels too.
 PUBLISHED = {"agnews": (68.4, 90.2), "mnli": (42.4, 77.4), "yahoo": (41.8, 66.9), "yelp_full": (51.2, 58.2)}
@@ -237,7 +237,7 @@ def agreement(bench: Bench) -> None:
     cache = Cache(bench.out / "cache", recipe.cache.limit_bytes)
 
     def predictions(precision: Precision) -> np.ndarray:
-        blocks = Features(classifier, texts, precision, cache, shared_cache=True).outputs(remember=True)
+        blocks = Features(classifier, texts, precision, cache, shared_cache=True).outputs(cache_outputs=True)
         return np.concatenate([block.logits.argmax(dim=1) for block in blocks])
 
     same = predictions(EXACT) == predictions(Precision.on_device("bf16", classifier.device))

@@ -6,8 +6,8 @@ python -m benchmarks.fl2 [--data FOLDER] [--table NAME]...
 from benchmarks.frame import Bench, main, percent, print_table
 from benchmarks.sets import RECIPES
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.display import Display
-from fewfed.deploy.launch import launch
+from fewfed.deploy.cli.display import Display
+from fewfed.deploy.workflows.run import launch
 
 AT_SERVER = ["split.labels_at=server"]
 FORTY = [*AT_SERVER, "split.labels=40", "split.balanced=true"]

@@ -18,9 +18,9 @@ from fewfed.common.errors import RunError
 from fewfed.common.recipe.reading import read_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.seeds import sample, seed_of
-from fewfed.deploy.display import Display
-from fewfed.deploy.launch import launch
-from fewfed.server.folder import RunFolder
+from fewfed.deploy.cli.display import Display
+from fewfed.deploy.workflows.run import launch
+from fewfed.server.run.folder import RunFolder
 
 RATES = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
 TUNING_SEED = 100

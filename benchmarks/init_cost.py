@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.frame import print_table
-from fewfed.deploy.commands.init import write_recipe
+from fewfed.deploy.workflows.init import write_recipe
 
 
 def cost_s(rows: int, columns: int) -> float:

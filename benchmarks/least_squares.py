@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.frame import Bench, plot, print_table
-from fewfed.common.posterior import posterior_delta
 from fewfed.common.recipe.schema import Merge
 from fewfed.common.seeds import generator
-from fewfed.strategies.merge import server_step
+from fewfed.common.stats.posterior import posterior_delta
+from fewfed.strategies.core.merge import server_step
 
 _WIDTH, _DEVICES, _ROWS, _BATCH = 10, 10, 500, 10
 _RATE, _ROUNDS = 0.5, 60

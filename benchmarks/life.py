@@ -8,9 +8,9 @@ The small scale tunes biases, for one pass over the rows. The paper tunes every 
 import numpy as np
 
 from benchmarks.frame import Bench, main, named, percent, print_table
-from fewfed.deploy.dataset import load_dataset
-from fewfed.server.folder import RunFolder
-from fewfed.server.measures import glue_scores
+from fewfed.common.stats.measures import glue_scores
+from fewfed.deploy.workflows.dataset import load_dataset
+from fewfed.server.run.folder import RunFolder
 
 DEPTHS = ["12", "8", "4"]
 METHODS = ["life", "inclusivefl", "all-small", "all-large", "strong-only"]

@@ -11,15 +11,15 @@ import numpy as np
 import psutil
 
 from benchmarks.frame import Bench, print_table
-from fewfed.client.desk import Desk
 from fewfed.client.device import Device
+from fewfed.client.local_api import LocalApi
 from fewfed.client.meters.meter import PeakMemory
-from fewfed.client.shelf import Shelf
-from fewfed.common.messages import Packet
+from fewfed.client.model_cache import ModelCache
 from fewfed.common.models.kinds import build_classifier
+from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.reading import build_recipe
-from fewfed.deploy.board.folder import DeviceFolder
-from fewfed.deploy.board.up import settings_for
+from fewfed.deploy.device.folder import DeviceFolder
+from fewfed.deploy.device.up import settings_for
 
 SHAPES = {"linear": (1, 60), "mlp": (23, 1), "cnn1d": (6, 128)}  # columns, and values in each
 RULES = {
@@ -51,21 +51,21 @@ def _fed(model: str, overrides: list[str], arrivals: int) -> tuple[float, float,
 
     with tempfile.TemporaryDirectory() as folder:
         settings = settings_for(DeviceFolder(Path(folder)), recipe, "bench", "pi4")
-        device, setup = Device(settings, Shelf(), None), settings.own
+        device, setup = Device(settings, ModelCache(), None), settings.own
         classifier = build_classifier(settings.model, setup.task, setup.tune)
         valued = classifier.head if setup.keep.gradient == "head" else classifier
         direction = random.standard_normal(sum(each.numel() for each in valued.parameters()), np.float32)
         fields = {"verb": "listen", "setup": setup.model_dump(), "turn": 0, "snapshot": None, "keep": []}
-        news = Packet(fields | {"clock": 1}, classifier.loaded() | {"direction": direction})
-        if error := Packet.from_bytes(device.answer(news.to_bytes())).fields.get("error"):
+        news = Payload(fields | {"clock": 1}, classifier.loaded() | {"direction": direction})
+        if error := Payload.from_bytes(device.answer(news.to_bytes())).fields.get("error"):
             raise RuntimeError(error)
         requests = [request(_BATCH) for _ in range(10)]
-        Desk(device).feed(request(1))
+        LocalApi(device).feed(request(1))
         memory, peaks = PeakMemory(), []
         memory.take_bytes()
         idle, began = psutil.Process().memory_info().rss, time.process_time()
         for at in range(arrivals // _BATCH):
-            Desk(device).feed(requests[at % len(requests)])
+            LocalApi(device).feed(requests[at % len(requests)])
             if (at + 1) * _BATCH in (2000, arrivals):
                 peaks.append((memory.take_bytes() - idle) / 1e6)
         return 1000 * (time.process_time() - began) / arrivals, peaks[0], max(peaks)

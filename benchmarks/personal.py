@@ -8,8 +8,8 @@ from dataclasses import replace
 from benchmarks.frame import RATES, TUNING_SEED, Bench, main, named, percent, plot, print_table, tuned
 from benchmarks.synthetic import write_tasks
 from fewfed.common.errors import RunError
-from fewfed.deploy.commands.adapt import unseen_owners
-from fewfed.deploy.dataset import load_dataset
+from fewfed.deploy.workflows.adapt import unseen_owners
+from fewfed.deploy.workflows.dataset import load_dataset
 
 _CLIENT = {"update.rate": (RATES, 0.03)}
 _TUNING = {"personal.rate": (RATES, 0.003)}

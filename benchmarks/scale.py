@@ -10,10 +10,10 @@ from pathlib import Path
 from benchmarks.frame import Bench, main, print_table
 from fewfed.common.boards import BOARDS
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.display import Display
-from fewfed.deploy.launch import launch
-from fewfed.deploy.tiny import write_model, write_project, write_texts
-from fewfed.server.folder import RunFolder
+from fewfed.deploy.cli.display import Display
+from fewfed.deploy.simulation.tiny import write_model, write_project, write_texts
+from fewfed.deploy.workflows.run import launch
+from fewfed.server.run.folder import RunFolder
 
 _BASE_SIZED = {
     "hidden_size": 768,

@@ -9,8 +9,8 @@ from benchmarks.frame import Bench, main, print_table
 from benchmarks.sets import folder_of, rows_of, write_set
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.seeds import generator
-from fewfed.deploy.display import Display
-from fewfed.deploy.launch import launch
+from fewfed.deploy.cli.display import Display
+from fewfed.deploy.workflows.run import launch
 
 _ROWS, _NEW_ROWS, _TEST_ROWS, _LABELS_A_CLASS = 1000, 100, 500, 16
 

@@ -14,13 +14,13 @@ import torch
 import transformers
 
 from benchmarks.frame import add_data_argument, print_table, recipe_for
-from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.loop import train
+from fewfed.common.backends.torch.text.classifier import TextClassifier
 from fewfed.common.models.cache import Cache
-from fewfed.common.models.features import Features, Precision, Watcher
+from fewfed.common.models.features import Features, Precision, ProgressCallback
 from fewfed.common.models.source import find_model
-from fewfed.common.text.classifier import TextClassifier
-from fewfed.deploy.dataset import load_dataset
+from fewfed.deploy.workflows.dataset import load_dataset
 
 SCORING_BATCH = 16  # the fast path's block
 
@@ -107,7 +107,9 @@ def main() -> None:
         cached_s = cpu_s(lambda: logits.append(score(features)))
         gold = [Labelled(features, at, label) for at, label in enumerate(labels)]
         training_s = cpu_s(
-            lambda: train(Lesson(ours, gold, recipe.update, np.random.default_rng(0)), Watcher())
+            lambda: train(
+                TrainContext(ours, gold, recipe.update, np.random.default_rng(0)), ProgressCallback()
+            )
         )
         pairs = [(first_s, stock_scoring_s), (cached_s, stock_scoring_s), (training_s, stock_training_s)]
         cells = [f"{1000 * mine / len(texts):.0f} ms, {theirs / mine:.1f}x" for mine, theirs in pairs]

@@ -8,8 +8,8 @@ from typing import cast
 from flwr.app import ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
 
-from fewfed.common.flower import unwrap, wrap
-from fewfed.common.link import SOCKET_VARIABLE, relayed
+from fewfed.common.flower.commands import unwrap, wrap
+from fewfed.common.protocol.worker_socket import SOCKET_VARIABLE, relayed
 
 app = ClientApp()
 _REMEMBERED = 100  # messages; few enough that the two clocks hardly drift over them

@@ -11,40 +11,40 @@ from typing import Any
 
 import torch
 
-from fewfed.client.held.holdings import Holdings
-from fewfed.client.held.labels import Labels
-from fewfed.client.held.served import Served
-from fewfed.client.held.snapshots import Snapshots
-from fewfed.client.held.store import Store
-from fewfed.client.library import Library, fitting
+from fewfed.client.approved_models import ApprovedModels, fitting
+from fewfed.client.context import RequestContext
+from fewfed.client.handlers.fedavg import adapt, label, scale, score, sums, teach, train
+from fewfed.client.handlers.fes import centre, sketch
+from fewfed.client.handlers.life import lead
+from fewfed.client.handlers.ode import foresee, listen, rehearse
+from fewfed.client.handlers.serving import assess, publish
+from fewfed.client.lock import FairLock
 from fewfed.client.meters.capacity import capacity, default_threads
 from fewfed.client.meters.clock import CancelledError, Clock
 from fewfed.client.meters.gauge import Gauge
 from fewfed.client.meters.health import Health, reason_to_rest, spend, watching_supply
 from fewfed.client.meters.meter import Meter, PeakMemory
 from fewfed.client.meters.sensors import find_sensor
+from fewfed.client.model_cache import ModelCache
 from fewfed.client.refusal import RefusalError, reason_for_server
 from fewfed.client.settings import DeviceSettings
-from fewfed.client.shelf import Shelf
+from fewfed.client.storage.labels import Labels
+from fewfed.client.storage.local_data import LocalData
+from fewfed.client.storage.served import Served
+from fewfed.client.storage.snapshots import Snapshots
+from fewfed.client.storage.store import Store
 from fewfed.client.stream.live import LiveStream
-from fewfed.client.turns import Turns
-from fewfed.client.verbs.centring import centre, sketch
-from fewfed.client.verbs.leading import lead
-from fewfed.client.verbs.learning import adapt, label, scale, score, sums, teach, train
-from fewfed.client.verbs.serving import assess, publish
-from fewfed.client.verbs.streaming import foresee, listen, rehearse
-from fewfed.client.visit import Visit
+from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.boards import FLOWER_BYTES
 from fewfed.common.errors import DamagedError, InputError
-from fewfed.common.messages import PROTOCOL, Packet
 from fewfed.common.models.cache import Cache
-from fewfed.common.models.classifier import Classifier
-from fewfed.common.models.features import Watcher
+from fewfed.common.models.coverage import SAMPLE, unreadable_share
+from fewfed.common.models.features import ProgressCallback
 from fewfed.common.models.kinds import sentence_encoder
 from fewfed.common.progress import ProgressFile
-from fewfed.common.recipe.setup import Setup
+from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.payload import PROTOCOL, Payload
 from fewfed.common.seeds import generator
-from fewfed.common.text.coverage import SAMPLE, unreadable_share
 
 log = logging.getLogger(__name__)
 _RUN_VERBS = {
@@ -65,11 +65,11 @@ _RUN_VERBS = {
         train,
     )
 }
-_ERRANDS = {verb.__name__: verb for verb in (assess, publish)}
+_FLEET_TASKS = {verb.__name__: verb for verb in (assess, publish)}
 
 
 @dataclass(frozen=True)
-class _Watcher(Watcher):
+class _Callback(ProgressCallback):
     meter: Meter
     clock: Clock
     progress: ProgressFile
@@ -89,15 +89,15 @@ class _Watcher(Watcher):
 
 
 class Device:
-    def __init__(self, settings: DeviceSettings, shelf: Shelf, memory: PeakMemory | None) -> None:
-        self.settings, self._shelf, self._memory = settings, shelf, memory
-        self._library, self._snapshots = Library(settings), Snapshots(settings.folder)
+    def __init__(self, settings: DeviceSettings, model_cache: ModelCache, memory: PeakMemory | None) -> None:
+        self.settings, self._model_cache, self._memory = settings, model_cache, memory
+        self._approved_models, self._snapshots = ApprovedModels(settings), Snapshots(settings.folder)
         self._progress = ProgressFile(settings.progress_file)
         self._cache = Cache(settings.cache_folder or settings.folder / "cache", settings.cache_limit_bytes)
         sensor = find_sensor(settings.system) if settings.real else None
         self._gauge = Gauge(sensor) if sensor else None
         self.meter = self._new_meter()  # feeding is charged to the next reply
-        self.answering, self.turns = threading.Lock(), Turns()
+        self.answering, self.turns = threading.Lock(), FairLock()
 
     def answer(
         self, request: bytes, wanted: Callable[[], bool] = lambda: True, left_s: float = math.inf
@@ -107,30 +107,30 @@ class Device:
             meter = self.meter
             try:
                 with closing(self._cache):
-                    reply = self._serve(Packet.from_bytes(request), wanted, left_s)
+                    reply = self._serve(Payload.from_bytes(request), wanted, left_s)
             except CancelledError as error:
-                reply = Packet({"error": str(error)})
+                reply = Payload({"error": str(error)})
             except Exception as error:
-                reply = Packet({"error": self._reason(error)})
+                reply = Payload({"error": self._reason(error)})
             self._progress.end()
             self.meter = self._new_meter()
-            return Packet(reply.fields | self._readings(meter), reply.arrays).to_bytes()
+            return Payload(reply.fields | self._readings(meter), reply.arrays).to_bytes()
 
     @contextmanager
-    def holdings(self) -> Iterator[Holdings]:
+    def local_data(self) -> Iterator[LocalData]:
         with closing(Store(self.settings.folder)) as store:
-            yield Holdings(self.settings, store, self._cache)
+            yield LocalData(self.settings, store, self._cache)
 
     def live(self, store: Store) -> LiveStream | None:
         settings = self.settings
         return LiveStream(settings.name, store, settings.own) if settings.own and settings.live else None
 
-    def classifier(self, setup: Setup, depth: int | None = None) -> Classifier:
-        source = self._library.model_of(setup)
+    def classifier(self, setup: ClientConfig, depth: int | None = None) -> Classifier:
+        source = self._approved_models.model_of(setup)
         wanted = source, setup.task, setup.tune.at(depth or setup.tune.depth)
-        if not (classifier := self._shelf.holding(*wanted)):
+        if not (classifier := self._model_cache.holding(*wanted)):
             with self.meter.phase("load"):
-                classifier = self._shelf.load(*wanted)
+                classifier = self._model_cache.load(*wanted)
         return fitting(classifier, setup)
 
     def use_threads(self) -> None:
@@ -145,80 +145,84 @@ class Device:
             log.error("%s: %s", self.settings.name, error, exc_info=not isinstance(error, InputError))
         return reason_for_server(error)
 
-    def _serve(self, request: Packet, wanted: Callable[[], bool], left_s: float) -> Packet:
+    def _serve(self, request: Payload, wanted: Callable[[], bool], left_s: float) -> Payload:
         self.use_threads()
         if request.fields["verb"] == "describe":
-            return Packet(self._description(request.fields))
-        with self.holdings() as holdings:
-            reply = self._work(request, holdings, wanted, left_s)
-        return Packet(self._description({})) if request.fields["verb"] == "publish" else reply
+            return Payload(self._description(request.fields))
+        with self.local_data() as local_data:
+            reply = self._work(request, local_data, wanted, left_s)
+        return Payload(self._description({})) if request.fields["verb"] == "publish" else reply
 
-    def _work(self, request: Packet, holdings: Holdings, wanted: Callable[[], bool], left_s: float) -> Packet:
+    def _work(
+        self, request: Payload, local_data: LocalData, wanted: Callable[[], bool], left_s: float
+    ) -> Payload:
         settings, verb = self.settings, request.fields["verb"]
         if (
             settings.real
             and verb != "publish"
-            and (reason := reason_to_rest(Health.of(settings.system), settings.limits, holdings.store))
+            and (reason := reason_to_rest(Health.of(settings.system), settings.limits, local_data.store))
         ):
-            return Packet({"error": f"it sits out, since {reason}", "absent": True})
+            return Payload({"error": f"it sits out, since {reason}", "absent": True})
         clock = Clock(
             settings,
-            self._shelf.flops,
+            self._model_cache.flops,
             request.size_bytes,
             request.fields.get("deadline_s", math.inf),
             left_s,
         )
-        watcher = _Watcher(self.meter, clock, self._progress, wanted, self._let_arrivals_in)
+        callback = _Callback(self.meter, clock, self._progress, wanted, self._let_arrivals_in)
         self._progress.begin(verb)
         try:
-            with watching_supply(settings, holdings.store), watcher.phase(verb):
-                errand = _ERRANDS.get(verb)
+            with watching_supply(settings, local_data.store), callback.phase(verb):
+                fleet_task = _FLEET_TASKS.get(verb)
                 reply = (
-                    errand(request, holdings, self._library, watcher)
-                    if errand
-                    else self._visit(request, holdings, watcher)
+                    fleet_task(request, local_data, self._approved_models, callback)
+                    if fleet_task
+                    else self._visit(request, local_data, callback)
                 )
                 clock.keep_pace(wanted)
         finally:
             if settings.limits.daily_energy_j:
-                spend(holdings.store, self._joules(watcher.meter))
-        self._require_room(watcher.meter)
+                spend(local_data.store, self._joules(callback.meter))
+        self._require_room(callback.meter)
         return reply
 
-    def _visit(self, request: Packet, holdings: Holdings, watcher: _Watcher) -> Packet:
-        settings, store, fields = self.settings, holdings.store, request.fields
-        setup = self._admitted(fields["setup"], holdings, wait=False)
+    def _visit(self, request: Payload, local_data: LocalData, callback: _Callback) -> Payload:
+        settings, store, fields = self.settings, local_data.store, request.fields
+        setup = self._admitted(fields["setup"], local_data, wait=False)
         classifier, epoch = self.classifier(setup, fields.get("level")), store.epoch
         self._snapshots.keep_only(fields["keep"])
         snapshot = self._snapshots.load(fields["snapshot"], epoch)
         classifier.load(request.arrays)
-        visit = Visit(
+        context = RequestContext(
             settings.name,
             setup,
             fields,
             request.arrays,
             snapshot,
             classifier,
-            lambda: sentence_encoder(self._library.encoder_of(setup), setup.task),
+            lambda: sentence_encoder(self._approved_models.encoder_of(setup), setup.task),
             lambda depth: self.classifier(setup, depth),
             store,
             self._cache,
             bool(settings.cache_folder or settings.inherited or settings.real),
             generator(setup.seed, settings.name, fields["turn"]),
-            watcher,
+            callback,
             self.live(store),
         )
-        reply = _RUN_VERBS[fields["verb"]](visit)
+        reply = _RUN_VERBS[fields["verb"]](context)
         name = (
-            fields["snapshot"] if visit.snapshot is snapshot else self._snapshots.save(visit.snapshot, epoch)
+            fields["snapshot"]
+            if context.snapshot is snapshot
+            else self._snapshots.save(context.snapshot, epoch)
         )
         counts = Labels.of(store, setup.task, setup.reserved).counts
-        return Packet({**reply.fields, **counts, "snapshot": name}, reply.arrays)
+        return Payload({**reply.fields, **counts, "snapshot": name}, reply.arrays)
 
-    def _admitted(self, described: dict[str, Any], holdings: Holdings, *, wait: bool) -> Setup:
+    def _admitted(self, described: dict[str, Any], local_data: LocalData, *, wait: bool) -> ClientConfig:
         """A run's setup, if this device can serve it."""
-        settings, setup = self.settings, Setup.model_validate(described)
-        self._library.model_of(setup)
+        settings, setup = self.settings, ClientConfig.model_validate(described)
+        self._approved_models.model_of(setup)
         if settings.own and settings.live != bool(setup.stream.capacity):
             has = (
                 "has a stream, and the run has none"
@@ -227,7 +231,7 @@ class Device:
             )
             raise RefusalError(f"its recipe {has}; give both the same method")
         if settings.real:
-            holdings.adopt(setup.task, wait=wait)
+            local_data.adopt(setup.task, wait=wait)
         return setup
 
     def _description(self, asked: dict[str, Any]) -> dict[str, Any]:
@@ -236,46 +240,46 @@ class Device:
         own: dict[str, Any] = {"name": settings.name, "version": version("fewfed"), "protocol": PROTOCOL}
         own |= {"board": settings.board, **capacity(settings)}
         if not settings.real:
-            with self.holdings() as holdings:
-                return own | _counts(holdings.store)
+            with self.local_data() as local_data:
+                return own | _counts(local_data.store)
         health = Health.of(settings.system)
         own |= asdict(health) | {"identity": settings.identity, "served": Served(settings.folder).id}
         run = asked.get("run")
         if "version" in asked and (asked["version"], asked.get("protocol")) != (own["version"], PROTOCOL):
             run, own["misfit"] = None, "it runs another version of fewfed; install the same one on both"
         try:
-            with self.holdings() as holdings:
-                state = self._fit(run, holdings) if run else self._serving(holdings)
-                state["fault"] = holdings.fault() or state.get("fault")
-                resting = reason_to_rest(health, settings.limits, holdings.store)
-                return own | _counts(holdings.store) | state | {"resting": resting}
+            with self.local_data() as local_data:
+                state = self._fit(run, local_data) if run else self._serving(local_data)
+                state["fault"] = local_data.fault() or state.get("fault")
+                resting = reason_to_rest(health, settings.limits, local_data.store)
+                return own | _counts(local_data.store) | state | {"resting": resting}
         except DamagedError as error:
             return own | dict.fromkeys(["fault", "misfit"], self._reason(error))
 
-    def _fit(self, run: dict[str, Any], holdings: Holdings) -> dict[str, Any]:
+    def _fit(self, run: dict[str, Any], local_data: LocalData) -> dict[str, Any]:
         try:
-            setup = self._admitted(run, holdings, wait=True)
-            unreadable = self._unreadable(setup, holdings.store)
+            setup = self._admitted(run, local_data, wait=True)
+            unreadable = self._unreadable(setup, local_data.store)
         except InputError as error:
             return {"misfit": self._reason(error)}
-        labels = Labels.of(holdings.store, setup.task, setup.reserved)
-        unread = (holdings.store.note("unread labels") or b"").decode()
+        labels = Labels.of(local_data.store, setup.task, setup.reserved)
+        unread = (local_data.store.note("unread labels") or b"").decode()
         return labels.counts | {"unknown": labels.unknown, "unread": unread, "unreadable": unreadable}
 
-    def _unreadable(self, setup: Setup, store: Store) -> float:
+    def _unreadable(self, setup: ClientConfig, store: Store) -> float:
         """Rounded, so that it says little of any one text."""
         if setup.task.shape["kind"] != "text":
             return 0.0
         texts = [" ".join(cells) for cells in store.texts(store.sample(SAMPLE), setup.task.columns)]
-        return round(unreadable_share(self._library.model_of(setup), texts), 2)
+        return round(unreadable_share(self._approved_models.model_of(setup), texts), 2)
 
-    def _serving(self, holdings: Holdings) -> dict[str, Any]:
+    def _serving(self, local_data: LocalData) -> dict[str, Any]:
         """A damaged model counts as none, so that the fleet sends it again."""
         try:
             task = Served(self.settings.folder).verified_task()
         except InputError as error:
             return {"served": None, "fault": self._reason(error)}
-        reason = task and holdings.unreadable_by(task)
+        reason = task and local_data.unreadable_by(task)
         return {"fault": f"it cannot predict with the model that it serves, since {reason}"} if reason else {}
 
     def _require_room(self, meter: Meter) -> None:
@@ -289,13 +293,17 @@ class Device:
     def _let_arrivals_in(self) -> None:
         """They are judged under the last model received, so the weights in training are put aside."""
         if self.turns.awaited:
-            in_training = [(each, each.loaded()) for each in self._shelf.held.values() if self.settings.live]
+            in_training = [
+                (each, each.loaded()) for each in self._model_cache.held.values() if self.settings.live
+            ]
             self.turns.give_way()
             for classifier, model in in_training:
                 classifier.load(model)
 
     def _new_meter(self) -> Meter:
-        return Meter(self._shelf.flops, self._memory, joules=self._gauge.joules if self._gauge else None)
+        return Meter(
+            self._model_cache.flops, self._memory, joules=self._gauge.joules if self._gauge else None
+        )
 
     def _readings(self, meter: Meter) -> dict[str, Any]:
         if self._gauge and self._gauge.sound:

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from fewfed.client.update import loop
-from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.protonet import prototype_head
+from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.data.examples import Example
-from fewfed.common.messages import HEAD, Arrays
 from fewfed.common.models.cache import Cache
-from fewfed.common.models.classifier import Classifier
-from fewfed.common.models.features import Features, Precision, Watcher
+from fewfed.common.models.features import Features, Precision, ProgressCallback
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.saved import probabilities
+from fewfed.common.protocol.payload import HEAD, Arrays
 from fewfed.common.recipe.schema import Personal, Tune, Update
 from fewfed.common.seeds import generator
 
@@ -48,16 +48,16 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Adapter:
+class Personaliser:
     classifier: Classifier
     model: Arrays
     trained: Update  # as the run was, which decides how it adapts
     settings: Personal
     precision: str
     cache: Cache
-    watcher: Watcher = field(default_factory=Watcher)
+    callback: ProgressCallback = field(default_factory=ProgressCallback)
 
-    def loosened(self) -> "Adapter":
+    def loosened(self) -> "Personaliser":
         """A closed-form head leaves nothing to train: add a linear one, or free a prompt's top biases."""
         held = self.classifier
         if not held.task.prompted and self.model.get("prompt_weight") == 0:  # its own head is switched off
@@ -80,9 +80,11 @@ class Adapter:
         if self.trained.loss == "protonet" and len(set(labels)) == len(self.classifier.task.classes):
             return self._by_prototypes(features, labels)
         labelled = [Labelled(features, at, label) for at, label in enumerate(labels)]
-        lesson = Lesson(self.classifier, labelled, self._update(features), generator("personal"), self.model)
-        with self.classifier.steadily():
-            return self.model | loop.train(lesson, self.watcher).shared
+        training = TrainContext(
+            self.classifier, labelled, self._update(features), generator("personal"), self.model
+        )
+        with self.classifier.eval_mode():
+            return self.model | loop.train(training, self.callback).shared
 
     def chosen(self, examples: Sequence[Example]) -> tuple[Arrays, Trial]:
         """The adapted model if held-out labels clearly favour it, and otherwise the run's own."""
@@ -144,7 +146,7 @@ class Adapter:
     def _features(self, examples: Sequence[Example]) -> Features:
         precision = Precision.on_device(self.precision, self.classifier.device)
         inputs = [example.inputs for example in examples]
-        return Features(self.classifier, inputs, precision, self.cache, self.watcher, shared_cache=True)
+        return Features(self.classifier, inputs, precision, self.cache, self.callback, shared_cache=True)
 
     def _labels(self, examples: Sequence[Example]) -> list[int]:
         return [self.classifier.task.classes.index(str(example.label)) for example in examples]

@@ -8,8 +8,8 @@ from pydantic import BaseModel, BeforeValidator
 
 from fewfed.common.boards import Board, profile_of
 from fewfed.common.models.source import Source
+from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.recipe.schema import Positive, Section, Share
-from fewfed.common.recipe.setup import Setup
 
 
 class Limits(Section):
@@ -46,7 +46,7 @@ class DeviceSettings(BaseModel, frozen=True):
 
     # Of a real device.
     identity: str | None = None  # tells a restarted device from another of the same name
-    own: Setup | None = None  # from its owner's recipe
+    own: ClientConfig | None = None  # from its owner's recipe
     data: Path | None = None
     encoding: str = "utf-8"
     limits: Limits = Limits()

@@ -4,12 +4,12 @@ import logging
 import sys
 from pathlib import Path
 
-from fewfed.client.desk import Desk
 from fewfed.client.device import Device
+from fewfed.client.local_api import LocalApi
 from fewfed.client.meters.meter import PeakMemory
+from fewfed.client.model_cache import ModelCache
 from fewfed.client.settings import DeviceSettings
-from fewfed.client.shelf import Shelf
-from fewfed.common.link import serve
+from fewfed.common.protocol.worker_socket import serve
 
 _TIDY_S = 30
 
@@ -17,14 +17,16 @@ _TIDY_S = 30
 def main(settings_file: str, socket: str) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     device = Device(
-        DeviceSettings.model_validate_json(Path(settings_file).read_bytes()), Shelf(), PeakMemory()
+        DeviceSettings.model_validate_json(Path(settings_file).read_bytes()), ModelCache(), PeakMemory()
     )
-    desk = Desk(device)
+    local_api = LocalApi(device)
     server = serve(
-        Path(socket), device.answer, {"Feed": desk.feed, "Predict": desk.predict, "Erase": desk.erase}
+        Path(socket),
+        device.answer,
+        {"Feed": local_api.feed, "Predict": local_api.predict, "Erase": local_api.erase},
     )
     while server.wait_for_termination(_TIDY_S if device.settings.data else None):
-        desk.tidy()
+        local_api.tidy()
 
 
 if __name__ == "__main__":

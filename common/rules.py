@@ -40,9 +40,9 @@ _BUILT_IN: dict[str, dict[str, str | None]] = {  # None: its callers know it by 
         "protonet": f"{_UPDATE}.protonet:ProtoNet",
     },
     "merge": {
-        "mean": "fewfed.strategies.merge:weighted_mean",
-        "median": "fewfed.strategies.merge:median",
-        "trimmed": "fewfed.strategies.merge:trimmed_mean",
+        "mean": "fewfed.strategies.core.merge:weighted_mean",
+        "median": "fewfed.strategies.core.merge:median",
+        "trimmed": "fewfed.strategies.core.merge:trimmed_mean",
     },
 }
 _OPEN = ("label", "merge")  # plain functions of arrays, so their signatures can be public

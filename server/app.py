@@ -14,11 +14,11 @@ from flwr.serverapp import Grid, ServerApp
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import write_atomically
-from fewfed.common.link import relayed
+from fewfed.common.protocol.worker_socket import relayed
 from fewfed.server.fleet.folder import FleetFolder
-from fewfed.server.fleet.steward import Steward
-from fewfed.server.folder import RunFolder
+from fewfed.server.fleet.service import FleetService
 from fewfed.server.handover import Handover
+from fewfed.server.run.folder import RunFolder
 
 app = ServerApp()
 
@@ -28,7 +28,7 @@ def main(grid: Grid, context: Context) -> None:
     told = Handover.take(str(context.run_config["ticket"]))
     threading.Thread(target=_end_with, args=[told.launcher], daemon=True).start()
     if told.fleet:
-        Steward(FleetFolder(Path(told.fleet)), grid).run()
+        FleetService(FleetFolder(Path(told.fleet)), grid).run()
     elif told.out:
         serve_run(RunFolder(Path(told.out)), grid, Path(told.worker) if told.worker else None)
 
@@ -59,8 +59,8 @@ def _end_with(launcher: int) -> None:
 def _drive(folder: RunFolder, grid: Grid, own_worker: Path | None) -> None:
     from fewfed.common.models.kinds import build_classifier  # slow, so only once the launcher can watch us
     from fewfed.server.driver import Driver
-    from fewfed.server.job import Job
-    from fewfed.server.levels import Classifiers
+    from fewfed.server.run.job import Job
+    from fewfed.server.run.models import Classifiers
 
     job = Job.model_validate_json(folder.job.read_bytes())
     classifier = build_classifier(job.source, job.recipe.task, job.recipe.tune)

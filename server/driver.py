@@ -11,25 +11,25 @@ from flwr.serverapp import Grid
 
 from fewfed.common.errors import RunError
 from fewfed.common.files import FORMAT
-from fewfed.common.messages import LEVEL, SERVER, Arrays
 from fewfed.common.models.bundle import model_sha256
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.saved import save_model
 from fewfed.common.progress import ProgressFile
-from fewfed.server.budget import exhausted
-from fewfed.server.checkpoint import Checkpoint
-from fewfed.server.costs import Ledger, level_totals, totals
-from fewfed.server.evaluation import Evaluator
-from fewfed.server.fleet.courier import Courier
-from fewfed.server.fleet.members import Fleet
-from fewfed.server.folder import RunFolder
-from fewfed.server.job import Job
-from fewfed.server.labelling import labelling_figures
-from fewfed.server.levels import Classifiers
-from fewfed.strategies.exchange import Replies
+from fewfed.common.protocol.payload import LEVEL, SERVER, Arrays
+from fewfed.server.clients.manager import ClientManager
+from fewfed.server.clients.transport import Transport
+from fewfed.server.run.budget import exhausted
+from fewfed.server.run.checkpoint import Checkpoint
+from fewfed.server.run.costs import Ledger, level_totals, totals
+from fewfed.server.run.evaluation import Evaluator
+from fewfed.server.run.folder import RunFolder
+from fewfed.server.run.job import Job
+from fewfed.server.run.labelling import labelling_figures
+from fewfed.server.run.models import Classifiers
+from fewfed.strategies.core.exchange import Replies
+from fewfed.strategies.core.stage import Stage
+from fewfed.strategies.core.state import State
 from fewfed.strategies.method import stages_of
-from fewfed.strategies.stage import Stage
-from fewfed.strategies.state import State
 
 _RECOUNT_ROUNDS = 3
 _SCORES = ("accuracy", "macro_f1")
@@ -71,9 +71,9 @@ class Driver:
         recipe = job.recipe
         self._folder, self._job, self._classifiers = folder, job, classifiers
         self._untrained = classifiers.main.loaded()
-        courier = Courier(grid, folder.work, job.joining.window, own_worker)
-        self._fleet = Fleet(
-            courier,
+        transport = Transport(grid, folder.work, job.joining.window, own_worker)
+        self._clients = ClientManager(
+            transport,
             job.setup,
             recipe.round,
             job.joining,
@@ -98,7 +98,7 @@ class Driver:
         with closing(self._cache):
             if not now.lines and self._job.recipe.task.prompted:
                 self._record("zero_shot_", self._untrained)
-            now.state = now.state.accepting(self._fleet.gather(self._ledger))
+            now.state = now.state.accepting(self._clients.gather(self._ledger))
             self._require_examples()
             for stage in stages_of(self._job.recipe, self._classifiers.levels)[now.stage :]:
                 if not now.results.get("stopped_by"):
@@ -115,7 +115,7 @@ class Driver:
             lines.append({key: line[key] for key in ("stage", "wall_s", "modelled_s", "energy_j")})
             self._welcome()
         else:
-            labelled = any(holder.gold for holder in now.state.holders.values())
+            labelled = any(client.gold for client in now.state.clients.values())
             if labelled and (baseline := stage.gold_only(now.state)):
                 self._record("gold_only_", baseline)
         now.results |= stage.findings(now.state)
@@ -126,13 +126,13 @@ class Driver:
         """Some stages never ask a device that had no labels, so now and then it is asked to recount."""
         state = self._now.state
         due = self._now.lines % _RECOUNT_ROUNDS == 0
-        lacking = [name for name, holder in state.holders.items() if due and not holder.gold]
-        self._now.state = state.accepting(self._fleet.greet(self._ledger, lacking))
+        lacking = [name for name, client in state.clients.items() if due and not client.gold]
+        self._now.state = state.accepting(self._clients.greet(self._ledger, lacking))
 
     def _require_examples(self) -> None:
         """Emulated devices' data was checked before the run began."""
-        holders, labels = self._now.state.holders.values(), self._job.recipe.needs_labels
-        if not any(holder.gold or (holder.pool and not labels) for holder in holders):
+        clients, labels = self._now.state.clients.values(), self._job.recipe.needs_labels
+        if not any(client.gold or (client.pool and not labels) for client in clients):
             wanted = "a labelled" if labels else "an"
             raise RunError(
                 f"No device holds {wanted} example. Add some to a device's data, or set data.server."
@@ -172,7 +172,7 @@ class Driver:
                 exchange = next(steps) if replies is None else steps.send(replies)
             except StopIteration as end:
                 return end.value
-            replies = self._fleet.exchange(
+            replies = self._clients.exchange(
                 exchange, [stage.name, state.round, next(numbers)], keep, self._ledger
             )
             for name, reply in replies.items():
@@ -212,7 +212,7 @@ class Driver:
             "classes": self._job.recipe.task.classes,
             "rounds": len(lines),
             "wall_s": self._wall_s(),
-            "devices_joined": len(state.holders.keys() - {SERVER}),
+            "devices_joined": len(state.clients.keys() - {SERVER}),
             "devices_contributed": len(contributed),
             **totals(lines),
             "model_sha256": model_sha256(state.model),

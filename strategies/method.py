@@ -5,24 +5,24 @@ from dataclasses import replace
 from functools import partial
 
 from fewfed.common.recipe.schema import Merge, Recipe
-from fewfed.strategies.averaging import GOLD_DEVICES, Averaging
+from fewfed.strategies.auto.moments import Moments
+from fewfed.strategies.auto.teaching import Teaching
+from fewfed.strategies.core.averaging import GOLD_DEVICES, Averaging
+from fewfed.strategies.core.stage import Stage
+from fewfed.strategies.core.validation import EarlyStopping
+from fewfed.strategies.fedavg import Gold, Pseudo, WarmUp
 from fewfed.strategies.fes.heads import Closing, Opening
 from fewfed.strategies.fes.pacing import Pace, PaceSearch, Search
 from fewfed.strategies.fl2.alternate import Alternate
 from fewfed.strategies.fl2.fedmatch import FedMatch
-from fewfed.strategies.levels.inclusive import Inclusive
-from fewfed.strategies.levels.layers import Level
-from fewfed.strategies.levels.life import Life
-from fewfed.strategies.levels.stage import Levelled
-from fewfed.strategies.levels.streamed import Streamed
-from fewfed.strategies.moments.stage import Moments
+from fewfed.strategies.life.inclusive import Inclusive
+from fewfed.strategies.life.layers import Level
+from fewfed.strategies.life.life import Life
+from fewfed.strategies.life.stage import Levelled
+from fewfed.strategies.life.streamed import Streamed
 from fewfed.strategies.ode.streaming import Streaming
-from fewfed.strategies.personalising import Personalising
+from fewfed.strategies.personal import Personalising
 from fewfed.strategies.scaling import Scaling
-from fewfed.strategies.stage import Stage
-from fewfed.strategies.teaching import Teaching
-from fewfed.strategies.training import Gold, Pseudo, WarmUp
-from fewfed.strategies.validation import EarlyStopping
 
 _PSEUDO_DEVICES = 5
 _LEVEL_DEVICES = 6

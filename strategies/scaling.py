@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fewfed.common.numbers.spread import pooled
-from fewfed.strategies.exchange import Steps, ask
-from fewfed.strategies.stage import Stage
-from fewfed.strategies.state import State
+from fewfed.common.stats.spread import pooled
+from fewfed.strategies.core.exchange import Steps, ask
+from fewfed.strategies.core.stage import Stage
+from fewfed.strategies.core.state import State
 
 _ROUNDING = 2.0**-24  # of the float32 in which values are read
 
@@ -18,7 +18,7 @@ class Scaling(Stage):
 
     def round(self, state: State) -> Steps[State]:
         shape = 3, state.model["input_scale"].shape[1]
-        replies = yield from ask(state, "scale", state.holders, shapes={"sums": shape})
+        replies = yield from ask(state, "scale", state.clients, shapes={"sums": shape})
         count, mean, squares = pooled(
             [np.zeros(shape), *(reply.arrays["sums"] for reply in replies.values())]
         )

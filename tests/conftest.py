@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 
 import fewfed
-from fewfed.deploy.cli import main
-from fewfed.deploy.tiny import write_model, write_project
+from fewfed.deploy.cli.main import main
+from fewfed.deploy.simulation.tiny import write_model, write_project
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)

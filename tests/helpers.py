@@ -9,10 +9,10 @@ import torch
 import transformers
 from PIL import Image
 
+from fewfed.common.backends.torch.text.classifier import TextClassifier
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Task, Tune
-from fewfed.common.text.classifier import TextClassifier
-from fewfed.deploy.tiny import TOPICS
+from fewfed.deploy.simulation.tiny import TOPICS
 
 FEWFED = str(Path(sys.executable).with_name("fewfed"))
 ROOT = Path(__file__).parent.parent

@@ -8,7 +8,7 @@ from helpers import lines_of, write_number_project, write_picture_project
 
 import fewfed
 from fewfed.common.recipe.reading import presets
-from fewfed.deploy.tiny import write_project
+from fewfed.deploy.simulation.tiny import write_project
 
 PINS = Path(__file__).parent / "fixtures/pins.json"
 SHORT = ["round.gold_rounds=2", "rounds=3"]

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import fewfed
-from fewfed.client.held.intake import sorted_rows, take_answers
+from fewfed.client.storage.intake import sorted_rows, take_answers
 from fewfed.common.data.table import read_table
-from fewfed.deploy.board.folder import DeviceFolder
+from fewfed.deploy.device.folder import DeviceFolder
 
 
 @pytest.fixture
@@ -72,12 +72,12 @@ def test_a_device_keeps_its_rows_its_labels_their_ids_and_its_model(stored, cli)
     status, out, _ = cli("device", "predict", device, "--input", stored / "new.csv")
     assert status == 0
     assert_as_released(stored, "north/device/served", lambda _: csv.DictReader(out.splitlines()))
-    with DeviceFolder(device).holdings() as holdings:
-        holdings.refresh()
-        assert holdings.store.sizes() == (41, 2)
+    with DeviceFolder(device).local_data() as local_data:
+        local_data.refresh()
+        assert local_data.store.sizes() == (41, 2)
         table = read_table(str(stored / "unfed.csv"), ["text"])
-        _, answers, _ = sorted_rows(table, holdings.task, range(2))
-        assert take_answers(holdings.store, holdings.task, answers) == 2
+        _, answers, _ = sorted_rows(table, local_data.task, range(2))
+        assert take_answers(local_data.store, local_data.task, answers) == 2
 
 
 def test_a_fleet_keeps_its_devices_and_its_published_model(stored, cli):

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
-from fewfed.client.held.store import Store
 from fewfed.client.meters.sensors import number_in, vcgencmd
 from fewfed.client.settings import DeviceSettings, Limits
+from fewfed.client.storage.store import Store
 
 _CONDITIONS = ("under-voltage", "frequency capped", "throttled", "soft temperature limit")  # by bit
 _SINCE_BOOT = 16  # bits further on, each says whether its condition has ever held

@@ -6,18 +6,18 @@ from typing import cast
 
 import numpy as np
 
-from fewfed.client.held.store import Store
 from fewfed.client.refusal import RefusalError
-from fewfed.client.stream.judge import Judge, Stream
+from fewfed.client.storage.store import Store
+from fewfed.client.stream.policy import BufferPolicy, Stream
+from fewfed.common.backends.torch.classifier import Classifier
+from fewfed.common.backends.torch.scratch import Sample
 from fewfed.common.data.examples import Example, class_finder
 from fewfed.common.data.numbers import channels_of
-from fewfed.common.messages import Arrays, Packet
-from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features, Precision
-from fewfed.common.models.scratch import Sample
-from fewfed.common.numbers.spread import pooled, spread_sums
+from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.payload import Arrays, Payload
 from fewfed.common.recipe.schema import Task
-from fewfed.common.recipe.setup import Setup
+from fewfed.common.stats.spread import pooled, spread_sums
 
 _NOTES = ("stream", "news")  # apart, so that an arrival does not write the model again
 
@@ -25,10 +25,10 @@ _NOTES = ("stream", "news")  # apart, so that an arrival does not write the mode
 class LiveStream:
     """Follows the owner's setup until a run brings one, and never exceeds the owner's capacity."""
 
-    def __init__(self, name: str, store: Store, own: Setup) -> None:
+    def __init__(self, name: str, store: Store, own: ClientConfig) -> None:
         self._name, self._store, self._own = name, store, own
-        state, news = (Packet.from_bytes(note) if note else Packet() for note in map(store.note, _NOTES))
-        self.setup = self._within_capacity(Setup.model_validate(news.fields) if news.fields else own)
+        state, news = (Payload.from_bytes(note) if note else Payload() for note in map(store.note, _NOTES))
+        self.setup = self._within_capacity(ClientConfig.model_validate(news.fields) if news.fields else own)
         self.stream = replace(Stream.among(state.arrays), news=news.arrays)
         self._spread = state.arrays.get("spread", _no_spread(self.setup.task))
 
@@ -48,7 +48,9 @@ class LiveStream:
         if (np.bincount(given[given >= 0], minlength=len(task.classes)) * (before.counts == 0)).any():
             # The plan knows nothing of this class, and no run may be there to renew it.
             stream = replace(before, news={key: each for key, each in before.news.items() if key != "quotas"})
-        self.stream = Judge(self._name, self.setup, classifier, lambda _: features).admit(stream, ids, given)
+        self.stream = BufferPolicy(self._name, self.setup, classifier, lambda _: features).admit(
+            stream, ids, given
+        )
         if task.kind == "numbers":
             values = np.hstack([cast(Sample, features.item(at)).values for at in range(len(features))])
             self._spread = pooled([self._spread, spread_sums(values)])
@@ -63,31 +65,31 @@ class LiveStream:
         self._save(self.stream, {}, False)
         return taken if _same_channels(task, self.setup.task) else _no_spread(task)
 
-    def hear(self, judge: Judge, news: Arrays, clock: int) -> Arrays:
+    def hear(self, policy: BufferPolicy, news: Arrays, clock: int) -> Arrays:
         """Take in the server's setup and news, and report. A backlog counts as this run's arrivals."""
-        setup = self._within_capacity(judge.setup)
+        setup = self._within_capacity(policy.setup)
         if not _same_channels(setup.task, self.setup.task):
             self._spread = _no_spread(setup.task)
         if setup.task.classes != self.setup.task.classes:
-            self._begin_again(replace(judge, setup=setup))
+            self._begin_again(replace(policy, setup=setup))
         before = stream = self.stream
         if setup != self.setup or clock < stream.clock:  # another run, with its own model and clock
             stream = replace(stream, gradient=0.0, summed=0, recent=np.empty(0), clock=0, rounds=0.0)
         if stream.news and setup.keep.rule != self.setup.keep.rule:
-            stream = replace(stream, scores=judge.keys(stream, len(stream.ids)))
-        stream = replace(judge, setup=setup).inform(stream, news)
+            stream = replace(stream, scores=policy.keys(stream, len(stream.ids)))
+        stream = replace(policy, setup=setup).inform(stream, news)
         self.setup, (self.stream, report) = setup, stream.reported(clock, len(setup.task.classes))
         self._save(before, {}, True)
         return report
 
-    def _begin_again(self, judge: Judge) -> None:
+    def _begin_again(self, policy: BufferPolicy) -> None:
         """With other classes, the queues are rebuilt from the buffer and from the examples that waited."""
-        before, columns, labels = self.stream, judge.setup.task.columns, self._store.gold()
+        before, columns, labels = self.stream, policy.setup.task.columns, self._store.gold()
         held = [Example(self._store.inputs(at, columns), labels.get(at)) for at in before.ids.tolist()]
-        self.setup = judge.setup
+        self.setup = policy.setup
         examples, strangers = self._by_class([*held, *self._store.waiting(columns)])
         ids = before.seen + 1 + np.arange(len(examples))
-        self.stream = judge.admit(Stream(seen=before.seen), ids, self._given(examples))
+        self.stream = policy.admit(Stream(seen=before.seen), ids, self._given(examples))
         stayed = {at: examples[at - before.seen - 1] for at in self.stream.ids.tolist()}
         self._save(before, stayed, True, self._newest(strangers))
 
@@ -106,7 +108,7 @@ class LiveStream:
     def _newest(self, waiting: list[Example]) -> list[Example]:
         return waiting[-(self._own.stream.capacity or 0) :]
 
-    def _within_capacity(self, setup: Setup) -> Setup:
+    def _within_capacity(self, setup: ClientConfig) -> ClientConfig:
         if setup.keep.rule == "all" or setup.keep.gradient == "exact":
             raise RefusalError(
                 "unlimited storage and the exact gradient exist only in emulation; remove them"
@@ -121,10 +123,10 @@ class LiveStream:
         with_news: bool,
         waiting: list[Example] | None = None,
     ) -> None:
-        news = Packet(self.setup.model_dump(exclude_none=True), self.stream.news) if with_news else None
+        news = Payload(self.setup.model_dump(exclude_none=True), self.stream.news) if with_news else None
         arrays = replace(self.stream, news={}).arrays() | {"spread": self._spread}
-        packets = zip(_NOTES, [Packet({}, arrays), news], strict=True)
-        notes = {name: packet.to_bytes() for name, packet in packets if packet}
+        payloads = zip(_NOTES, [Payload({}, arrays), news], strict=True)
+        notes = {name: payload.to_bytes() for name, payload in payloads if payload}
         gone = np.setdiff1d(before.ids, self.stream.ids).tolist()
         self._store.swap(self.setup.task.columns, new, gone, notes, waiting)
 

@@ -6,23 +6,25 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fewfed.client.stream.appraisal import Appraisal
+from fewfed.client.stream.scoring import SampleScores
 
 WINDOW = 50  # arrivals that an outlier is judged against
 
 
 @dataclass(frozen=True)
 class Rule:
-    score: Callable[[Appraisal], np.ndarray] | None = None  # renewed with each model; None: it needs no model
+    score: Callable[[SampleScores], np.ndarray] | None = (
+        None  # renewed with each model; None: it needs no model
+    )
     random: bool = False  # the highest of uniform keys are a uniform sample
     outlier_quantile: float | None = None
 
 
-VALUABLE = Rule(lambda appraisal: appraisal.values)
+VALUABLE = Rule(lambda scored: scored.values)
 RESERVOIR = Rule(random=True)
 NEWEST = Rule()  # equal scores, so the newest stay
-LOSS = Rule(lambda appraisal: appraisal.losses)
-GRADIENT_NORM = Rule(lambda appraisal: appraisal.norms)
+LOSS = Rule(lambda scored: scored.losses)
+GRADIENT_NORM = Rule(lambda scored: scored.norms)
 FEDBALANCER = Rule(LOSS.score, outlier_quantile=0.9)
 SLD = Rule(GRADIENT_NORM.score, outlier_quantile=0.5)
 

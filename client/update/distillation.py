@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.plain import Plain, errors
 
 
@@ -23,15 +23,15 @@ def disagreement(student: Tensor, teacher: Tensor, temperature: float) -> Tensor
 class Distillation(Plain):
     """An example whose weight is 0 learns from the teacher alone."""
 
-    def __init__(self, lesson: Lesson, weight: float, temperature: float) -> None:
-        super().__init__(lesson)
+    def __init__(self, training: TrainContext, weight: float, temperature: float) -> None:
+        super().__init__(training)
         self._weight, self._temperature = weight, temperature
 
     def backward(self, examples: Sequence[Labelled]) -> float:
         total = 0.0
-        for span in self.lesson.spans(examples):
-            part = self.lesson.whole(span)
-            logits = self.lesson.outputs(part.batch)[0]
+        for span in self.training.spans(examples):
+            part = self.training.whole(span)
+            logits = self.training.outputs(part.batch)[0]
             taught = torch.stack([each.taught for each in span if each.taught is not None]).to(logits.device)
             losses = disagreement(logits, taught, self._temperature).lerp(
                 errors(logits, part.labels), (1 - self._weight) * part.weights

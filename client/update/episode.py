@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from fewfed.client.update.lesson import Labelled
+from fewfed.client.update.context import Labelled
 
 
 def episode_of(examples: Sequence[Labelled], shots: int) -> tuple[list[Labelled], list[Labelled]]:

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fewfed.client.update.lesson import Labelled, Lesson
+from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.plain import Plain
-from fewfed.common.messages import Arrays
+from fewfed.common.protocol.payload import Arrays
 
 _DECAY = 0.999
 
@@ -20,23 +20,25 @@ class FedCon(Plain):
     The moving average starts from the received model.
     """
 
-    def __init__(self, lesson: Lesson) -> None:
-        super().__init__(lesson)
-        self._target = lesson.classifier.tensors(lesson.classifier.weights())
-        if not lesson.gold:
-            kept = lesson.memory.get("projection")
-            start = torch.eye(lesson.classifier.feature_width) if kept is None else torch.tensor(kept)
-            self.private = [nn.Parameter(start.to(lesson.classifier.device))]
+    def __init__(self, training: TrainContext) -> None:
+        super().__init__(training)
+        self._target = training.classifier.tensors(training.classifier.weights())
+        if not training.gold:
+            kept = training.memory.get("projection")
+            start = torch.eye(training.classifier.feature_width) if kept is None else torch.tensor(kept)
+            self.private = [nn.Parameter(start.to(training.classifier.device))]
 
     def backward(self, examples: Sequence[Labelled]) -> float:
-        lesson, total = self.lesson, 0.0
-        for name, tensor in lesson.classifier.trainable.items():
+        training, total = self.training, 0.0
+        for name, tensor in training.classifier.trainable.items():
             self._target[name].lerp_(tensor.detach(), 1 - _DECAY)
-        for span in lesson.spans(examples):
-            part = lesson.whole(span)
-            logits, features = lesson.outputs(part.batch)
-            target_logits, target_features = lesson.outputs(lesson.whole(span, "weak").batch, self._target)
-            if lesson.gold:
+        for span in training.spans(examples):
+            part = training.whole(span)
+            logits, features = training.outputs(part.batch)
+            target_logits, target_features = training.outputs(
+                training.whole(span, "weak").batch, self._target
+            )
+            if training.gold:
                 gap = logits.softmax(dim=1) - target_logits.softmax(dim=1)
                 loss = gap.square().sum() + functional.cross_entropy(logits, part.labels, reduction="sum")
             else:

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fewfed.client.update.context import Labelled, Part, Weights
 from fewfed.client.update.episode import episode_of
-from fewfed.client.update.lesson import Labelled, Part, Weights
 from fewfed.client.update.plain import Plain
 
 
@@ -28,24 +28,24 @@ class Maml(Plain):
     """The inner steps are steady, as an owner's will be, so no batch statistic ties support to query."""
 
     def backward(self, examples: Sequence[Labelled]) -> float:
-        lesson, update = self.lesson, self.lesson.update
+        training, update = self.training, self.training.update
         support, query = episode_of(examples, update.shots)
         if not support:
             return super().backward(examples)
 
         def loss(part: Part, weights: Weights) -> Tensor:
-            return functional.cross_entropy(lesson.outputs(part.batch, weights)[0], part.labels)
+            return functional.cross_entropy(training.outputs(part.batch, weights)[0], part.labels)
 
-        shown = lesson.whole(support)
+        shown = training.whole(support)
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
-            with lesson.classifier.steadily():
+            with training.classifier.eval_mode():
                 adapted = descended(
-                    lesson.classifier.trainable,
+                    training.classifier.trainable,
                     lambda weights: loss(shown, weights),
                     update.inner_steps,
                     update.inner_rate,
                     second_order=update.second_order,
                 )
-            outer = loss(lesson.whole(query), adapted)
+            outer = loss(training.whole(query), adapted)
             outer.backward()
         return outer.item() * len(examples)

@@ -6,42 +6,42 @@ import numpy as np
 import torch
 from torch import nn
 
-from fewfed.client.update.lesson import Lesson
+from fewfed.client.update.context import TrainContext
 
 _DECAY = {"adamw": 0.01, "sgd": 5e-4}
 _SGD_RATE = 0.03
 
 
 def optimiser_for(
-    lesson: Lesson, private: Sequence[nn.Parameter], rate_factor: float
+    training: TrainContext, private: Sequence[nn.Parameter], rate_factor: float
 ) -> torch.optim.Optimizer:
-    update, trainable = lesson.update, lesson.classifier.trainable
+    update, trainable = training.update, training.classifier.trainable
     decay = _DECAY[update.optimiser] if update.decay is None else update.decay
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, tensor in [*trainable.items(), *(("head.private", tensor) for tensor in private)]:
-        rate = rate_factor * lesson.rate_factor * (update.rate or _default_rate(lesson, name))
+        rate = rate_factor * training.rate_factor * (update.rate or _default_rate(training, name))
         members.setdefault((rate, decay if tensor.ndim > 1 else 0), []).append(tensor)
     groups = [{"params": group, "lr": lr, "weight_decay": decay} for (lr, decay), group in members.items()]
     if update.optimiser == "adamw":
         return torch.optim.AdamW(groups)
     optimiser = torch.optim.SGD(groups, momentum=update.momentum, nesterov=update.momentum > 0, foreach=True)
-    if "momentum" in lesson.memory:
-        for name, values in lesson.classifier.tensors(lesson.memory["momentum"]).items():
+    if "momentum" in training.memory:
+        for name, values in training.classifier.tensors(training.memory["momentum"]).items():
             optimiser.state[trainable[name]]["momentum_buffer"] = values
     return optimiser
 
 
-def momentum_of(optimiser: torch.optim.Optimizer, lesson: Lesson) -> np.ndarray:
+def momentum_of(optimiser: torch.optim.Optimizer, training: TrainContext) -> np.ndarray:
     buffers = [
         optimiser.state[tensor].get("momentum_buffer", torch.zeros_like(tensor)).flatten()
-        for tensor in lesson.classifier.trainable.values()
+        for tensor in training.classifier.trainable.values()
     ]
     return torch.cat(buffers).cpu().numpy()
 
 
-def _default_rate(lesson: Lesson, name: str) -> float:
-    classifier = lesson.classifier
-    if lesson.update.optimiser == "sgd":
+def _default_rate(training: TrainContext, name: str) -> float:
+    classifier = training.classifier
+    if training.update.optimiser == "sgd":
         return _SGD_RATE
     if classifier.tune.depth and classifier.tune.rule == "bias" and not classifier.task.prompted:
         return 1e-2 / classifier.tuned_depth**0.5  # fewer layers must each move further

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fewfed.client.update.lesson import Labelled, Lesson
-from fewfed.common.messages import Arrays
+from fewfed.client.update.context import Labelled, TrainContext
+from fewfed.common.protocol.payload import Arrays
 
 
 def errors(logits: Tensor, labels: Tensor) -> Tensor:
@@ -19,15 +19,15 @@ def errors(logits: Tensor, labels: Tensor) -> Tensor:
 class Plain:
     applies_to_gold = True  # if not, training on gold labels alone is plain
 
-    def __init__(self, lesson: Lesson) -> None:
-        self.lesson = lesson
+    def __init__(self, training: TrainContext) -> None:
+        self.training = training
         self.private: list[nn.Parameter] = []  # trained beside the model, and never sent
 
     def backward(self, examples: Sequence[Labelled]) -> float:
         """Add one batch's gradient to the trainable tensors, and return its summed loss."""
         total = 0.0
-        for part in self.lesson.parts(examples):
-            losses = errors(self.lesson.outputs(part.batch)[0], part.labels)
+        for part in self.training.parts(examples):
+            losses = errors(self.training.outputs(part.batch)[0], part.labels)
             (losses @ part.weights / len(examples)).backward()
             total += losses.sum().item()
         return total

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fewfed.client.update.context import Labelled
 from fewfed.client.update.episode import episode_of
-from fewfed.client.update.lesson import Labelled
 from fewfed.client.update.plain import Plain
 
 
@@ -26,10 +26,10 @@ class ProtoNet(Plain):
     """The linear head learns beside it without moving the features, so that the unadapted model predicts."""
 
     def backward(self, examples: Sequence[Labelled]) -> float:
-        lesson, classifier = self.lesson, self.lesson.classifier
-        support, query = episode_of(examples, lesson.update.shots)
-        part, shown = lesson.whole([*support, *query]), len(support)
-        features = lesson.outputs(part.batch)[1].float()
+        training, classifier = self.training, self.training.classifier
+        support, query = episode_of(examples, training.update.shots)
+        part, shown = training.whole([*support, *query]), len(support)
+        features = training.outputs(part.batch)[1].float()
         loss = functional.cross_entropy(classifier.head(features.detach()), part.labels)
         weight, bias = prototype_head(features[:shown], part.labels[:shown], len(classifier.task.classes))
         if (known := bias[part.labels[shown:]].isfinite()).any():

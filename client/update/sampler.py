@@ -3,15 +3,15 @@
 import numpy as np
 import torch
 
-from fewfed.client.update.lesson import Lesson
-from fewfed.common.posterior import posterior_delta
+from fewfed.client.update.context import TrainContext
+from fewfed.common.stats.posterior import posterior_delta
 
 
 class Sampler:
-    def __init__(self, lesson: Lesson, steps_per_epoch: int) -> None:
-        self._update, self._steps_per_epoch, self._steps = lesson.update, steps_per_epoch, 0
-        self._received = lesson.classifier.weights()
-        self._tensors = [tensor.detach() for tensor in lesson.classifier.trainable.values()]
+    def __init__(self, training: TrainContext, steps_per_epoch: int) -> None:
+        self._update, self._steps_per_epoch, self._steps = training.update, steps_per_epoch, 0
+        self._received = training.classifier.weights()
+        self._tensors = [tensor.detach() for tensor in training.classifier.trainable.values()]
         self._means = [torch.zeros_like(tensor) for tensor in self._tensors]
         self._samples: list[np.ndarray] = []
 

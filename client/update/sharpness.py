@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fewfed.client.update.lesson import Labelled, Weights
+from fewfed.client.update.context import Labelled, Weights
 from fewfed.client.update.plain import Plain
 
 _FLOOR = 0.01
@@ -27,14 +27,14 @@ class Sharpness(Plain):
     applies_to_gold = False
 
     def backward(self, examples: Sequence[Labelled]) -> float:
-        lesson, trainable = self.lesson, self.lesson.classifier.trainable
-        if not lesson.update.radius or not any(example.sure for example in examples):
+        training, trainable = self.training, self.training.classifier.trainable
+        if not training.update.radius or not any(example.sure for example in examples):
             return super().backward(examples)
         total, passes = 0.0, []
         ascent = {name: torch.zeros_like(tensor) for name, tensor in trainable.items()}
-        for part in lesson.parts(examples):
-            dropout_seed = lesson.seed_dropout()
-            logits, _ = lesson.outputs(part.batch)
+        for part in training.parts(examples):
+            dropout_seed = training.seed_dropout()
+            logits, _ = training.outputs(part.batch)
             losses = functional.cross_entropy(logits, part.labels, reduction="none")
             if part.sure.any():
                 # Only its direction matters, so the sum serves as well as the mean.
@@ -49,10 +49,12 @@ class Sharpness(Plain):
             (losses @ part.weights / len(examples)).backward()
             total += losses.sum().item()
 
-        shifts = perturbation(trainable, ascent, lesson.update.radius)
+        shifts = perturbation(trainable, ascent, training.update.radius)
         for part, dropout_seed, expected in passes:
-            lesson.seed_dropout(dropout_seed)
-            logits, _ = lesson.outputs(part.batch, {name: trainable[name] + shifts[name] for name in shifts})
+            training.seed_dropout(dropout_seed)
+            logits, _ = training.outputs(
+                part.batch, {name: trainable[name] + shifts[name] for name in shifts}
+            )
             divergence = functional.kl_div(
                 logits.log_softmax(dim=1), expected, reduction="none", log_target=True
             )

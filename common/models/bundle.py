@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from fewfed.common.errors import DamagedError, InputError
 from fewfed.common.files import check_format, read_arrays, reading, write_arrays, write_atomically
-from fewfed.common.messages import LEVEL, Arrays, Packet
 from fewfed.common.models.source import Source, public_name
 from fewfed.common.portable.reading import Reading
+from fewfed.common.protocol.payload import LEVEL, Arrays, Payload
 from fewfed.common.recipe.schema import Task, Tune
 
 DESCRIPTION, TENSORS = "model.json", "trained.safetensors"
@@ -75,20 +75,20 @@ def model_sha256(model: Arrays) -> str:
     return digest.hexdigest()
 
 
-def bundle_of(run: Path) -> Packet:
+def bundle_of(run: Path) -> Payload:
     """Its `model` is the description, which names no path."""
     description = read_description(run)
     description["pretrained"] |= {"name": public_name(description["pretrained"]["name"])}
-    return Packet({"model": description}, read_tensors(run))
+    return Payload({"model": description}, read_tensors(run))
 
 
-def bundle_id(bundle: Packet) -> str:
-    return hashlib.sha256(Packet({"model": bundle.fields["model"]}, bundle.arrays).to_bytes()).hexdigest()[
+def bundle_id(bundle: Payload) -> str:
+    return hashlib.sha256(Payload({"model": bundle.fields["model"]}, bundle.arrays).to_bytes()).hexdigest()[
         :12
     ]
 
 
-def unbundle(bundle: Packet, source: Source, run: Path) -> None:
+def unbundle(bundle: Payload, source: Source, run: Path) -> None:
     """Save it over this machine's copy of the pretrained model."""
     description = bundle.fields["model"]
     pretrained = description["pretrained"] | {"name": source.name, "revision": source.revision}

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewfed.common.backends.torch.classifier import Batch, Classifier, Item
 from fewfed.common.data.examples import Inputs, tag_of
 from fewfed.common.models.cache import Cache, Entry
-from fewfed.common.models.classifier import Batch, Classifier, Item
 from fewfed.common.recipe.schema import View
 
 SCORING_TOKENS = 1024  # at once; a block of long examples goes in parts
@@ -55,7 +55,7 @@ def _has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-class Watcher:
+class ProgressCallback:
     """Told how a pass is going. This one ignores it."""
 
     def phase(self, name: str) -> AbstractContextManager[object]:
@@ -89,18 +89,18 @@ class Features:
         examples: Sequence[Inputs],
         precision: Precision = EXACT,
         cache: Cache | None = None,
-        watcher: Watcher | None = None,
+        callback: ProgressCallback | None = None,
         *,
         shared_cache: bool = False,
-        hurried: bool = False,
+        stop_at_deadline: bool = False,
     ) -> None:
         """A shared cache holds parts of other runs' blocks, so there a miss computes only what is missing.
 
-        If `hurried`, `outputs` stops early when time is short.
+        If `stop_at_deadline`, `outputs` stops early when time is short.
         """
-        self._examples, self._hurried = examples, hurried
+        self._examples, self._stop_at_deadline = examples, stop_at_deadline
         self.classifier, self.precision, self._count = classifier, precision, len(examples)
-        self._cache, self._shared_cache, self._watcher = cache, shared_cache, watcher or Watcher()
+        self._cache, self._shared_cache, self._callback = cache, shared_cache, callback or ProgressCallback()
         self._space = (
             f"{classifier.source.fingerprint} {classifier.source.reading} {classifier.cut} {precision}"
         )
@@ -111,12 +111,12 @@ class Features:
         return self._count
 
     def outputs(
-        self, *, remember: bool = False, view: View = "none", random: np.random.Generator = _NO_CHANCE
+        self, *, cache_outputs: bool = False, view: View = "none", random: np.random.Generator = _NO_CHANCE
     ) -> Iterator[Outputs]:
-        """Every example under the current weights, a block at a time. `remember` caches these too, first."""
+        """Every example under the current weights, a block at a time."""
         classifier, classes = self.classifier, self.classifier.task.outputs
         space = None
-        if remember and view == "none" and classifier.source.pretrained:
+        if cache_outputs and view == "none" and classifier.source.pretrained:
             weights = hashlib.sha256(classifier.weights().data).hexdigest()
             task = classifier.task.model_dump(exclude={"label_column", "renamed"})
             space = f"{self._space} {task} {classifier.tune} {weights}"
@@ -136,9 +136,9 @@ class Features:
             keys = [_key(space, self._examples[at]) for at in block] if space else []
             stored = self._cached(keys, block, score, urgent=True) if space else score(block)
             rows = torch.frombuffer(bytearray().join(stored), dtype=torch.float32).view(len(block), -1)
-            self._watcher.advance(start + len(block), len(self))
+            self._callback.advance(start + len(block), len(self))
             yield Outputs(start, rows[:, :classes], rows[:, classes:])
-            if self._hurried and self._watcher.time_spent() > _PASS_TIME:
+            if self._stop_at_deadline and self._callback.time_spent() > _PASS_TIME:
                 return
 
     def vectors(self) -> Iterator[np.ndarray]:
@@ -151,7 +151,7 @@ class Features:
             for frozen in self._frozen(block):
                 values = np.frombuffer(frozen, self.precision.stored)
                 yield values.reshape(-1, self.classifier.frozen_width).mean(0, np.float32)
-            self._watcher.advance(start + len(block), len(self))
+            self._callback.advance(start + len(block), len(self))
 
     def prepared(self, position: int) -> Prepared:
         """One example, ready for `batch`."""
@@ -185,7 +185,7 @@ class Features:
     def _frozen(self, block: Sequence[int]) -> list[bytes]:
         def compute(positions: Sequence[int]) -> list[bytes]:
             items = list(map(self.item, positions))
-            with self._watcher.phase("first_pass"), self.precision.applied(self.classifier.device):
+            with self._callback.phase("first_pass"), self.precision.applied(self.classifier.device):
                 outputs = (
                     output
                     for part in in_parts(items, SCORING_TOKENS)

@@ -1,6 +1,6 @@
 """From a task and a model's files to the classifier that suits them."""
 
-from fewfed.common.models.classifier import Classifier
+from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.models.source import Source
 from fewfed.common.recipe.schema import NETWORKS, Task, Tune
 
@@ -8,18 +8,18 @@ from fewfed.common.recipe.schema import NETWORKS, Task, Tune
 def build_classifier(source: Source, task: Task, tune: Tune, seed: int = 0) -> Classifier:
     """`seed` initialises a built-in network. Imports are late, since those networks need no transformers."""
     if task.kind == "numbers":
-        from fewfed.common.numbers.classifier import NumberNetwork
+        from fewfed.common.backends.torch.numbers import NumberNetwork
 
         return NumberNetwork(source, task, tune, seed)
     if source.name in NETWORKS:
-        from fewfed.common.image.scratch import ImageNetwork
+        from fewfed.common.backends.torch.image.scratch import ImageNetwork
 
         return ImageNetwork(source, task, tune, seed)
     if task.kind == "image":
-        from fewfed.common.image.pretrained import ImageClassifier
+        from fewfed.common.backends.torch.image.pretrained import ImageClassifier
 
         return ImageClassifier(source, task, tune)
-    from fewfed.common.text.classifier import TextClassifier
+    from fewfed.common.backends.torch.text.classifier import TextClassifier
 
     return TextClassifier(source, task, tune)
 

@@ -11,7 +11,7 @@ from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import table_of_records
 from fewfed.common.errors import InputError
 from fewfed.common.models.cache import Cache
-from fewfed.common.models.features import EXACT, Features, Precision, Watcher
+from fewfed.common.models.features import EXACT, Features, Precision, ProgressCallback
 from fewfed.common.models.saved import load_model, logits_of
 from fewfed.common.portable.values import is_blank, typed
 
@@ -26,12 +26,12 @@ class Predictor:
         self.task = self._classifier.task
 
     def classify(
-        self, texts: Sequence[Inputs], watcher: Watcher | None = None, cache: Cache | None = None
+        self, texts: Sequence[Inputs], callback: ProgressCallback | None = None, cache: Cache | None = None
     ) -> list[tuple[Any, float | None]]:
         task, device = self.task, self._classifier.device
         precision = Precision.on_device("auto", device) if cache else EXACT  # as training left it there
-        features = Features(self._classifier, texts, precision, cache, watcher, shared_cache=True)
-        logits = logits_of(features, self._arrays, remember=cache is not None)
+        features = Features(self._classifier, texts, precision, cache, callback, shared_cache=True)
+        logits = logits_of(features, self._arrays, cache_outputs=cache is not None)
         if task.range:
             return [(task.number(output), None) for output in logits[:, 0].tolist()]
         return [(task.classes[row.argmax()], float(row.max())) for row in logits.softmax(dim=1).numpy()]

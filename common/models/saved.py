@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.errors import DamagedError, InputError, RunError
-from fewfed.common.messages import LEVEL, Arrays
 from fewfed.common.models.bundle import (
     MODEL_FORMAT,
     TENSORS,
@@ -16,11 +16,11 @@ from fewfed.common.models.bundle import (
     read_tensors,
     write_model,
 )
-from fewfed.common.models.classifier import Classifier
 from fewfed.common.models.features import Features
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_recorded
 from fewfed.common.portable.head import apply_head
+from fewfed.common.protocol.payload import LEVEL, Arrays
 from fewfed.common.recipe.schema import Task, Tune
 
 
@@ -35,10 +35,11 @@ def save_model(folder: Path, classifier: Classifier, model: Arrays) -> None:
     write_model(folder, description, tensors | {name: model[name] for name in model if name != "weights"})
 
 
-def logits_of(features: Features, model: Arrays, *, remember: bool = False) -> torch.Tensor:
+def logits_of(features: Features, model: Arrays, *, cache_outputs: bool = False) -> torch.Tensor:
     """[texts, outputs], under the weights that the classifier holds and `model`'s head."""
     blocks = [
-        apply_head(model, block.logits, block.features) for block in features.outputs(remember=remember)
+        apply_head(model, block.logits, block.features)
+        for block in features.outputs(cache_outputs=cache_outputs)
     ]
     if not all(block.isfinite().all() for block in blocks):
         raise RunError("The model's outputs are not finite. Train it again with a lower update.rate.")

@@ -7,12 +7,12 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fewfed.client.held.datafile import DataFile, filed_examples
-from fewfed.client.held.holdings import Holdings, is_unused
-from fewfed.client.held.served import Served
+from fewfed.client.storage.datafile import DataFile, filed_examples
+from fewfed.client.storage.local_data import LocalData, is_unused
+from fewfed.client.storage.served import Served
 from fewfed.common.errors import InputError
-from fewfed.deploy.board.folder import DeviceFolder, Uplink
-from fewfed.deploy.damage import device_damage, fleet_damage
+from fewfed.deploy.device.folder import DeviceFolder, Uplink
+from fewfed.deploy.doctor.damage import device_damage, fleet_damage
 from fewfed.deploy.doctor.finding import Finding
 from fewfed.deploy.doctor.link import link_findings
 from fewfed.deploy.doctor.machine import machine_findings
@@ -62,20 +62,20 @@ def device_findings(device: DeviceFolder) -> Iterator[Finding]:
         yield from (Finding("files", found, "fault") for found in damage)
     elif device.settings.exists():
         yield Finding("files", "none is damaged")
-        with device.holdings() as holdings:
-            yield from _held_findings(holdings, device)
+        with device.local_data() as local_data:
+            yield from _held_findings(local_data, device)
     elif data := device.data_path():
         yield _data_finding(device, data, DataFile(data, "utf-8").stamps, filed=False)
 
 
-def _held_findings(holdings: Holdings, device: DeviceFolder) -> Iterator[Finding]:
-    if holdings.cache.path.exists() and holdings.cache.mend():
+def _held_findings(local_data: LocalData, device: DeviceFolder) -> Iterator[Finding]:
+    if local_data.cache.path.exists() and local_data.cache.mend():
         yield Finding(
-            "cache", f"{holdings.cache.path} was damaged, and what it lost will be made again", "note"
+            "cache", f"{local_data.cache.path} was damaged, and what it lost will be made again", "note"
         )
-    if data := holdings.settings.data:
-        yield _data_finding(device, data, holdings.refresh, filed=filed_examples(holdings.store) > 0)
-    if (task := Served(device.path).verified_task()) and (reason := holdings.unreadable_by(task)):
+    if data := local_data.settings.data:
+        yield _data_finding(device, data, local_data.refresh, filed=filed_examples(local_data.store) > 0)
+    if (task := Served(device.path).verified_task()) and (reason := local_data.unreadable_by(task)):
         remedy = "Publish one that was trained on these rows."
         yield Finding("model", f"the served one cannot predict: {reason}", "fault", remedy)
 

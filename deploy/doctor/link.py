@@ -4,8 +4,8 @@ import socket
 import ssl
 from collections.abc import Iterator
 
-from fewfed.common import flower
-from fewfed.deploy.board.folder import Uplink
+from fewfed.common.flower import commands as flower
+from fewfed.deploy.device.folder import Uplink
 from fewfed.deploy.doctor.finding import Finding
 from fewfed.deploy.doctor.machine import SET_CLOCK
 from fewfed.deploy.names import host_and_port

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from fewfed.common.errors import InputError, suggest
 from fewfed.common.recipe.schema import Recipe
-from fewfed.deploy.dataset import Dataset, load_dataset
-from fewfed.server.folder import RunFolder
-from fewfed.server.job import Job, Joining
+from fewfed.deploy.workflows.dataset import Dataset, load_dataset
+from fewfed.server.run.folder import RunFolder
+from fewfed.server.run.job import Job, Joining
 
 if TYPE_CHECKING:
-    from fewfed.server.levels import Classifiers
+    from fewfed.server.run.models import Classifiers
 
 _EMULATING = {"local": "local:Local", "inline": "inline:Inline", "ray": "ray:Ray"}
 

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fewfed.common.flower import act_as_server, unwrap, with_id, wrap
-from fewfed.deploy.engines.emulated import settings_of
+from fewfed.common.flower.commands import act_as_server, unwrap, with_id, wrap
 from fewfed.deploy.engines.engine import Engine
-from fewfed.server.folder import RunFolder
-from fewfed.server.job import Job
+from fewfed.deploy.simulation.emulated import settings_of
+from fewfed.server.run.folder import RunFolder
+from fewfed.server.run.job import Job
 
 if TYPE_CHECKING:  # these bring torch, which a mistake in the recipe should not wait for
     from fewfed.client.device import Device
-    from fewfed.server.levels import Classifiers
+    from fewfed.server.run.models import Classifiers
 
 Node = Callable[[Message], Message | None]  # None: it never replies
 
@@ -75,11 +75,13 @@ class Inline(Engine):
 
     def run(self, folder: RunFolder, job: Job, classifiers: "Classifiers") -> None:
         from fewfed.client.device import Device
-        from fewfed.client.shelf import Shelf
+        from fewfed.client.model_cache import ModelCache
         from fewfed.server.driver import Driver
 
-        shelf, log = Shelf(shared=True), logging.getLogger("fewfed.client")
-        grid = InlineGrid([node_of(Device(settings, shelf, None)) for settings in settings_of(folder, job)])
+        model_cache, log = ModelCache(shared=True), logging.getLogger("fewfed.client")
+        grid = InlineGrid(
+            [node_of(Device(settings, model_cache, None)) for settings in settings_of(folder, job)]
+        )
         handler = logging.FileHandler(folder.logs / "devices.log")
         log.addHandler(handler)
         try:

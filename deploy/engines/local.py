@@ -5,23 +5,23 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from fewfed.common import flower
 from fewfed.common.boards import FLOWER_BYTES
 from fewfed.common.errors import InputError
 from fewfed.common.files import write_atomically
-from fewfed.common.link import SOCKET_VARIABLE
-from fewfed.deploy.dataset import Dataset
-from fewfed.deploy.engines.control import Control
-from fewfed.deploy.engines.emulated import settings_of
+from fewfed.common.flower import commands as flower
+from fewfed.common.protocol.worker_socket import SOCKET_VARIABLE
 from fewfed.deploy.engines.engine import Engine
-from fewfed.deploy.engines.processes import ProcessGroup
-from fewfed.deploy.engines.running import environment, follow, listening, reserve_port, start_worker, wait
 from fewfed.deploy.fleet.authority import loopback_credentials, new_node_key
-from fewfed.server.folder import RunFolder
-from fewfed.server.job import Job
+from fewfed.deploy.processes.control import Control
+from fewfed.deploy.processes.group import ProcessGroup
+from fewfed.deploy.processes.running import environment, follow, listening, reserve_port, start_worker, wait
+from fewfed.deploy.simulation.emulated import settings_of
+from fewfed.deploy.workflows.dataset import Dataset
+from fewfed.server.run.folder import RunFolder
+from fewfed.server.run.job import Job
 
 if TYPE_CHECKING:
-    from fewfed.server.levels import Classifiers
+    from fewfed.server.run.models import Classifiers
 
 _TORCH_BYTES = 350e6  # per device, beside the model
 _COPIES_OF_TRAINED = 10  # gradients, optimiser state, and messages on their way

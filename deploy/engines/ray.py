@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from fewfed.common.errors import InputError
 from fewfed.common.files import write_atomically
-from fewfed.deploy.dataset import Dataset
 from fewfed.deploy.engines.engine import Engine
-from fewfed.deploy.engines.processes import ProcessGroup
-from fewfed.deploy.engines.running import environment, follow, wait
-from fewfed.server.folder import RunFolder
-from fewfed.server.job import Job
+from fewfed.deploy.processes.group import ProcessGroup
+from fewfed.deploy.processes.running import environment, follow, wait
+from fewfed.deploy.workflows.dataset import Dataset
+from fewfed.server.run.folder import RunFolder
+from fewfed.server.run.job import Job
 
 if TYPE_CHECKING:
-    from fewfed.server.levels import Classifiers
+    from fewfed.server.run.models import Classifiers
 
 
 class Ray(Engine):
@@ -40,7 +40,7 @@ class Ray(Engine):
                     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
                     "RAY_TMPDIR": str(group.scratch),
                 }
-            command = [sys.executable, "-m", "fewfed.deploy.engines.simulation", str(folder.path)]
+            command = [sys.executable, "-m", "fewfed.deploy.engines.ray_process", str(folder.path)]
             group.start("ray", command, environment(group.scratch) | private)
             wait(folder.server_pid.exists, group, "Ray")
             follow(folder, group, [], f"See {group.log('ray')}.")

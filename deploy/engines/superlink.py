@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.recipe.schema import Recipe
-from fewfed.deploy.dataset import Dataset, fleet_dataset
-from fewfed.deploy.engines.control import Control
-from fewfed.deploy.engines.emulated import settings_of
 from fewfed.deploy.engines.engine import Engine
-from fewfed.deploy.engines.processes import ProcessGroup
-from fewfed.deploy.engines.running import follow, start_worker, wait
-from fewfed.server.folder import RunFolder
-from fewfed.server.job import Job, Joining
+from fewfed.deploy.processes.control import Control
+from fewfed.deploy.processes.group import ProcessGroup
+from fewfed.deploy.processes.running import follow, start_worker, wait
+from fewfed.deploy.simulation.emulated import settings_of
+from fewfed.deploy.workflows.dataset import Dataset, fleet_dataset
+from fewfed.server.run.folder import RunFolder
+from fewfed.server.run.job import Job, Joining
 
 if TYPE_CHECKING:
-    from fewfed.server.levels import Classifiers
+    from fewfed.server.run.models import Classifiers
 
 _OUTAGE_S = 90  # Flower fails a run after one of about a minute
 

@@ -18,8 +18,8 @@ from cryptography.hazmat.primitives.serialization import (
 )
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fewfed.common import flower
 from fewfed.common.files import reading, write_atomically
+from fewfed.common.flower import commands as flower
 from fewfed.server.fleet.folder import FleetFolder
 
 _AUTHORITY_DAYS, _SERVER_DAYS = 7300, 730

@@ -7,12 +7,12 @@ from pathlib import Path
 from fewfed.common.data.lines import check_encoding
 from fewfed.common.errors import InputError, suggest
 from fewfed.common.files import new_folder
-from fewfed.common.flower import LOOPBACK
-from fewfed.common.messages import SERVER
-from fewfed.deploy.engines.control import Control
+from fewfed.common.flower.commands import LOOPBACK
+from fewfed.common.protocol.payload import SERVER
 from fewfed.deploy.fleet import authority
 from fewfed.deploy.kit.packing import approved, write_kit
 from fewfed.deploy.names import check_device, host_and_port
+from fewfed.deploy.processes.control import Control
 from fewfed.server.fleet.folder import Enrolled, FleetFolder, Settings
 
 

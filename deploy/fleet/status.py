@@ -1,19 +1,19 @@
-"""`fewfed fleet status`, from what the steward last noted."""
+"""`fewfed fleet status`, from what the fleet service last noted."""
 
 import time
 from importlib.metadata import version
 from typing import Any
 
-from fewfed.common.messages import PROTOCOL
+from fewfed.common.protocol.payload import PROTOCOL
+from fewfed.common.wording import duration, table_text
 from fewfed.deploy.fleet.authority import expiry
-from fewfed.deploy.wording import duration, table_text
 from fewfed.server.fleet.folder import FleetFolder, Report
 
 _SAID = ("version", "protocol", "celsius", "throttling", "resting", "served", "gold", "pool")
 
 
 def status_of(folder: FleetFolder) -> dict[str, Any]:
-    address, up, reports = folder.settings.address, folder.is_held("steward"), folder.reports().devices
+    address, up, reports = folder.settings.address, folder.is_held("service"), folder.reports().devices
     devices = []
     for name, record in folder.enrolled().items():
         report = reports.get(name, Report())

@@ -1,4 +1,4 @@
-"""`fewfed fleet up`: keep a SuperLink and the fleet's steward running."""
+"""`fewfed fleet up`: keep a SuperLink and the fleet's service running."""
 
 import time
 from collections.abc import Callable
@@ -8,13 +8,13 @@ from typing import NoReturn
 
 from filelock import Timeout
 
-from fewfed.common import flower
 from fewfed.common.errors import InputError, RunError
-from fewfed.deploy.damage import fleet_damage, require_sound
-from fewfed.deploy.engines.processes import ProcessGroup
-from fewfed.deploy.engines.running import environment, wait
+from fewfed.common.flower import commands as flower
+from fewfed.deploy.doctor.damage import fleet_damage, require_sound
 from fewfed.deploy.fleet import authority, enrolment
-from fewfed.deploy.supervisor import Supervisor
+from fewfed.deploy.processes.group import ProcessGroup
+from fewfed.deploy.processes.running import environment, wait
+from fewfed.deploy.processes.supervisor import Supervisor
 from fewfed.server.fleet.folder import FleetFolder
 
 _RETRY_S = 45
@@ -22,7 +22,7 @@ _RENEW_WITHIN = timedelta(30)
 
 
 def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> NoReturn:
-    """With an `external` SuperLink, it only registers keys and runs the steward."""
+    """With an `external` SuperLink, it only registers keys and runs the fleet service."""
     control = enrolment.control_of(folder)
     with ExitStack() as stack:
         try:
@@ -71,15 +71,15 @@ def _superlink(folder: FleetFolder) -> dict[str, list[str]]:
 
 def _attend(folder: FleetFolder, say: Callable[[str], None]) -> bool:
     """Whether there was anything to do."""
-    stewardless, pending = not folder.is_held("steward"), enrolment.is_pending(folder)
+    unserved, pending = not folder.is_held("service"), enrolment.is_pending(folder)
     try:
-        if stewardless:
+        if unserved:
             enrolment.control_of(folder).submit(fleet=str(folder.path))
         if pending:
             enrolment.reconcile(folder)
     except RunError as error:
         say(str(error))
-    return stewardless or pending
+    return unserved or pending
 
 
 def _renew_if_due(folder: FleetFolder, say: Callable[[str], None]) -> None:

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 
 from fewfed.common.errors import DamagedError, InputError
 from fewfed.common.files import FORMAT, check_format, write_atomically
-from fewfed.common.messages import Packet
 from fewfed.common.models.bundle import DESCRIPTION, TENSORS, bundle_id, bundle_of
-from fewfed.server.fleet.description import Description
+from fewfed.common.protocol.description import Description
+from fewfed.common.protocol.payload import Payload
 
 
 class Record(BaseModel):
@@ -109,15 +109,15 @@ class FleetFolder:
         return self.path / "logs"
 
     @property
-    def errands(self) -> Path:
+    def tasks(self) -> Path:
         """A request here goes to every device, and their replies appear beside it."""
-        return self.path / "errands"
+        return self.path / "tasks"
 
     def model(self, model_id: str) -> Path:
         """Reads like a run's folder."""
         return self.path / "models" / model_id
 
-    def bundle(self, model_id: str) -> Packet:
+    def bundle(self, model_id: str) -> Payload:
         """Its id is its digest."""
         with suppress(InputError):
             if bundle_id(bundle := bundle_of(self.model(model_id))) == model_id:
@@ -128,7 +128,7 @@ class FleetFolder:
         )
 
     def lock(self, role: str) -> FileLock:
-        """Held by whoever is `up`, is the `steward`, has a `run` going, or changes the `records`."""
+        """Held by whoever is `up`, is the `service`, has a `run` going, or changes the `records`."""
         return FileLock(self.path / f".{role}.lock")
 
     def is_held(self, role: str) -> bool:

@@ -9,10 +9,10 @@ from functools import reduce
 
 import numpy as np
 
-from fewfed.common.messages import Arrays
-from fewfed.common.sketch import whitened
-from fewfed.strategies.exchange import Replies, Steps, ask
-from fewfed.strategies.state import State
+from fewfed.common.protocol.payload import Arrays
+from fewfed.common.stats.sketch import whitened
+from fewfed.strategies.core.exchange import Replies, Steps, ask
+from fewfed.strategies.core.state import State
 
 _PROTOTYPE_WEIGHT = 1.5  # how far they separate the classes, where the prompt's separation is 1
 _WHITENED_WEIGHT = 3.0
@@ -21,15 +21,20 @@ _VARIANCE_FLOOR = 0.1  # of the mean variance
 
 
 def centred(
-    state: State, pools: Sequence[str], judges: Sequence[str], *, hold_out: bool = False, whiten: bool = False
+    state: State,
+    pools: Sequence[str],
+    labelled_clients: Sequence[str],
+    *,
+    hold_out: bool = False,
+    whiten: bool = False,
 ) -> Steps[State]:
     """The gold labels of `judges` say how far to trust the sums of `pools`, or stand in for them.
 
     `whiten` spends a second exchange on discounting the directions in which a class's texts differ most.
     """
     fields = {"pools": list(pools), "hold_out": hold_out}
-    replies = yield from ask(state, "centre", {*pools, *judges}, fields)
-    state, heard = state.accepting(replies), replies.keys() & set(pools or judges)
+    replies = yield from ask(state, "centre", {*pools, *labelled_clients}, fields)
+    state, heard = state.accepting(replies), replies.keys() & set(pools or labelled_clients)
     if not heard:
         return state
     sums = _total(replies)

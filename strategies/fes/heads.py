@@ -1,11 +1,11 @@
 """The stages of one round that open and close FeS, each with a head in closed form."""
 
 from fewfed.common.seeds import generator
-from fewfed.strategies.averaging import GOLD_DEVICES
-from fewfed.strategies.exchange import Steps, sample
+from fewfed.strategies.core.averaging import GOLD_DEVICES
+from fewfed.strategies.core.exchange import Steps, sample
+from fewfed.strategies.core.stage import Stage
+from fewfed.strategies.core.state import State
 from fewfed.strategies.fes.centring import centred
-from fewfed.strategies.stage import Stage
-from fewfed.strategies.state import State
 
 CLOSING_FITS = 3  # a closing's head gains from each of these, and then drifts from the true classes
 _ROUNDS_OF_POOLS = 4  # a closing reads no more pools than so many rounds would
@@ -21,11 +21,11 @@ class Opening(Stage):
         self._seed = seed
 
     def finished(self, state: State) -> bool:
-        return super().finished(state) or not any(holder.gold for holder in state.holders.values())
+        return super().finished(state) or not any(client.gold for client in state.clients.values())
 
     def round(self, state: State) -> Steps[State]:
-        judges = _sampled(state, "gold", GOLD_DEVICES, self._seed)
-        return (yield from centred(state, [], judges, whiten=True)).but(round=1)
+        labelled_clients = _sampled(state, "gold", GOLD_DEVICES, self._seed)
+        return (yield from centred(state, [], labelled_clients, whiten=True)).but(round=1)
 
 
 class Closing(Stage):
@@ -39,12 +39,12 @@ class Closing(Stage):
         self._seed, self._devices, self._brief = seed, devices, brief
 
     def round(self, state: State) -> Steps[State]:
-        judges, pools = _sampled(state, "gold", GOLD_DEVICES, self._seed), self._pools(state)
+        labelled_clients, pools = _sampled(state, "gold", GOLD_DEVICES, self._seed), self._pools(state)
         fits = [[], *[pools] * (2 if self._brief else CLOSING_FITS)] if pools else [[]]
         for number, sources in enumerate(fits, 1):
             # A head that is not whitened can drift from the true classes, and later fits do not undo that.
             whiten = not self._brief or number == len(fits)
-            state = yield from centred(state, sources, judges, whiten=whiten)
+            state = yield from centred(state, sources, labelled_clients, whiten=whiten)
         return state.but(round=1)
 
     def _pools(self, state: State) -> list[str]:
@@ -56,5 +56,5 @@ class Closing(Stage):
 
 
 def _sampled(state: State, held: str, count: int, seed: int) -> list[str]:
-    holders = [name for name, holder in state.holders.items() if getattr(holder, held)]
-    return sample(holders, count, generator(seed, "head", held))
+    clients = [name for name, client in state.clients.items() if getattr(client, held)]
+    return sample(clients, count, generator(seed, "head", held))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from fewfed.strategies.exchange import Steps
-from fewfed.strategies.stage import Stage
-from fewfed.strategies.state import State
-from fewfed.strategies.validation import held_out_score
+from fewfed.strategies.core.exchange import Steps
+from fewfed.strategies.core.stage import Stage
+from fewfed.strategies.core.state import State
+from fewfed.strategies.core.validation import held_out_score
 
 
 class Pace(NamedTuple):
@@ -115,7 +115,7 @@ class PaceSearch(Stage):
         adopted = _without(state, ranked).but(
             model=winner.model,
             memory=winner.memory,
-            holders=state.holders | winner.holders,
+            clients=state.clients | winner.clients,
             round=winner.round,
         )
         baseline = state.notes["baseline"] + dict(gains)[ranked[0]]

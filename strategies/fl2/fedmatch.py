@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fewfed.strategies.exchange import Steps
+from fewfed.strategies.core.exchange import Steps
+from fewfed.strategies.core.state import State
 from fewfed.strategies.fl2.alternate import Alternate
-from fewfed.strategies.state import State
 
 _PEERS = 2
 _REFRESH_ROUNDS = 10

@@ -4,15 +4,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fewfed.common.messages import Arrays
+from fewfed.common.protocol.payload import Arrays
 from fewfed.common.recipe.schema import Keep, Label
 from fewfed.common.seeds import generator
-from fewfed.strategies.averaging import Averaging
-from fewfed.strategies.exchange import Replies, Steps, ask, sample
-from fewfed.strategies.merge import weighted_mean
+from fewfed.strategies.core.averaging import Averaging
+from fewfed.strategies.core.exchange import Replies, Steps, ask, sample
+from fewfed.strategies.core.merge import weighted_mean
+from fewfed.strategies.core.stage import Stage
+from fewfed.strategies.core.state import State
 from fewfed.strategies.ode.storage import class_weights_of, quotas_of
-from fewfed.strategies.stage import Stage
-from fewfed.strategies.state import State
 
 _DRIFT = 0.1  # of all arrivals, at which the plan is renewed
 _MISSES = 2  # in a row, after which a device is taken to have left
@@ -49,7 +49,7 @@ class Streaming(Stage):
     def welcomed(self, state: State) -> Steps[State]:
         """Hear from devices that are new, and tell them what follows from that."""
         clock = self.fields(state)
-        if newcomers := [name for name in state.holders if name not in state.notes.get("misses", {})]:
+        if newcomers := [name for name in state.clients if name not in state.notes.get("misses", {})]:
             state = self.heard(state, newcomers, (yield from ask(state, "listen", newcomers, clock)))
             if self._keep.plan or self._keep.rule == "valuable":
                 shared, personal = self.news(state, newcomers)
@@ -60,7 +60,7 @@ class Streaming(Stage):
     def round(self, state: State) -> Steps[State]:
         state = yield from self.welcomed(state)
         trainers = sample(
-            state.holders,
+            state.clients,
             self._averaging.devices + self._averaging.extra,
             generator(self._averaging.seed, self.name, state.round),
         )
@@ -86,7 +86,7 @@ class Streaming(Stage):
 
     def _exact_direction(self, state: State) -> Steps[Arrays]:
         random = generator(self._averaging.seed, self.name, state.round, "exact")
-        replies = (yield from ask(state, "foresee", sample(state.holders, _EXACT_DEVICES, random))).values()
+        replies = (yield from ask(state, "foresee", sample(state.clients, _EXACT_DEVICES, random))).values()
         gradients, counts = (
             [reply.arrays["gradient"] for reply in replies],
             [reply.fields["count"] for reply in replies],

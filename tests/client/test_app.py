@@ -6,8 +6,8 @@ import pytest
 from flwr.app import Context, Message, Metadata, RecordDict
 
 from fewfed.client import app as relaying
-from fewfed.common.flower import wrap
-from fewfed.common.link import SOCKET_VARIABLE
+from fewfed.common.flower.commands import wrap
+from fewfed.common.protocol.worker_socket import SOCKET_VARIABLE
 
 
 @pytest.mark.parametrize("behind_s", [(0, 0), (300, 300), (300, 0)])

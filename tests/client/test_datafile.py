@@ -9,11 +9,11 @@ import pytest
 from helpers import classifier_of, write_pictures, write_rows
 
 from fewfed import InputError
-from fewfed.client.held.holdings import Holdings
-from fewfed.client.held.intake import row_id, take_answers
-from fewfed.client.held.labels import Labels
-from fewfed.client.held.store import Store
 from fewfed.client.settings import DeviceSettings
+from fewfed.client.storage.intake import row_id, take_answers
+from fewfed.client.storage.labels import Labels
+from fewfed.client.storage.local_data import LocalData
+from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import Example, tag_of
 from fewfed.common.models.cache import Cache, Entry
 from fewfed.common.models.features import Features
@@ -28,7 +28,7 @@ def clock(monkeypatch):
     now = [1e9]
     clock = SimpleNamespace(time=lambda: now[0], sleep=lambda seconds: now.append(now.pop() + seconds))
     for module in ("datafile", "holdings"):
-        monkeypatch.setattr(f"fewfed.client.held.{module}.time", clock, raising=False)
+        monkeypatch.setattr(f"fewfed.client.storage.{module}.time", clock, raising=False)
     return clock
 
 
@@ -37,7 +37,7 @@ def held(tmp_path, clock):
     (data := tmp_path / "owner" / "data").parent.mkdir()
     settings = DeviceSettings(name="a", folder=tmp_path, board="pi4", progress_file=tmp_path / "p", data=data)
     with closing(Store(tmp_path / "device")) as store, closing(Cache(tmp_path / "device", 10**8)) as cache:
-        yield Holdings(settings, store, cache)
+        yield LocalData(settings, store, cache)
 
 
 def saved(held, *rows):
@@ -66,7 +66,7 @@ def test_rows_keep_their_ids_as_the_file_changes(held):
 def test_a_deleted_row_leaves_the_store_and_the_cache(held, tiny_model, tmp_path):
     saved(held, ["fig", ""], ["a secret owl", ""])
     features = Features(classifier_of(tiny_model), [("fig",), ("a secret owl",)], cache=held.cache)
-    list(features.outputs(remember=True))
+    list(features.outputs(cache_outputs=True))
     kept, gone = (features.prepared(at).frozen for at in (0, 1))
     epoch = held.store.epoch
     saved(held, ["fig", ""])

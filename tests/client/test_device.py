@@ -6,13 +6,13 @@ from helpers import classifier_of
 
 from fewfed import InputError
 from fewfed.client.device import Device
-from fewfed.client.held.store import Store
+from fewfed.client.model_cache import ModelCache
 from fewfed.client.settings import DeviceSettings
-from fewfed.client.shelf import Shelf
+from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import Example
-from fewfed.common.messages import Packet
+from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.reading import build_recipe
-from fewfed.common.recipe.setup import Setup
 
 EXAMPLES = [Example(("apple fig",), "fruit"), Example(("cat owl",), "animal")]
 EXAMPLES += [
@@ -25,7 +25,9 @@ TRAINING = {"epochs": 1, "hold_out": False, "examples": "all", "gold_weight": 1,
 def ask(tiny_model, tmp_path):
     classifier = classifier_of(tiny_model)
     table = {"task": classifier.task.model_dump(), "data": {"train": "-"}, "tune": {"layers": 2}}
-    setup = Setup.of(build_recipe(table, ["method=fedfsl-bias"]), classifier.source.fingerprint).model_dump()
+    setup = ClientConfig.of(
+        build_recipe(table, ["method=fedfsl-bias"]), classifier.source.fingerprint
+    ).model_dump()
     with closing(Store(tmp_path)) as store:
         store.add(["text"], EXAMPLES)
     settings = DeviceSettings(
@@ -38,7 +40,7 @@ def ask(tiny_model, tmp_path):
         cache_limit_bytes=10**8,
         progress_file=tmp_path / "progress",
     )
-    device = Device(settings, Shelf(), None)
+    device = Device(settings, ModelCache(), None)
 
     def ask(verb, wanted=True, fingerprint=setup["fingerprint"], **fields):
         known = {
@@ -48,8 +50,8 @@ def ask(tiny_model, tmp_path):
             "snapshot": None,
             "keep": [],
         }
-        request = Packet(known | TRAINING | fields, {"weights": classifier.weights()})
-        return Packet.from_bytes(device.answer(request.to_bytes(), lambda: wanted))
+        request = Payload(known | TRAINING | fields, {"weights": classifier.weights()})
+        return Payload.from_bytes(device.answer(request.to_bytes(), lambda: wanted))
 
     return ask
 
@@ -91,6 +93,6 @@ def test_an_error_that_was_not_written_for_the_server_stays_in_the_log(ask, monk
     def load(*_):
         raise kind("/home/owner/a secret")
 
-    monkeypatch.setattr(Shelf, "load", load)
+    monkeypatch.setattr(ModelCache, "load", load)
     assert ask("train").fields["error"] == f"{kind.__name__}; see the device's log"
     assert "/home/owner/a secret" in caplog.text

@@ -14,19 +14,19 @@ import pytest
 from helpers import FEWFED
 
 from fewfed import InputError, RunError
-from fewfed.client.desk import Desk
 from fewfed.client.device import Device
-from fewfed.client.held.store import Store
-from fewfed.client.shelf import Shelf
-from fewfed.common.link import serve
-from fewfed.common.messages import Packet
+from fewfed.client.local_api import LocalApi
+from fewfed.client.model_cache import ModelCache
+from fewfed.client.storage.store import Store
 from fewfed.common.models.kinds import build_classifier
+from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.payload import Payload
+from fewfed.common.protocol.worker_socket import serve
 from fewfed.common.recipe.reading import build_recipe
-from fewfed.common.recipe.setup import Setup
-from fewfed.deploy.board.feed import feed
-from fewfed.deploy.board.folder import DeviceFolder
-from fewfed.deploy.board.up import settings_for
-from fewfed.deploy.tiny import TOPICS
+from fewfed.deploy.device.feed import feed
+from fewfed.deploy.device.folder import DeviceFolder
+from fewfed.deploy.device.up import settings_for
+from fewfed.deploy.simulation.tiny import TOPICS
 
 RECIPE = {
     "method": "ode",
@@ -52,17 +52,17 @@ class Board:
         self.restart()
 
     def restart(self):
-        self.device = Device(self.settings, Shelf(), None)
+        self.device = Device(self.settings, ModelCache(), None)
 
     def feed(self, rows):
-        return json.loads(Desk(self.device).feed(json.dumps(rows).encode()))
+        return json.loads(LocalApi(self.device).feed(json.dumps(rows).encode()))
 
     def ask(self, verb, *overrides, wanted=lambda: True, clock=1, **arrays):
         recipe = build_recipe(self.table | {"task": self.settings.own.task.model_dump()}, overrides)
-        setup = Setup.of(recipe, self.settings.model.fingerprint).model_dump()
+        setup = ClientConfig.of(recipe, self.settings.model.fingerprint).model_dump()
         fields = {"verb": verb, "setup": setup, "turn": 0, "snapshot": None, "keep": [], "clock": clock}
-        request = Packet(fields | TRAINING, self.model | arrays)
-        return Packet.from_bytes(self.device.answer(request.to_bytes(), wanted))
+        request = Payload(fields | TRAINING, self.model | arrays)
+        return Payload.from_bytes(self.device.answer(request.to_bytes(), wanted))
 
     def stored(self, column="x"):
         with closing(Store(self.folder.path)) as store:
@@ -78,7 +78,7 @@ def board():
 
 @pytest.fixture
 def served(board):
-    server = serve(board.folder.socket, board.device.answer, {"Feed": Desk(board.device).feed})
+    server = serve(board.folder.socket, board.device.answer, {"Feed": LocalApi(board.device).feed})
     yield board
     server.stop(0).wait()
 

@@ -9,16 +9,16 @@ from helpers import TEXTS, classifier_of
 from torch.nn import functional
 
 from fewfed.client.label.threshold import class_thresholds, learning_status, passing
+from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.fedcon import FedCon
 from fewfed.client.update.fedmatch import FedMatch
-from fewfed.client.update.lesson import Labelled, Lesson
 from fewfed.client.update.loop import train
 from fewfed.client.update.mixup import Mixup
 from fewfed.client.update.plain import Plain
 from fewfed.client.update.sharpness import Sharpness, perturbation
-from fewfed.common.models.features import Features, Watcher
+from fewfed.common.models.features import Features, ProgressCallback
 from fewfed.common.recipe.schema import Update
-from fewfed.deploy.tiny import write_model
+from fewfed.deploy.simulation.tiny import write_model
 
 ROWS = np.array([[0.96, 0.02, 0.02], [0.6, 0.3, 0.1], [0.3, 0.4, 0.3], [0.2, 0.3, 0.5]])
 
@@ -45,13 +45,13 @@ def lesson_of(model, sure, **update):
     classifier = classifier_of(model)
     features = Features(classifier, TEXTS)
     examples = [Labelled(features, at, at % 3, sure=at in sure) for at in range(4)]
-    return Lesson(classifier, examples, Update(**update), np.random.default_rng(0))
+    return TrainContext(classifier, examples, Update(**update), np.random.default_rng(0))
 
 
-def gradient(kind, lesson):
+def gradient(kind, training):
     torch.manual_seed(0)
-    kind(lesson).backward(lesson.examples)
-    return torch.cat([tensor.grad.flatten() for tensor in lesson.classifier.trainable.values()])
+    kind(training).backward(training.examples)
+    return torch.cat([tensor.grad.flatten() for tensor in training.classifier.trainable.values()])
 
 
 @pytest.mark.parametrize(("sure", "radius"), [([], 0.1), ([0, 1], 0.0)])
@@ -62,9 +62,9 @@ def test_with_no_radius_or_no_sure_example_the_step_is_plain(tiny_model, sure, r
 
 def test_the_sharpness_gradient_is_that_of_the_steps_done_slowly(tmp_path):
     model = write_model(tmp_path, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    lesson = lesson_of(model, [1, 3], radius=0.5)
-    untouched, ours = lesson.classifier.weights(), gradient(Sharpness, lesson)
-    assert np.array_equal(lesson.classifier.weights(), untouched)
+    training = lesson_of(model, [1, 3], radius=0.5)
+    untouched, ours = training.classifier.weights(), gradient(Sharpness, training)
+    assert np.array_equal(training.classifier.weights(), untouched)
 
     slow = lesson_of(model, [])
     classifier, part, sure = slow.classifier, slow.whole(slow.examples), [1, 3]
@@ -85,16 +85,16 @@ def test_the_sharpness_gradient_is_that_of_the_steps_done_slowly(tmp_path):
 
 
 def test_both_passes_have_the_same_view_and_dropout(tiny_model):
-    lesson, outputs = lesson_of(tiny_model, [0, 1, 2, 3], radius=1e-12, view="strong"), []
-    lesson.classifier.register_forward_hook(lambda _, __, output: outputs.append(output[0]))
+    training, outputs = lesson_of(tiny_model, [0, 1, 2, 3], radius=1e-12, view="strong"), []
+    training.classifier.register_forward_hook(lambda _, __, output: outputs.append(output[0]))
     for _ in range(2):
-        Sharpness(lesson).backward(lesson.examples)
+        Sharpness(training).backward(training.examples)
     assert torch.allclose(outputs[0], outputs[1]) and not torch.allclose(outputs[0], outputs[2])
 
 
 def test_a_strong_view_of_a_text_keeps_its_mask_and_its_cached_rows(tiny_model):
-    lesson = lesson_of(tiny_model, [])
-    whole, strong = (lesson.whole(lesson.examples, view).batch for view in ("weak", "strong"))
+    training = lesson_of(tiny_model, [])
+    whole, strong = (training.whole(training.examples, view).batch for view in ("weak", "strong"))
     assert len(strong.tensor) == sum(text.length for text in strong.items) < len(whole.tensor)
     assert [text.ids[text.mask_at] for text in strong.items] == [4] * 4
     assert torch.equal(strong.tensor[strong.items[0].mask_at], whole.tensor[whole.items[0].mask_at])
@@ -114,29 +114,29 @@ def test_mixup_adds_the_loss_of_mixed_outputs_under_both_labels(tmp_path):
 
 def test_fedmatch_follows_two_agreeing_peers_and_pulls_its_halves_together(tmp_path):
     model = write_model(tmp_path, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    lesson, slow = lesson_of(model, [], pull=0.5), lesson_of(model, [])
-    weights = lesson.classifier.weights()
-    lesson.received.update(sigma=weights - 1, peers=np.stack([weights] * 2))
+    training, slow = lesson_of(model, [], pull=0.5), lesson_of(model, [])
+    weights = training.classifier.weights()
+    training.received.update(sigma=weights - 1, peers=np.stack([weights] * 2))
     guesses = slow.classifier(*slow.whole(slow.examples).batch)[0].argmax(dim=1).tolist()
     assert guesses != [example.label for example in slow.examples]
     outvoted = replace(slow, examples=[replace(each, label=guesses[each.position]) for each in slow.examples])
     pull = torch.tensor(2 - weights)  # of (sigma - psi)^2 / 2, where psi is 1
-    assert torch.allclose(gradient(FedMatch, lesson), gradient(Plain, outvoted) + pull, atol=1e-4)
+    assert torch.allclose(gradient(FedMatch, training), gradient(Plain, outvoted) + pull, atol=1e-4)
 
 
 def test_fedcon_trains_only_the_backbone_on_a_pool(tiny_model):
-    lesson = lesson_of(tiny_model, [], view="strong")
-    loss = FedCon(lesson)
-    loss.backward(lesson.examples)
-    idle = [name for name, tensor in lesson.classifier.trainable.items() if tensor.grad is None]
+    training = lesson_of(tiny_model, [], view="strong")
+    loss = FedCon(training)
+    loss.backward(training.examples)
+    idle = [name for name, tensor in training.classifier.trainable.items() if tensor.grad is None]
     assert idle == ["word_bias"] and loss.private[0].grad.any()
 
 
 def test_momentum_is_carried_only_if_asked(tiny_model):
     def outcome(memory, **update):
-        lesson = lesson_of(tiny_model, [], optimiser="sgd", **update)
-        lesson.memory.update(memory)
-        return train(lesson, Watcher())
+        training = lesson_of(tiny_model, [], optimiser="sgd", **update)
+        training.memory.update(memory)
+        return train(training, ProgressCallback())
 
     first = outcome({}, keep_momentum=True)
     assert outcome({}).memory == {}

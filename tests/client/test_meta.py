@@ -3,14 +3,14 @@ import pytest
 import torch
 from helpers import TEXTS, classifier_of
 
+from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.episode import episode_of
-from fewfed.client.update.lesson import Labelled, Lesson
 from fewfed.client.update.loop import train
 from fewfed.client.update.maml import descended
 from fewfed.client.update.protonet import prototype_head
-from fewfed.common.models.features import Features, Watcher
-from fewfed.common.posterior import posterior_delta
+from fewfed.common.models.features import Features, ProgressCallback
 from fewfed.common.recipe.schema import Update
+from fewfed.common.stats.posterior import posterior_delta
 
 
 @pytest.mark.parametrize(("second_order", "gradient"), [(True, -0.75), (False, -1.5)])
@@ -26,28 +26,28 @@ def test_mamls_gradient(second_order, gradient):
 def lesson_of(model, **update):
     features = Features(classifier_of(model), TEXTS)
     examples = [Labelled(features, at, at % 2) for at in range(4)]
-    return Lesson(features.classifier, examples, Update(**update), np.random.default_rng(0))
+    return TrainContext(features.classifier, examples, Update(**update), np.random.default_rng(0))
 
 
 def test_second_order_reaches_through_attention(tiny_model):
     lessons = [
         lesson_of(tiny_model, loss="maml", optimiser="sgd", second_order=each) for each in (True, False)
     ]
-    second, first = (train(lesson, Watcher()).shared["weights"] for lesson in lessons)
+    second, first = (train(training, ProgressCallback()).shared["weights"] for training in lessons)
     assert np.isfinite(second).all() and abs(second - first).max() > 1e-5
 
 
 def test_samples_are_the_means_of_the_epochs_after_burn_in(tiny_model):
-    lesson, iterates = lesson_of(tiny_model, delta="posterior", epochs=4, batch=2, schedule="constant"), []
-    received = lesson.classifier.weights()
+    training, iterates = lesson_of(tiny_model, delta="posterior", epochs=4, batch=2, schedule="constant"), []
+    received = training.classifier.weights()
 
-    class Recorder(Watcher):
+    class Recorder(ProgressCallback):
         def advance(self, done, total):
-            iterates.append(lesson.classifier.weights())
+            iterates.append(training.classifier.weights())
 
-    sent = train(lesson, Recorder()).shared["weights"]
+    sent = train(training, Recorder()).shared["weights"]
     samples = np.reshape(iterates[2:], (3, 2, -1)).mean(axis=1)
-    expected = posterior_delta(received, samples, lesson.update.shrinkage, relative=True)
+    expected = posterior_delta(received, samples, training.update.shrinkage, relative=True)
     assert received - sent == pytest.approx(expected, abs=1e-6) and abs(expected).max() > 1e-3
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 from helpers import plant
 
-from fewfed.client.held.store import Store
 from fewfed.client.meters import health
 from fewfed.client.meters.gauge import Gauge
 from fewfed.client.meters.health import Health
 from fewfed.client.meters.sensors import find_sensor
 from fewfed.client.settings import DeviceSettings, Limits
+from fewfed.client.storage.store import Store
 from fewfed.deploy.doctor.machine import _sensor_finding
 
 DRIVERS, RAPL = "sys/bus/i2c/drivers", "sys/class/powercap/intel-rapl"

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from fewfed import InputError
-from fewfed.client.held.store import Store
+from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import Example
 
 VERSION_1 = """

@@ -6,17 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from fewfed.client.stream.appraisal import Appraiser
 from fewfed.client.stream.buffer import survivors
-from fewfed.client.stream.judge import Judge, Stream
+from fewfed.client.stream.policy import BufferPolicy, Stream
 from fewfed.client.stream.replay import arrivals
 from fewfed.client.stream.rules import outliers
+from fewfed.client.stream.scoring import SampleScorer
 from fewfed.common.models.features import Features
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_model
+from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.recipe import schema
 from fewfed.common.recipe.reading import build_recipe
-from fewfed.common.recipe.setup import Setup
 
 TASK = {"inputs": ["x", "y"], "kind": "numbers", "length": 8, "labels": {name: name for name in "abc"}}
 SERIES = [tuple(map(str, row)) for row in np.random.default_rng(0).standard_normal((200, 2, 8)).tolist()]
@@ -58,9 +58,9 @@ def test_values_and_the_summed_gradient_are_autograds(tiny_model, name, head_onl
         tensor for key, tensor in classifier.trainable.items() if key.startswith("head") or not head_only
     ]
     direction = np.random.default_rng(0).standard_normal(sum(tensor.numel() for tensor in valued), np.float32)
-    ours = Appraiser(classifier, {}, direction, head_only)(features, labels, summed=True)
+    ours = SampleScorer(classifier, {}, direction, head_only)(features, labels, summed=True)
 
-    classifier.steady, gradients = True, []
+    classifier.in_eval_mode, gradients = True, []
     for at, label in enumerate(labels):
         loss = functional.cross_entropy(
             classifier(*features.batch([features.prepared(at)]))[0], torch.tensor([label])
@@ -77,17 +77,20 @@ def judge_of(*overrides):
     recipe = build_recipe(
         {"method": "reservoir", "model": "linear", "task": TASK, "data": {"train": "-"}}, overrides
     )
-    judge = Judge(
-        "a", Setup.of(recipe, ""), classifier, lambda ids: Features(classifier, [SERIES[at] for at in ids])
+    policy = BufferPolicy(
+        "a",
+        ClientConfig.of(recipe, ""),
+        classifier,
+        lambda ids: Features(classifier, [SERIES[at] for at in ids]),
     )
-    return judge, Stream(news=classifier.loaded())
+    return policy, Stream(news=classifier.loaded())
 
 
 def test_a_reservoir_is_uniform_and_a_queue_keeps_the_latest():
     def kept(*overrides):
-        judge, stream = judge_of(*overrides)
+        policy, stream = judge_of(*overrides)
         for ids in np.split(np.arange(200), [3, 150]):
-            stream = judge.admit(stream, ids, ids % 3)
+            stream = policy.admit(stream, ids, ids % 3)
         return stream.ids
 
     assert kept("keep.rule=fifo").tolist() == list(range(190, 200))
@@ -96,12 +99,12 @@ def test_a_reservoir_is_uniform_and_a_queue_keeps_the_latest():
 
 
 def test_discarded_arrivals_count_toward_the_gradient_and_velocities():
-    judge, stream = judge_of("keep.rule=valuable")
-    stream = judge.inform(stream, stream.news | {"quotas": np.array([2, 0, 0])})
+    policy, stream = judge_of("keep.rule=valuable")
+    stream = policy.inform(stream, stream.news | {"quotas": np.array([2, 0, 0])})
     ids = np.arange(30)
-    stream = Stream.among(judge.admit(stream, ids, ids % 3).arrays())
+    stream = Stream.among(policy.admit(stream, ids, ids % 3).arrays())
     stream, report = stream.reported(5, 3)
-    expected = judge.appraiser(stream)(judge.examples(ids), ids % 3, summed=True).gradient / 30
+    expected = policy.scorer(stream)(policy.examples(ids), ids % 3, summed=True).gradient / 30
     assert stream.labels.tolist() == [0, 0] and report["velocities"].tolist() == [2, 2, 2]
     assert report["gradient"] == pytest.approx(expected)
     assert "gradient" not in stream.reported(6, 3)[1]
@@ -110,8 +113,8 @@ def test_discarded_arrivals_count_toward_the_gradient_and_velocities():
 def test_an_unlabelled_arrival_needs_a_sure_prediction():
     ids = np.arange(8)
     for threshold, stored in [(0.1, 8), (1.0, 0)]:
-        judge, stream = judge_of(f"label.threshold={threshold}")
-        stream = judge.admit(stream, ids, np.full(8, -1))
+        policy, stream = judge_of(f"label.threshold={threshold}")
+        stream = policy.admit(stream, ids, np.full(8, -1))
         assert (len(stream.ids), stream.gold.any()) == (stored, False)
 
 

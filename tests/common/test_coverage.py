@@ -1,7 +1,7 @@
 import pytest
 from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer
 
-from fewfed.common.text.coverage import MOST_UNREADABLE, MULTILINGUAL_ENCODER, unreadable_share
+from fewfed.common.models.coverage import MOST_UNREADABLE, MULTILINGUAL_ENCODER, unreadable_share
 
 ENGLISH = ["the pump is very loud today 😂", "we met at the café, and it was good 👍🎉"]
 FOREIGN = [

@@ -29,7 +29,7 @@ def test_a_hit_a_miss_and_a_deleted_cache_give_the_same_bits(tiny_model, tmp_pat
     assert cached.prepared(21) == uncached.prepared(21)
     for _ in range(3):
         assert torch.equal(logits(cached), logits(uncached))
-        assert torch.equal(logits(cached, remember=True), logits(uncached))
+        assert torch.equal(logits(cached, cache_outputs=True), logits(uncached))
         cache.close()
         shutil.rmtree(tmp_path / "cache")
 
@@ -39,16 +39,16 @@ def test_frozen_layers_run_once(tiny_model, tmp_path):
     features = Features(classifier, TEXTS, HALF, Cache(tmp_path, 10**9))
     first, second = (work_of(classifier, lambda: logits(features)) for _ in range(2))
     assert second < first / 4
-    logits(features, remember=True)
-    assert work_of(classifier, lambda: logits(features, remember=True)) == 0
+    logits(features, cache_outputs=True)
+    assert work_of(classifier, lambda: logits(features, cache_outputs=True)) == 0
 
 
 def test_remembered_outputs_follow_the_weights(tiny_model, tmp_path):
     classifier = classifier_of(tiny_model)
     features = Features(classifier, TEXTS, HALF, Cache(tmp_path, 10**9))
-    before = logits(features, remember=True)
+    before = logits(features, cache_outputs=True)
     classifier.load({"weights": classifier.weights() + 0.1})
-    assert torch.equal(logits(features, remember=True), logits(features))
+    assert torch.equal(logits(features, cache_outputs=True), logits(features))
     assert not torch.equal(logits(features), before)
 
 

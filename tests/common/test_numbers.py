@@ -7,9 +7,9 @@ from fewfed.common.data.inputs import length_of, stored_inputs
 from fewfed.common.data.numbers import channels_of
 from fewfed.common.data.table import read_table, table_of_records
 from fewfed.common.errors import InputError
-from fewfed.common.numbers.spread import pooled, spread_sums
 from fewfed.common.portable.numbers import values_in
 from fewfed.common.recipe.schema import Task
+from fewfed.common.stats.spread import pooled, spread_sums
 
 
 def read(tmp_path, content):

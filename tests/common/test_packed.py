@@ -7,9 +7,9 @@ import transformers
 from helpers import TEXTS, classifier_of
 from torch.nn.utils.rnn import pad_sequence
 
+from fewfed.common.backends.torch.text import packed
 from fewfed.common.models.features import Features, Precision
-from fewfed.common.text import packed
-from fewfed.deploy.tiny import write_model
+from fewfed.deploy.simulation.tiny import write_model
 
 FAMILIES = ["roberta", "xlm-roberta", "bert", "distilbert"]
 LABELS = torch.tensor([0, 1, 2, 1])

@@ -9,12 +9,12 @@ import transformers
 from helpers import write_image_model, write_pictures
 from PIL import Image, ImageOps
 
+from fewfed.common.backends.torch.image.views import viewed
 from fewfed.common.data import pictures
 from fewfed.common.data.cells import cell_text
 from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.pictures import noise_picture, stored_picture, thumbnail_of
 from fewfed.common.data.table import read_table
-from fewfed.common.image.views import viewed
 from fewfed.common.models.features import Features
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_model

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fewfed.common.posterior import posterior_delta
+from fewfed.common.stats.posterior import posterior_delta
 
 RECEIVED, SAMPLES = np.array([3.0, 0]), np.array([[1.0, 0], [0, 2], [2, 1]])
 SHAPES = st.integers(2, 12), st.integers(1, 30), st.floats(0, 10), st.integers(0, 99)

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from fewfed import InputError
-from fewfed.common import flower, programs
+from fewfed.common.flower import commands as flower
+from fewfed.common.flower import programs
 from fewfed.deploy.fleet.authority import loopback_credentials
 
 NAMES = ["install_from_fab", "get_project_dir", "get_load_client_app_fn"]

@@ -12,7 +12,7 @@ from helpers import plant, write_image_model
 from PIL import Image
 from tokenizers import Tokenizer, processors
 
-from fewfed.client.library import Library
+from fewfed.client.approved_models import ApprovedModels
 from fewfed.client.settings import DeviceSettings
 from fewfed.common.data.pictures import pixels_of, stored_picture
 from fewfed.common.errors import InputError
@@ -22,13 +22,13 @@ from fewfed.common.models.saved import logits_of, save_model
 from fewfed.common.models.source import Source, find_model, model_files, weights_id
 from fewfed.common.portable.model import Model
 from fewfed.common.portable.reading import Reading
+from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.recipe.schema import Task, Tune
-from fewfed.common.recipe.setup import Setup
-from fewfed.deploy.commands.export import export
-from fewfed.deploy.sources import sources_of
-from fewfed.deploy.tiny import write_model
-from fewfed.server.job import Job
+from fewfed.deploy.simulation.tiny import write_model
+from fewfed.deploy.workflows.export import export
+from fewfed.deploy.workflows.sources import sources_of
+from fewfed.server.run.job import Job
 
 LABELS = {"a": ["a"], "b": ["b"]}
 TEXTS = ["apple pear fig", "the cat is a very good cat"]
@@ -60,7 +60,7 @@ def job_of(source, **keys):
 
 
 def library_of(folder, *approved):
-    return Library(
+    return ApprovedModels(
         DeviceSettings(name="a", folder=folder, board="pi4", progress_file=folder, approved=approved)
     )
 
@@ -162,15 +162,15 @@ def test_a_kits_copy_is_read_as_the_request_says(tmp_path):
     source = find_model(str(encoder(tmp_path / "e5-small-v2")))
     copy = shutil.copytree(source.folder, tmp_path / "kit", ignore=shutil.ignore_patterns("1_Pooling"))
     message = job_of(source).setup.model_dump_json()
-    found = library_of(tmp_path, str(copy)).model_of(Setup.model_validate(json.loads(message)))
+    found = library_of(tmp_path, str(copy)).model_of(ClientConfig.model_validate(json.loads(message)))
     assert (found.folder, found.reading.prefix) == (copy, "query: ") and str(tmp_path) not in message
 
 
 def test_a_device_fetches_the_servers_revision(tmp_path):
     source = Source("owner/model", "0a" * 20, tmp_path, "f.g")
-    library = library_of(tmp_path, source.name)
-    library._find = lambda *asked: {(source.name, source.revision): source}[asked]
-    assert library.model_of(job_of(source).setup) == source
+    approved_models = library_of(tmp_path, source.name)
+    approved_models._find = lambda *asked: {(source.name, source.revision): source}[asked]
+    assert approved_models.model_of(job_of(source).setup) == source
 
 
 def test_an_unfinished_run_of_format_1_keeps_its_reading(tmp_path):
@@ -185,8 +185,8 @@ def test_an_unfinished_run_of_format_1_keeps_its_reading(tmp_path):
 
 def test_an_old_torch_refuses_pickled_weights_at_joining(tmp_path, monkeypatch):
     (write_model(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    library, setup = library_of(tmp_path, str(tmp_path)), job_of(find_model(str(tmp_path))).setup
-    library.model_of(setup)
+    approved_models, setup = library_of(tmp_path, str(tmp_path)), job_of(find_model(str(tmp_path))).setup
+    approved_models.model_of(setup)
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1"))
     with pytest.raises(InputError, match="save_pretrained"):
-        library.model_of(setup)
+        approved_models.model_of(setup)

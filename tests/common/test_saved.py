@@ -10,18 +10,18 @@ import safetensors.numpy
 from helpers import classifier_of, plant, write_image_model
 from torch import nn
 
-from fewfed.client.library import fitting
+from fewfed.client.approved_models import fitting
+from fewfed.common.backends.torch.image import pretrained
 from fewfed.common.errors import DamagedError, InputError
-from fewfed.common.image import pretrained
 from fewfed.common.models.bundle import bundle_id, bundle_of, model_sha256, read_tensors, unbundle
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.saved import load_model, save_model
 from fewfed.common.models.source import find_model, weights_id
 from fewfed.common.portable.reading import Reading
+from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.recipe.schema import Task, Tune
-from fewfed.common.recipe.setup import Setup
-from fewfed.deploy.sources import sources_of
+from fewfed.deploy.workflows.sources import sources_of
 
 TASK = Task(inputs=["image"], kind="image", labels={"a": ["a"], "b": ["b"]})
 # As transformers 5.5 calls the parts of a layer.
@@ -78,7 +78,7 @@ def test_versions_of_transformers_agree_on_vectors_and_files(tmp_path, monkeypat
 def test_an_unknown_layout_is_refused(tmp_path, monkeypatch):
     source = find_model(str(write_image_model(tmp_path / "base", "vit")))
     saved(tmp_path, server := build_classifier(source, TASK, Tune()))
-    setup = Setup.of(build_recipe({"task": {"inputs": "text"}}), "").model_copy(
+    setup = ClientConfig.of(build_recipe({"task": {"inputs": "text"}}), "").model_copy(
         update={"layouts": [server.layout]}
     )
     fitting(server, setup)

@@ -1,7 +1,7 @@
 import pytest
 from helpers import classifier_of
 
-from fewfed.deploy.tiny import write_model
+from fewfed.deploy.simulation.tiny import write_model
 
 
 def test_a_standard_layer_uploads_11h_biases_or_12h2_plus_13h_weights(tmp_path):

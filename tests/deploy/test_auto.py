@@ -7,13 +7,13 @@ import pytest
 from helpers import lines_of, write_pictures
 
 import fewfed
-from fewfed.client.held.store import Store
+from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import Example
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.dataset import load_dataset
 from fewfed.deploy.engines.inline import InlineGrid
-from fewfed.deploy.tiny import TOPICS
-from fewfed.server.job import Joining
+from fewfed.deploy.simulation.tiny import TOPICS
+from fewfed.deploy.workflows.dataset import load_dataset
+from fewfed.server.run.job import Joining
 
 
 def test_a_file_and_its_columns_are_enough(recipe, tmp_path):

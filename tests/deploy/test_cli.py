@@ -7,8 +7,8 @@ import pytest
 from helpers import lines_of
 
 from fewfed.common.errors import RunError
-from fewfed.deploy.commands.smoke import check_contributions
-from fewfed.server.folder import RunFolder
+from fewfed.deploy.workflows.smoke import check_contributions
+from fewfed.server.run.folder import RunFolder
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_smoke_fails_if_a_device_did(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "heavy"), [("deploy.cli", "numpy"), ("client.app", "torch"), ("client.worker", "pyarrow")]
+    ("module", "heavy"), [("deploy.cli.main", "numpy"), ("client.app", "torch"), ("client.worker", "pyarrow")]
 )
 def test_light_entry_points_stay_light(module, heavy):
     script = f"import sys, fewfed.{module}; sys.exit({heavy!r} in sys.modules)"

@@ -12,21 +12,22 @@ from helpers import DAMAGES, write_number_project
 
 import fewfed
 from fewfed import InputError
-from fewfed.client.desk import Desk
 from fewfed.client.device import Device
-from fewfed.client.held.served import Served
-from fewfed.client.held.snapshots import Snapshots
-from fewfed.client.shelf import Shelf
-from fewfed.common.link import serve
+from fewfed.client.local_api import LocalApi
+from fewfed.client.model_cache import ModelCache
+from fewfed.client.storage.served import Served
+from fewfed.client.storage.snapshots import Snapshots
 from fewfed.common.models.bundle import bundle_of, read_task
 from fewfed.common.models.cache import Entry
 from fewfed.common.models.source import find_model
-from fewfed.deploy.board.folder import DeviceFolder, Uplink
-from fewfed.deploy.board.up import settings_for
+from fewfed.common.protocol.worker_socket import serve
+from fewfed.deploy.device.folder import DeviceFolder, Uplink
+from fewfed.deploy.device.up import settings_for
 from fewfed.deploy.doctor.examination import examine
-from fewfed.deploy.fleet import authority, enrolment, publishing
+from fewfed.deploy.fleet import authority, enrolment
+from fewfed.server.fleet import publishing
 from fewfed.server.fleet.folder import Enrolled, FleetFolder, Reports
-from fewfed.server.fleet.steward import Steward
+from fewfed.server.fleet.service import FleetService
 
 OWNER = "# Mine.\n# Keep the board cool.\n[limits]\ncpu_share = 0.5\ndaily_energy_j = 900.0\n"
 KIT = 'format = 1\nname = "a"\nboard = "pi4"\nsuperlink = "127.0.0.1:1"\nmodels = ["mlp"]\n'
@@ -75,7 +76,7 @@ def root(trained, tmp_path_factory, monkeypatch):
     root = tmp_path_factory.mktemp("r")
     for name in ("machine_findings", "link_findings"):
         monkeypatch.setattr(f"fewfed.deploy.doctor.examination.{name}", lambda *_, **__: [])
-    monkeypatch.setattr("fewfed.deploy.board.up.up", lambda *_: None)
+    monkeypatch.setattr("fewfed.deploy.device.up.up", lambda *_: None)
     enrolment.create(fleet := FleetFolder(root / "fleet"), "127.0.0.1:1", None, None)
     key, public = authority.new_node_key()
     fleet.save(Enrolled(name="a", board="pi4", public_key=public)), fleet.save(Reports())
@@ -90,9 +91,9 @@ def root(trained, tmp_path_factory, monkeypatch):
     shutil.copy(fleet.authority, device.path)
     device.write_settings(settings_for(device, None, "a", "pi4").model_copy(update={"identity": "a"}))
     device.write_uplink(Uplink(address="127.0.0.1:1"))
-    with device.holdings() as holdings:
-        holdings.adopt(read_task(trained))
-        holdings.cache.put([Entry(b"key", b"derived" * 3000)])
+    with device.local_data() as local_data:
+        local_data.adopt(read_task(trained))
+        local_data.cache.put([Entry(b"key", b"derived" * 3000)])
     desk_of(device).feed(json.dumps([{"tiny": 777123, "huge": at} for at in range(300)]).encode())
     Snapshots(device.path).save({"ids": np.arange(1, 99)}, 0)
     Served(device.path).switch(bundle_of(trained), find_model("mlp"), None)
@@ -102,7 +103,7 @@ def root(trained, tmp_path_factory, monkeypatch):
 
 
 def desk_of(device):
-    return Desk(Device(device.read_settings(), Shelf(), None))
+    return LocalApi(Device(device.read_settings(), ModelCache(), None))
 
 
 def faults(folder):
@@ -142,15 +143,15 @@ def test_a_deleted_file_is_named(root, name):
 
 @pytest.mark.parametrize("up", [False, True])
 def test_erasing_leaves_no_row_and_a_device_that_works(root, cli, up):
-    desk = desk_of(device := DeviceFolder(root / "d"))
-    server = serve(device.socket, None, {"Erase": desk.erase})
+    local_api = desk_of(device := DeviceFolder(root / "d"))
+    server = serve(device.socket, None, {"Erase": local_api.erase})
     with FileLock(device.lock if up else root / "other.lock"):
         assert cli("device", "erase", device.path, "--yes")[0] == 0
     server.stop(0).wait()
     left = b"".join(path.read_bytes() for path in device.path.rglob("*") if path.is_file())
     assert b"777123" not in left and b"derived" not in left
     assert not [*device.path.glob("snapshots/*"), *device.path.glob("personal/model/*")]
-    assert json.loads(desk.feed(b'[{"tiny": 1, "huge": 2}]'))["stored"] == 1
+    assert json.loads(local_api.feed(b'[{"tiny": 1, "huge": 2}]'))["stored"] == 1
     assert cli(*PREDICT.format(root).split())[0] == 0
 
 
@@ -183,5 +184,5 @@ def test_what_can_be_remade_is(root, trained):
     assert [each.check for each in examine(root / "d") if "cache-2.db" in each.found] == ["cache"]
     assert "cache" not in [each.check for each in examine(root / "d")]
     DAMAGES["cut"](fleet.path / "status.json"), DAMAGES["zeroed"](next(fleet.path.rglob("*.safetensors")))
-    Steward(fleet, None)._save(), publishing.publish(fleet, trained)
+    FleetService(fleet, None)._save(), publishing.publish(fleet, trained)
     assert not faults(fleet.path)

@@ -10,8 +10,8 @@ import torch
 from helpers import write_image_model, write_number_project, write_picture_project
 
 import fewfed
-from fewfed.deploy.commands.export import export
-from fewfed.deploy.tiny import write_model
+from fewfed.deploy.simulation.tiny import write_model
+from fewfed.deploy.workflows.export import export
 
 # With -S no .pth file is read, and an editable fewfed is found through one.
 WITHOUT_FEWFED = """

@@ -15,8 +15,8 @@ import fewfed
 from fewfed.client.device import Device
 from fewfed.client.meters.clock import CancelledError, Clock
 from fewfed.client.settings import DeviceSettings, Limits
-from fewfed.common.messages import Packet
-from fewfed.server.folder import RunFolder
+from fewfed.common.protocol.payload import Payload
+from fewfed.server.run.folder import RunFolder
 
 NOISE = np.random.default_rng(0)
 GARBAGE = {
@@ -43,9 +43,9 @@ def test_two_of_ten_devices_sending_garbage_cost_under_two_points(tmp_path, monk
     for name, spoil in GARBAGE.items():
 
         def spoilt(self, *request, spoil=spoil):
-            reply = Packet.from_bytes(answer(self, *request))
+            reply = Payload.from_bytes(answer(self, *request))
             bad = self.settings.name in ("device-03", "device-07") and "sums" not in reply.arrays
-            return Packet(
+            return Payload(
                 reply.fields, {key: spoil(each) if bad else each for key, each in reply.arrays.items()}
             ).to_bytes()
 
@@ -135,7 +135,7 @@ def test_two_runs_cannot_share_a_folder(run, tmp_path):
 
 
 def test_a_model_too_large_for_a_message_is_refused_at_once(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("fewfed.deploy.launch.MOST_MESSAGE_BYTES", 1000)
+    monkeypatch.setattr("fewfed.deploy.workflows.run.MOST_MESSAGE_BYTES", 1000)
     with pytest.raises(fewfed.InputError, match="a message at most"):
         run()
     assert not (tmp_path / "run").exists()

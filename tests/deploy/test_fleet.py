@@ -1,4 +1,4 @@
-"""A fleet's runs, publishing and errands, with its steward and devices in this process."""
+"""A fleet's runs, publishing and tasks, with its service and devices in this process."""
 
 import json
 import random
@@ -11,27 +11,28 @@ from helpers import lines_of, plant, read_rows, write_rows
 
 import fewfed
 from fewfed import InputError, RunError
-from fewfed.client.desk import Desk
 from fewfed.client.device import Device
-from fewfed.client.held.served import Served
+from fewfed.client.local_api import LocalApi
+from fewfed.client.model_cache import ModelCache
 from fewfed.client.settings import DeviceSettings, Limits
-from fewfed.client.shelf import Shelf
-from fewfed.common.messages import Packet
+from fewfed.client.storage.served import Served
 from fewfed.common.models.bundle import bundle_of
+from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.reading import build_recipe
-from fewfed.deploy.commands.evaluate import on_fleet, scores_text
-from fewfed.deploy.display import Display
+from fewfed.deploy.cli.display import Display
 from fewfed.deploy.doctor.examination import fleet_findings
-from fewfed.deploy.engines.emulated import settings_of
+from fewfed.deploy.engines.fleet import FleetEngine
 from fewfed.deploy.engines.inline import InlineGrid, node_of
-from fewfed.deploy.fleet import enrolment, publishing
-from fewfed.deploy.fleet.engine import FleetEngine
+from fewfed.deploy.fleet import enrolment
 from fewfed.deploy.fleet.status import status_of, status_text
-from fewfed.deploy.launch import launch
-from fewfed.deploy.tiny import write_model, write_texts
+from fewfed.deploy.simulation.emulated import settings_of
+from fewfed.deploy.simulation.tiny import write_model, write_texts
+from fewfed.deploy.workflows.evaluate import on_fleet, scores_text
+from fewfed.deploy.workflows.run import launch
 from fewfed.server.driver import Driver
+from fewfed.server.fleet import publishing
 from fewfed.server.fleet.folder import Enrolled, FleetFolder
-from fewfed.server.fleet.steward import Steward
+from fewfed.server.fleet.service import FleetService
 
 INA219 = {"sys/class/hwmon/hwmon0/name": "ina219", "sys/class/hwmon/hwmon0/power1_input": 5_000_000}
 
@@ -62,7 +63,7 @@ class Site(FleetEngine):
             DeviceSettings(
                 name=name, folder=folder, board="pi4", progress_file=folder / "p", **usual | settings
             ),
-            Shelf(),
+            ModelCache(),
             None,
         )
         answer = device.answer
@@ -75,7 +76,7 @@ class Site(FleetEngine):
         return device
 
     def run(self, folder, job, classifiers):
-        own = [Device(settings, Shelf(), None) for settings in settings_of(folder, job)]
+        own = [Device(settings, ModelCache(), None) for settings in settings_of(folder, job)]
         grid = InlineGrid(list(map(node_of, self.devices)))
         Driver(folder, job, grid, classifiers, lambda request, _: own[0].answer(request)).run()
 
@@ -98,7 +99,7 @@ class Site(FleetEngine):
 
     def reported(self, text):
         """Whether `fleet status` comes to say it, once every device has been asked again."""
-        self.steward._due.clear()
+        self.service._due.clear()
         return publishing.waited(lambda: text in status_text(status_of(self.fleet)), 60)
 
     def served(self):
@@ -107,15 +108,15 @@ class Site(FleetEngine):
 
 @pytest.fixture
 def site(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr("fewfed.client.held.holdings.RUN_SETTLE_S", 0.01, raising=False)
+    monkeypatch.setattr("fewfed.client.storage.local_data.RUN_SETTLE_S", 0.01, raising=False)
     monkeypatch.setattr("fewfed.deploy.doctor.examination.link_findings", lambda _: [])
     site, over = Site(tmp_path, tiny_model), threading.Event()
 
     def look_after():
-        steward = site.steward = Steward(site.fleet, site.steward_grid)
-        with site.fleet.lock("up"), site.fleet.lock("steward"):
+        service = site.service = FleetService(site.fleet, site.steward_grid)
+        with site.fleet.lock("up"), site.fleet.lock("service"):
             while not over.wait(0.05):
-                steward.tick()
+                service.tick()
 
     (thread := threading.Thread(target=look_after)).start()
     yield site
@@ -136,7 +137,7 @@ def test_a_run_on_shuffled_labels_is_not_published_over_a_good_model(site):
     assert site.served() == good
 
     def prediction():
-        return json.loads(Desk(first).predict(b'[{"text": "cat dog owl hen"}]'))[0]
+        return json.loads(LocalApi(first).predict(b'[{"text": "cat dog owl hen"}]'))[0]
 
     before = prediction()
     for run, same in [("shuffled-0", False), ("good", True)]:
@@ -161,7 +162,7 @@ def test_only_counts_come_back_and_held_out_labels_are_never_fitted(site):
     site.add("a", labelled=30), site.add("b", labelled=20)
     site.train("run", "method=fedavg", "rounds=1")
     scores = on_fleet(site.path / "run", site.fleet)
-    replies = [each.fields for each in map(Packet.from_bytes, site.traffic) if "count" in each.fields]
+    replies = [each.fields for each in map(Payload.from_bytes, site.traffic) if "count" in each.fields]
     assert sum(reply["count"] for reply in replies) + scores["held_out"]["rows"] == scores["rows"] == 50
     assert "from 2 devices" in scores_text(scores)
     assert not [
@@ -176,7 +177,7 @@ def test_new_rows_alone_cost_a_pass_and_deleted_ones_leave_the_sums(site):
     first = site.train("first")
     write_rows(site.path / "a.csv", [["text"], *(row[:1] for row in site.rows[74:124] + site.rows[300:306])])
     assert site.train("second", earlier="first")["flops"] < first["flops"] / 6
-    sums = [reply for reply in map(Packet.from_bytes, site.traffic) if "soft" in reply.arrays]
+    sums = [reply for reply in map(Payload.from_bytes, site.traffic) if "soft" in reply.arrays]
     assert (sums[0].arrays["count"], sums[-1].arrays["count"]) == (60, 56)
 
 
@@ -185,7 +186,7 @@ def test_devices_that_do_not_fit_are_named_before_any_work(site, monkeypatch):
     site.add("sound")
     site.add("columns").settings.data.write_text("body\nfig\n")
     site.add("model", approved=[str(write_model(site.path / "other", hidden_size=16))])
-    site.add("hub", approved=["someone/else"])._library._find = fetched.append
+    site.add("hub", approved=["someone/else"])._approved_models._find = fetched.append
     with pytest.raises(RunError) as raised:
         site.train("run")
     assert [line.split()[0] for line in str(raised.value).splitlines()] == [
@@ -265,7 +266,7 @@ def test_a_device_of_the_first_protocol_is_named_and_is_sent_nothing_else(site, 
         if device.settings.name != "old":
             return serve(device, request, *rest)
         asked.append((request.fields["verb"], "setup" in request.fields))
-        return Packet({"name": "old", "version": version("fewfed"), "board": "pi4", "served": "earlier"})
+        return Payload({"name": "old", "version": version("fewfed"), "board": "pi4", "served": "earlier"})
 
     monkeypatch.setattr(Device, "_serve", as_released)
     site.add("new"), site.add("old")
@@ -289,12 +290,14 @@ def test_a_model_for_other_columns_is_refused_and_the_working_one_stays(site, cl
     fewfed.run(recipe, site.path / "other", engine="inline", overrides=["split.devices=1"], quiet=True)
     status, out, errors = cli("fleet", "publish", site.fleet.path, site.path / "other")
     assert status == 1 and "a did not take it: the model reads other columns" in out and "'a'" in errors
-    assert site.served() == good and json.loads(Desk(device).predict(b'[{"text": "cat"}]'))[0]["prediction"]
+    assert (
+        site.served() == good and json.loads(LocalApi(device).predict(b'[{"text": "cat"}]'))[0]["prediction"]
+    )
     assert cli("fleet", "publish", site.fleet.path, site.path / "good")[0] == 0
     assert publishing.waited(lambda: not list(fleet_findings(site.fleet)), 60)
 
     other = bundle_of(site.path / "other")
-    Served(device.settings.folder).switch(other, device._library.under(other), None)
+    Served(device.settings.folder).switch(other, device._approved_models.under(other), None)
     publishing.publish(site.fleet, site.path / "other")
     assert site.reported("cannot predict with the model that it serves")
     assert "cannot predict" in next(fleet_findings(site.fleet)).found
@@ -315,7 +318,7 @@ def test_damage_on_a_device_is_reported_without_its_path_and_a_model_is_sent_aga
     device = site.add("a")
     site.train("first")
     (record := device.settings.folder / "served/served.json").write_bytes(b"")
-    site.steward._due.clear()
+    site.service._due.clear()
     assert publishing.waited(record.read_bytes, 60)
     with device.answering:
         (device.settings.folder / "examples.db").write_bytes(b"")
@@ -336,15 +339,17 @@ def test_a_run_says_why_a_device_or_its_labels_are_left_out(site):
 def test_a_model_that_was_never_scored_on_the_fleet_is_not_replaced_on_spoilt_labels():
     chance = {"fitted": np.array([[13, 12], [13, 13]]), "reserved": np.array([[3, 3], [4, 3]])}
     sound = {"fitted": np.array([[22, 3], [4, 22]]), "reserved": np.array([[5, 1], [1, 6]])}
-    tallies = [{side: np.pad(tally, (0, 1)) for side, tally in each.items()} for each in (chance, sound)]
-    assert [publishing.verdict(each, each, None)[0] for each in tallies] == [False, True]
+    confusions = [
+        {side: np.pad(confusion, (0, 1)) for side, confusion in each.items()} for each in (chance, sound)
+    ]
+    assert [publishing.verdict(each, each, None)[0] for each in confusions] == [False, True]
 
 
 def test_each_device_scores_and_serves_its_own_level(site):
     site.add("a", labelled=20), site.add("b", labelled=20)
     site.train("run", "method=life", "levels.depths=[3, 1]", "levels.ratios=[1, 1]", "rounds=1")
     asked = [
-        each.fields for each in map(Packet.from_bytes, site.traffic) if each.fields.get("verb") == "assess"
+        each.fields for each in map(Payload.from_bytes, site.traffic) if each.fields.get("verb") == "assess"
     ]
     assert sorted(fields["level"] for fields in asked) == [1, 3]
     site.add("late")

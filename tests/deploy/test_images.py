@@ -9,9 +9,9 @@ from PIL import Image
 
 import fewfed
 from fewfed.client.device import Device
-from fewfed.common.messages import Packet
+from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.commands.predict import predict_csv
+from fewfed.deploy.workflows.predict import predict_csv
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def test_fl2_learns_reports_its_labelling_and_sends_no_pseudo_label(run, tmp_pat
 
     def overheard(self, *request):
         reply = answer(self, *request)
-        sent.update(Packet.from_bytes(reply).arrays)
+        sent.update(Payload.from_bytes(reply).arrays)
         return reply
 
     monkeypatch.setattr(Device, "answer", overheard)

@@ -5,9 +5,9 @@ from helpers import read_rows, write_number_project, write_pictures, write_rows
 
 import fewfed
 from fewfed.common.recipe.reading import preset_uses, presets, read_recipe
-from fewfed.deploy.commands.estimate import estimate, estimate_text
-from fewfed.deploy.commands.init import write_recipe
-from fewfed.deploy.dataset import fleet_dataset, load_dataset
+from fewfed.deploy.workflows.dataset import fleet_dataset, load_dataset
+from fewfed.deploy.workflows.estimate import estimate, estimate_text
+from fewfed.deploy.workflows.init import write_recipe
 
 
 def written(source, label=None, on_fleet=False):

@@ -20,11 +20,11 @@ from helpers import ROOT, plant
 from fewfed import InputError
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.board.folder import DeviceFolder, Uplink
-from fewfed.deploy.dataset import fleet_dataset
+from fewfed.deploy.device.folder import DeviceFolder, Uplink
 from fewfed.deploy.doctor.link import link_findings
 from fewfed.deploy.doctor.machine import machine_findings, torch_finding
 from fewfed.deploy.fleet import authority, enrolment
+from fewfed.deploy.workflows.dataset import fleet_dataset
 from fewfed.server.fleet.folder import FleetFolder
 
 

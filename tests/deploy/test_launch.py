@@ -12,9 +12,9 @@ import fewfed
 from fewfed.client.device import Device
 from fewfed.client.update import loop
 from fewfed.common.recipe.reading import presets, read_recipe
-from fewfed.deploy.dataset import load_dataset
-from fewfed.deploy.tiny import write_model
-from fewfed.server import checkpoint
+from fewfed.deploy.simulation.tiny import write_model
+from fewfed.deploy.workflows.dataset import load_dataset
+from fewfed.server.run import checkpoint
 
 SHORT = ["round.gold_rounds=2", "rounds=3"]
 FEW = ["split.rows=48", "split.labels=16", "data.test_rows=8", "update.batch=12"]
@@ -177,9 +177,9 @@ def test_local_refuses_what_would_not_fit_in_memory(recipe, tmp_path, monkeypatc
 def test_a_paces_count_grows_until_it_covers_the_pool(run, tmp_path, monkeypatch):
     counts, train = [], loop.train
 
-    def briefly(lesson, *rest):
-        counts.append(len(lesson.examples))
-        return train(replace(lesson, examples=lesson.examples[:1]), *rest)
+    def briefly(training, *rest):
+        counts.append(len(training.examples))
+        return train(replace(training, examples=training.examples[:1]), *rest)
 
     monkeypatch.setattr(loop, "train", briefly)
     run("method=fedfsl-bias", "split.devices=1", "split.labels=0", "label.pace=[1, 1, 5]", "rounds=21")

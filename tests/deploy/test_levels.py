@@ -10,15 +10,15 @@ import torch
 from helpers import TEXTS, classifier_of, lines_of
 
 import fewfed
+from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.distillation import Distillation, disagreement
-from fewfed.client.update.lesson import Labelled, Lesson
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.features import Features
 from fewfed.common.models.saved import load_model
 from fewfed.common.recipe.schema import Update
-from fewfed.deploy.commands.predict import predict_csv
-from fewfed.deploy.tiny import TOPICS, write_project
-from fewfed.server.measures import glue_scores, number_scores
+from fewfed.common.stats.measures import glue_scores, number_scores
+from fewfed.deploy.simulation.tiny import TOPICS, write_project
+from fewfed.deploy.workflows.predict import predict_csv
 
 
 @pytest.fixture
@@ -109,9 +109,9 @@ def test_the_label_of_a_variant_does_not_count(tiny_model):
 
     def gradient(label, weight):
         example = Labelled(Features(classifier, TEXTS), 0, label, weight, taught=torch.tensor([3.0, 0, 0]))
-        lesson = Lesson(classifier, [example], Update(), np.random.default_rng(0))
+        training = TrainContext(classifier, [example], Update(), np.random.default_rng(0))
         classifier.zero_grad()
-        Distillation(lesson, 0.5, 2).backward([example])
+        Distillation(training, 0.5, 2).backward([example])
         return classifier.head.bias.grad.tolist()
 
     assert gradient(0, 0) == gradient(1, 0) and gradient(0, 1) != gradient(1, 1)

@@ -9,33 +9,33 @@ from helpers import lines_of, write_number_project, write_picture_project
 
 import fewfed
 from fewfed.client.device import Device
-from fewfed.common.messages import Packet
+from fewfed.common.protocol.payload import Payload
 
 EVERY_REPLY = ("phases", "gold", "pool", "snapshot")  # fields that one verb can stand for the others in
 MAY_BE_ABSENT = ("gradient", "signature")
 
 
-def spoilings(verb, reply) -> Iterator[tuple[tuple, Packet, bool]]:
+def spoilings(verb, reply) -> Iterator[tuple[tuple, Payload, bool]]:
     """Each one's name, the reply so spoilt, and whether no server could take it for a sound one."""
     fields, arrays = reply.fields, reply.arrays
     if verb == "describe":
-        yield (verb,), Packet(fields | {"name": 7}), False
+        yield (verb,), Payload(fields | {"name": 7}), False
         return
     kind = verb, "soft" in arrays  # `sums` has two kinds of reply
-    yield (*kind, "add"), Packet(fields, arrays | {"z" if verb == "sums" else "extra": np.ones(7)}), True
+    yield (*kind, "add"), Payload(fields, arrays | {"z" if verb == "sums" else "extra": np.ones(7)}), True
     for key, array in arrays.items():
         others = {name: each for name, each in arrays.items() if name != key}
-        yield (*kind, "drop", key), Packet(fields, others), key not in MAY_BE_ABSENT
-        yield (*kind, "reshape", key), Packet(fields, others | {key: array[1:]}), True
+        yield (*kind, "drop", key), Payload(fields, others), key not in MAY_BE_ABSENT
+        yield (*kind, "reshape", key), Payload(fields, others | {key: array[1:]}), True
     if arrays:
-        yield ("retype", len(arrays)), Packet(fields, others | {key: array.astype(np.int8)}), True
+        yield ("retype", len(arrays)), Payload(fields, others | {key: array.astype(np.int8)}), True
     for key in fields:
         where, others = (
             "" if key in EVERY_REPLY else verb,
             {name: fields[name] for name in fields if name != key},
         )
-        yield (where, "omit", key), Packet(others, arrays), False
-        yield ("mistype", key), Packet(others | {key: [0]}, arrays), key != "phases"
+        yield (where, "omit", key), Payload(others, arrays), False
+        yield ("mistype", key), Payload(others | {key: [0]}, arrays), key != "phases"
 
 
 NUMBERS = ["split.labels=60", "update.gold_epochs=1"]
@@ -63,15 +63,15 @@ def test_a_malformed_reply_ends_no_run_and_its_device_is_named(
     answer, tried, victims, spoilt = Device.answer, {}, [], {}
 
     def spoiling(self, asked, *rest):
-        reply, verb = answer(self, asked, *rest), Packet.from_bytes(asked).fields["verb"]
+        reply, verb = answer(self, asked, *rest), Payload.from_bytes(asked).fields["verb"]
         line = len(lines_of(out)) if (out / "rounds.jsonl").exists() else 0
         if verb in verbs.split() and line not in spoilt:
             victims.append(self.settings.name)
-            ways = spoilings(verb, Packet.from_bytes(reply))
-            for name, packet, certain in islice(ways, None if devices == 2 else 2):
+            ways = spoilings(verb, Payload.from_bytes(reply))
+            for name, payload, certain in islice(ways, None if devices == 2 else 2):
                 if name not in tried and self.settings.name == victims[0]:
                     tried[name], spoilt[line] = verb, (name, certain)
-                    return packet.to_bytes()
+                    return payload.to_bytes()
         return reply
 
     monkeypatch.setattr(Device, "answer", spoiling)
@@ -89,7 +89,7 @@ def test_a_malformed_reply_ends_no_run_and_its_device_is_named(
 
 @pytest.mark.parametrize("write", [write_number_project, write_picture_project])
 def test_a_device_with_nothing_to_learn_from_is_not_taken_for_malformed(tmp_path, monkeypatch, write):
-    monkeypatch.setattr("fewfed.client.verbs.learning._pseudo_labelled", lambda _: [])
+    monkeypatch.setattr("fewfed.client.handlers.fedavg._pseudo_labelled", lambda _: [])
     settings = [
         "method=fl2",
         "rounds=1",

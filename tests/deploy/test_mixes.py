@@ -10,8 +10,8 @@ from helpers import lines_of
 from fewfed import InputError
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.rules import built_in
-from fewfed.deploy.display import Display
-from fewfed.deploy.launch import launch
+from fewfed.deploy.cli.display import Display
+from fewfed.deploy.workflows.run import launch
 
 CHOICES = {
     "keep.rule": built_in("keep"),

@@ -10,7 +10,7 @@ from helpers import lines_of, write_number_project, write_rows
 
 import fewfed
 from fewfed.common.portable.model import Model
-from fewfed.deploy.commands.export import export
+from fewfed.deploy.workflows.export import export
 
 
 @pytest.fixture

@@ -13,11 +13,11 @@ import fewfed
 from fewfed.common.data.examples import Example
 from fewfed.common.data.table import read_table
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.cli import suggest
-from fewfed.deploy.commands.adapt import adapt, adapt_text, support_and_query
-from fewfed.deploy.commands.suggest import suggest_csv
-from fewfed.deploy.dataset import load_dataset
-from fewfed.deploy.output import csv_text
+from fewfed.deploy.cli.main import suggest
+from fewfed.deploy.cli.output import csv_text
+from fewfed.deploy.workflows.adapt import adapt, adapt_text, support_and_query
+from fewfed.deploy.workflows.dataset import load_dataset
+from fewfed.deploy.workflows.suggest import suggest_csv
 
 
 def read(path):

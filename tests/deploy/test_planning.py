@@ -8,8 +8,8 @@ from helpers import classifier_of, lines_of
 import fewfed
 from fewfed.common.models.saved import load_model
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.commands.planning import Trial, plan, plan_text, search
-from fewfed.deploy.display import Display
+from fewfed.deploy.cli.display import Display
+from fewfed.deploy.workflows.plan import Trial, plan, plan_text, search
 
 
 def proxy(accuracy, fits=lambda layers, full: True):

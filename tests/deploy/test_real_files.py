@@ -12,14 +12,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import fewfed
-from fewfed.client.held.labels import Labels
-from fewfed.client.held.store import Store
+from fewfed.client.storage.labels import Labels
+from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import Example
+from fewfed.common.models.coverage import MULTILINGUAL_ENCODER
 from fewfed.common.recipe.reading import read_recipe
 from fewfed.common.recipe.schema import Task
-from fewfed.common.text.coverage import MULTILINGUAL_ENCODER
-from fewfed.deploy.commands.init import write_recipe
-from fewfed.deploy.dataset import load_dataset
+from fewfed.deploy.workflows.dataset import load_dataset
+from fewfed.deploy.workflows.init import write_recipe
 
 CHANCE = random.Random(0)
 ROWS = 48
@@ -151,7 +151,7 @@ def test_text_that_the_model_cannot_read(tmp_path, recipe, monkeypatch):
     data = write_columns(tmp_path / "a.csv", TEXTS | {"text": [f"พัสดุยังมาไม่ถึง {at}" for at in range(ROWS)]})
     with pytest.raises(fewfed.InputError, match=r"tiny-model cannot read .* such as"):
         initialised(data, model=str(model))
-    monkeypatch.setattr("fewfed.common.text.coverage.find_files", lambda *_: model)
+    monkeypatch.setattr("fewfed.common.models.coverage.find_files", lambda *_: model)
     written, said = initialised(data)
     assert read_recipe(written).model == MULTILINGUAL_ENCODER and "multilingual" in said
     written, _ = initialised(tmp_path / "train.csv", model=str(model))

@@ -6,16 +6,16 @@ import pytest
 from helpers import lines_of
 
 from fewfed import InputError, RunError
-from fewfed.client.desk import Desk
 from fewfed.client.device import Device
-from fewfed.client.shelf import Shelf
+from fewfed.client.local_api import LocalApi
+from fewfed.client.model_cache import ModelCache
 from fewfed.common.recipe.reading import build_recipe
-from fewfed.deploy.board.folder import DeviceFolder
-from fewfed.deploy.board.up import settings_for
-from fewfed.deploy.display import Display
+from fewfed.deploy.cli.display import Display
+from fewfed.deploy.device.folder import DeviceFolder
+from fewfed.deploy.device.up import settings_for
 from fewfed.deploy.engines.inline import InlineGrid, node_of
 from fewfed.deploy.engines.superlink import SuperLink
-from fewfed.deploy.launch import launch
+from fewfed.deploy.workflows.run import launch
 from fewfed.server.driver import Driver
 
 TASK = {"inputs": ["x"], "labels": {"a": "a", "b": "b"}}
@@ -42,8 +42,8 @@ def device(tmp_path_factory):
     def device(name, rows=b"[]"):
         folder = DeviceFolder(tmp_path_factory.mktemp("d"))
         settings = settings_for(folder, build_recipe(TABLE), name, "pi4")
-        made = Device(settings.model_copy(update={"identity": folder.path.name}), Shelf(), None)
-        Desk(made).feed(rows)
+        made = Device(settings.model_copy(update={"identity": folder.path.name}), ModelCache(), None)
+        LocalApi(made).feed(rows)
         return made
 
     return device
@@ -64,7 +64,7 @@ def test_a_device_that_is_first_fed_during_the_run_takes_part(device, train, tmp
 
     def feeding(message):
         if lines_of(tmp_path / "run"):
-            Desk(late).feed(ROWS)
+            LocalApi(late).feed(ROWS)
         return early(message)
 
     train(feeding, node_of(late))
@@ -75,7 +75,7 @@ def test_a_run_with_nothing_to_learn_from_stops_and_can_be_resumed(device, train
     empty = device("server")
     with pytest.raises(RunError, match="No device holds a labelled example"):
         train(node_of(empty))
-    Desk(empty).feed(ROWS)
+    LocalApi(empty).feed(ROWS)
     assert train(node_of(empty))["rounds"] == 5
 
 

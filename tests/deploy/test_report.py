@@ -7,8 +7,8 @@ from playwright.sync_api import sync_playwright
 
 from fewfed import InputError
 from fewfed.client.device import Device
-from fewfed.common.messages import Packet
-from fewfed.deploy.report.page import write_report
+from fewfed.common.protocol.payload import Payload
+from fewfed.server.report.page import write_report
 
 SCRIPT = "<script>alert(1)</script>"
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -23,9 +23,10 @@ def test_seeds_a_dropout_and_a_run_in_progress_at_both_widths(run, tmp_path, mon
 
     def dropping(self, request, *rest):
         out = (
-            self.settings.name == "device-2" and Packet.from_bytes(request).fields.get("turn", [0, 0])[1] == 1
+            self.settings.name == "device-2"
+            and Payload.from_bytes(request).fields.get("turn", [0, 0])[1] == 1
         )
-        return Packet({"error": SCRIPT}).to_bytes() if out else answer(self, request, *rest)
+        return Payload({"error": SCRIPT}).to_bytes() if out else answer(self, request, *rest)
 
     monkeypatch.setattr(Device, "answer", dropping)
     for seed in range(2):

@@ -6,11 +6,11 @@ import pytest
 from helpers import DAMAGES, read_rows, write_rows
 
 import fewfed
-from fewfed.deploy.commands.adapt import adapt
-from fewfed.deploy.commands.evaluate import on_file, scores_text
-from fewfed.deploy.report.page import write_report
-from fewfed.deploy.tiny import write_project
-from fewfed.server.checkpoint import Checkpoint
+from fewfed.deploy.simulation.tiny import write_project
+from fewfed.deploy.workflows.adapt import adapt
+from fewfed.deploy.workflows.evaluate import on_file, scores_text
+from fewfed.server.report.page import write_report
+from fewfed.server.run.checkpoint import Checkpoint
 
 SETTINGS = ["method=fedfsl-bias", "rounds=2", "round.gold_rounds=1", "split.rows=40", "split.labels=12"]
 

@@ -9,8 +9,8 @@ import fewfed
 from fewfed.common.data.examples import tag_of
 from fewfed.common.models.bundle import read_tensors
 from fewfed.common.models.cache import Cache
-from fewfed.deploy.commands.evaluate import on_file, scores_text
-from fewfed.deploy.tiny import write_model, write_texts
+from fewfed.deploy.simulation.tiny import write_model, write_texts
+from fewfed.deploy.workflows.evaluate import on_file, scores_text
 
 
 @pytest.mark.parametrize("method", ["moments", "auto"])

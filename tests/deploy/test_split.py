@@ -8,7 +8,7 @@ from fewfed.common.data.examples import Example
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Split
 from fewfed.common.seeds import sample
-from fewfed.deploy.split import deal
+from fewfed.deploy.simulation.split import deal
 
 EXAMPLES = [Example((str(at),), "abcd"[at % 4]) for at in range(400)]
 SKEWS = st.sampled_from([None, 0.001, 1, 100])

@@ -9,32 +9,32 @@ import pytest
 from flwr.app import Error, Message
 
 from fewfed.common.errors import RunError
-from fewfed.common.flower import unwrap, wrap
-from fewfed.common.messages import PROTOCOL, Packet
+from fewfed.common.flower.commands import unwrap, wrap
+from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.payload import PROTOCOL, Payload
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.recipe.schema import Merge, Round
-from fewfed.common.recipe.setup import Setup
 from fewfed.deploy.engines.inline import InlineGrid
-from fewfed.server.costs import Ledger
-from fewfed.server.fleet import courier
-from fewfed.server.fleet.courier import Courier
-from fewfed.server.fleet.members import Fleet
-from fewfed.server.job import Joining
-from fewfed.strategies.exchange import Exchange
-from fewfed.strategies.merge import combined
+from fewfed.server.clients import transport as transport
+from fewfed.server.clients.manager import ClientManager
+from fewfed.server.clients.transport import Transport
+from fewfed.server.run.costs import Ledger
+from fewfed.server.run.job import Joining
+from fewfed.strategies.core.exchange import Exchange
+from fewfed.strategies.core.merge import combined
 
-SETUP = Setup.of(build_recipe({"task": {"inputs": "text"}, "data": {"train": "-"}}), "f")
+SETUP = ClientConfig.of(build_recipe({"task": {"inputs": "text"}, "data": {"train": "-"}}), "f")
 PHASES = {"train": {"cpu_s": 2.0, "flops": 48 * 10**9, "peak_rss_bytes": None}}
 
 
 def update(weights=(1.0, 1.1), arrays=None, **fields):
     sound = {"phases": PHASES, "gold": 5, "pool": 5, "count": 5, "snapshot": None}
-    return Packet(sound | fields, {"weights": np.array(weights), **(arrays or {})})
+    return Payload(sound | fields, {"weights": np.array(weights), **(arrays or {})})
 
 
 def node(name, reply, **described):
     def answer(message):
-        if Packet.from_bytes(unwrap(message.content)).fields["verb"] == "describe":
+        if Payload.from_bytes(unwrap(message.content)).fields["verb"] == "describe":
             usual = {
                 "name": name,
                 "version": version("fewfed"),
@@ -42,9 +42,9 @@ def node(name, reply, **described):
                 "board": "pi4",
                 "gold": int(name == "server"),
             }
-            return Message(wrap(Packet(usual | described).to_bytes()), reply_to=message)
+            return Message(wrap(Payload(usual | described).to_bytes()), reply_to=message)
         content = reply() if callable(reply) else reply
-        if isinstance(content, Packet):
+        if isinstance(content, Payload):
             return Message(wrap(content.to_bytes()), reply_to=message)
         return content and Message(content, reply_to=message)
 
@@ -55,13 +55,13 @@ class Rig:
     def __init__(self, nodes, joining=None, **rules):
         self.grid, self.said = InlineGrid(nodes), []
         rules = Round(**{"deadline_s": 0.05} | rules)
-        self.fleet = Fleet(
-            Courier(self.grid), SETUP, rules, joining or Joining(), self.said.append, lambda _: 0
+        self.fleet = ClientManager(
+            Transport(self.grid), SETUP, rules, joining or Joining(), self.said.append, lambda _: 0
         )
         self.joined = self.fleet.gather(Ledger())
 
     def train(self, asked=None, enough=None):
-        request, ledger = Packet({}, {"weights": np.ones(2)}), Ledger()
+        request, ledger = Payload({}, {"weights": np.ones(2)}), Ledger()
         exchange = Exchange(
             "train", dict.fromkeys(asked or self.joined), request, {"weights": (2,)}, {}, enough=enough
         )
@@ -77,8 +77,8 @@ def train(asked=None, **nodes):
     [
         (None, "no reply within"),
         (Error(5, "node unavailable"), "error 5"),
-        (Packet({"error": "out of \x1bdisk"}), "out of disk"),
-        (Packet([1]), "unreadable"),
+        (Payload({"error": "out of \x1bdisk"}), "out of disk"),
+        (Payload([1]), "unreadable"),
         (update(np.zeros(3)), "wrong shape"),
         (update([0, np.nan]), "not finite"),
         (update([50.0, 0]), "absurdly large"),
@@ -122,8 +122,8 @@ def test_the_run_fails_when_nobody_can_train_on_the_gold_labels():
 
 
 def test_real_devices_that_are_all_away_are_asked_again(monkeypatch):
-    monkeypatch.setattr("fewfed.server.fleet.members._RETRY_S", 0)
-    answers = iter([Error(5, "unavailable"), Packet({"error": "it is hot", "absent": True}), update()])
+    monkeypatch.setattr("fewfed.server.clients.manager._RETRY_S", 0)
+    answers = iter([Error(5, "unavailable"), Payload({"error": "it is hot", "absent": True}), update()])
     assert list(Rig([node("a", lambda: next(answers))], Joining(real=True)).train()[0]) == ["a"]
 
 
@@ -183,7 +183,7 @@ def test_a_late_reply_is_collected_and_never_used():
 def test_replies_that_wait_on_disk_merge_to_the_same_bits(monkeypatch):
     nodes = {f"d{at}": update([1 + at / 70, 1.1], count=at + 1) for at in range(6)}
     held = train(**nodes)[0]
-    monkeypatch.setattr(courier, "_HELD_BYTES", 20)
+    monkeypatch.setattr(transport, "_HELD_BYTES", 20)
     shelved = train(**nodes)[0]
     assert sum(isinstance(reply.arrays, dict) for reply in shelved.values()) == 1
     assert np.array_equal(*(combined(list(each.values()), "weights", Merge()) for each in (held, shelved)))

@@ -9,7 +9,7 @@ from fewfed.client.device import Device
 from fewfed.deploy.engines.engine import Engine
 from fewfed.server import handover
 from fewfed.server.handover import Handover
-from fewfed.server.job import Joining
+from fewfed.server.run.job import Joining
 
 
 def test_a_ticket_is_private_and_good_once_and_only_for_its_own_user(monkeypatch):

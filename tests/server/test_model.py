@@ -9,8 +9,8 @@ from helpers import TEXTS, classifier_of
 import fewfed
 from fewfed.common.models.features import Features
 from fewfed.common.models.saved import probabilities, save_model
-from fewfed.deploy.tiny import write_model
-from fewfed.server.measures import scores
+from fewfed.common.stats.measures import scores
+from fewfed.deploy.simulation.tiny import write_model
 
 ROWS = [{"text": text} for (text,) in TEXTS if text]
 
@@ -60,7 +60,7 @@ def test_a_changed_pretrained_model_is_noticed(run, tmp_path):
 
 
 def test_scores_by_hand():
-    chances = np.array([[0.95, 0.05, 0], [0.95, 0.05, 0], [0.35, 0.65, 0], [0.35, 0.65, 0]])
-    assert scores(chances, np.array([0, 1, 1, 1])) == pytest.approx(
+    probabilities = np.array([[0.95, 0.05, 0], [0.95, 0.05, 0], [0.35, 0.65, 0], [0.35, 0.65, 0]])
+    assert scores(probabilities, np.array([0, 1, 1, 1])) == pytest.approx(
         {"accuracy": 0.75, "macro_f1": (2 / 3 + 4 / 5) / 2, "calibration_error": (0.9 + 0.7) / 4}
     )

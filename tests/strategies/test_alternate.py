@@ -2,15 +2,20 @@ import numpy as np
 import pytest
 from helpers import play
 
-from fewfed.common.messages import Packet
+from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.schema import Merge
-from fewfed.strategies.averaging import Averaging
+from fewfed.strategies.core.averaging import Averaging
+from fewfed.strategies.core.merge import shares_of
+from fewfed.strategies.core.state import ClientInfo, State
 from fewfed.strategies.fl2.alternate import Alternate
 from fewfed.strategies.fl2.fedmatch import FedMatch
-from fewfed.strategies.merge import shares_of
-from fewfed.strategies.state import Holder, State
 
-HOLDERS = {"a": Holder(pool=9), "b": Holder(pool=900), "c": Holder(pool=9), "server": Holder(gold=4, pool=7)}
+HOLDERS = {
+    "a": ClientInfo(pool=9),
+    "b": ClientInfo(pool=900),
+    "c": ClientInfo(pool=9),
+    "server": ClientInfo(gold=4, pool=7),
+}
 STATE = State({"weights": np.float32([12]), "statistics": np.zeros((2, 1))}, HOLDERS)
 
 
@@ -27,7 +32,7 @@ def answer(exchange, name):
     step, status = {"a": (-4, 0.5), "b": (-8, 0.75), "c": (-8, 0.75), "server": (1, None)}[name]
     arrays = {"weights": exchange.request.arrays["weights"] + step, "signature": np.float32([step])}
     measured = {"statistics": np.ones((2, 1))} if name == "server" else {}
-    return Packet({"count": HOLDERS[name].pool, "status": status}, arrays | measured)
+    return Payload({"count": HOLDERS[name].pool, "status": status}, arrays | measured)
 
 
 def test_devices_then_momentum_then_the_server():
@@ -42,7 +47,7 @@ def test_devices_then_momentum_then_the_server():
 def test_a_device_with_no_confident_example_sits_out():
     def idle_b(exchange, name):
         reply = answer(exchange, name)
-        return Packet({"count": 0}, reply.arrays) if name == "b" else reply
+        return Payload({"count": 0}, reply.arrays) if name == "b" else reply
 
     stage = Alternate(1, Averaging(merge=Merge(weights="uniform"), examples="pool"), 5)
     assert play(stage.round(STATE), idle_b)[0].model["weights"] == 12 - 6 + 1

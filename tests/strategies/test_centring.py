@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from helpers import play
 
-from fewfed.common.messages import Packet
-from fewfed.common.sketch import sketch_of, whitened
+from fewfed.common.protocol.payload import Payload
+from fewfed.common.stats.sketch import sketch_of, whitened
+from fewfed.strategies.core.state import ClientInfo, State
 from fewfed.strategies.fes.centring import head_of
 from fewfed.strategies.fes.heads import Closing
-from fewfed.strategies.state import Holder, State
 
 MEANS = np.array([[101.0, 5.0], [99.0, 5.0]])  # the first feature tells the predicted classes apart
 
@@ -75,23 +75,23 @@ def test_a_sketch_lets_the_head_ignore_what_varies_within_classes():
 
 @pytest.mark.parametrize(("labellers", "read"), [(0, 2), (1, 2), (6, 6), (12, 8)])
 def test_the_closing_prefers_pools_that_have_been_labelled(labellers, read):
-    holders = {f"d{at}": Holder(pool=9, pseudo=int(at < labellers)) for at in range(20)}
-    state = State({"weights": np.zeros(1)}, holders)
+    clients = {f"d{at}": ClientInfo(pool=9, pseudo=int(at < labellers)) for at in range(20)}
+    state = State({"weights": np.zeros(1)}, clients)
     pools = next(Closing(0, devices=2).round(state)).request.fields["pools"]
-    assert len(pools) == read and (labellers < 2 or all(holders[name].pseudo for name in pools))
+    assert len(pools) == read and (labellers < 2 or all(clients[name].pseudo for name in pools))
 
 
 def closing_exchanges(*, brief=False, pool=9):
     def answer(exchange, name):
         if exchange.verb == "sketch":
-            return Packet({}, {"sketch": sketch_of(np.eye(2))})
+            return Payload({}, {"sketch": sketch_of(np.eye(2))})
         favoured = np.array([[next(calls) + 5.0, 0.0], [0.0, 4.0]])  # so that no two heads are alike
         sums = {"counts": np.ones(2), "logits": favoured, "features": MEANS, "squares": (MEANS**2 + 1).sum(0)}
-        return Packet({}, sums | {"gold_counts": np.ones(2), "gold_features": MEANS})
+        return Payload({}, sums | {"gold_counts": np.ones(2), "gold_features": MEANS})
 
     calls = count()
-    holders = {f"d{at}": Holder(pool=pool, pseudo=pool, gold=int(at == 0)) for at in range(4)}
-    return play(Closing(0, 2, brief=brief).round(State({"weights": np.zeros(1)}, holders)), answer)[1]
+    clients = {f"d{at}": ClientInfo(pool=pool, pseudo=pool, gold=int(at == 0)) for at in range(4)}
+    return play(Closing(0, 2, brief=brief).round(State({"weights": np.zeros(1)}, clients)), answer)[1]
 
 
 @pytest.mark.parametrize(("brief", "senders"), [(False, [1, 4, 4, 4]), (True, [2])])

@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from fewfed.common.recipe.schema import Merge
 from fewfed.deploy.engines.inline import InlineGrid
 from fewfed.flower import FedPA, posterior_update
-from fewfed.strategies.merge import server_step
+from fewfed.strategies.core.merge import server_step
 
 QUADRATICS = {2: (1, 0), 3: (4, 1)}  # each node's curvature and optimum; together their optimum is 0.8
 

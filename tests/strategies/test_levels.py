@@ -6,15 +6,15 @@ from helpers import play
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fewfed.common.messages import Packet
+from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.schema import Levels
 from fewfed.deploy.engines.inline import InlineGrid
-from fewfed.strategies.averaging import Averaging
-from fewfed.strategies.levels.election import apportioned, by_ratios, deepest_fit
-from fewfed.strategies.levels.inclusive import Inclusive
-from fewfed.strategies.levels.layers import Level, averaged, layer_of
-from fewfed.strategies.levels.life import Life
-from fewfed.strategies.state import Holder, State
+from fewfed.strategies.core.averaging import Averaging
+from fewfed.strategies.core.state import ClientInfo, State
+from fewfed.strategies.life.election import apportioned, by_ratios, deepest_fit
+from fewfed.strategies.life.inclusive import Inclusive
+from fewfed.strategies.life.layers import Level, averaged, layer_of
+from fewfed.strategies.life.life import Life
 
 DEPTHS = [12, 8, 4]
 # A value per layer, then the head. Only the order of the names' numbers tells layer 1 from layer 11.
@@ -28,7 +28,7 @@ def state_of(values, devices=3):
     model = {
         key: np.full(depth + 1, float(value)) for key, depth, value in zip(KEYS, DEPTHS, values, strict=True)
     }
-    return State(model, {f"d{at}": Holder(gold=5, flops_per_s=99 - at) for at in range(devices)})
+    return State(model, {f"d{at}": ClientInfo(gold=5, flops_per_s=99 - at) for at in range(devices)})
 
 
 def stage_of(kind=Life, devices=9, **settings):
@@ -37,7 +37,7 @@ def stage_of(kind=Life, devices=9, **settings):
 
 
 def unchanged(exchange, name):
-    return Packet({"count": 5}, {"weights": exchange.arrays_for(name)[exchange.trains]})
+    return Payload({"count": 5}, {"weights": exchange.arrays_for(name)[exchange.trains]})
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_layers_are_matched_by_their_whole_number():
 def test_without_leading_or_mixing_each_level_is_plain_fedavg(group):
     def answer(exchange, name):
         number = int(name[1:])
-        return Packet({"count": number + 1}, {"weights": exchange.arrays_for(name)["weights"] + number})
+        return Payload({"count": number + 1}, {"weights": exchange.arrays_for(name)["weights"] + number})
 
     state, exchanges = play(stage_of(period=0, group=group).round(state_of([0, 0, 0], devices=9)), answer)
     expected = [np.average(range(at, at + 3), weights=range(at + 1, at + 4)) for at in (0, 3, 6)]
@@ -83,7 +83,7 @@ def test_without_leading_or_mixing_each_level_is_plain_fedavg(group):
 def test_inclusivefl_hands_the_mean_of_the_upper_layers_update_down():
     def answer(exchange, name):
         weights = exchange.arrays_for(name)["weights"]
-        return Packet({"count": 5}, {"weights": weights + np.arange(len(weights))})
+        return Payload({"count": 5}, {"weights": weights + np.arange(len(weights))})
 
     stage, state = stage_of(Inclusive), state_of([0, 0, 0])
     for _ in range(2):
@@ -97,7 +97,7 @@ def test_a_leader_that_drops_out_is_replaced_within_the_round():
         if exchange.verb == "train":
             return unchanged(exchange, name)
         teacher, student = (exchange.arrays_for(name)[key] for key in ("weights", "student"))
-        return None if name == "d0" else Packet({"count": 2}, {"weights": 0 * student + teacher[0] + 1})
+        return None if name == "d0" else Payload({"count": 2}, {"weights": 0 * student + teacher[0] + 1})
 
     state, exchanges = play(stage_of(share=0.3, period=0).round(state_of([10, 0, 0], devices=6)), answer)
     assert [list(each.snapshots) for each in exchanges[1:]] == [["d0"], ["d1"], ["d2"]]
@@ -110,7 +110,7 @@ def test_after_the_last_round_leaders_teach_the_shallowest_level_in_turn():
         if "variants" not in exchange.request.fields:
             return unchanged(exchange, name)
         student = exchange.arrays_for(name)["student"]
-        return None if name == "d6" else Packet({"count": 2}, {"weights": 10 * student + int(name[1:])})
+        return None if name == "d6" else Payload({"count": 2}, {"weights": 10 * student + int(name[1:])})
 
     def smallest(round, **settings):
         state = state_of([0, 0, 0], devices=15).but(round=round)
@@ -132,10 +132,12 @@ def test_every_level_is_sampled_in_every_round():
 
 
 def test_a_newcomer_moves_nobody():
-    holders = {name: Holder(flops_per_s=speed) for name, speed in {"a": 1, "b": 3, "c": 2}.items()}
-    places = by_ratios(holders, {}, DEPTHS, [1, 1, 2])
+    clients = {name: ClientInfo(flops_per_s=speed) for name, speed in {"a": 1, "b": 3, "c": 2}.items()}
+    places = by_ratios(clients, {}, DEPTHS, [1, 1, 2])
     assert places == {"b": 12, "c": 8, "a": 4}
-    assert by_ratios(holders | {"d": Holder(flops_per_s=9)}, places, DEPTHS, [1, 1, 2]) == places | {"d": 4}
+    assert by_ratios(clients | {"d": ClientInfo(flops_per_s=9)}, places, DEPTHS, [1, 1, 2]) == places | {
+        "d": 4
+    }
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,7 @@ def test_a_newcomer_moves_nobody():
 )
 def test_a_device_gets_the_deepest_level_that_fits(memory, speed, depth):
     levels = [Level(each, {}, each * 1e8, each) for each in DEPTHS]
-    assert deepest_fit(Holder(memory_bytes=memory, flops_per_s=speed), levels, 0.5) == depth
+    assert deepest_fit(ClientInfo(memory_bytes=memory, flops_per_s=speed), levels, 0.5) == depth
 
 
 def test_life_under_stock_start_with_an_ordinary_client():

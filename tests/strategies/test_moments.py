@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load, save
 
-from fewfed.common.moments import Arrays, Block, pack, softmax, sums, unpack
-from fewfed.strategies.moments import discriminant, fit
+from fewfed.common.stats.moments import Arrays, Block, pack, softmax, sums, unpack
+from fewfed.strategies.auto import discriminant, fit
 
-Fleet = dict[str, list[Block]]
+ClientManager = dict[str, list[Block]]
 
 
 def world(
@@ -38,7 +38,7 @@ def take(block: Block, rows: np.ndarray | slice) -> Block:
     )
 
 
-def run(fleet: Block | Callable[[int], Fleet], classes: int = 3, resume: bool = False) -> Arrays:
+def run(fleet: Block | Callable[[int], ClientManager], classes: int = 3, resume: bool = False) -> Arrays:
     memory = fit.start(classes)
     while not fit.finished(memory):
         present = {"only": [fleet]} if isinstance(fleet, Block) else fleet(int(memory["exchanges"][0]))
@@ -131,15 +131,15 @@ def test_no_split_changes_the_head_whatever_the_features_scales(seed: int) -> No
     offsets = np.r_[0, 1e6 / 3, np.zeros(9), scales[11:] * rng.choice([0, 1, 1e3], width - 11)]
     block = replace(block, x=(block.x * scales + offsets).astype(np.float32))
 
-    def chances(devices: int) -> np.ndarray:
+    def probabilities(devices: int) -> np.ndarray:
         parts = np.array_split(rng.permutation(rows), devices)
         memory = run(lambda _: {str(at): [take(block, part)] for at, part in enumerate(parts)})
         assert memory["projection"].any(axis=1).tolist() == [False] * 9 + [True] * (width - 9)
         return softmax(logits(fit.head(memory), block))
 
-    alone = chances(1)
+    alone = probabilities(1)
     for devices in (2, 3, 10):
-        np.testing.assert_allclose(chances(devices), alone, atol=1e-3)
+        np.testing.assert_allclose(probabilities(devices), alone, atol=1e-3)
 
 
 def test_devices_moments_add_up() -> None:
@@ -185,8 +185,8 @@ def test_no_gold_labels() -> None:
 @pytest.mark.parametrize("absent", [(), (0,), (0, 1, 2), (3,), (5,), (0, 1, 2, 3, 4)])
 def test_label_holder_may_miss_exchanges(absent: tuple[int, ...], prompt: float | None) -> None:
     block, truth = world(prompt=prompt)
-    pool, holder = {"pool": [take(block, slice(40, None))]}, {"holder": [take(block, slice(40))]}
-    memory = run(lambda step: pool if step in absent else pool | holder)
+    pool, client = {"pool": [take(block, slice(40, None))]}, {"holder": [take(block, slice(40))]}
+    memory = run(lambda step: pool if step in absent else pool | client)
     estimate = fit.estimate(memory)
     assert estimate is not None and estimate.labels == 40
     # Labels that come only in the last pass leave no time for self-training to be checked.

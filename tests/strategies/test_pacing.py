@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from helpers import play
 
-from fewfed.common.messages import Packet
+from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.reading import build_recipe
+from fewfed.strategies.core.state import ClientInfo, State
 from fewfed.strategies.fes.pacing import Pace, Search, aug_e
 from fewfed.strategies.method import stages_of
-from fewfed.strategies.state import Holder, State
 
-START = State({"weights": np.zeros(1)}, {name: Holder(gold=4, pool=120) for name in "abcd"})
+START = State({"weights": np.zeros(1)}, {name: ClientInfo(gold=4, pool=120) for name in "abcd"})
 
 
 def run(*settings, step=lambda percent: 0.01, stage=-1):
@@ -21,15 +21,15 @@ def run(*settings, step=lambda percent: 0.01, stage=-1):
     def answer(exchange, name):
         value = float(exchange.request.arrays["weights"][0])
         if exchange.verb == "label":
-            return Packet({"pseudo": 1, "snapshot": str(exchange.request.fields["percent"])})
+            return Payload({"pseudo": 1, "snapshot": str(exchange.request.fields["percent"])})
         if exchange.verb == "score":
-            return Packet({"count": 1, "sum": 0.5 + value, "squares": (0.5 + value) ** 2})
+            return Payload({"count": 1, "sum": 0.5 + value, "squares": (0.5 + value) ** 2})
         percent = max(int(snapshot or 0) for snapshot in exchange.snapshots.values())
-        return Packet({"count": 1, "loss": 1.0}, {"weights": np.array([value + step(percent)])})
+        return Payload({"count": 1, "loss": 1.0}, {"weights": np.array([value + step(percent)])})
 
     state, rounds = START, []
     while not stage.finished(state):
-        packed = Packet.from_bytes(state.packed().to_bytes())  # as after a resume
+        packed = Payload.from_bytes(state.packed().to_bytes())  # as after a resume
         state, exchanges = play(stage.round(State.unpacked(packed.fields, packed.arrays)), answer)
         rounds.append((state, {exchange.verb: exchange for exchange in exchanges}))
     return state, rounds

@@ -10,16 +10,16 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 from fewfed import RunError
-from fewfed.common.moments import Block, sums
 from fewfed.common.portable.head import apply_head
 from fewfed.common.recipe.schema import Keep, Merge
+from fewfed.common.stats.moments import Block, sums
 from fewfed.deploy.engines.inline import InlineGrid
 from fewfed.flower import FedPA, Life, StatusAware
-from fewfed.strategies.averaging import Averaging
+from fewfed.strategies.auto.moments import Moments
+from fewfed.strategies.core.averaging import Averaging
+from fewfed.strategies.fedavg import Gold
 from fewfed.strategies.fl2.alternate import Alternate
-from fewfed.strategies.moments.stage import Moments
 from fewfed.strategies.ode.streaming import Streaming
-from fewfed.strategies.training import Gold
 
 
 def start(stage, rounds, answer):

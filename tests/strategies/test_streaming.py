@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from fewfed.common.messages import Packet
+from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.schema import Keep
-from fewfed.strategies.averaging import Averaging
+from fewfed.strategies.core.averaging import Averaging
+from fewfed.strategies.core.state import ClientInfo, State
 from fewfed.strategies.ode.storage import class_weights_of, quotas_of
 from fewfed.strategies.ode.streaming import Streaming
-from fewfed.strategies.state import Holder, State
 
 VELOCITIES = np.array([[6.0, 2, 0], [3, 0, 1], [4, 4, 0]])
 
@@ -26,8 +26,8 @@ def test_the_plan(top_up, middle, weights):
 
 
 @given(arrays(float, (5, 4), elements=st.sampled_from([0, 0, 0.5, 3, 40])), *[st.integers(1, 6)] * 3)
-def test_a_plan_fills_each_buffer_with_what_arrives_there(velocities, capacity, holders, most):
-    quotas = quotas_of(velocities, capacity, holders, most)
+def test_a_plan_fills_each_buffer_with_what_arrives_there(velocities, capacity, clients, most):
+    quotas = quotas_of(velocities, capacity, clients, most)
     assert quotas.sum(axis=1).tolist() == (capacity * velocities.any(axis=1)).tolist()
     assert not quotas[velocities == 0].any() and (quotas > 0).sum(axis=1).max() <= most
     stored = quotas.any(axis=0)
@@ -35,11 +35,11 @@ def test_a_plan_fills_each_buffer_with_what_arrives_there(velocities, capacity, 
     assert restored == pytest.approx(velocities.sum(axis=0) * quotas.sum() * stored)
 
 
-class Fleet:
+class ClientManager:
     def __init__(self):
         self.velocities, self.gradients = dict(zip("abc", VELOCITIES, strict=True)), {}
         self.stage = Streaming(9, Averaging(devices=1), Keep(rule="valuable", plan=True), capacity=4)
-        self.state = State({"weights": np.zeros(1)}, {name: Holder(gold=1) for name in "abc"})
+        self.state = State({"weights": np.zeros(1)}, {name: ClientInfo(gold=1) for name in "abc"})
         self.random = np.random.default_rng(0)
 
     def answer(self, exchange, name):
@@ -48,7 +48,7 @@ class Fleet:
         arrays = {"weights": np.zeros(1), "velocities": self.velocities[name]}
         if "direction" not in exchange.request.arrays or (exchange.verb == "rehearse" and name != "c"):
             arrays["gradient"] = self.gradients[name] = self.random.standard_normal(2)
-        return Packet({"count": 1}, arrays)
+        return Payload({"count": 1}, arrays)
 
     def rounds(self, count):
         for _ in range(count):
@@ -57,7 +57,7 @@ class Fleet:
 
 
 def test_the_direction_weighs_every_devices_last_gradient_by_its_velocity():
-    fleet = Fleet()
+    fleet = ClientManager()
     for _ in range(8):
         fleet.rounds(1)
         expected = sum(fleet.velocities[name].sum() / 20 * fleet.gradients[name] for name in "abc")
@@ -65,7 +65,7 @@ def test_the_direction_weighs_every_devices_last_gradient_by_its_velocity():
 
 
 def test_the_plan_is_renewed_when_velocities_drift_or_devices_come_and_go():
-    fleet = Fleet()
+    fleet = ClientManager()
     first = fleet.rounds(1)
     fleet.velocities["a"] = np.array([6, 2.1, 0])
     assert fleet.rounds(12) == first and fleet.state.memory["planned"][0, 1] == 2
@@ -74,5 +74,5 @@ def test_the_plan_is_renewed_when_velocities_drift_or_devices_come_and_go():
     fleet.velocities["a"] = np.array([0, 0, 9.0])
     assert fleet.rounds(12)["a"] == [0, 0, 4]
     fleet.velocities["d"] = fleet.velocities.pop("b")
-    fleet.state = fleet.state.but(holders=fleet.state.holders | {"d": Holder(gold=1)})
+    fleet.state = fleet.state.but(clients=fleet.state.clients | {"d": ClientInfo(gold=1)})
     assert list(fleet.rounds(20)) == ["a", "c", "d"]

@@ -2,23 +2,23 @@ import numpy as np
 import pytest
 from helpers import play
 
-from fewfed.common.messages import Packet
-from fewfed.strategies.averaging import Averaging
-from fewfed.strategies.state import Holder, State
-from fewfed.strategies.teaching import Teaching
+from fewfed.common.protocol.payload import Payload
+from fewfed.strategies.auto.teaching import Teaching
+from fewfed.strategies.core.averaging import Averaging
+from fewfed.strategies.core.state import ClientInfo, State
 
 HEAD, UNFITTED_HEAD = ({"weights": np.zeros(1), "head_bias": np.array([bias])} for bias in (1.0, 2.0))
 
 
 def teach(gains, gold=64):
     """Each round of training adds 1 to the weights. The held-out labels show these gains."""
-    state = State(HEAD, {"a": Holder(gold=gold, pool=100)}, forks={"unfitted": State(UNFITTED_HEAD)})
+    state = State(HEAD, {"a": ClientInfo(gold=gold, pool=100)}, forks={"unfitted": State(UNFITTED_HEAD)})
     stage, gains, asked = Teaching(3, Averaging()), np.array(gains), []
 
     def answer(exchange, name):
         if exchange.verb == "score":
-            return Packet({"count": len(gains), "sum": gains.sum(), "squares": gains @ gains})
-        return Packet({"count": 1}, {"weights": exchange.request.arrays["weights"] + 1})
+            return Payload({"count": len(gains), "sum": gains.sum(), "squares": gains @ gains})
+        return Payload({"count": 1}, {"weights": exchange.request.arrays["weights"] + 1})
 
     while not stage.finished(state):
         state, exchanges = play(stage.round(state), answer)

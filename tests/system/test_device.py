@@ -9,10 +9,10 @@ import pytest
 from helpers import FEWFED, lines_of, wait_until
 
 import fewfed
-from fewfed.client.held.store import Store
-from fewfed.common import flower
-from fewfed.deploy.engines.processes import ProcessGroup, alive
-from fewfed.deploy.engines.running import environment, listening, reserve_port
+from fewfed.client.storage.store import Store
+from fewfed.common.flower import commands as flower
+from fewfed.deploy.processes.group import ProcessGroup, alive
+from fewfed.deploy.processes.running import environment, listening, reserve_port
 
 pytestmark = pytest.mark.system
 RECIPE = """method = "ode"

@@ -17,12 +17,11 @@ from helpers import ROOT, lines_of, read_rows, write_rows
 from ports import answers_under
 
 from benchmarks.rig import FEWFED, Rig, network, until
-from fewfed.client.held.store import Store
-from fewfed.common import flower
-from fewfed.deploy.engines.processes import ProcessGroup
-from fewfed.deploy.engines.running import environment, reserve_port
+from fewfed.common.flower import commands as flower
 from fewfed.deploy.fleet import authority, enrolment
-from fewfed.deploy.tiny import TOPICS, write_model, write_texts
+from fewfed.deploy.processes.group import ProcessGroup
+from fewfed.deploy.processes.running import environment, reserve_port
+from fewfed.deploy.simulation.tiny import TOPICS, write_model, write_texts
 from fewfed.server.fleet.folder import FleetFolder, Settings
 
 pytestmark = pytest.mark.system
@@ -45,7 +44,7 @@ except grpc.RpcError as error:
 CLOCK_FINDING = """
 import datetime, pathlib, sys
 from flwr.client.grpc_rere_client import node_auth_client_interceptor as signing
-from fewfed.deploy.board.folder import DeviceFolder
+from fewfed.deploy.device.folder import DeviceFolder
 from fewfed.deploy.doctor.link import link_findings
 signing.now = lambda: datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=int(sys.argv[2]))
 *_, last = link_findings(DeviceFolder(pathlib.Path(sys.argv[1])).uplink)
@@ -56,8 +55,8 @@ import pathlib, sqlite3
 from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
-from fewfed.common.flower import unwrap, wrap
-from fewfed.common.messages import Packet
+from fewfed.common.flower.commands import unwrap, wrap
+from fewfed.common.protocol.payload import Packet
 
 server = ServerApp()
 client = ClientApp()
@@ -87,7 +86,7 @@ def check_ports(rig, name):
 
 
 def check_what_nodes_were_sent(rig):
-    """Of a run and of the steward, beside their messages."""
+    """Of a run and of the fleet service, beside their messages."""
     with closing(sqlite3.connect(rig.fleet / "state.db", timeout=60)) as database:
         assert set(database.execute("SELECT override_config FROM run")) == {("{}",)}
         apps = [ZipFile(BytesIO(content)) for [content] in database.execute("SELECT content FROM fab")]
@@ -180,7 +179,7 @@ def test_two_months(tmp_path):
         # Nobody else gets in.
         check_ports(rig, "north")
         enrolment.create(other := FleetFolder(tmp_path / "other"), f"{rig.host}:{rig.port}", None, None)
-        (stranger := tmp_path / "stranger.key").write_bytes(authority.new_node_key()[0])
+        (default_client := tmp_path / "stranger.key").write_bytes(authority.new_node_key()[0])
         rig.group.stop("west")
         rig.fewfed("fleet", "revoke", rig.fleet, "west")
         rig.group.stop("south")
@@ -188,7 +187,7 @@ def test_two_months(tmp_path):
         credentials = authority.loopback_credentials(tmp_path / "credentials")
         intruders = [
             (trusted, None),
-            (trusted, stranger),
+            (trusted, default_client),
             (trusted, rig.device("west") / "node.key"),
             (other.authority, rig.device("south") / "node.key"),
         ]

@@ -15,8 +15,8 @@ from helpers import FEWFED, ROOT, lines_of, wait_until, write_picture_project
 from ports import answers_under
 
 import fewfed
-from fewfed.deploy.engines.processes import alive
-from fewfed.server.folder import RunFolder
+from fewfed.deploy.processes.group import alive
+from fewfed.server.run.folder import RunFolder
 
 pytestmark = pytest.mark.system
 SETTINGS = ["method=fedfsl-bias", "round.gold_rounds=1", "rounds=2"]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from fewfed.common.errors import InputError
 from fewfed.common.models.features import Features, Precision
 from fewfed.common.models.source import find_model
+from fewfed.common.models.tokens import TextEncoder
 from fewfed.common.portable.reading import Reading
 from fewfed.common.recipe.schema import Task
-from fewfed.common.text.tokens import TextEncoder
 
 pytestmark = pytest.mark.system
 MODEL = "FacebookAI/roberta-base"

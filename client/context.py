@@ -1,0 +1,137 @@
+"""One request's view of a device: its examples under the server's model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from fewfed.client.keep.pool import kept_count, kept_positions
+from fewfed.client.storage.labels import Labels
+from fewfed.client.storage.store import Store
+from fewfed.client.stream.live import LiveStream
+from fewfed.common.backends.torch.classifier import Classifier
+from fewfed.common.data.examples import HELD_OUT_FOLDS, Inputs, fold_of
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.features import Features, Precision, ProgressCallback
+from fewfed.common.portable.head import apply_head
+from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.payload import Arrays
+from fewfed.common.recipe.schema import View
+
+
+@dataclass
+class RequestContext:
+    name: str
+    setup: ClientConfig
+    fields: dict[str, Any]
+    arrays: Arrays
+    snapshot: Arrays  # replaced, never changed in place, when the device's learning state changes
+    classifier: Classifier
+    load_encoder: Callable[[], Classifier]  # the filter's own model
+    load_level: Callable[[int], Classifier]  # by its depth
+    store: Store
+    cache: Cache
+    shared_cache: bool
+    random: np.random.Generator
+    callback: ProgressCallback
+    live: LiveStream | None = None
+
+    @cached_property
+    def labels(self) -> Labels:
+        """Read once, since examples may be fed while a request lasts."""
+        return Labels.of(self.store, self.setup.task, self.setup.reserved)
+
+    @cached_property
+    def _gold(self) -> dict[int, str]:
+        gold = self.labels.gold
+        return gold if self._buffer is None else {at: gold[at] for at in self._buffer.tolist() if at in gold}
+
+    @property
+    def _buffer(self) -> np.ndarray | None:
+        """Under a replayed stream, the only examples that the device would really have."""
+        replayed = self.setup.stream.capacity and not self.live and self.fields["verb"] != "scale"
+        return np.unique(self.snapshot.get("stream.ids", np.empty(0, np.int64))) if replayed else None
+
+    @cached_property
+    def gold_ids(self) -> np.ndarray:
+        return np.array(list(self._gold), np.int64)
+
+    @cached_property
+    def gold_labels(self) -> np.ndarray:
+        task = self.setup.task
+        return np.array(list(map(task.target, self._gold.values())), float if task.range else np.int64)
+
+    @cached_property
+    def gold_folds(self) -> np.ndarray:
+        return np.array([fold_of(text, self.setup.seed) for text in self._texts(self.gold_ids)], np.int64)
+
+    @property
+    def fitted(self) -> np.ndarray:
+        """Positions of the gold examples that this request may learn from."""
+        return np.flatnonzero(self.gold_folds >= (HELD_OUT_FOLDS if self.fields["hold_out"] else 0))
+
+    @cached_property
+    def gold(self) -> Features:
+        return self.features(self.gold_ids)
+
+    @cached_property
+    def pool_ids(self) -> np.ndarray:
+        """The unlabelled examples that this device considers. The filter runs once, when first needed."""
+        if "kept_ids" in self.snapshot:
+            return self.snapshot["kept_ids"]
+        ids = np.union1d(self.store.pool(), np.array(self.labels.blank, np.int64))
+        ids = ids if self._buffer is None else np.intersect1d(ids, self._buffer)
+        if kept_count(len(ids), self.setup.keep) < len(ids):
+            with self.callback.phase("filter"):
+                ids = ids[kept_positions(self._vectors(ids), len(ids), self.setup.keep)]
+            self.snapshot = self.snapshot | {"kept_ids": ids}
+        return ids
+
+    @cached_property
+    def pool(self) -> Features:
+        """A slow device passes over as much of it as there is time for."""
+        return self.features(self.pool_ids, stop_at_deadline=True)
+
+    def logits(self, features: Features, *, cache_outputs: bool = False, view: View = "none") -> torch.Tensor:
+        """The server's model on every example: [examples, classes]."""
+        outputs = features.outputs(cache_outputs=cache_outputs, view=view, random=self.random)
+        blocks = [apply_head(self.arrays, block.logits, block.features) for block in outputs]
+        return torch.cat(blocks) if blocks else torch.empty(0, self.setup.task.outputs)
+
+    def features(self, ids: np.ndarray, *, at_once: bool = False, stop_at_deadline: bool = False) -> Features:
+        """`at_once` reads them now, before an arrival can evict one."""
+        texts = self._texts(ids)[:] if at_once else self._texts(ids)
+        return Features(
+            self.classifier,
+            texts,
+            self._precision,
+            self.cache,
+            self.callback,
+            shared_cache=self.shared_cache,
+            stop_at_deadline=stop_at_deadline,
+        )
+
+    def variants(self, ids: np.ndarray, count: int) -> list[Inputs]:
+        return self.classifier.variants(self._texts(ids)[:], count, self.random) if count else []
+
+    def uncached(self, examples: Sequence[Inputs]) -> Features:
+        """For what is made from examples: in the cache it would outlast their deletion."""
+        return Features(self.classifier, examples, self._precision, callback=self.callback)
+
+    @property
+    def _precision(self) -> Precision:
+        return Precision.on_device(self.setup.precision, self.classifier.device)
+
+    def _texts(self, ids: np.ndarray) -> Sequence[Inputs]:
+        return self.store.texts(ids, self.setup.task.columns)
+
+    def _vectors(self, ids: np.ndarray) -> Iterator[np.ndarray]:
+        if self.setup.keep.encoder is None:
+            return self.features(ids).vectors()
+        encoder = self.load_encoder()
+        encoder.work = self.classifier.work  # so that the meter counts it
+        outputs = Features(encoder, self._texts(ids), self._precision, callback=self.callback).outputs()
+        return (vector for block in outputs for vector in block.features.numpy())

@@ -1,0 +1,90 @@
+"""What apps on the board can ask of their device: to take examples, to predict, and to erase them."""
+
+import json
+import logging
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from fewfed.client.device import Device
+from fewfed.client.storage.erasing import erase
+from fewfed.client.storage.intake import arrivals_in, rows_in, take_answers
+from fewfed.client.storage.served import Served
+from fewfed.common.data.examples import class_finder
+from fewfed.common.errors import InputError
+from fewfed.common.models.bundle import read_task
+from fewfed.common.models.model import Model
+
+log = logging.getLogger(__name__)
+
+
+class LocalApi:
+    """Each request takes a turn at the device, which training gives between its steps."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._loaded: dict[tuple[Path, int | None], Model] = {}
+        self._complaint = ""
+
+    def feed(self, request: bytes) -> bytes:
+        """Returns once every row has been judged, which is what slows a producer down."""
+        device = self._device
+        if not device.settings.real:
+            raise InputError("This device is emulated. Feed one that `fewfed device up` started.")
+        with device.turns.taken(), device.local_data() as local_data:
+            task, store = local_data.require_task(), local_data.store
+            arrivals, live = arrivals_in(request, task), device.live(store)
+            answered = take_answers(store, task, {} if live else arrivals.answers)
+            if not live:
+                store.add(task.columns, arrivals.examples)
+            elif arrivals.examples:
+                device.use_threads()
+                classifier = device.classifier(live.setup)
+                with device.meter.phase("keep"):
+                    live.admit(classifier, arrivals.examples)
+            class_of = class_finder(task)
+            labels = {*arrivals.answers.values(), *(each.label for each in arrivals.examples)}
+            notes = {
+                "answered": answered,
+                "unmatched": len(arrivals.answers) - answered,
+                "skipped": arrivals.skipped,
+                "unknown_labels": sorted(label for label in labels if label and class_of(label) is None),
+            }
+            reply = {"judged": arrivals.rows, "stored": store.sizes()[0]}
+            return json.dumps(reply | {key: value for key, value in notes.items() if value}).encode()
+
+    def predict(self, request: bytes) -> bytes:
+        """With a model of its own, and leaving training's random numbers as they were."""
+        served = Served(self._device.settings.folder).current()
+        with self._device.turns.taken(), torch.random.fork_rng():
+            self._device.use_threads()
+            if served not in self._loaded:
+                self._loaded = {served: Model(*served)}
+            answers = self._loaded[served].predict(rows_in(request, read_task(served[0])))
+        return json.dumps(
+            [{key: row[key] for key in ("prediction", "confidence")} for row in answers]
+        ).encode()
+
+    def tidy(self) -> None:
+        """Take in the data file's changes, so that a deleted row does not wait for a run."""
+        device = self._device
+        try:
+            with (
+                device.answering,
+                device.turns.taken(),
+                device.local_data() as local_data,
+                closing(local_data.cache),
+            ):
+                local_data.fault()
+        except (InputError, OSError, sqlite3.Error) as error:
+            if self._complaint != str(error):
+                log.warning("%s", error)
+            self._complaint = str(error)
+
+    def erase(self, _: bytes) -> bytes:
+        """Between two of the server's requests."""
+        with self._device.answering, self._device.turns.taken():
+            erase(self._device.settings.folder)
+        return b""

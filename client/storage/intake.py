@@ -1,0 +1,89 @@
+"""What an app on the board may feed its device: a JSON list of rows."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+
+from fewfed.client.storage.store import Store
+from fewfed.common.data.examples import Example, Inputs, tag_of
+from fewfed.common.data.inputs import stored_inputs, stored_labels
+from fewfed.common.data.table import Table, table_of_records
+from fewfed.common.errors import InputError
+from fewfed.common.recipe.schema import Task
+
+MOST_ROWS, MOST_BYTES = 1000, 16_000_000  # in one request
+
+
+ROW_ID = "row_id"  # the column by which a suggested row is known again
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    examples: list[Example]
+    answers: dict[str, str]  # labels of suggested rows, by row id
+    rows: int
+    skipped: list[str]  # rows with no input, and cells that count as missing
+
+
+def row_id(example_id: int, inputs: Inputs) -> str:
+    """With part of the example's tag, so that it fits no other device's row. No spreadsheet alters it."""
+    return _row_id(example_id, tag_of(inputs))
+
+
+def _row_id(example_id: int, tag: int) -> str:
+    return f"row-{example_id}-{tag % 16**6:06x}"
+
+
+def arrivals_in(request: bytes, task: Task) -> Arrivals:
+    """All of them, or an error."""
+    if not (rows := rows_in(request, task)):
+        return Arrivals([], {}, 0, [])
+    answering = {ROW_ID: "", **dict.fromkeys(task.columns)} if any(ROW_ID in row for row in rows) else {}
+    records = enumerate((answering | row if ROW_ID in row else row for row in rows), 1)
+    examples, answers, faults = sorted_rows(
+        table_of_records("The request", records, task.columns), task, range(len(rows))
+    )
+    if faults and task.kind == "image":
+        raise InputError(f"{faults[0]} Send an image's absolute path, or a data: URI.")
+    return Arrivals(examples, answers, len(rows), faults)
+
+
+def sorted_rows(table: Table, task: Task, rows: range) -> tuple[list[Example], dict[str, str], list[str]]:
+    """New examples, answers to suggestions, and a sentence on what was skipped."""
+    ids = [cell.strip().casefold() for cell in table.with_column(ROW_ID).column(ROW_ID)]
+    suggested = {row for row in rows if re.fullmatch(r"row-\d{1,18}-[0-9a-f]{6}", ids[row])}
+    labels = stored_labels(table, task, keep_unknown=True)
+    usable, faults = stored_inputs(table, task, [row for row in rows if row not in suggested], storing=True)
+    answers = {ids[row]: label for row in sorted(suggested) if (label := labels[row]) is not None}
+    return [Example(inputs, labels[row]) for row, inputs in usable.items()], answers, faults
+
+
+def take_answers(store: Store, task: Task, answers: Mapping[str, str]) -> int:
+    """How many were of rows that the store has, or remembers."""
+    taken = 0
+    with store.database:
+        for name, label in answers.items():
+            tag = store.tag(example_id := int(name.split("-")[1]), task.columns)
+            if tag is not None and _row_id(example_id, tag) == name:
+                store.answer(example_id, tag, label)
+                taken += 1
+    return taken
+
+
+def rows_in(request: bytes, task: Task) -> list[dict[str, Any]]:
+    try:
+        rows = json.loads(request) if len(request) <= MOST_BYTES else None
+    except (ValueError, RecursionError):
+        rows = None
+    if not (isinstance(rows, list) and len(rows) <= MOST_ROWS and all(isinstance(row, dict) for row in rows)):
+        raise InputError(
+            f"Send a JSON list of at most {MOST_ROWS:,} objects and {MOST_BYTES // 10**6} MB, such as "
+            f"{json.dumps([dict.fromkeys([*task.columns[:2], task.label_column], '...')])}."
+        )
+    for row in rows if task.kind == "numbers" else ():  # several times quicker than `str` on a long series
+        row |= {key: to_json(value).decode() for key, value in row.items() if isinstance(value, list)}
+    return rows

@@ -1,0 +1,1 @@
+"""Models on torch, which training by gradients needs."""

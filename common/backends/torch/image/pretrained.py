@@ -1,0 +1,144 @@
+"""A pretrained ViT, DINOv2 or ResNet under a new head, with its frozen layers cached."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fewfed.common.backends.torch.classifier import Batch, Classifier
+from fewfed.common.backends.torch.image.views import viewed
+from fewfed.common.backends.torch.loading import load_pretrained, save_stock
+from fewfed.common.backends.torch.tuning import choose_trainable, find_layers, frozen_depth
+from fewfed.common.backends.torch.work import counted
+from fewfed.common.data.examples import Inputs
+from fewfed.common.data.pictures import noise_picture, pixels_of
+from fewfed.common.errors import InputError
+from fewfed.common.models.declared import PROCESSOR, side_of
+from fewfed.common.models.source import Source, public_name
+from fewfed.common.protocol.payload import Arrays
+from fewfed.common.recipe.schema import Task, Tune, View
+
+_FAMILIES = ("dinov2", "vit", "resnet")
+_KEPT_POSITIONS = 0.5  # in a strong view of cached features
+
+
+@dataclass(frozen=True)
+class Picture:
+    stored: str  # decoded only if the cache lacks it
+    length: int
+
+
+class ImageClassifier(Classifier):
+    """Features are a transformer's class token beside its mean patch, or a ResNet's mean position."""
+
+    def __init__(self, source: Source, task: Task, tune: Tune) -> None:
+        super().__init__(source, task, tune)
+        self._side, self._mean, self._spread = _preprocessing(source)
+        self.model = load_pretrained(source, masked=False)
+        self.family = self.model.config.model_type
+        self._convolutional = self.family == "resnet"
+        self._layers = (
+            [layer for stage in self.model.encoder.stages for layer in stage.layers]
+            if self._convolutional
+            else find_layers(self.model)
+        )
+        choose_trainable(self.model, self._layers, tune)
+        self.cut = frozen_depth(tune, len(self._layers))
+        self.tuned_depth = len(self._layers) - self.cut
+
+        blank = torch.zeros(1, 3, self._side, self._side)
+        hidden, self._frozen_flops = counted(self._lower, blank) if self.cut else (blank, 0)
+        features, self._tuned_flops = counted(self._upper, hidden)
+        self._frozen_shape, self.frozen_width = hidden.shape[1:], hidden.shape[-1]
+        self.feature_width = features.shape[1]
+        self._add_head()
+        self._settle()
+
+    def encode(self, inputs: Inputs) -> Picture:
+        return Picture(inputs[0], (self._side // 14) ** 2)
+
+    @torch.no_grad()
+    def frozen(self, items: Sequence[Picture]) -> list[Tensor]:
+        self.work.flops += len(items) * self._frozen_flops
+        return list(self._lower(self._normalised(self._pixels(items))).flatten(1, -2))
+
+    def collate(
+        self, items: Sequence[Picture], frozen: Tensor | None, view: View, random: np.random.Generator
+    ) -> Batch:
+        """Views of cached features spare the frozen layers: a strong one hides half of the positions."""
+        if frozen is None:
+            pixels = viewed(self._pixels(items), view, random, flip=self.task.flip)
+            return Batch(items, self._normalised(pixels))
+        hidden = frozen.view(len(items), *self._frozen_shape)
+        if view != "strong":
+            return Batch(items, hidden)
+        probabilities = torch.tensor(random.random(hidden.shape[:-1]), device=self.device)
+        if self._convolutional:
+            return Batch(items, hidden * (probabilities < _KEPT_POSITIONS)[..., None] / _KEPT_POSITIONS)
+        probabilities[:, 0] = -1  # the class token stays, and stays first
+        kept = probabilities.argsort(dim=1)[:, : 1 + int(_KEPT_POSITIONS * hidden.shape[1])]
+        return Batch(items, hidden.take_along_dim(kept[..., None], dim=1))
+
+    def forward(self, items: Sequence[Picture], tensor: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert tensor is not None
+        passes = {"head": 1, "all": 3}.get(self.tune.rule, 2) if torch.is_grad_enabled() else 1
+        present = tensor[0].numel() / self._frozen_shape.numel()
+        self.work.flops += round(len(items) * self._tuned_flops * passes * present)
+        features = self._upper(tensor).float()
+        with torch.autocast(self.device.type, enabled=False):
+            return self.head(features), features
+
+    def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
+        save_stock(self.model, folder)
+        shutil.copyfile(self.source.folder / PROCESSOR, folder / PROCESSOR)
+        scale = torch.stack([self._mean, self._spread]).numpy()
+        settings = {"side": self._side, "reading": asdict(self.source.reading)}
+        return settings, super().export(folder)[1] | {"input_scale": scale}
+
+    def noise(self) -> Inputs:
+        return (noise_picture(),)
+
+    def _pixels(self, items: Sequence[Picture]) -> np.ndarray:
+        return np.stack([pixels_of(item.stored, self._side, self.source.reading) for item in items])
+
+    def _normalised(self, pixels: np.ndarray) -> Tensor:
+        scaled = (torch.from_numpy(pixels) / 255 - self._mean) / self._spread
+        return scaled.to(self.device).permute(0, 3, 1, 2)
+
+    def _lower(self, pixels: Tensor) -> Tensor:
+        """With channels last, in both families."""
+        hidden = self.model.embedder(pixels) if self._convolutional else self.model.embeddings(pixels)
+        hidden = nn.Sequential(*self._layers[: self.cut])(hidden)
+        return hidden.movedim(1, -1) if self._convolutional else hidden
+
+    def _upper(self, hidden: Tensor) -> Tensor:
+        hidden, tuned = hidden if self.cut else self._lower(hidden), nn.Sequential(*self._layers[self.cut :])
+        if self._convolutional:
+            return tuned(hidden.movedim(-1, 1)).mean(dim=(2, 3))
+        tokens = self.model.layernorm(tuned(hidden))
+        return torch.cat([tokens[:, 0], tokens[:, 1:].mean(dim=1)], dim=1)
+
+
+def _preprocessing(source: Source) -> tuple[int, Tensor, Tensor]:
+    """The side, mean and spread that the model was trained with."""
+    try:
+        family = json.loads((source.folder / "config.json").read_bytes())["model_type"]
+        settings: Any = json.loads((source.folder / PROCESSOR).read_bytes())
+        if family in _FAMILIES:
+            return (
+                side_of(settings),
+                torch.tensor(settings["image_mean"]),
+                torch.tensor(settings["image_std"]),
+            )
+    except (OSError, KeyError, ValueError):
+        pass
+    raise InputError(
+        f"The data holds images, and {public_name(source.name)} is not a DINOv2, ViT or ResNet model "
+        "with its preprocessor_config.json. Choose one such as facebook/dinov2-small, or the built-in lenet."
+    )

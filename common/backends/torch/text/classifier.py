@@ -1,0 +1,139 @@
+"""A pretrained encoder as a classifier: label words at a prompt's mask, or a new head on its features."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fewfed.common.backends.torch import work
+from fewfed.common.backends.torch.classifier import Batch, Classifier
+from fewfed.common.backends.torch.loading import load_dense, load_pretrained, load_tokenizer, save_stock
+from fewfed.common.backends.torch.text.packed import PackedEncoder, family_of
+from fewfed.common.backends.torch.text.stock import StockEncoder
+from fewfed.common.backends.torch.text.variants import varied
+from fewfed.common.backends.torch.tuning import choose_trainable, find_layers, frozen_depth
+from fewfed.common.data.examples import Inputs
+from fewfed.common.models.source import Source
+from fewfed.common.models.tokens import TextEncoder
+from fewfed.common.portable.filling import Tokens
+from fewfed.common.portable.pooling import pooled
+from fewfed.common.protocol.payload import Arrays
+from fewfed.common.recipe.schema import Task, Tune, View
+
+_DROPPED_TOKENS = 0.4  # in a strong view
+
+
+class TextClassifier(Classifier):
+    def __init__(self, source: Source, task: Task, tune: Tune) -> None:
+        super().__init__(source, task, tune)
+        self.model = load_pretrained(source, masked=task.prompted, depth=tune.depth)
+        tokenizer, config, layers = load_tokenizer(source), self.model.config, find_layers(self.model)
+        positions = getattr(config, "max_position_embeddings", 514) - 2  # RoBERTa spends two on padding
+        self.text = TextEncoder(
+            tokenizer, task, positions, source.reading, getattr(config, "type_vocab_size", 1)
+        )
+        self._dense = {name: tensor.to(self.device) for name, tensor in load_dense(source).items()}
+        choose_trainable(self.model, layers, tune)
+        self.frozen_width = config.hidden_size
+        self.feature_width = (
+            2 * config.hidden_size
+            if task.prompted
+            else self._pool([torch.ones(1, config.hidden_size, device=self.device)]).shape[1]
+        )
+
+        self._token_ids: Tensor | None = None
+        if task.prompted:
+            verbalizer = self.text.verbalizer()
+            self._token_ids = torch.tensor(verbalizer.token_ids, device=self.device)
+            self._shares = torch.tensor(verbalizer.shares, device=self.device)
+            # What training adds to the label words' output bias; the rest of the vocabulary stays home.
+            self.word_bias = nn.Parameter(torch.zeros(len(verbalizer.token_ids)))
+        else:
+            self._add_head()
+        self._settle()
+
+        family, frozen = family_of(config), frozen_depth(tune, len(layers))
+        self.encoder = (
+            PackedEncoder(self.model, layers, family, frozen, self._pool)
+            if family
+            else StockEncoder(self.model, self._pool)
+        )
+        self.fast, self.cut, self.tuned_depth = family is not None, self.encoder.cut, len(layers) - frozen
+        self._layer_work = [work.LayerWork.of(layer, config.hidden_size) for layer in layers]
+
+    def encode(self, inputs: Inputs) -> Tokens:
+        return self.text.encode(inputs)
+
+    @torch.no_grad()
+    def frozen(self, items: Sequence[Tokens]) -> list[Tensor]:
+        assert isinstance(self.encoder, PackedEncoder)
+        lengths = [text.length for text in items]
+        self.work.flops += work.flops(
+            self._layer_work[: self.cut], lengths, backward=False, ends_at_mask=False
+        )
+        return list(self.encoder.lower(items).split(lengths))
+
+    def collate(
+        self, items: Sequence[Tokens], frozen: Tensor | None, view: View, random: np.random.Generator
+    ) -> Batch:
+        """The weak view is the text. The strong one drops tokens, above the cut, so the cache serves both."""
+        if view != "strong":
+            return Batch(items, frozen)
+        texts, masks = [], []
+        for text in items:
+            kept = random.random(text.length) >= _DROPPED_TOKENS
+            kept[[0, -1, text.mask_at or 0]] = True
+            places = (at and int(kept[:at].sum()) for at in (text.mask_at, text.second_at))
+            texts.append(Tokens(list(compress(text.ids, kept)), *places))
+            masks.append(kept)
+        return Batch(texts, None if frozen is None else frozen[torch.from_numpy(np.concatenate(masks))])
+
+    def forward(self, items: Sequence[Tokens], tensor: Tensor | None) -> tuple[Tensor, Tensor]:
+        training = torch.is_grad_enabled()
+        self.work.flops += work.flops(
+            self._layer_work[self.cut :],
+            [text.length for text in items],
+            backward=training,
+            ends_at_mask=self.fast and self.task.prompted,
+        )
+        token_logits, features = self.encoder.upper(
+            items, tensor, self._token_ids, training and not self.in_eval_mode
+        )
+        with torch.autocast(self.device.type, enabled=False):
+            if token_logits is None:
+                return self.head(features), features
+            return (token_logits + self.word_bias) @ self._shares.T, features
+
+    def training_flops(self, length: int) -> int:
+        """Of one text, once the frozen layers are cached."""
+        return work.flops(self._layer_work[self.cut :], [length], backward=True, ends_at_mask=False)
+
+    def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
+        save_stock(self.model, folder)
+        load_tokenizer(self.source).save_pretrained(folder)
+        settings = {"max_length": self.text.max_length, "reading": asdict(self.source.reading)}
+        if self._token_ids is None:
+            dense = {name: tensor.cpu().numpy() for name, tensor in self._dense.items()}
+            return settings, super().export(folder)[1] | dense
+        shares, bias = self._shares.cpu().numpy(), self.word_bias.detach().cpu().numpy()
+        prompt = {
+            "template": self.task.template,
+            "token_ids": self._token_ids.tolist(),
+            "transformed": self.fast,
+        }
+        return {**settings, **prompt}, {"weight": shares, "bias": shares @ bias}
+
+    def noise(self) -> Inputs:
+        return ("of to the and in",) * len(self.task.columns)
+
+    def variants(self, examples: Sequence[Inputs], count: int, random: np.random.Generator) -> list[Inputs]:
+        return varied(examples, count, self.text.words, self.text.max_length, random)
+
+    def _pool(self, texts: Sequence[Tensor]) -> Tensor:
+        with torch.autocast(self.device.type, enabled=False):
+            return pooled(texts, self.source.reading, self._dense)

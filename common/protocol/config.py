@@ -1,0 +1,49 @@
+"""The part of a recipe that devices are sent. It names no path."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from fewfed.common.portable.reading import Reading
+from fewfed.common.recipe.schema import Keep, Label, Personal, Recipe, Section, Stream, Task, Tune, Update
+
+COMMIT = "^[0-9a-f]{40}$"
+
+
+class Needed(BaseModel, frozen=True):
+    """A pretrained model as the server has it."""
+
+    revision: Annotated[str, Field(pattern=COMMIT)] | None = None  # on the Hub
+    reading: Reading
+
+
+class ClientConfig(Section):
+    fingerprint: str  # of the pretrained model, which the device must already have
+    seed: int
+    precision: str
+    task: Task
+    stream: Stream
+    keep: Keep
+    label: Label
+    tune: Tune
+    update: Update
+    personal: Personal = Personal()
+    model: str | None = None  # its name, by which a device can tell whether its owner approves of fetching it
+    encoder: str | None = None  # likewise, of `keep.encoder`
+    reserved: float | None = None  # the share of gold labels that is kept back for publishing
+    needs: Needed | None = None  # of the model; a device's own recipe leaves it to the device's copy
+    encoder_needs: Needed | None = None
+    layouts: list[str] | None = None  # of the flat vectors, one for each level
+
+    @classmethod
+    def of(cls, recipe: Recipe, fingerprint: str, encoder_fingerprint: str | None = None) -> "ClientConfig":
+        sections = {
+            name: getattr(recipe, name)
+            for name, field in cls.model_fields.items()
+            if field.default is not None and name != "fingerprint"
+        }
+        sections["keep"] = recipe.keep.model_copy(update={"encoder": encoder_fingerprint})
+        sections["stream"] = recipe.stream.model_copy(
+            update={"period": recipe.stream.period or recipe.rounds or 1}
+        )
+        return cls(fingerprint=fingerprint, **sections)

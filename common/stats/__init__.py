@@ -1,0 +1,1 @@
+"""Arithmetic in numpy, for both sides."""

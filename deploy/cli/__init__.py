@@ -1,0 +1,1 @@
+"""The command line, which alone parses and prints."""

@@ -1,0 +1,3 @@
+from fewfed.deploy.cli.main import main
+
+main()

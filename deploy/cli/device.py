@@ -1,0 +1,169 @@
+"""`fewfed device ...`"""
+
+import json
+import socket
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fewfed.common.errors import InputError, RunError
+from fewfed.common.wording import say
+from fewfed.deploy.cli.destination import check_output, holds_predictions, write_output, write_predictions
+from fewfed.deploy.cli.options import (
+    AsJson,
+    Authority,
+    Encoding,
+    LabelCount,
+    Output,
+    Overrides,
+    Overwrite,
+    PickRule,
+    Rows,
+)
+
+app = typer.Typer(help="A real device's own commands.", no_args_is_help=True, rich_markup_mode=None)
+Folder = Annotated[Path, Argument(help="The device's own folder, which holds its examples.")]
+
+
+@app.command()
+def up(
+    folder: Folder,
+    superlink: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Its Fleet API. Default: the kit's.")
+    ] = None,
+    data: Annotated[Path | None, Option(resolve_path=True, help="The owner's data file or folder.")] = None,
+    model: Annotated[list[str] | None, Option(metavar="NAME", help="One that the device may load.")] = None,
+    recipe: Annotated[
+        Path | None, Option(help="Fixes the model, the task and any stream's capacity.")
+    ] = None,
+    name: Annotated[str | None, Option(help="Unique in the fleet. Default: the host's name.")] = None,
+    board: Annotated[str | None, Option(help="The profile behind modelled energy.")] = None,
+    authority: Authority = None,
+    key: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, resolve_path=True, help="The node's private key.")
+    ] = None,
+    insecure: Annotated[bool, Option("--insecure", help="Dial without TLS.")] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Run a worker, a SuperNode and its executor. A kit's folder needs no options."""
+    from fewfed.client.meters.sensors import board_of
+    from fewfed.common.recipe.reading import read_recipe
+    from fewfed.deploy.device import up as starting
+    from fewfed.deploy.device.folder import DeviceFolder, Uplink
+    from fewfed.deploy.kit.packing import approved
+    from fewfed.deploy.names import host_and_port
+
+    device = DeviceFolder(folder.resolve())
+    kit, uplink = device.kit, device.uplink
+    if not (kit and uplink) or superlink or authority or key or insecure:
+        if not superlink:
+            raise InputError("Give --superlink HOST:PORT, or only the folder in which a kit was installed.")
+        if insecure == bool(authority) or (insecure and key):
+            raise InputError("Give either --root-certificates, with any --key, or --insecure.")
+        host_and_port(superlink)
+        uplink = Uplink(address=superlink, authority=authority, key=key)
+    if overrides and not recipe:
+        raise InputError("--set changes a recipe. Give --recipe too.")
+    settings = starting.settings_for(
+        device,
+        read_recipe(recipe, overrides or ()) if recipe else None,
+        name or (kit.name if kit else socket.gethostname()),
+        board or (kit.board if kit else board_of(Path("/")) or "pi4"),
+        data,
+        list(map(approved, model or ())),
+    )
+    try:
+        starting.up(device, settings, uplink, say)
+    except KeyboardInterrupt:
+        say(f"{settings.name} has stopped.")
+
+
+@app.command()
+def feed(
+    folder: Folder,
+    source: Annotated[str, Option("--input", metavar="FILE", help="Default: standard input.")] = "-",
+    encoding: Encoding = "utf-8",
+    as_json: AsJson = False,
+) -> None:
+    """Send examples to the running worker. An empty label means unlabelled."""
+    from fewfed.common.data.lines import STANDARD_INPUT
+    from fewfed.deploy.device import feed as feeding
+    from fewfed.deploy.device.folder import DeviceFolder
+
+    fed = feeding.feed(
+        DeviceFolder(folder.resolve()), STANDARD_INPUT if source == "-" else source, encoding, say
+    )
+    print(json.dumps(asdict(fed)) if as_json else fed)
+    if fed.unmatched:
+        raise RunError(
+            f"{fed.unmatched:,} labels were not taken. Feed them to the device that suggested their rows or, "
+            "to add them as new rows, empty their row_id."
+        )
+
+
+@app.command()
+def erase(folder: Folder, yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False) -> None:
+    """Overwrite every row and label that the device holds, its cache and its personal model."""
+    from filelock import FileLock, Timeout
+
+    from fewfed.client.storage import erasing
+    from fewfed.common.protocol.worker_socket import calling
+    from fewfed.deploy.device.folder import DeviceFolder
+
+    settings = (device := DeviceFolder(folder.resolve())).read_settings()
+    if not yes:
+        typer.confirm(f"Erase every row and label of {settings.name}?", abort=True)
+    try:
+        with FileLock(device.lock, timeout=0):
+            erasing.erase(device.path)
+    except Timeout:
+        try:
+            with calling(device.socket, "Erase", 3600) as call:
+                call(b"")
+        except ConnectionError as error:
+            raise RunError(f"Cannot erase {folder}: {error}. Stop the device, and try again.") from None
+    print(f"{settings.name} holds no rows.")
+    if settings.data and settings.data.exists():
+        print(f"It will read {settings.data} again. To keep those rows out, delete that too.")
+
+
+@app.command()
+def predict(
+    folder: Folder,
+    source: Rows,
+    output: Output = None,
+    overwrite: Overwrite = False,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Classify a file's rows with the published model. It needs neither the server nor the worker."""
+    check_output(output, source, overwrite=overwrite, is_own=holds_predictions)
+
+    from fewfed.client.storage.served import Served
+    from fewfed.deploy.device.folder import DeviceFolder
+
+    DeviceFolder(folder).read_settings()
+    model, level = Served(folder).current()
+
+    from fewfed.deploy.workflows.predict import predict_csv
+
+    write_predictions(predict_csv(model, source, encoding, level), output)
+
+
+@app.command()
+def suggest(
+    folder: Folder,
+    count: LabelCount,
+    rule: PickRule = "centres",
+    output: Output = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Print the device's rows most worth labelling. Fill in the labels, and feed the file back."""
+    check_output(output, overwrite=overwrite)
+
+    from fewfed.deploy.device.folder import DeviceFolder
+    from fewfed.deploy.device.suggest import suggest_csv
+
+    write_output(suggest_csv(DeviceFolder(folder.resolve()), count, rule), output)

@@ -1,0 +1,151 @@
+"""`fewfed fleet ...`"""
+
+import json
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from fewfed.common.errors import RunError, listed
+from fewfed.common.wording import say
+from fewfed.deploy.cli.options import AsJson
+
+if TYPE_CHECKING:
+    from fewfed.server.fleet.folder import FleetFolder
+
+app = typer.Typer(
+    help="Set up and look after a fleet of real devices.", no_args_is_help=True, rich_markup_mode=None
+)
+Fleet = Annotated[Path, Argument(help="The fleet's folder.")]
+Name = Annotated[str, Argument(help="The device's name.")]
+
+
+@app.command()
+def init(
+    fleet: Fleet,
+    address: Annotated[str, Option(metavar="HOST:PORT", help="What devices dial.")],
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="What to bind, if a router forwards the address.")
+    ] = None,
+    control_port: Annotated[
+        int | None, Option(min=1, max=65535, help="On loopback. Default: the next port.")
+    ] = None,
+) -> None:
+    """Make a fleet's folder, with a certificate authority and the server's certificate."""
+    from fewfed.deploy.fleet.enrolment import create
+    from fewfed.server.fleet.folder import FleetFolder
+
+    create(FleetFolder(fleet.resolve()), address, listen, control_port)
+    print(f"Made {fleet}. Next: {shlex.join(['fewfed', 'fleet', 'up', str(fleet)])}")
+
+
+@app.command()
+def up(
+    fleet: Fleet,
+    external: Annotated[bool, Option("--external", help="Use a SuperLink that you run yourself.")] = False,
+) -> None:
+    """Run the SuperLink, with TLS, authentication and a database, and restart it if it ends."""
+    from fewfed.deploy.fleet.up import up as keep_up
+
+    try:
+        keep_up(opened(fleet), say, external=external)
+    except KeyboardInterrupt:
+        say("The fleet has stopped.")
+
+
+@app.command()
+def add(
+    fleet: Fleet,
+    name: Name,
+    board: Annotated[str, Option(help="pi4, pi5, tx2 or orin.")],
+    out: Annotated[Path, Option(metavar="KIT.tar.gz", help="The kit to write.")],
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="Its data file or folder, on the device.")
+    ] = None,
+    encoding: Annotated[str | None, Option(help="Of that file. Default: utf-8.")] = None,
+    model: Annotated[
+        list[str] | None, Option(metavar="NAME", help="One that it may load. Default: fewfed's defaults.")
+    ] = None,
+    offline: Annotated[bool, Option("--offline", help="Pack the wheels, and each --model.")] = False,
+) -> None:
+    """Enrol a device and write its kit. For one that is enrolled, write a kit that upgrades it."""
+    from fewfed.deploy.fleet import enrolment
+
+    keyed = enrolment.add(
+        folder := opened(fleet), name, board.casefold(), out, data, encoding, model or [], offline=offline
+    )
+    _tell_superlink(folder)
+    kind = (
+        "It holds the device's key: keep it private."
+        if keyed
+        else f"It upgrades {name}, and has no key. For a new key, revoke it first."
+    )
+    print(
+        f"Wrote {out}. {kind}\nOn the board:\n  {shlex.join(['tar', '-xzf', out.name])}\n  sudo "
+        "fewfed-kit/install.sh"
+    )
+
+
+@app.command()
+def revoke(fleet: Fleet, name: Name) -> None:
+    """Shut a device out."""
+    from fewfed.deploy.fleet import enrolment
+
+    enrolment.revoke(folder := opened(fleet), name)
+    _tell_superlink(folder)
+    print(f"{name} is shut out{' once `fewfed fleet up` runs' if enrolment.is_pending(folder) else ''}.")
+
+
+@app.command()
+def renew(
+    fleet: Fleet,
+    address: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="A new one; devices then need new kits.")
+    ] = None,
+) -> None:
+    """Renew the certificates. Devices go on trusting them."""
+    from fewfed.deploy.fleet import authority, enrolment
+
+    enrolment.renew(folder := opened(fleet), address)
+    print(f"The server's certificate now lasts until {authority.expiry(folder).date()}.")
+
+
+@app.command()
+def status(fleet: Fleet, as_json: AsJson = False) -> None:
+    """Show each device, how it is, and which model it serves."""
+    from fewfed.deploy.fleet.status import status_of, status_text
+
+    found = status_of(opened(fleet))
+    print(json.dumps(found, indent=2) if as_json else status_text(found))
+
+
+@app.command()
+def publish(
+    fleet: Fleet, run: Annotated[Path, Argument(help="A run folder. An earlier one rolls back.")]
+) -> None:
+    """Have every device serve a run's model, whatever its score."""
+    from fewfed.server.fleet import publishing
+
+    publication = publishing.publish(folder := opened(fleet), run)
+    print(f"Published {run} as {publication.id}. {publishing.delivery_text(folder, publication)}")
+    if refused := publishing.refusals(folder, publication):
+        raise RunError(
+            f"Refused by {listed(refused)}. Each goes on serving what it had. Correct that and publish "
+            "again, or publish the earlier run to roll back."
+        )
+
+
+def opened(fleet: Path) -> "FleetFolder":
+    from fewfed.server.fleet.folder import FleetFolder
+
+    return FleetFolder.existing(fleet)
+
+
+def _tell_superlink(folder: "FleetFolder") -> None:
+    """If it is down, `fleet up` tells it on starting."""
+    from fewfed.deploy.fleet import enrolment
+
+    if folder.is_held("up") and enrolment.control_of(folder).is_up and enrolment.is_pending(folder):
+        enrolment.reconcile(folder)

@@ -1,0 +1,91 @@
+"""`fewfed device feed`: send a file or standard input to the running worker, in memory that does not grow."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fewfed.client.storage.intake import MOST_BYTES, ROW_ID, sorted_rows
+from fewfed.common.data.batches import batches
+from fewfed.common.data.lines import is_pipe
+from fewfed.common.errors import InputError, RunError, listed
+from fewfed.common.protocol.worker_socket import calling
+from fewfed.common.recipe.schema import Task
+from fewfed.deploy.device.folder import DeviceFolder
+
+Rows = list[dict[str, Any]]
+_PATIENCE_S = 3600  # for one batch to be judged
+
+
+@dataclass
+class Fed:
+    judged: int = 0
+    labelled: int = 0
+    stored: int = 0
+    answered: int = 0  # suggested rows that now have their label
+    unmatched: int = 0  # and those that the device no longer has
+    unknown_labels: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        sentences = [
+            f"Fed {self.judged:,} rows, {self.labelled:,} of them labelled. "
+            f"The device stores {self.stored:,}.",
+            self.answered and f"{self.answered:,} were rows that it had suggested.",
+            self.unmatched
+            and f"{self.unmatched:,} have a {ROW_ID} that is not this device's, or no longer is, "
+            "and were left out.",
+            self.unknown_labels
+            and f"The model has no class {listed(self.unknown_labels)}; "
+            "those labels are kept for a run that has.",
+        ]
+        return " ".join(map(str, filter(None, sentences)))
+
+
+def feed(folder: DeviceFolder, source: str, encoding: str, say: Callable[[str], None]) -> Fed:
+    """A file is checked whole before a row of it is sent."""
+    fed = Fed()
+    with folder.local_data() as local_data:
+        task = local_data.require_task()
+    try:
+        with calling(folder.socket, "Feed", _PATIENCE_S) as call:
+            fed.stored = json.loads(call(b"[]"))["stored"]
+            for _ in () if is_pipe(source) else _rows(source, task, encoding, lambda _: None):
+                pass
+            for rows in _rows(source, task, encoding, say):
+                for request, sent in _requests(rows):
+                    reply = json.loads(call(request))
+                    fed.stored, fed.judged = reply["stored"], fed.judged + len(sent)
+                    fed.labelled += sum(row[task.label_column] is not None for row in sent)
+                    fed.answered += reply.get("answered", 0)
+                    fed.unmatched += reply.get("unmatched", 0)
+                    fed.unknown_labels = sorted({*fed.unknown_labels, *reply.get("unknown_labels", ())})[:100]
+    except InputError as error:
+        raise InputError(f"{error} {_so_far(fed)}") from None
+    except ConnectionError as error:
+        raise RunError(
+            f"Cannot feed {folder.path}: {error}. {_so_far(fed)} Start it with `fewfed device up`, "
+            f"or see {folder.logs}."
+        ) from None
+    return fed
+
+
+def _so_far(fed: Fed) -> str:
+    return f"Rows taken before it: {fed.judged:,}." if fed.judged else "No row was taken."
+
+
+def _rows(source: str, task: Task, encoding: str, say: Callable[[str], None]) -> Iterator[Rows]:
+    names = [*task.columns, task.label_column]
+    for table, rows in batches(source, task, encoding):
+        examples, answers, faults = sorted_rows(table, task, rows)
+        for note in [*table.notes, *(f"Skipped {fault}" for fault in faults)]:
+            say(note)
+        new: Rows = [dict(zip(names, [*each.inputs, each.label], strict=True)) for each in examples]
+        yield new + [{ROW_ID: row, task.label_column: label} for row, label in answers.items()]
+
+
+def _requests(rows: Rows) -> Iterator[tuple[bytes, Rows]]:
+    if len(request := json.dumps(rows)) <= MOST_BYTES or len(rows) == 1:
+        yield request.encode(), rows
+    else:
+        yield from _requests(rows[: len(rows) // 2])
+        yield from _requests(rows[len(rows) // 2 :])

@@ -1,0 +1,45 @@
+"""`fewfed device suggest`: the rows of a device's own pool that its owner should label."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from fewfed.client.storage.datafile import NoRowsError, picture_file
+from fewfed.client.storage.intake import ROW_ID, row_id
+from fewfed.client.storage.labels import Labels
+from fewfed.client.storage.served import Served
+from fewfed.common.data.examples import Example
+from fewfed.common.errors import InputError
+from fewfed.common.models.saved import load_model
+from fewfed.common.seeds import sample
+from fewfed.deploy.cli.output import csv_text, progress_bar
+from fewfed.deploy.device.folder import DeviceFolder
+from fewfed.deploy.workflows.suggest import MOST_CANDIDATES, Reader, picked
+
+
+def suggest_csv(folder: DeviceFolder, count: int, rule: str) -> str:
+    with folder.local_data() as local_data, progress_bar("reading") as bar:
+        if local_data.settings.live:
+            raise InputError("A stream keeps no pool to choose from. Label rows as you feed them.")
+        classifier, model = load_model(*Served(folder.path).current())
+        with suppress(NoRowsError):  # it is logged, and the stored rows serve
+            local_data.refresh()
+        store, task, gold = local_data.store, local_data.require_task(), local_data.store.gold()
+        if task.shape != classifier.task.shape:
+            raise InputError(
+                "The last run read other columns than the served model does. Publish its model first."
+            )
+        blank = Labels.of(store, task).blank
+        gold = {at: gold[at] for at in sorted(gold.keys() - blank)}
+        pool = np.union1d(store.pool(), np.array(blank, np.int64))
+        ids = [*pool[sample(len(pool), MOST_CANDIDATES, 0, "candidates")].tolist(), *gold]
+        examples = [Example(store.inputs(at, task.columns), gold.get(at)) for at in ids]
+        places = picked(examples, count, rule, Reader(classifier, model, "auto", local_data.cache, bar), 0)
+        if not places:
+            raise InputError(f"{folder.path} has no unlabelled row to suggest. Add some to its data.")
+        rows = []
+        for at in places:
+            cells, path = examples[at].inputs, picture_file(store, ids[at])
+            shown = [path] if path else [cell.strip("[]") for cell in cells] if task.length == 1 else cells
+            rows.append([*shown, "", row_id(ids[at], cells)])
+    return csv_text([[*task.columns, task.label_column, ROW_ID], *rows])

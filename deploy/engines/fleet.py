@@ -1,0 +1,105 @@
+"""`fewfed run --fleet`: a run on a fleet's devices, whose model is published if it earns that."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import Timeout
+
+from fewfed.common.errors import InputError
+from fewfed.common.models.bundle import bundle_id, bundle_of, read_description, read_task
+from fewfed.common.protocol.payload import Arrays, Payload
+from fewfed.common.stats.confusion import confusion_of, kappa_of
+from fewfed.deploy.engines.superlink import SuperLink
+from fewfed.deploy.fleet import enrolment
+from fewfed.deploy.simulation.emulated import settings_of
+from fewfed.deploy.workflows.dataset import Dataset
+from fewfed.server.fleet.folder import FleetFolder
+from fewfed.server.fleet.publishing import delivery_text, levels_in, publish, verdict
+from fewfed.server.fleet.tasks import SIDES, ask_devices, assessment, confusions_in, require_up
+from fewfed.server.run.folder import RunFolder
+from fewfed.server.run.job import Job, Joining
+
+if TYPE_CHECKING:
+    from fewfed.server.run.models import Classifiers
+
+
+class FleetEngine(SuperLink):
+    def __init__(self, folder: FleetFolder, awaited: int | None, wait_s: float, skip_misfits: bool) -> None:
+        super().__init__(enrolment.control_of(folder), awaited, wait_s, skip_misfits)
+        self._fleet = folder
+
+    def check(self, dataset: Dataset, classifiers: "Classifiers") -> None:
+        if all(each.revoked for each in self._fleet.enrolled().values()):
+            raise InputError(f"{self._fleet.path} has no devices. Add one with `fewfed fleet add`.")
+        require_up(self._fleet)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        try:
+            lock = self._fleet.lock("run").acquire(timeout=2)
+        except Timeout:
+            raise InputError(f"Another run is using {self._fleet.path}. Wait for it.") from None
+        with lock:
+            yield
+
+    def joining(self, dataset: Dataset) -> Joining:
+        roster = self._fleet.roster()
+        own = {
+            "awaited": self.awaited or len(roster),
+            "roster": roster,
+            "reserved": dataset.recipe.publish.held_out,
+        }
+        return super().joining(dataset).model_copy(update=own)
+
+    def finish(self, folder: RunFolder, job: Job) -> None:
+        summary = folder.read_summary()
+        if summary["publication"] is None:
+            earned, reason, skill = self._judged(folder, job)
+            if earned:
+                text = (
+                    f"published, since {reason}. "
+                    f"{delivery_text(self._fleet, publish(self._fleet, folder.path, skill))}"
+                )
+            else:
+                command = shlex.join(["fewfed", "fleet", "publish", str(self._fleet.path), str(folder.path)])
+                text = f"not published, since {reason}. To publish it anyway: {command}"
+            folder.write_summary(
+                summary | {"publication": {"published": earned, "verdict": text, "skill": skill}}
+            )
+
+    def _judged(self, folder: RunFolder, job: Job) -> tuple[bool, str, float | None]:
+        """Whether to publish, why, and the model's skill on all gold labels."""
+        task, current = job.recipe.task, self._fleet.published()
+
+        def summed(confusions: dict[str, Arrays], names: set[str]) -> Arrays:
+            return {
+                side: sum((confusions[name][side] for name in names), confusion_of(task, [], []))
+                for side in SIDES
+            }
+
+        new = self._confusions(folder.path, levels_in(folder), folder, job)
+        total = summed(new, set(new))
+        skill = kappa_of(total["fitted"] + total["reserved"])
+        if current is None or current.id == bundle_id(bundle_of(folder.path)):
+            return True, "the fleet had no other model", skill
+        if read_task(self._fleet.model(current.id)).shape != task.shape:
+            return False, "the current model reads other columns, so the two cannot be compared", skill
+        old = self._confusions(self._fleet.model(current.id), current.levels, folder, job)
+        both = new.keys() & old.keys()
+        return *verdict(summed(new, both), summed(old, both), current.skill), skill
+
+    def _confusions(
+        self, model: Path, levels: dict[str, int], folder: RunFolder, job: Job
+    ) -> dict[str, Arrays]:
+        from fewfed.client.device import Device
+        from fewfed.client.model_cache import ModelCache
+
+        request = assessment(model, job.recipe.task, job.joining.reserved or 0)
+        replies = ask_devices(self._fleet, request, levels)
+        for settings in settings_of(folder, job):  # the server's labels
+            own = settings.model_copy(update={"approved": [read_description(model)["pretrained"]["name"]]})
+            replies[own.name] = Payload.from_bytes(Device(own, ModelCache(), None).answer(request.to_bytes()))
+        return confusions_in(replies, job.recipe.task, folder.say)

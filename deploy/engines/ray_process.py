@@ -1,0 +1,48 @@
+"""The process behind engine `ray`: `python -m fewfed.deploy.engines.ray_process RUN`."""
+
+import sys
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+from flwr.simulation import run_simulation
+
+from fewfed.client.device import Device
+from fewfed.client.meters.capacity import default_threads
+from fewfed.client.model_cache import ModelCache
+from fewfed.client.settings import DeviceSettings
+from fewfed.deploy.engines.inline import node_of
+from fewfed.deploy.simulation.emulated import settings_of
+from fewfed.server.app import serve_run
+from fewfed.server.run.folder import RunFolder
+from fewfed.server.run.job import Job
+
+
+@cache
+def actors_share(run: Path) -> tuple[list[DeviceSettings], ModelCache]:
+    """An actor plays any device, from that device's folder, with one copy of the model."""
+    folder = RunFolder(run)
+    return settings_of(folder, Job.model_validate_json(folder.job.read_bytes())), ModelCache(shared=True)
+
+
+def answer(run: Path, message: Message, context: Context) -> Message:
+    devices, model_cache = actors_share(run)
+    reply = node_of(Device(devices[int(context.node_config["partition-id"])], model_cache, None))(message)
+    assert reply is not None
+    return reply
+
+
+def main(run: Path) -> None:
+    devices, server, client = actors_share(run)[0], ServerApp(), ClientApp()
+    server.main()(lambda grid, _: serve_run(RunFolder(run), grid))
+    client.train()(lambda message, context: answer(run, message, context))
+    resources = {"num_cpus": devices[0].threads or default_threads(), "num_gpus": 0}
+    run_simulation(server, client, len(devices), backend_config={"client_resources": resources})  # type: ignore[dict-item]
+
+
+if __name__ == "__main__":
+    # Under its real name, so that actors import these functions and keep their cache between messages.
+    import_module(__spec__.name).main(Path(sys.argv[1]))

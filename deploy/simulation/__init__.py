@@ -1,0 +1,1 @@
+"""Emulated devices, and the rows that they are dealt."""

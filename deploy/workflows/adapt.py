@@ -1,0 +1,105 @@
+"""`fewfed adapt`, and the test of personalising on owners who took no part in a run."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from fewfed.client.personal import FEWEST_LABELS, Personaliser, Trial
+from fewfed.common.data.examples import Example, tag_of
+from fewfed.common.data.inputs import stored_examples
+from fewfed.common.data.table import read_table
+from fewfed.common.errors import InputError
+from fewfed.common.files import FORMAT, write_atomically
+from fewfed.common.models.bundle import read_task
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.saved import load_model, save_model
+from fewfed.common.recipe.reading import build_recipe, recipe_text
+from fewfed.common.recipe.schema import Recipe
+from fewfed.common.wording import say_left_out
+from fewfed.deploy.cli.output import progress_bar
+from fewfed.server.run.folder import RunFolder
+
+
+def adapt(run: Path, source: str, out: Path, encoding: str, level: int | None = None) -> dict[str, Any]:
+    task, folder = read_task(run), RunFolder(out)
+    if task.range:
+        raise InputError(
+            f"{run} predicts a number, and only a classifier can be adapted. Train with your rows."
+        )
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} already exists. Give --out a new or empty folder.")
+    recipe, fitted = build_recipe(RunFolder(run).read_recipe()), RunFolder(run).read_fitted()
+    table = read_table(source, [*task.columns, task.label_column], encoding=encoding)
+    usable, faults = stored_examples(table, task)
+    say_left_out(table.notes, faults)
+    examples = [example for example in usable.values() if example.label is not None]
+    if len(tags := {tag_of(example.inputs) for example in examples}) < FEWEST_LABELS:
+        raise InputError(f"{source} has {len(tags)} different labelled rows. Label at least {FEWEST_LABELS}.")
+    try:
+        folder.make()
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Give --out another folder.") from None
+    with _personaliser(run, recipe, level) as personaliser:
+        model, trial = personaliser.chosen(examples)
+        save_model(folder.model, personaliser.classifier, model)
+    folder.write_fitted(fitted | tags if trial.helped else fitted)
+    summary = {"format": FORMAT, "labels": len(examples), **_figures(trial)}
+    summary |= {"helped": trial.helped, "clear": trial.clear}
+    write_atomically(folder.recipe, recipe_text(recipe).encode())
+    write_atomically(out / "personal.json", json.dumps(summary, indent=2).encode() + b"\n")
+    return summary
+
+
+def adapt_text(summary: Mapping[str, Any], run: Path, out: Path) -> str:
+    if summary["helped"]:
+        verdict = f"It helped: use {out}, which is fitted on all {summary['labels']:,} labels."
+    else:
+        gained = summary["personal_accuracy"] > summary["accuracy"]
+        reason = "That gain may be chance, and more labels would tell" if gained else "It did not help"
+        verdict = f"{reason}: keep using {run}. {out} holds the same model, not adapted."
+    return (
+        f"On {summary['held_out']:,} held-out labels: {summary['accuracy']:.1%} before adapting, "
+        f"{summary['personal_accuracy']:.1%} after.\n{verdict}"
+    )
+
+
+def unseen_owners(run: Path, recipe: Recipe, owners: Sequence[Sequence[Example]]) -> dict[str, Any] | None:
+    """Each adapts on their first `personal.shots` rows of every class, and is scored on the later ones."""
+    episodes = [support_and_query(rows, recipe.personal.shots) for rows in owners]
+    if not (episodes := [(support, query) for support, query in episodes if query]):
+        return None
+    with _personaliser(run, recipe) as personaliser:
+        total = sum((personaliser.tried(*episode) for episode in episodes), Trial())
+    return {"owners": len(episodes), **_figures(total)}
+
+
+def support_and_query(rows: Sequence[Example], shots: int) -> tuple[list[Example], list[Example]]:
+    """A row next to a support row is in neither, since windows of a series may overlap."""
+    seen: Counter[str | None] = Counter()
+    shown = set()
+    for at, example in enumerate(rows):
+        seen[example.label] += 1
+        shown |= {at} if seen[example.label] <= shots else set()
+    query = [example for at, example in enumerate(rows) if shown.isdisjoint([at - 1, at, at + 1])]
+    return [rows[at] for at in sorted(shown)], query
+
+
+def _figures(trial: Trial) -> dict[str, Any]:
+    before, after = trial.before / trial.held_out, trial.after / trial.held_out
+    return {"held_out": trial.held_out, "accuracy": before, "personal_accuracy": after}
+
+
+@contextmanager
+def _personaliser(run: Path, recipe: Recipe, level: int | None = None) -> Iterator[Personaliser]:
+    with (
+        tempfile.TemporaryDirectory(prefix="fewfed-") as scratch,
+        closing(Cache(Path(scratch), recipe.cache.limit_bytes)) as cache,
+        progress_bar("adapting") as bar,
+    ):
+        yield Personaliser(
+            *load_model(run, level), recipe.update, recipe.personal, recipe.precision, cache, bar
+        ).loosened()

@@ -1,0 +1,244 @@
+"""Read and check all of a recipe's data, and deal it out."""
+
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fewfed.common.data.cells import MissingColumnError
+from fewfed.common.data.classes import find_classes
+from fewfed.common.data.examples import Example, is_unlabelled, label_key
+from fewfed.common.data.inputs import stored_examples
+from fewfed.common.data.pictures import thumbnail_of
+from fewfed.common.data.roles import describe
+from fewfed.common.data.table import Table, read_table
+from fewfed.common.data.totals import without_totals
+from fewfed.common.data.twins import Place, without_twins
+from fewfed.common.errors import InputError, listed
+from fewfed.common.protocol.payload import SERVER
+from fewfed.common.recipe.reading import settled
+from fewfed.common.recipe.schema import EVERY_COLUMN, MOST_CLASSES, Files, Recipe, Split, Task
+from fewfed.common.seeds import sample
+from fewfed.deploy.simulation.split import deal
+
+
+@dataclass(frozen=True)
+class Dataset:
+    recipe: Recipe  # with what the data decides filled in
+    shares: dict[str, list[Example]]  # by holder, hidden labels blanked
+    test: list[Example]
+    hidden: dict[str, list[int]]  # each share's true classes, -1 if unknown; only ever reported
+    skipped: list[str]  # a sentence on each broken file
+    unseen: Sequence[list[Example]] = ()  # the test rows of each owner who has no device, in file order
+    notes: Sequence[str] = ()  # sentences on what was left out, or read as no label
+
+    def digest(self) -> str:
+        parts = {**self.shares, "": self.test}
+        plain = {
+            name: [([*map(thumbnail_of, each.inputs)], each.label) for each in examples]
+            for name, examples in parts.items()
+        }
+        return hashlib.sha256(json.dumps(plain).encode()).hexdigest()
+
+
+def read_tables(
+    sources: Files | Sequence[str],
+    needed: Sequence[str],
+    label: str | None,
+    encoding: str,
+    split: str = "train",
+) -> list[Table]:
+    """Each has rows, and the `needed` columns. At least one has the `label` column."""
+    sources, tables, lacking = [sources] if isinstance(sources, str) else sources, [], 0
+    for source in sources:
+        read = partial(read_table, source, encoding=encoding, hub_split=split)
+        try:
+            table = read([*needed, label] if label else needed)
+        except MissingColumnError as error:
+            if error.column != label or (lacking := lacking + 1) == len(sources):
+                raise
+            table = read(needed)
+        if not table.rows:
+            raise InputError(f"{table.source} has a header and no rows. Add some, or check the path.")
+        tables.append(without_totals(table))
+    return tables
+
+
+def with_labels(tables: Sequence[Table], label: str) -> list[Table]:
+    """A pool may lack that column. Among several files it is named, in case the name was misspelt."""
+
+    def pool(table: Table) -> Table:
+        note = f"{table.source} has no column {label!r}, so its rows are unlabelled."
+        return replace(table.with_column(label), notes=(*table.notes, *[note] * (len(tables) > 1)))
+
+    return [table if table.has(label) else pool(table) for table in tables]
+
+
+def load_dataset(recipe: Recipe) -> Dataset:
+    data, split = recipe.data, recipe.split
+    if data.train is None:
+        raise InputError("The recipe lacks 'data.train'. Add it, or reach real devices with --fleet.")
+    # Devices need no label column where the labels are elsewhere or there are to be none.
+    train = _tables(recipe, data.train, labelled=not (data.server or split.labels == 0 or recipe.rounds == 0))
+    server = _tables(recipe, data.server) if data.server else []
+    recipe, notes = _settled(recipe, train, server)
+    task, places = recipe.task, without_twins(train, recipe.task)
+    dealt, skipped = _examples(train, task, places, split.rows, recipe.seed, "rows")
+    columns = [table.column(split.by) for table in train if split.by]
+    rows, owners = list(dealt.values()), [columns[at][row] for at, row in dealt] if columns else None
+    shares = deal(
+        rows, split, recipe.seed, owners, partial(_picked, recipe) if split.pick != "random" else None
+    )
+    if server:
+        own, faults = _examples(server, task, without_twins(server, task))
+        shares[SERVER], skipped = [*shares.get(SERVER, []), *own.values()], skipped + faults
+    _require_a_teacher(recipe, shares)
+    tests = _test_tables(recipe)
+    test, faults = _test_rows(recipe, tests)
+    numbers = {name: number for number, name in enumerate(task.classes)}
+    truth = {example.inputs: numbers.get(example.label or "", -1) for example in dealt.values()}
+    hidden = {name: [truth.get(example.inputs, -1) for example in share] for name, share in shares.items()}
+    notes += [note for table in (*train, *server, *tests) for note in table.notes]
+    return Dataset(
+        recipe, shares, test, hidden, skipped + faults, _unseen(recipe, tests, owners or []), notes
+    )
+
+
+def _picked(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int]:
+    from fewfed.deploy.workflows.suggest import picked_gold  # which needs torch
+
+    return picked_gold(recipe, examples, count)
+
+
+def _unseen(recipe: Recipe, tests: Sequence[Table], members: Collection[str]) -> list[list[Example]]:
+    if not (recipe.personal.shots and (by := recipe.split.by)):
+        return []
+    known, groups = {"", *map(label_key, members)}, dict[str, list[Example]]()
+    for table in tests:
+        owners = list(map(label_key, table.with_column(by).column(by)))
+        strangers = [row for row, owner in enumerate(owners) if owner not in known]
+        for row, example in stored_examples(table, recipe.task, strangers)[0].items():
+            groups.setdefault(owners[row], []).append(example)
+    return list(groups.values())
+
+
+def fleet_dataset(recipe: Recipe) -> Dataset:
+    """For real devices, which hold their own data."""
+    if recipe.data.train or recipe.split != Split():
+        raise InputError("Real devices hold their own data. Remove data.train and [split] from the recipe.")
+    shares, skipped, notes = {}, list[str](), list[str]()
+    if server := _tables(recipe, recipe.data.server) if recipe.data.server else []:
+        recipe, notes = _settled(recipe, server, [])
+        usable, skipped = _examples(server, recipe.task, without_twins(server, recipe.task))
+        shares[SERVER] = list(usable.values())
+    else:
+        recipe = spelt_out(recipe)
+    tests = _test_tables(recipe)
+    test, faults = _test_rows(recipe, tests)
+    notes += [note for table in (*server, *tests) for note in table.notes]
+    return Dataset(recipe, shares, test, {}, skipped + faults, notes=notes)
+
+
+def spelt_out(recipe: Recipe) -> Recipe:
+    """Settled with no data to look at."""
+    task = recipe.task
+    lacking = {
+        "the classes, under [task.labels]": len(task.labels) < 2 and not task.range,
+        "the columns, in task.inputs": EVERY_COLUMN in task.columns,
+        'task.kind: "text", "image" or "numbers"': not (task.kind or task.template),
+    }
+    if wanted := next((what for what, lacks in lacking.items() if lacks), None):
+        raise InputError(f"With no data to look at, the recipe must give {wanted}. Add that.")
+    length = task.length or (1 if task.kind == "numbers" else None)
+    if len(task.labels) > MOST_CLASSES:
+        raise InputError(f"A classifier has at most {MOST_CLASSES} classes. Remove some from [task.labels].")
+    return settled(recipe, kind=task.kind or "text", length=length)
+
+
+def _tables(recipe: Recipe, sources: Files, *, labelled: bool = True) -> list[Table]:
+    named, label = [name for name in recipe.task.columns if name != EVERY_COLUMN], recipe.task.label_column
+    return with_labels(read_tables(sources, named, label if labelled else None, recipe.data.encoding), label)
+
+
+def _test_tables(recipe: Recipe) -> list[Table]:
+    needed = [*recipe.task.columns, recipe.task.label_column]
+    return read_tables(recipe.data.test or [], needed, None, recipe.data.encoding, "test")
+
+
+def _test_rows(recipe: Recipe, tables: Sequence[Table]) -> tuple[list[Example], list[str]]:
+    for table in tables:
+        _require_labels(table, recipe.task)
+    places = [(at, row) for at, table in enumerate(tables) for row in range(len(table.rows))]
+    usable, faults = _examples(tables, recipe.task, places, recipe.data.test_rows, recipe.seed, "test")
+    return list(usable.values()), faults
+
+
+def _settled(recipe: Recipe, train: Sequence[Table], server: Sequence[Table]) -> tuple[Recipe, list[str]]:
+    """With what the recipe leaves to the data, and sentences on what was made of it."""
+    task, keys, notes = recipe.task, dict[str, Any](), []
+    choose = EVERY_COLUMN in task.columns
+    named = [name for name in (*task.columns, *task.categories) if name != EVERY_COLUMN]
+    keys["kind"] = kind = task.kind or ("text" if task.template else "numbers" if task.categories else None)
+    if choose or kind in (None, "numbers"):
+        found = describe(
+            train, task.label_column, named=named, choose=choose, kind=kind, owner=recipe.split.by
+        )
+        given = task.model_dump(include={"length", "categories"}, exclude_unset=True, exclude_none=True)
+        keys = found.task | given
+        words = any(not (each.numeric or each.why) for each in found.columns[1:])
+        if words and keys["kind"] == "numbers" and not (kind or choose):  # with no network to read them
+            keys = {"kind": "text"}
+        notes += [
+            f"Left out the column {each.name!r}: {each.why}." for each in found.columns if each.why and choose
+        ]
+    if not task.range:
+        classes, keys["unlabelled"] = find_classes([*train, *server], task)
+        keys["labels"] = task.labels or {name: [name.replace("_", " ")] for name in classes}
+        if keys["unlabelled"] != task.unlabelled:
+            notes.append(f"Read as no label: {listed(keys['unlabelled'])}. List any class in [task.labels].")
+    return settled(recipe, **keys), notes
+
+
+def _examples(
+    tables: Sequence[Table],
+    task: Task,
+    places: list[Place],
+    most: int | None = None,
+    seed: int = 0,
+    purpose: str = "",
+) -> tuple[dict[Place, Example], list[str]]:
+    """Of a sample of those rows. Every row's label is checked, but only the sample's images are opened."""
+    places = [places[each] for each in sample(len(places), most, seed, purpose)]
+    usable, skipped = dict[Place, Example](), []
+    for at, table in enumerate(tables):
+        rows = [row for own, row in places if own == at]
+        examples, faults = stored_examples(table, task, rows)
+        if rows and not examples:
+            paths = f" Paths are relative to {table.folder}." * (task.kind == "image")
+            raise InputError(f"No row of {table.source} can be used. Skipped {faults[-1]}{paths}")
+        usable |= {(at, row): example for row, example in examples.items()}
+        skipped += faults
+    return usable, skipped
+
+
+def _require_labels(test: Table, task: Task) -> None:
+    unlabelled = is_unlabelled(task)
+    for number, row, label in zip(test.numbers, test.rows, test.column(task.label_column), strict=True):
+        if not unlabelled(label):
+            continue
+        if Path(test.source).is_dir():
+            raise InputError(
+                f"{test.folder / row[0]} has no label. Move it into its class's folder, or away."
+            )
+        raise InputError(f"{test.source}, row {number} has no label. Label or remove every such test row.")
+
+
+def _require_a_teacher(recipe: Recipe, shares: dict[str, list[Example]]) -> None:
+    if recipe.needs_labels and not any(row.label for rows in shares.values() for row in rows):
+        raise InputError(
+            "No row has a label, so there is nothing to learn from. Label some rows, "
+            'or use method "auto" with a template.'
+        )

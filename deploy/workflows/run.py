@@ -1,0 +1,246 @@
+"""From a recipe to a finished run folder: check everything, set the devices up, and start an engine."""
+
+import json
+import shutil
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
+
+from fewfed.common.data.examples import tag_of
+from fewfed.common.errors import InputError, RunError
+from fewfed.common.files import write_atomically
+from fewfed.common.models.bundle import read_description
+from fewfed.common.models.coverage import MOST_UNREADABLE, refusal, unreadable_share
+from fewfed.common.models.source import Source, find_model
+from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES
+from fewfed.common.recipe.reading import read_recipe, recipe_text
+from fewfed.common.recipe.schema import Recipe
+from fewfed.deploy.cli.display import Display
+from fewfed.deploy.doctor.damage import require_sound, store_damage
+from fewfed.deploy.engines.engine import Engine, engine_named
+from fewfed.deploy.simulation.emulated import keep_caches, stock
+from fewfed.deploy.workflows.dataset import Dataset
+from fewfed.deploy.workflows.sources import sources_of
+from fewfed.server.report.page import write_report
+from fewfed.server.run.folder import RunFolder
+from fewfed.server.run.job import Job
+
+if TYPE_CHECKING:
+    from fewfed.server.run.models import Classifiers
+
+_LOCK = ".lock"
+_SERVER_EXIT_S = 15
+
+
+def launch(
+    recipe: Recipe,
+    out: Path,
+    engine: str | Engine,
+    *,
+    resume: bool,
+    display: Display,
+    earlier: Path | None = None,
+) -> dict[str, Any]:
+    """Return the summary. Nothing is written, and no process starts, until all input has been checked."""
+    began_at, folder = time.time(), RunFolder(out.resolve())
+    engine = engine_named(engine) if isinstance(engine, str) else engine
+    if resume and folder.checkpoint.exists():
+        folder.read_recipe()  # if it is cut, that is the fault to name, and not the key that it lost
+    dataset = prepared(recipe, engine)
+    _check_folder(folder, dataset, resume)
+    if folder.summary.exists() and not folder.job.exists():
+        return folder.read_summary()
+    recipe, fresh = dataset.recipe, not folder.checkpoint.exists()
+    fitted = {tag_of(each.inputs) for share in dataset.shares.values() for each in share if each.label}
+    if earlier and fresh:
+        read_description(earlier)
+        fitted |= RunFolder(earlier).read_fitted()
+    source, encoder = sources_of(recipe, None if fresh else _stored_job(folder), earlier)
+    if fresh and recipe.task.kind == "text":
+        _require_readable(dataset, source)
+    classifiers = classifiers_of(recipe, source, encoder)
+    engine.check(dataset, classifiers)
+
+    from fewfed.server.driver import begin
+
+    first_model = classifiers.loaded()
+    if earlier and fresh:
+        from fewfed.deploy.workflows.earlier import inherited
+
+        first_model = inherited(earlier, classifiers, display.say)
+    try:
+        with engine.claimed(), _locked(folder):
+            _check_folder(folder, dataset, resume)  # another run may have come and gone while torch loaded
+            before = _stored_job(folder) if folder.checkpoint.exists() else None
+            for name in before.holders if before else ():
+                require_sound(store_damage(folder.device(name)))
+            job = Job(
+                recipe=recipe,
+                source=source,
+                encoder=encoder,
+                layouts=[each.layout for each in (classifiers.main, *classifiers.lower.values())],
+                holders=before.holders if before else sorted(dataset.shares),
+                joining=engine.joining(dataset),
+                test=before.test if before else dataset.test,
+                hidden=before.hidden if before else dataset.hidden,
+                data_digest=dataset.digest(),
+                began_at=began_at,
+                inherited=before.inherited if before else bool(earlier),
+            )
+            if not before:
+                write_atomically(folder.recipe, recipe_text(recipe).encode())
+                folder.write_fitted(fitted)
+                stock(folder, dataset, RunFolder(earlier) if earlier else None)
+            write_atomically(folder.job, job.model_dump_json().encode())
+            if not before:
+                begin(folder, classifiers, first_model)
+            _clear_leftovers(folder)
+            display.introduce(dataset, engine.name, fast=classifiers.main.fast)
+            with display.following(folder):
+                if not folder.summary.exists():
+                    engine.run(folder, job, classifiers)
+                engine.finish(folder, job)
+            return _completed(folder, dataset)
+    except (OSError, sqlite3.OperationalError) as error:
+        raise RunError(f"Cannot write the run: {error}. If the disk is full, free some room.") from error
+
+
+def prepared(recipe: Recipe, engine: Engine) -> Dataset:
+    """The data, and the recipe as the data and any memory budget settle it."""
+    dataset = engine.dataset(recipe)
+    if not recipe.budget.memory_bytes:
+        return dataset
+    from fewfed.deploy.workflows.memory import within_budget
+
+    source = find_model(dataset.recipe.model, recipe.revision)
+    return replace(dataset, recipe=within_budget(dataset.recipe, source))
+
+
+def classifiers_of(recipe: Recipe, source: Source, encoder: Source | None = None) -> "Classifiers":
+    """Imports torch, so call it once whatever can be checked without has been."""
+    from fewfed.common.models.kinds import build_classifier, sentence_encoder
+    from fewfed.server.run.models import Classifiers
+
+    classifiers = Classifiers.around(build_classifier(source, recipe.task, recipe.tune, recipe.seed), recipe)
+    if encoder:
+        sentence_encoder(encoder, recipe.task)  # refuses one that devices could not load
+    trained = sum(
+        tensor.nbytes
+        for each in (classifiers.main, *classifiers.lower.values())
+        for tensor in each.trainable.values()
+    )
+    if trained > MOST_MESSAGE_BYTES:
+        raise InputError(
+            f"The trained weights take {trained / 1e9:.1f} GB, "
+            f"and a message at most {MOST_MESSAGE_BYTES / 1e9:g}. "
+            'Set tune.rule = "bias" or "lora".'
+        )
+    return classifiers
+
+
+def _require_readable(dataset: Dataset, source: Source) -> None:
+    texts = [" ".join(example.inputs) for share in dataset.shares.values() for example in share]
+    if (share := unreadable_share(source, texts)) > MOST_UNREADABLE:
+        raise InputError(refusal(source.name, share, prompted=dataset.recipe.task.prompted))
+
+
+def _clear_leftovers(folder: RunFolder) -> None:
+    """Of a launch that was cut off."""
+    shutil.rmtree(folder.progress, ignore_errors=True)
+    folder.logs.mkdir(exist_ok=True)
+    folder.notices.touch()
+    lines = "".join(json.dumps(line) + "\n" for line in folder.read_rounds())
+    write_atomically(folder.rounds, lines.encode())
+    folder.server_pid.unlink(missing_ok=True)
+    folder.failure.unlink(missing_ok=True)
+
+
+def _completed(folder: RunFolder, dataset: Dataset) -> dict[str, Any]:
+    """With the one test that needs a device's code, which the server does not have. The job goes last."""
+    summary = folder.read_summary()
+    if dataset.unseen and not summary.get("unseen_owners"):
+        from fewfed.deploy.workflows.adapt import unseen_owners
+
+        summary["unseen_owners"] = unseen_owners(folder.path, dataset.recipe, dataset.unseen)
+        folder.write_summary(summary)
+    write_report([folder.path], folder.report)
+    keep_caches(folder, dataset)
+    folder.job.unlink()
+    shutil.rmtree(folder.work)
+    return summary
+
+
+def _check_folder(folder: RunFolder, dataset: Dataset, resume: bool) -> None:
+    path = folder.path
+    if not path.exists() or (
+        path.is_dir() and {entry.name for entry in path.iterdir()} <= {_LOCK, ".recipe.toml.draft"}
+    ):
+        return
+    if not (folder.recipe.is_file() and (path / _LOCK).exists()) and not folder.checkpoint.exists():
+        raise InputError(f"{path} exists and is not a run folder. Give --out a new or empty folder.")
+    if not resume:
+        state = "a finished run" if folder.summary.exists() else "a run; add --resume to continue it"
+        raise InputError(f"{path} already holds {state}. To start afresh, give --out a new folder.")
+    before, now = _flat(read_recipe(folder.recipe).model_dump()), _flat(dataset.recipe.model_dump())
+    if changed := [key for key in before | now if before.get(key) != now.get(key)]:
+        key = changed[0]
+        raise InputError(
+            f"{path} began with {key} = {before.get(key)!r}, and the recipe now says {now.get(key)!r}. "
+            f"Resume with {folder.recipe}, or give --out a new folder."
+        )
+    job = folder.read_job() if folder.job.exists() else None
+    # Format 1, which has no layouts, took in rows that are left out today. Its devices still hold them.
+    if (
+        job
+        and job.data_digest != dataset.digest()
+        and (job.layouts or not (dataset.skipped or dataset.notes))
+    ):
+        raise InputError(f"The data has changed since {path} began. Restore it, or give --out a new folder.")
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        section = isinstance(value, dict) and not prefix
+        flat |= (
+            _flat(value, f"{key}.")
+            if section
+            else {prefix + key: list(value.items()) if isinstance(value, dict) else value}
+        )
+    return flat
+
+
+def _stored_job(folder: RunFolder) -> Job:
+    if not folder.job.exists():
+        raise InputError(f"{folder.work} is gone, so the run cannot continue. Give --out a new folder.")
+    return folder.read_job()
+
+
+@contextmanager
+def _locked(folder: RunFolder) -> Iterator[None]:
+    lock = FileLock(folder.path / _LOCK)
+    try:
+        folder.make()
+        lock.acquire(timeout=2)
+        if folder.server_lock.exists():
+            with FileLock(folder.server_lock, timeout=_SERVER_EXIT_S):
+                pass  # an operator's SuperLink keeps a ServerApp going without its launcher
+    except Timeout:
+        lock.release()
+        raise InputError(
+            f"Another run is using {folder.path}. Wait for it, or give --out a new folder."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder.path}: {error.strerror}. Give --out another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()

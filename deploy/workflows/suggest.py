@@ -1,0 +1,112 @@
+"""`fewfed suggest`, and the same choice for an emulated split's gold labels."""
+
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fewfed.common.backends.torch.classifier import Classifier
+from fewfed.common.data.examples import Example
+from fewfed.common.data.inputs import stored_examples
+from fewfed.common.data.pictures import is_embedded
+from fewfed.common.data.table import read_table
+from fewfed.common.errors import InputError
+from fewfed.common.files import located
+from fewfed.common.models.bundle import read_task
+from fewfed.common.models.cache import Cache
+from fewfed.common.models.features import Features, Precision, ProgressCallback
+from fewfed.common.models.kinds import build_classifier
+from fewfed.common.models.saved import load_model
+from fewfed.common.models.source import find_model
+from fewfed.common.portable.head import apply_head
+from fewfed.common.protocol.payload import Arrays
+from fewfed.common.recipe.schema import Recipe
+from fewfed.common.seeds import generator, sample
+from fewfed.common.stats.picking import by_entropy, doubt, nearest_centres, spread_out
+from fewfed.common.wording import say_left_out
+from fewfed.deploy.cli.output import csv_text, progress_bar
+
+MOST_CANDIDATES = 10_000  # of more, a seeded sample is read
+
+
+@dataclass(frozen=True)
+class Reader:
+    classifier: Classifier
+    model: Arrays
+    precision: str
+    cache: Cache | None
+    callback: ProgressCallback
+
+    def __call__(self, examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
+        """Features and logits."""
+        precision = Precision.on_device(self.precision, self.classifier.device)
+        inputs = [example.inputs for example in examples]
+        features = Features(self.classifier, inputs, precision, self.cache, self.callback, shared_cache=True)
+        blocks = list(features.outputs(cache_outputs=self.cache is not None))
+        logits = torch.cat([apply_head(self.model, block.logits, block.features) for block in blocks])
+        return torch.cat([block.features for block in blocks]).numpy(), logits.numpy()
+
+
+def suggest_csv(
+    run: Path, source: str, count: int, rule: str, encoding: str, level: int | None = None
+) -> str:
+    """The input's own columns, with an empty label, so that the filled-in file can be read back."""
+    task = read_task(run)
+    table = read_table(source, task.columns, encoding=encoding).with_column(task.label_column)
+    examples, faults = stored_examples(table, task)
+    say_left_out(table.notes, faults)
+    classifier, model = load_model(run, level)
+    with progress_bar("reading") as bar:
+        places = picked(list(examples.values()), count, rule, Reader(classifier, model, "auto", None, bar), 0)
+    if not places:
+        raise InputError(
+            f"{source} has no unlabelled row to suggest. Add some, or empty its column {task.label_column!r}."
+        )
+    usable = list(examples)
+    rows = [usable[place] for place in places]
+    cells = [table.rows[row] for row in rows]
+    if task.kind == "image":  # the output may be saved in another folder
+        at = table.place(task.columns[0])
+        for row, line in zip(rows, cells, strict=True):
+            path = located(line[at].strip(), table.folder.resolve()) if not is_embedded(line[at]) else None
+            line[at] = str(path) if path else examples[row].inputs[0]
+    return csv_text([table.header, *cells])
+
+
+def picked_gold(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int]:
+    """By the untrained model, which sees no label."""
+    classifier = build_classifier(
+        find_model(recipe.model, recipe.revision), recipe.task, recipe.tune, recipe.seed
+    )
+    cache = Cache(Path(recipe.cache.folder), recipe.cache.limit_bytes) if recipe.cache.folder else None
+    reader = Reader(classifier, classifier.loaded(), recipe.precision, cache, ProgressCallback())
+    with closing(cache) if cache else nullcontext():
+        return picked(
+            [Example(each.inputs) for each in examples], count, recipe.split.pick, reader, recipe.seed
+        )
+
+
+def picked(examples: Sequence[Example], count: int, rule: str, read: Reader, seed: int) -> list[int]:
+    """Positions of unlabelled examples, none of them the twin of another or of a labelled one."""
+    known = {example.inputs: at for at, example in enumerate(examples) if example.label is not None}
+    distinct = {
+        each.inputs: at for at, each in enumerate(examples) if each.inputs not in known and any(each.inputs)
+    }
+    pool, labelled = (
+        [places[at] for at in sample(len(places), MOST_CANDIDATES, seed, "candidates")]
+        for places in (list(distinct.values()), list(known.values()))
+    )
+    if not pool or not count:
+        return []
+    features, logits = read([examples[at] for at in pool + labelled])
+    (points, fixed), logits = np.split(spread_out(features), [len(pool)]), logits[: len(pool)]
+    random = generator(seed, "pick")
+    if rule == "entropy":
+        return [pool[at] for at in by_entropy(points, logits, count, random)]
+    # A label says little where the prompt is already sure, once its liking for some classes is taken out.
+    return [
+        pool[at] for at in nearest_centres(points, doubt(logits - logits.mean(axis=0)), fixed, count, random)
+    ]

@@ -1,0 +1,1 @@
+"""A run's clients: reaching them, and checking their replies."""

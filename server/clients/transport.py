@@ -1,0 +1,154 @@
+"""Requests out and replies back over a Flower grid, each within its deadline."""
+
+import os
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import IO, cast
+
+import numpy as np
+from flwr.app import Message
+from flwr.serverapp import Grid
+from safetensors import SafetensorError
+
+from fewfed.common.flower.commands import MESSAGE_TYPE, unwrap, wrap
+from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES, Arrays, Payload
+
+OWN_NODE = 0  # stands for the worker that holds the server's labels, where it has no SuperNode
+UNNEEDED = "the round had enough replies without it"
+_POLL_S, _SLOWEST_POLL_S = 0.2, 2  # each poll costs the SuperLink a query, so a long wait polls less
+_HELD_BYTES = 64e6  # of one exchange's replies; the rest wait on disk
+_LINGER_S = 120  # after its deadline, for which a late reply is still collected so that Flower deletes it
+
+
+class Transport:
+    def __init__(
+        self,
+        grid: Grid,
+        scratch: Path | None = None,
+        window: int | None = None,
+        own: Callable[[bytes, float], bytes] | None = None,
+    ) -> None:
+        """`window` bounds the requests under way, where devices take turns anyway."""
+        self._grid, self._scratch, self._window, self._own = grid, scratch, window, own
+        self._late: dict[str, float] = {}
+
+    def nodes(self) -> set[int]:
+        return {*self._grid.get_node_ids(), *[OWN_NODE] * bool(self._own)}
+
+    def send(
+        self, requests: Mapping[int, Payload], deadline_s: float, spare: Collection[int] = (), enough: int = 0
+    ) -> dict[int, Payload]:
+        """Of the `spare` nodes, only `enough` need answer. Every node gets a reply or a `failure`."""
+        unsent, replies, spill = (
+            sorted(requests, reverse=True, key=bool),
+            dict[int, Payload](),
+            _SpillFile(self._scratch),
+        )
+        unsent.reverse()  # popped from the end, with our own worker last, since calling it blocks
+        waiting: dict[str, tuple[int, float]] = {}
+        spare, answered, began = set(spare), 0, time.monotonic()
+        while unsent or waiting:
+            while unsent and len(waiting) < (self._window or len(requests)):
+                node = unsent.pop()
+                if node == OWN_NODE and self._own:
+                    replies[node] = _opened(self._own(requests[node].to_bytes(), deadline_s))
+                    continue
+                replies[node] = failure(f"no reply within {deadline_s:g} s", absent=True)
+                message = Message(wrap(requests[node].to_bytes()), node, MESSAGE_TYPE, ttl=deadline_s)
+                waiting |= {
+                    sent: (node, time.monotonic() + deadline_s)
+                    for sent in self._grid.push_messages([message])
+                    if sent
+                }
+            now, before = time.monotonic(), len(waiting)
+            for sent, reply in self._pull(waiting):
+                node, _ = waiting.pop(sent)
+                replies[node] = spill.held(reply)
+                answered += node in spare and "error" not in reply.fields
+            for sent, (node, due) in list(waiting.items()):
+                unneeded = node in spare and answered >= enough
+                if unneeded or now >= due:
+                    replies[node] = failure(UNNEEDED) if unneeded else replies[node]
+                    self._late[sent] = waiting.pop(sent)[1] + _LINGER_S
+            if waiting and len(waiting) == before:
+                time.sleep(min(_POLL_S + (now - began) / 10, _SLOWEST_POLL_S))
+        return replies
+
+    def _pull(self, waiting: Collection[str]) -> Iterator[tuple[str, Payload]]:
+        """The SuperLink's own error replies do not carry the node's id, so match on the message's."""
+        self._late = {sent: until for sent, until in self._late.items() if until > time.monotonic()}
+        for message in self._grid.pull_messages([*waiting, *self._late]) if waiting else ():
+            sent = message.metadata.reply_to_message_id
+            self._late.pop(sent, None)
+            if sent in waiting:
+                yield sent, _unwrapped(message)
+
+
+def failure(reason: str, *, absent: bool = False) -> Payload:
+    """`absent`: the device may well answer if it is asked again."""
+    return Payload({"error": reason, "absent": absent})
+
+
+def _unwrapped(message: Message) -> Payload:
+    if message.has_error():
+        reason = (message.error.reason or "")[:200]
+        return failure(f"Flower reported error {message.error.code}: {reason}", absent=True)
+    try:
+        return _opened(unwrap(message.content))
+    except KeyError:
+        return failure("its reply was unreadable")
+
+
+def _opened(content: bytes) -> Payload:
+    if len(content) > MOST_MESSAGE_BYTES:
+        return failure("its reply was too large")
+    try:
+        reply = Payload.from_bytes(content)
+    except (KeyError, ValueError, RecursionError, SafetensorError):
+        return failure("its reply was unreadable")
+    return reply if isinstance(reply.fields, dict) else failure("its reply was unreadable")
+
+
+class _SpillFile:
+    """Replies cannot be summed as they come, since each is first compared with the others. So once they are
+    large they wait in an unnamed file, from which a running sum reads one at a time.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self._bytes = folder, 0
+        self._file: IO[bytes] | None = None
+
+    def held(self, reply: Payload) -> Payload:
+        self._bytes += sum(array.nbytes for array in reply.arrays.values())
+        if self._bytes <= _HELD_BYTES:
+            return reply
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (closed with its last reply)
+            weakref.finalize(self, self._file.close)
+        places = {}
+        for name, array in reply.arrays.items():
+            places[name] = self._file.tell(), array.nbytes, array.dtype, array.shape
+            self._file.write(array.tobytes())
+        self._file.flush()
+        return Payload(reply.fields, cast(Arrays, _Spilled(self, places)))
+
+    def read(self, offset: int, size: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        assert self._file is not None
+        return np.frombuffer(os.pread(self._file.fileno(), size, offset), dtype).reshape(shape)
+
+
+class _Spilled(Mapping[str, np.ndarray]):
+    def __init__(self, spill: _SpillFile, places: Mapping[str, tuple]) -> None:
+        self._spill, self._places = spill, places
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._spill.read(*self._places[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)

@@ -1,0 +1,141 @@
+"""Looks after a fleet between runs: notes how its devices are, and brings each the published model.
+
+Only a ServerApp can reach devices, so this is one that never ends.
+"""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NoReturn
+
+from flwr.serverapp import Grid
+
+from fewfed.common.errors import DamagedError
+from fewfed.common.protocol.description import Description
+from fewfed.common.protocol.payload import Payload
+from fewfed.server.clients.transport import Transport, failure
+from fewfed.server.fleet.folder import FleetFolder, Report, Reports
+
+TASK_S = 1800
+_TICK_S = 1
+_ASK_EVERY_S = 600  # each message wakes a board's worker and starts a process
+_ASK_AGAIN_S = 30  # after no answer
+_SAVE_EVERY_S = 30
+_DESCRIBE_S, _PUBLISH_S = 60, 900
+
+
+class FleetService:
+    def __init__(self, folder: FleetFolder, grid: Grid) -> None:
+        self._folder, self._transport = folder, Transport(grid, folder.path)
+        self._reports = Reports()
+        with suppress(DamagedError):  # the devices will say it all again
+            self._reports = folder.reports()
+        self._due: dict[str, float] = {}  # when each is next asked how it is
+        self._saved_at = 0.0
+
+    def run(self) -> NoReturn:
+        with self._folder.lock("service"):
+            while True:
+                self.tick()
+                time.sleep(_TICK_S)
+
+    def tick(self) -> None:
+        roster, nodes = self._folder.roster(), self._transport.nodes()
+        online, changed = {node: name for node, name in roster.items() if node in nodes}, False
+        for node, name in roster.items():
+            report = self._reports.devices.setdefault(name, Report())
+            if report.online != (node in online):
+                report.online, changed, self._due[name] = node in online, True, 0
+            report.seen_at = time.time() if report.online else report.seen_at
+        if changed or time.time() > self._saved_at + _SAVE_EVERY_S:
+            self._save()
+        # A node answers one message at a time, and a run has deadlines.
+        busy = self._folder.is_held("run")
+        self._ask({node: name for node, name in online.items() if not busy or self._hindrance(name)})
+        self._run_tasks(online)
+        self._deliver(online)
+
+    def _hindrance(self, name: str) -> str | None:
+        """Why it must not be sent a model, which another version might misread."""
+        said = self._reports.devices[name].said
+        if said is None:
+            return "it has not described itself"
+        return said.other_version and f"it {said.other_version}"
+
+    def _send(
+        self, requests: Mapping[int, Payload], names: Mapping[int, str], limit_s: float
+    ) -> dict[int, Payload]:
+        held = {node: failure(reason) for node in requests if (reason := self._hindrance(names[node]))}
+        return held | self._transport.send(
+            {node: requests[node] for node in requests if node not in held}, limit_s
+        )
+
+    def _ask(self, online: Mapping[int, str]) -> None:
+        due = [node for node, name in online.items() if time.time() >= self._due.get(name, 0)]
+        for node, reply in self._transport.send(
+            dict.fromkeys(due, Payload({"verb": "describe"})), _DESCRIBE_S
+        ).items():
+            report, said = self._reports.devices[online[node]], Description.of(reply)
+            self._due[online[node]] = time.time() + (_ASK_EVERY_S if said else _ASK_AGAIN_S)
+            if said:
+                report.fault = None if said.served and said.served == report.refused else report.fault
+                report.said, report.asked_at, report.refused = said, time.time(), None
+                self._save()
+
+    def _deliver(self, online: Mapping[int, str]) -> None:
+        """One that refuses is offered the model again once it has next described itself."""
+        if (published := self._folder.published()) is None:
+            return
+        reports = {node: self._reports.devices[name] for node, name in online.items()}
+        if self._reports.offered_at != published.at:  # what was said of an earlier offer no longer holds
+            self._reports.offered_at = published.at
+            for report in self._reports.devices.values():
+                report.fault = report.refused = None
+            self._save()
+        behind = [
+            node
+            for node, each in reports.items()
+            if published.id not in (each.refused, each.said and each.said.served)
+        ]
+        if not behind:
+            return
+        try:
+            bundle = self._folder.bundle(published.id)
+        except DamagedError as error:
+            replies = dict.fromkeys(behind, failure(str(error)))
+        else:
+            request = Payload({**bundle.fields, "verb": "publish", "level": None}, bundle.arrays)
+            requests = {node: _at_level(request, published.levels, online[node]) for node in behind}
+            replies = self._send(requests, online, _PUBLISH_S)
+        for node, reply in replies.items():
+            report, said = reports[node], Description.of(reply)
+            report.said, report.asked_at = said or report.said, time.time() if said else report.asked_at
+            taken = said and said.served == published.id
+            report.refused = None if taken else published.id
+            report.fault = (
+                None if taken else "".join(filter(str.isprintable, str(reply.fields.get("error"))[:300]))
+            )
+            if reply.fields.get("absent"):
+                self._due[online[node]] = time.time() + _ASK_AGAIN_S
+        self._save()
+
+    def _run_tasks(self, online: Mapping[int, str]) -> None:
+        for path in sorted(self._folder.tasks.glob("*/request")):
+            with suppress(FileNotFoundError):  # whoever asked has given up
+                request = Payload.from_bytes(path.read_bytes())
+                path.unlink()
+                levels = request.fields.pop("levels")
+                requests = {node: _at_level(request, levels, name) for node, name in online.items()}
+                for node, reply in self._send(requests, online, TASK_S).items():
+                    (path.parent / f"{online[node]}.reply").write_bytes(reply.to_bytes())
+                (path.parent / "done").touch()
+
+    def _save(self) -> None:
+        self._folder.save(self._reports)
+        self._saved_at = time.time()
+
+
+def _at_level(request: Payload, levels: Mapping[str, int], name: str) -> Payload:
+    """A device that the run never placed gets the shallowest, which is the likeliest to fit."""
+    own = {"level": levels.get(name, min(levels.values()))} if levels else {}
+    return Payload(request.fields | own, request.arrays)

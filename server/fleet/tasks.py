@@ -1,0 +1,76 @@
+"""Ask a fleet's devices to score a model on their own gold labels, through its service."""
+
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from fewfed.common.errors import InputError, RunError
+from fewfed.common.files import write_atomically
+from fewfed.common.models.bundle import bundle_of
+from fewfed.common.protocol.payload import Arrays, Payload
+from fewfed.common.recipe.schema import Task
+from fewfed.common.stats.confusion import confusion_of
+from fewfed.server.fleet.folder import FleetFolder
+from fewfed.server.fleet.service import TASK_S
+
+SIDES = ("fitted", "reserved")
+_STARTING_S = 90
+
+
+def waited(ready: Callable[[], object], limit_s: float) -> bool:
+    give_up = time.monotonic() + limit_s
+    while not ready():
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(0.3)
+    return True
+
+
+def require_up(folder: FleetFolder) -> None:
+    if not (
+        waited(lambda: folder.is_held("up"), 5) and waited(lambda: folder.is_held("service"), _STARTING_S)
+    ):
+        raise InputError(f"The fleet is not up. Start `fewfed fleet up {folder.path}`, and leave it running.")
+
+
+def assessment(run: Path, task: Task, reserved: float, level: int | None = None) -> Payload:
+    """The request to score `run`'s model on labels as `task` reads them."""
+    bundle = bundle_of(run)
+    return Payload(
+        bundle.fields | {"verb": "assess", "task": task.model_dump(), "reserved": reserved, "level": level},
+        bundle.arrays,
+    )
+
+
+def ask_devices(
+    folder: FleetFolder, request: Payload, levels: Mapping[str, int] | None = None
+) -> dict[str, Payload]:
+    """Of those that are online. With `levels`, each is asked about the one that it would serve."""
+    request = Payload(request.fields | {"levels": dict(levels or {})}, request.arrays)
+    folder.tasks.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.tasks) as scratch:
+        write_atomically(Path(scratch) / "request", request.to_bytes())
+        done = Path(scratch) / "done"
+        waited(lambda: done.exists() or not folder.is_held("service"), 2 * TASK_S)
+        if not done.exists():
+            raise RunError(f"The fleet went down before its devices had answered. See {folder.logs}.")
+        return {
+            path.stem: Payload.from_bytes(path.read_bytes()) for path in sorted(Path(scratch).glob("*.reply"))
+        }
+
+
+def confusions_in(replies: dict[str, Payload], task: Task, say: Callable[[str], None]) -> dict[str, Arrays]:
+    """By holder, of the sound replies."""
+    shape, sound = confusion_of(task, [], []).shape, {}
+    for name, reply in replies.items():
+        confusions = {side: reply.arrays.get(side, np.empty(0)) for side in SIDES}
+        if reply.finite and all(
+            each.shape == shape and (task.range or each.min() >= 0) for each in confusions.values()
+        ):
+            sound[name] = confusions
+        else:
+            say(f"{name} did not score the model: {reply.fields.get('error', 'its reply was unreadable')!r}")
+    return sound

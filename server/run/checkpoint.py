@@ -1,0 +1,38 @@
+"""Where a run has got to, saved whole after each round."""
+
+import json
+import os
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from fewfed.common.files import FORMAT, write_arrays
+from fewfed.common.protocol.payload import Payload
+from fewfed.server.run.folder import RunFolder
+from fewfed.strategies.core.state import State
+
+
+@dataclass
+class Checkpoint:
+    state: State
+    stage: int = 0  # its position in the recipe's stages
+    lines: int = 0  # of rounds.jsonl
+    wall_s: float = 0.0
+    results: dict[str, Any] = field(default_factory=dict)  # the summary's figures that are known so far
+
+    def save(self, folder: RunFolder, line: dict[str, Any] | None = None) -> None:
+        """The line goes first: one that no checkpoint vouches for is dropped."""
+        if line is not None:
+            with folder.rounds.open("a") as rounds:
+                rounds.write(json.dumps(line) + "\n")
+                rounds.flush()
+                os.fsync(rounds.fileno())
+            self.lines += 1
+        state = self.state.packed()
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        stored = Payload({**values, "format": FORMAT, "state": state.fields}, state.arrays)
+        write_arrays(folder.checkpoint, stored.to_arrays())
+
+    @classmethod
+    def load(cls, folder: RunFolder) -> "Checkpoint":
+        stored = folder.read_checkpoint()
+        return cls(State.unpacked(stored.fields.pop("state"), stored.arrays), **stored.fields)

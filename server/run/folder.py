@@ -1,0 +1,160 @@
+"""The layout of a run folder, and its files, verified as they are read."""
+
+import json
+import tomllib
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fewfed.common.files import (
+    FORMAT,
+    check_format,
+    make_folder,
+    read_arrays,
+    reading,
+    write_arrays,
+    write_atomically,
+)
+from fewfed.common.protocol.payload import Payload
+from fewfed.server.run.job import Job
+
+_RESTORE = "Restore it from a copy, or train again in a new folder, with --from to keep what was learnt."
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.toml"
+
+    @property
+    def rounds(self) -> Path:
+        return self.path / "rounds.jsonl"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint" / "state.safetensors"
+
+    @property
+    def fitted(self) -> Path:
+        return self.path / "fitted.safetensors"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def notices(self) -> Path:
+        return self.logs / "notices.txt"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def cache(self) -> Path:
+        """What a finished run's emulated devices had cached."""
+        return self.path / "cache"
+
+    @property
+    def work(self) -> Path:
+        """Emulated devices, caches and the like, which only an unfinished run needs."""
+        return self.path / "checkpoint" / "work"
+
+    @property
+    def test_cache(self) -> Path:
+        return self.work / "cache"
+
+    @property
+    def job(self) -> Path:
+        return self.work / "job.json"
+
+    @property
+    def progress(self) -> Path:
+        return self.work / "progress"
+
+    @property
+    def server_pid(self) -> Path:
+        return self.work / "server.pid"
+
+    @property
+    def server_lock(self) -> Path:
+        return self.work / "server.lock"
+
+    @property
+    def failure(self) -> Path:
+        return self.work / "failure.txt"
+
+    def say(self, text: str) -> None:
+        """To whoever follows the run."""
+        with self.notices.open("a", encoding="utf-8") as notices:
+            notices.write(text + "\n")
+
+    def device(self, name: str) -> Path:
+        return self.work / "devices" / name
+
+    def make(self) -> None:
+        """Private, since it holds rows and features of them."""
+        make_folder(self.path)
+        self.path.chmod(0o700)
+
+    def read_recipe(self) -> dict[str, Any]:
+        """TOML that is cut between lines still parses, so its last key must be there."""
+        with reading(self.recipe, _RESTORE):
+            table = tomllib.loads(text := self.recipe.read_text("utf-8-sig"))
+            check_format(table.pop("format", FORMAT), self.recipe)
+            if "held_out" not in table["publish"] or not text.endswith("\n"):
+                raise ValueError
+        return table
+
+    def read_checkpoint(self) -> Payload:
+        with reading(self.checkpoint, _RESTORE):
+            stored = Payload.from_arrays(read_arrays(self.checkpoint, _RESTORE))
+            check_format(stored.fields.pop("format"), self.checkpoint)
+        return stored
+
+    def read_rounds(self) -> list[dict[str, Any]]:
+        """Those that the summary or the checkpoint vouches for. A later line may be unfinished."""
+        if self.summary.exists():
+            count = self.read_summary()["rounds"]
+        else:
+            count = self.read_checkpoint().fields["lines"] if self.checkpoint.exists() else 0
+        with reading(self.rounds, _RESTORE):
+            lines = self.rounds.read_bytes().split(b"\n")[:-1] if count else []
+            return [json.loads(lines[at]) for at in range(count)]
+
+    def read_summary(self) -> dict[str, Any]:
+        with reading(self.summary, _RESTORE):
+            summary = json.loads(self.summary.read_bytes())
+            check_format(summary["format"], self.summary)
+        return summary
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_atomically(self.summary, json.dumps(summary, indent=2).encode() + b"\n")
+
+    def read_job(self) -> Job:
+        with reading(self.job, _RESTORE):
+            return Job.model_validate_json(self.job.read_bytes())
+
+    def read_fitted(self) -> set[int]:
+        """Tags of the labelled rows that the model has learnt from here. A real device keeps its own."""
+        if not self.fitted.exists():
+            return set()
+        with reading(self.fitted, _RESTORE):
+            return set(read_arrays(self.fitted, _RESTORE)["tags"].tolist())
+
+    def write_fitted(self, tags: Collection[int]) -> None:
+        write_arrays(self.fitted, {"tags": np.array(sorted(tags), np.int64)})

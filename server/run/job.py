@@ -1,0 +1,57 @@
+"""What the launcher hands to the driver, which may be in another process."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from fewfed.common.data.examples import Example
+from fewfed.common.models.source import Source, public_name
+from fewfed.common.protocol.config import ClientConfig, Needed
+from fewfed.common.recipe.schema import Recipe
+
+
+class Joining(BaseModel, frozen=True):
+    """How devices come to a run."""
+
+    awaited: int = 0  # how many to wait for
+    wait_s: float = 300
+    real: bool = False
+    roster: dict[int, str] = {}  # enrolled names by node, which outrank what a device calls itself
+    skip_misfits: bool = False
+    window: int | None = None  # of requests under way
+    reserved: float | None = None  # the share of gold labels that is kept back
+
+
+class Job(BaseModel, frozen=True):
+    recipe: Recipe
+    source: Source
+    encoder: Source | None
+    holders: list[str]  # that are emulated
+    joining: Joining = Joining()
+    test: list[Example]
+    hidden: dict[str, list[int]]  # each emulated device's true classes, -1 if unknown; only ever reported
+    data_digest: str
+    began_at: float  # this launch, in seconds since the epoch
+    inherited: bool = False  # whether it began from an earlier run
+    layouts: list[str] | None = None  # of its classifiers
+
+    @property
+    def setup(self) -> ClientConfig:
+        setup = ClientConfig.of(
+            self.recipe, self.source.fingerprint, self.encoder.fingerprint if self.encoder else None
+        )
+        needs = {"needs": _needed(self.source), "encoder_needs": self.encoder and _needed(self.encoder)}
+        setup = setup.model_copy(update={**needs, "layouts": self.layouts})
+        if not self.joining.real:
+            return setup
+        names = {
+            "model": public_name(self.source.name),
+            "encoder": self.encoder and public_name(self.encoder.name),
+        }
+        return setup.model_copy(update={**names, "reserved": self.joining.reserved})
+
+
+def _needed(source: Source) -> Needed:
+    return Needed(
+        revision=None if Path(source.name).is_absolute() else source.revision, reading=source.reading
+    )

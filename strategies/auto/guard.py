@@ -1,0 +1,74 @@
+"""The guard: weigh candidate classifiers by how well they predict gold labels that they have not fitted.
+
+A *setting* is a candidate discriminant, a scale for it and a weight for the prompt; scores are [M, A, B] over
+these. The guard averages settings under their posterior instead of picking the best. The average is still
+linear, it moves smoothly with the data, and it stays near the prior where the labels cannot tell. Scales are
+judged by likelihood, so they also calibrate the confidence.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fewfed.common.stats.confusion import wilson
+from fewfed.common.stats.moments import softmax
+
+SCALES = np.array([0.0, 0.06, 0.12, 0.2, 0.3, 0.45, 0.65, 1.0, 1.5, 2.3])
+PROMPT_WEIGHTS = np.array([0.0, 0.2, 0.4, 0.7, 1.0, 1.5, 2.2])
+DEFAULT_SCALE = 0.5
+DEFAULT_PROMPT_WEIGHT = 0.5
+UNCHECKED_SCALE = 0.2  # Without gold labels, beside a prompt at full weight.
+# Cross-validated predictions share their training labels, so they say less than independent ones would.
+_EVIDENCE_WEIGHT = 0.7
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Weights for the candidate discriminants [M], and for the prompt."""
+
+    scales: np.ndarray
+    prompt_weight: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Accuracy estimated by cross-validation on ``labels`` gold labels, with a 95% interval.
+
+    It describes examples that are drawn as the gold ones were.
+    """
+
+    accuracy: float
+    low: float
+    high: float
+    labels: int
+
+
+def posterior(log_likelihood: np.ndarray, untaught: int) -> np.ndarray:
+    """The probability of each setting. The first ``untaught`` candidates had no self-training.
+
+    Before any evidence, self-training is as likely as none, and moderate weights are likelier than extremes.
+    """
+    candidates, _, prompt_weights = log_likelihood.shape
+    family_size = np.where(np.arange(candidates) < untaught, untaught, candidates - untaught)
+    log_prior = (
+        -np.log(family_size)[:, None, None]
+        - np.log((SCALES[:, None] + 0.05) / 0.5) ** 2
+        - np.log((PROMPT_WEIGHTS[:prompt_weights] + 0.1) / 0.7) ** 2
+    )
+    return softmax((_EVIDENCE_WEIGHT * log_likelihood + log_prior).ravel()).reshape(log_likelihood.shape)
+
+
+def mean_mix(belief: np.ndarray) -> Mix:
+    """The mix whose logits are the mean of all settings' logits under ``belief``."""
+    prompt_weight = belief.sum(axis=(0, 1)) @ PROMPT_WEIGHTS[: belief.shape[2]]
+    return Mix(belief.sum(axis=2) @ SCALES, float(prompt_weight))
+
+
+def estimate_accuracy(belief: np.ndarray, hits: np.ndarray, labels: int) -> Estimate:
+    """The mean held-out hit rate under ``belief``, with Wilson's interval.
+
+    Weighing and scoring on the same labels flatters a little; fitting on three quarters of them does the
+    opposite.
+    """
+    rate = min(float((belief * hits).sum()) / labels, 1.0)
+    return Estimate(rate, *wilson(rate, labels), labels)
