@@ -17,6 +17,7 @@ from helpers import ROOT, lines_of, read_rows, write_rows
 from ports import answers_under
 
 from benchmarks.rig import FEWFED, Rig, network, until
+from fewfed.client.storage.store import Store
 from fewfed.common.flower import commands as flower
 from fewfed.deploy.fleet import authority, enrolment
 from fewfed.deploy.processes.group import ProcessGroup
