@@ -77,7 +77,8 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
     if method not in known:
         raise InputError(f"Unknown method {method!r}. {suggest(method, known)}")
     defaults, model = _preset_in(known[method]), str(table.get("model", "")).casefold()
-    for_scratch, _ = defaults.pop("scratch", {}), defaults.pop("use")
+    for_scratch = defaults.pop("scratch", {})
+    defaults = {key: value for key, value in defaults.items() if key not in ("use", "group")}
     if isinstance(table.get("levels"), dict) and "depths" in table["levels"]:
         ratios = defaults.get("levels", {}).get("ratios", [])
         if not isinstance(table["levels"]["depths"], list) or len(ratios) != len(table["levels"]["depths"]):
