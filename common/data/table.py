@@ -217,8 +217,12 @@ def _sheet_rows(path: Path, needed: Sequence[str]) -> Numbered:
 
 
 def _hub_records(source: str, default_split: str) -> Iterable[tuple[int, dict[str, Any]]]:
-    import datasets
-
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(
+            f'{source} needs the package datasets. In fewfed\'s folder, run: pip install ".[hub]"'
+        ) from None
     name, config, split, *_ = [*source.removeprefix(HUB_PREFIX).split(":", 2), "", ""]
     try:
         rows = datasets.load_dataset(name, config or None, split=split or default_split)

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,19 @@ from fewfed.common.models.source import find_files
 from fewfed.common.pages import render
 from fewfed.common.recipe.reading import HUB_PREFIX, build_recipe, settled
 from fewfed.common.recipe.schema import NETWORKS, Recipe, Task
-from fewfed.common.wording import counted, table_text
 from fewfed.deploy.workflows.dataset import read_tables, with_labels
 
 _SENTIMENTS = {"positive": "great", "negative": "terrible", "neutral": "okay", "good": "good", "bad": "bad"}
 _USUAL_MARKS = ["NA", "N/A", "NaN", "null"]
-_MOST_INPUTS_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Findings:
+    task: Task
+    description: Description
+    counts: Counter[str | None]  # of the rows, by label
+    twins: int  # rows that another file has with a label
+    notes: list[str]
 
 
 def write_recipe(
@@ -42,8 +50,8 @@ def write_recipe(
     model: str | None = None,
     classes: str | None = None,
     inputs: str | None = None,
-) -> str:
-    """Returns what was found. `classes` and `inputs` are names with commas between."""
+) -> Findings:
+    """`classes` and `inputs` are names with commas between."""
     if out.exists():
         raise InputError(f"{out} exists. Name another file, or delete it.")
     named, model = _names(inputs), build_recipe({"model": model}).model if model else None
@@ -67,7 +75,7 @@ def write_recipe(
         model = model or ("cnn1d" if task["length"] >= 8 else "mlp")
     method = "fedavg" if "range" in task or (model in NETWORKS and not on_fleet) else "auto"
     method = "fl2" if method == "auto" and model in NETWORKS else method
-    report = _report(tables, _recipe(task, model, method).task, found, notes)
+    findings = _findings(tables, _recipe(task, model, method).task, found, notes)
     paths = [_relative(source, out) for source in sources]
     text = render(
         "recipe.toml",
@@ -89,7 +97,7 @@ def write_recipe(
         raise InputError("A recipe is UTF-8, and a path or name given here is not. Rename it.") from None
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Give --out another file.") from None
-    return report
+    return findings
 
 
 def _names(option: str | None) -> list[str]:
@@ -102,7 +110,7 @@ def _names(option: str | None) -> list[str]:
     ]
 
 
-def _option(flag: str, names: Sequence[str]) -> str:
+def option_text(flag: str, names: Sequence[str]) -> str:
     quoted = ('"{}"'.format(name.replace('"', '""')) if re.search('[,"]', name) else name for name in names)
     return f"{flag}={shlex.quote(','.join(quoted))}" if len(names) <= 30 else f"{flag} with all their names"
 
@@ -111,7 +119,7 @@ def _answers(tables: Sequence[Table], label: str, classes: list[str]) -> dict[st
     if not classes and (numbers := range_of([cell for table in tables for cell in table.column(label)])):
         return numbers
     task = Task(label_column=label, labels={name: [name] for name in classes})
-    classes, marks = find_classes(tables, task, lambda names: f"give {_option('--classes', names)}")
+    classes, marks = find_classes(tables, task, lambda names: f"give {option_text('--classes', names)}")
     return {"labels": {name: name for name in classes}, "unlabelled": marks}
 
 
@@ -170,42 +178,14 @@ def _prompt(columns: list[str], classes: list[str]) -> dict[str, Any]:
     return {"template": f"{slots} This is about {{mask}}.", "labels": words}
 
 
-def _report(tables: Sequence[Table], task: Task, found: Description, notes: list[str]) -> str:
+def _findings(tables: Sequence[Table], task: Task, found: Description, notes: list[str]) -> Findings:
     """Reads every label as `run` will, and every number but those of later series, which take long."""
     labels, rows = [stored_labels(table, task) for table in tables], without_twins(tables, task)
-    counts = Counter(labels[at][row] for at, row in rows)
     for table in tables if task.kind != "image" else ():
         checked = range(len(table.rows))[: 200 if (task.length or 1) > 1 else None]
         notes += [f"Skipped {fault}" for fault in stored_inputs(table, task, checked)[1]]
-    if twins := sum(len(table.rows) for table in tables) - len(rows):
-        notes.append(f"Left out: {counted(twins, 'row')} that another file has with a label.")
-    if found.others:
-        other = "text" if task.kind == "numbers" else "numbers"
-        notes.append(f"To read the {other} instead, give {_option('--inputs', found.others)}.")
-    hidden = set(task.columns[_MOST_INPUTS_SHOWN:])
-    uses = [
-        [each.name, each.role, f"left out: {each.why}" if each.why else "input"]
-        for each in found.columns[1:]
-        if each.name not in hidden
-    ]
-    uses += [[f"{len(hidden):,} more", "", "input"]] * bool(hidden)
-    marks = "".join(f" or {mark!r}" for mark in task.unlabelled)
-    return "\n\n".join(
-        [
-            table_text(["Column", "Role", "Use"], [[task.label_column, "label", "to predict"], *uses]),
-            "The label is a number from {:g} to {:g}.".format(*task.range)
-            if task.range
-            else table_text(["Class", "Rows"], [[name, f"{counts[name]:,}"] for name in task.classes]),
-            "\n".join(
-                [
-                    f"Of {len(rows):,} rows, {len(rows) - counts[None]:,} have a label. "
-                    f"An empty cell{marks} means unlabelled. The model reads {task.kind}"
-                    f"{'s' * (task.kind == 'image')}.",
-                    *notes,
-                ]
-            ),
-        ]
-    )
+    twins = sum(len(table.rows) for table in tables) - len(rows)
+    return Findings(task, found, Counter(labels[at][row] for at, row in rows), twins, notes)
 
 
 def _relative(source: str, out: Path) -> str:

@@ -18,6 +18,7 @@ from fewfed.common.data.examples import Example
 from fewfed.common.models.coverage import MULTILINGUAL_ENCODER
 from fewfed.common.recipe.reading import read_recipe
 from fewfed.common.recipe.schema import Task
+from fewfed.deploy.cli.findings import findings_text
 from fewfed.deploy.workflows.dataset import load_dataset
 from fewfed.deploy.workflows.init import write_recipe
 
@@ -51,7 +52,7 @@ def write_columns(path, columns):
 def initialised(*sources, **options):
     out = sources[0].with_suffix(".toml")
     out.unlink(missing_ok=True)
-    return out, write_recipe(list(map(str, sources)), out, **options)
+    return out, findings_text(write_recipe(list(map(str, sources)), out, **options))
 
 
 @pytest.fixture(scope="module")
