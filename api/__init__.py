@@ -37,6 +37,7 @@ def run(
     """
     from fewfed.common.recipe.reading import read_recipe
     from fewfed.deploy.cli.display import Display
+    from fewfed.deploy.workflows.observer import SILENT
     from fewfed.deploy.workflows.run import launch
 
     return launch(
@@ -44,7 +45,7 @@ def run(
         Path(out),
         engine,
         resume=resume,
-        display=Display(quiet=quiet),
+        observer=SILENT if quiet else Display(),
         earlier=Path(start_from) if start_from else None,
     )
 

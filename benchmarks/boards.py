@@ -17,7 +17,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.rig import until
 from fewfed.client.settings import DeviceSettings
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_model
@@ -30,6 +29,7 @@ from fewfed.deploy.processes.group import ProcessGroup
 from fewfed.deploy.simulation.tiny import write_project
 from fewfed.deploy.workflows.dataset import load_dataset
 from fewfed.server.fleet.folder import FleetFolder
+from tests.rig import until
 
 PROCESSORS = {"pi4": "cortex-a72", "tx2": "cortex-a57"}  # the Pi 5 and the Orin share the Pi 4's pins
 _ARM_PACKAGES = ["python3.11", "libstdc++6", "libgomp1"]

@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.frame import print_table
-from benchmarks.rig import FEWFED, Rig, until
 from fewfed.server.run.folder import RunFolder
+from tests.rig import FEWFED, Rig, until
 
 RECIPE = """method = "fedavg"
 model = "linear"

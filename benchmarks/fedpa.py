@@ -140,7 +140,7 @@ def paper(bench: Bench) -> None:
         recipe = read_recipe(
             RECIPES / "paper" / "fedpa-cifar100.toml", [f"update.delta={delta}", *bench.overrides]
         )
-        summary = launch(recipe, bench.out / "fedpa-paper" / delta, "inline", resume=True, display=Display())
+        summary = launch(recipe, bench.out / "fedpa-paper" / delta, "inline", resume=True, observer=Display())
         rows.append([delta, f"{summary['accuracy']:.1%}"])
     print_table(["Delta", "Accuracy"], rows)
 

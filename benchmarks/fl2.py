@@ -95,7 +95,7 @@ def paper(bench: Bench) -> None:
                     settings = [*split, f"method={method}", f"seed={seed}", *bench.overrides]
                     recipe = read_recipe(RECIPES / "paper" / f"fl2-{task}.toml", settings)
                     out = bench.out / "fl2-paper" / f"{task}-{labels}-{concentration}-{method}-{seed}"
-                    summaries.append(launch(recipe, out, "inline", resume=True, display=Display()))
+                    summaries.append(launch(recipe, out, "inline", resume=True, observer=Display()))
                 ours.append(percent(summaries, "accuracy"))
             rows.append([task, labels, concentration or "IID", *ours, theirs])
     print_table(["Set", "Labels", "Dirichlet", "`fl2`", "`semifl`", "Published / its best baseline"], rows)

@@ -65,7 +65,7 @@ class Bench:
             stamp = self.out / f"{name}.toml"  # spares a finished run the reading of its data
             if folder.summary.exists() and stamp.exists() and stamp.read_text() == recipe_text(recipe):
                 return folder.read_summary()
-            summary = launch(recipe, folder.path, engine, resume=True, display=Display())
+            summary = launch(recipe, folder.path, engine, resume=True, observer=Display())
             stamp.write_text(recipe_text(recipe))
             return summary
 

@@ -32,7 +32,7 @@ def _run(
         write_project(folder, method="fedavg", **{"model": str(model)} if model else {})
         write_texts(folder / "train.csv", rows)
     recipe = read_recipe(folder / "recipe.toml", ["data.test_every=0", *settings])
-    return launch(recipe, folder / "run", engine, resume=True, display=Display()), RunFolder(
+    return launch(recipe, folder / "run", engine, resume=True, observer=Display()), RunFolder(
         folder / "run"
     ).read_rounds()
 

@@ -59,7 +59,7 @@ def _run(
         folder / "run",
         "inline",
         resume=True,
-        display=Display(),
+        observer=Display(),
         earlier=start,
     )
 

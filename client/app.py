@@ -8,7 +8,7 @@ from typing import cast
 from flwr.app import ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
 
-from fewfed.common.flower.commands import unwrap, wrap
+from fewfed.common.flower.messages import unwrap, wrap
 from fewfed.common.protocol.worker_socket import SOCKET_VARIABLE, relayed
 
 app = ClientApp()

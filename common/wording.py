@@ -1,6 +1,5 @@
 """Figures and tables as people read them."""
 
-import sys
 from collections.abc import Sequence
 
 
@@ -21,13 +20,3 @@ def table_text(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def say(text: str) -> None:
-    """Beside the result, on standard error."""
-    print(text, file=sys.stderr, flush=True)
-
-
-def say_left_out(notes: Sequence[str], faults: Sequence[str]) -> None:
-    for note in [*notes, *(f"Skipped {fault}" for fault in faults)]:
-        say(note)

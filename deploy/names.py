@@ -1,9 +1,12 @@
-"""Checks on the addresses and names that people type."""
+"""Checks on the addresses, devices and models that people name."""
 
 import re
+from pathlib import Path
 
 from fewfed.common.boards import BOARDS
 from fewfed.common.errors import InputError, suggest
+from fewfed.common.files import located
+from fewfed.common.recipe.schema import NETWORKS
 
 
 def host_and_port(address: str) -> tuple[str, int]:
@@ -18,3 +21,13 @@ def check_device(name: str, board: str) -> None:
         raise InputError(f"A device cannot be called {name!r}. Use letters, digits and hyphens.")
     if board not in BOARDS:
         raise InputError(f"Unknown board {board!r}. {suggest(board, BOARDS)}")
+
+
+def approved(model: str) -> str:
+    """A folder by its whole path, so that a later kit finds it again; otherwise the name."""
+    folder = located(model, Path.cwd())
+    return (
+        str(folder.resolve())
+        if model not in NETWORKS and (folder.is_dir() or model.startswith((".", "~", "/")))
+        else model
+    )

@@ -59,10 +59,9 @@ def _end_with(launcher: int) -> None:
 def _drive(folder: RunFolder, grid: Grid, own_worker: Path | None) -> None:
     from fewfed.common.models.kinds import build_classifier  # slow, so only once the launcher can watch us
     from fewfed.server.driver import Driver
-    from fewfed.server.run.job import Job
     from fewfed.server.run.models import Classifiers
 
-    job = Job.model_validate_json(folder.job.read_bytes())
+    job = folder.read_job()
     classifier = build_classifier(job.source, job.recipe.task, job.recipe.tune)
     own = partial(relayed, own_worker) if own_worker else None
     Driver(folder, job, grid, Classifiers.around(classifier, job.recipe), own).run()

@@ -8,7 +8,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fewfed.common.errors import RunError
 from fewfed.common.files import write_atomically
@@ -17,7 +17,7 @@ from fewfed.common.files import write_atomically
 class Handover(BaseModel, frozen=True):
     """Either a `fleet` to look after, or a run in `out`."""
 
-    launcher: int  # a process id
+    launcher: int = Field(default_factory=os.getpid)  # the ServerApp ends with this process
     fleet: str | None = None
     out: str | None = None
     worker: str | None = None  # the socket of the one that holds the server's labels

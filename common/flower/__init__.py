@@ -1,1 +1,1 @@
-"""All that is specific to Flower's version."""
+"""All that is specific to Flower 1.39. Nothing else imports Flower's internals."""

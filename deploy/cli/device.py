@@ -4,13 +4,12 @@ import json
 import socket
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
-from fewfed.common.errors import InputError, RunError
-from fewfed.common.wording import say
+from fewfed.common.errors import InputError, RunError, listed
 from fewfed.deploy.cli.destination import check_output, holds_predictions, write_output, write_predictions
 from fewfed.deploy.cli.options import (
     AsJson,
@@ -23,6 +22,10 @@ from fewfed.deploy.cli.options import (
     PickRule,
     Rows,
 )
+from fewfed.deploy.cli.terminal import say
+
+if TYPE_CHECKING:
+    from fewfed.deploy.device.feed import Fed
 
 app = typer.Typer(help="A real device's own commands.", no_args_is_help=True, rich_markup_mode=None)
 Folder = Annotated[Path, Argument(help="The device's own folder, which holds its examples.")]
@@ -53,8 +56,7 @@ def up(
     from fewfed.common.recipe.reading import read_recipe
     from fewfed.deploy.device import up as starting
     from fewfed.deploy.device.folder import DeviceFolder, Uplink
-    from fewfed.deploy.kit.packing import approved
-    from fewfed.deploy.names import host_and_port
+    from fewfed.deploy.names import approved, host_and_port
 
     device = DeviceFolder(folder.resolve())
     kit, uplink = device.kit, device.uplink
@@ -96,12 +98,24 @@ def feed(
     fed = feeding.feed(
         DeviceFolder(folder.resolve()), STANDARD_INPUT if source == "-" else source, encoding, say
     )
-    print(json.dumps(asdict(fed)) if as_json else fed)
+    print(json.dumps(asdict(fed)) if as_json else _fed_text(fed))
     if fed.unmatched:
         raise RunError(
             f"{fed.unmatched:,} labels were not taken. Feed them to the device that suggested their rows or, "
             "to add them as new rows, empty their row_id."
         )
+
+
+def _fed_text(fed: "Fed") -> str:
+    sentences = [
+        f"Fed {fed.judged:,} rows, {fed.labelled:,} of them labelled. The device stores {fed.stored:,}.",
+        fed.answered and f"{fed.answered:,} were rows that it had suggested.",
+        fed.unmatched
+        and f"{fed.unmatched:,} have a row_id that is not this device's, or no longer is, and were left out.",
+        fed.unknown_labels
+        and f"The model has no class {listed(fed.unknown_labels)}; those labels are kept for a run that has.",
+    ]
+    return " ".join(map(str, filter(None, sentences)))
 
 
 @app.command()
@@ -147,9 +161,11 @@ def predict(
     DeviceFolder(folder).read_settings()
     model, level = Served(folder).current()
 
-    from fewfed.deploy.workflows.predict import predict_csv
+    from fewfed.deploy.cli.progress import Terminal
+    from fewfed.deploy.cli.tables import predictions_csv
+    from fewfed.deploy.workflows.predict import predict as classify
 
-    write_predictions(predict_csv(model, source, encoding, level), output)
+    write_predictions(predictions_csv(classify(model, source, encoding, level, Terminal())), output)
 
 
 @app.command()
@@ -163,7 +179,10 @@ def suggest(
     """Print the device's rows most worth labelling. Fill in the labels, and feed the file back."""
     check_output(output, overwrite=overwrite)
 
+    from fewfed.deploy.cli.progress import Terminal
+    from fewfed.deploy.cli.tables import csv_text
     from fewfed.deploy.device.folder import DeviceFolder
-    from fewfed.deploy.device.suggest import suggest_csv
+    from fewfed.deploy.device.suggest import suggest as choose
 
-    write_output(suggest_csv(DeviceFolder(folder.resolve()), count, rule), output)
+    found = choose(DeviceFolder(folder.resolve()), count, rule, Terminal())
+    write_output(csv_text([found.header, *found.rows]), output)

@@ -14,9 +14,8 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from fewfed.common.progress import read_step
-from fewfed.common.protocol.payload import SERVER
 from fewfed.common.wording import counted, duration
-from fewfed.deploy.workflows.dataset import Dataset
+from fewfed.deploy.cli.progress import Terminal
 from fewfed.server.run.folder import RunFolder
 
 _POLL_S = 0.25
@@ -41,37 +40,17 @@ class _Tail:
         return [line.decode() for line in lines]
 
 
-class Display:
-    def __init__(self, *, quiet: bool = False) -> None:
-        self._console = Console(
-            stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
-        )
+class Display(Terminal):
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def say(self, text: str) -> None:
         self._console.print(text)
 
-    def introduce(self, dataset: Dataset, engine: str | None, *, fast: bool) -> None:
-        recipe, examples = dataset.recipe, [example for share in dataset.shares.values() for example in share]
-        gold = sum(example.label is not None for example in examples)
-        emulated = (
-            f"{counted(len(dataset.shares.keys() - {SERVER}), 'device')}, engine {engine}: "
-            f"{counted(len(examples), 'example')}, {gold:,} labelled,"
-        )
-        answers = "a number to predict" if recipe.task.range else f"{len(recipe.task.classes)} classes"
-        fleet = emulated if engine else "real devices:"
-        self.say(f"{recipe.method} with {recipe.model} on {fleet} {answers}")
-        for note in [*dataset.notes, *(f"Skipped {fault}" for fault in dataset.skipped)]:
-            self.say(note)
-        if not fast:
-            self.say(
-                "Notice: this model runs through its stock forward pass, with no cache. "
-                "RoBERTa, XLM-R, BERT and DistilBERT models are several times faster."
-            )
-
     @contextmanager
-    def following(self, folder: RunFolder) -> Iterator[None]:
+    def following(self, run: Path) -> Iterator[None]:
         """Show rounds and progress from the run folder, whichever process writes them."""
-        over = threading.Event()
+        folder, over = RunFolder(run), threading.Event()
         tails = _Tail(folder.rounds), _Tail(folder.notices)
         thread = threading.Thread(target=self._follow, args=(folder, *tails, over), daemon=True)
         thread.start()

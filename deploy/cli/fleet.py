@@ -1,7 +1,7 @@
 """`fewfed fleet ...`"""
 
-import json
 import shlex
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,10 +9,12 @@ import typer
 from typer import Argument, Option
 
 from fewfed.common.errors import RunError, listed
-from fewfed.common.wording import say
+from fewfed.common.wording import duration, table_text
 from fewfed.deploy.cli.options import AsJson
+from fewfed.deploy.cli.terminal import json_text, say
 
 if TYPE_CHECKING:
+    from fewfed.deploy.fleet.status import FleetStatus
     from fewfed.server.fleet.folder import FleetFolder
 
 app = typer.Typer(
@@ -115,10 +117,36 @@ def renew(
 @app.command()
 def status(fleet: Fleet, as_json: AsJson = False) -> None:
     """Show each device, how it is, and which model it serves."""
-    from fewfed.deploy.fleet.status import status_of, status_text
+    from fewfed.deploy.fleet.status import status_of
 
     found = status_of(opened(fleet))
-    print(json.dumps(found, indent=2) if as_json else status_text(found))
+    print(json_text(found) if as_json else status_text(found))
+
+
+def status_text(fleet: "FleetStatus") -> str:
+    models: dict[str | None, str] = {each.id: f"{each.run} ({each.id})" for each in fleet.publications}
+    rows = [
+        {
+            "Device": each.name,
+            "State": each.state,
+            "Last seen": f"{duration(time.time() - each.seen_at)} ago" if each.seen_at else "never",
+            "Version": each.version,
+            "Board": each.board,
+            "°C": each.celsius and f"{each.celsius:.0f}",
+            "Throttling": None if each.throttling is None else ", ".join(each.throttling) or "none",
+            "Labelled": None if each.gold is None else f"{each.gold:,} of {each.gold + (each.pool or 0):,}",
+            "Serves": models.get(each.served, each.served),
+            "Note": "; ".join([f"sits out, since {each.resting}"] * bool(each.resting) + each.faults),
+        }
+        for each in fleet.devices
+    ]
+    table = rows and table_text([*rows[0]], [[*row.values()] for row in rows])
+    return (
+        f"The fleet at {fleet.address} is {'up' if fleet.up else 'down'}. "
+        f"Its certificate lasts until {fleet.certificate_expires}.\n"
+        f"Published: {models[fleet.publications[-1].id] if models else 'nothing yet'}\n\n"
+        f"{table or 'It has no devices. Add one with `fewfed fleet add`.'}"
+    )
 
 
 @app.command()

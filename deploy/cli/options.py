@@ -1,10 +1,11 @@
-"""Options that several commands take."""
+"""Arguments and options that several commands take."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
+from typer import Argument, Option
 
+Run = Annotated[Path, Argument(help="A run folder.")]
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe's key.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Encoding = Annotated[str, Option(help="Of the input, if it is a text file.")]

@@ -2,13 +2,32 @@
 
 import codecs
 import io
+import json
 import os
+import shutil
 import sys
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import typer
 import typer.core
 from typer.utils import get_params_from_function
+
+
+def say(text: str) -> None:
+    """Beside the result, on standard error."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def json_text(result: object) -> str:
+    return json.dumps(result, indent=2, default=asdict)
+
+
+def program() -> str:
+    """This command, as the user can type it again."""
+    by_name = shutil.which("fewfed"), str(Path(__file__).with_name("__main__.py"))
+    return "fewfed" if sys.argv[0] in by_name else sys.argv[0]
 
 
 def accept_any_character() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from fewfed.client.storage.intake import MOST_BYTES, ROW_ID, sorted_rows
 from fewfed.common.data.batches import batches
 from fewfed.common.data.lines import is_pipe
-from fewfed.common.errors import InputError, RunError, listed
+from fewfed.common.errors import InputError, RunError
 from fewfed.common.protocol.worker_socket import calling
 from fewfed.common.recipe.schema import Task
 from fewfed.deploy.device.folder import DeviceFolder
@@ -25,20 +25,6 @@ class Fed:
     answered: int = 0  # suggested rows that now have their label
     unmatched: int = 0  # and those that the device no longer has
     unknown_labels: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        sentences = [
-            f"Fed {self.judged:,} rows, {self.labelled:,} of them labelled. "
-            f"The device stores {self.stored:,}.",
-            self.answered and f"{self.answered:,} were rows that it had suggested.",
-            self.unmatched
-            and f"{self.unmatched:,} have a {ROW_ID} that is not this device's, or no longer is, "
-            "and were left out.",
-            self.unknown_labels
-            and f"The model has no class {listed(self.unknown_labels)}; "
-            "those labels are kept for a run that has.",
-        ]
-        return " ".join(map(str, filter(None, sentences)))
 
 
 def feed(folder: DeviceFolder, source: str, encoding: str, say: Callable[[str], None]) -> Fed:

@@ -12,13 +12,13 @@ from fewfed.common.data.examples import Example
 from fewfed.common.errors import InputError
 from fewfed.common.models.saved import load_model
 from fewfed.common.seeds import sample
-from fewfed.deploy.cli.output import csv_text, progress_bar
 from fewfed.deploy.device.folder import DeviceFolder
-from fewfed.deploy.workflows.suggest import MOST_CANDIDATES, Reader, picked
+from fewfed.deploy.workflows.observer import SILENT, Observer
+from fewfed.deploy.workflows.suggest import MOST_CANDIDATES, Reader, Suggestions, picked
 
 
-def suggest_csv(folder: DeviceFolder, count: int, rule: str) -> str:
-    with folder.local_data() as local_data, progress_bar("reading") as bar:
+def suggest(folder: DeviceFolder, count: int, rule: str, observer: Observer = SILENT) -> Suggestions:
+    with folder.local_data() as local_data, observer.progress("reading") as bar:
         if local_data.settings.live:
             raise InputError("A stream keeps no pool to choose from. Label rows as you feed them.")
         classifier, model = load_model(*Served(folder.path).current())
@@ -42,4 +42,4 @@ def suggest_csv(folder: DeviceFolder, count: int, rule: str) -> str:
             cells, path = examples[at].inputs, picture_file(store, ids[at])
             shown = [path] if path else [cell.strip("[]") for cell in cells] if task.length == 1 else cells
             rows.append([*shown, "", row_id(ids[at], cells)])
-    return csv_text([[*task.columns, task.label_column, ROW_ID], *rows])
+    return Suggestions([*task.columns, task.label_column, ROW_ID], rows)

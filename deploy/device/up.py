@@ -13,14 +13,15 @@ from fewfed.client.settings import DeviceSettings
 from fewfed.client.storage.local_data import mismatch
 from fewfed.common.errors import InputError
 from fewfed.common.flower import commands as flower
+from fewfed.common.flower.credentials import loopback_credentials
 from fewfed.common.models.source import find_model, weights_id
 from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.protocol.worker_socket import SOCKET_VARIABLE
 from fewfed.common.recipe.reading import DEFAULT_MODELS
 from fewfed.common.recipe.schema import Recipe
 from fewfed.deploy.device.folder import DeviceFolder, Uplink
-from fewfed.deploy.doctor.damage import credential_damage, require_sound
-from fewfed.deploy.fleet.authority import loopback_credentials
+from fewfed.deploy.doctor.damage import require_sound
+from fewfed.deploy.doctor.device import credential_damage
 from fewfed.deploy.names import check_device
 from fewfed.deploy.processes.group import ProcessGroup
 from fewfed.deploy.processes.running import environment, reserve_port, wait, worker_command

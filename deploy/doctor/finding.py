@@ -14,7 +14,3 @@ class Finding:
     @classmethod
     def unless(cls, sound: bool, check: str, found: str, remedy: str) -> "Finding":
         return cls(check, found) if sound else cls(check, found, "fault", remedy)
-
-    def __str__(self) -> str:
-        line = f"{self.state.upper() if self.state == 'fault' else self.state:<7}{self.check:<13}{self.found}"
-        return f"{line}\n{'':<20}{self.remedy}" if self.remedy else line

@@ -4,7 +4,7 @@ import socket
 import ssl
 from collections.abc import Iterator
 
-from fewfed.common.flower import commands as flower
+from fewfed.common.flower import probe
 from fewfed.deploy.device.folder import Uplink
 from fewfed.deploy.doctor.finding import Finding
 from fewfed.deploy.doctor.machine import SET_CLOCK
@@ -80,7 +80,7 @@ def _key_finding(uplink: Uplink) -> Finding:
     """The SuperLink does not say whether it knows the key. `fewfed fleet status` does."""
     assert uplink.authority and uplink.key
     try:
-        refusal = flower.refusal(uplink.address, uplink.authority, uplink.key, _PATIENCE_S)
+        refusal = probe.refusal(uplink.address, uplink.authority, uplink.key, _PATIENCE_S)
     except (OSError, ValueError) as error:
         return Finding(
             "key",
@@ -88,8 +88,8 @@ def _key_finding(uplink: Uplink) -> Finding:
             "fault",
             "Revoke the device, add it again, and install the new kit.",
         )
-    if flower.WRONG_TIME in refusal:
+    if probe.WRONG_TIME in refusal:
         return Finding("clock", "over 5 s ahead of the server's, or 5 minutes behind", "fault", SET_CLOCK)
-    if refusal == flower.WRONG_NODE:
+    if refusal == probe.WRONG_NODE:
         return Finding("clock", "agrees with the server's")
     return Finding("key", f"the server's answer was unexpected: {refusal}", "note")

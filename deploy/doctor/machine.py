@@ -34,15 +34,15 @@ def machine_findings(folder: Path, system: Path = Path("/"), board: str | None =
         f"{platform.python_version()} on {platform.machine()}",
         "Install Python 3.11.",
     )
-    board, (approved_models, release) = board_of(system) or board, platform.libc_ver()
+    board, (library, release) = board_of(system) or board, platform.libc_ver()
     needed = (2, 17) if board == "tx2" else (2, 28)
     modern = sys.platform != "linux" or (
-        approved_models == "glibc" and tuple(map(int, release.split(".")[:2])) >= needed
+        library == "glibc" and tuple(map(int, release.split(".")[:2])) >= needed
     )
     yield Finding.unless(
         modern,
         "C library",
-        f"{approved_models} {release}".strip() or "not glibc",
+        f"{library} {release}".strip() or "not glibc",
         "torch needs glibc 2.28. Use a newer system or, on a TX2, its kit.",
     )
     if board in ("tx2", "orin"):

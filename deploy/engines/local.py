@@ -9,14 +9,16 @@ from fewfed.common.boards import FLOWER_BYTES
 from fewfed.common.errors import InputError
 from fewfed.common.files import write_atomically
 from fewfed.common.flower import commands as flower
+from fewfed.common.flower.control import Control, listening
+from fewfed.common.flower.credentials import loopback_credentials, new_node_key
 from fewfed.common.protocol.worker_socket import SOCKET_VARIABLE
 from fewfed.deploy.engines.engine import Engine
-from fewfed.deploy.fleet.authority import loopback_credentials, new_node_key
-from fewfed.deploy.processes.control import Control
+from fewfed.deploy.engines.processes import follow, start_worker
 from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment, follow, listening, reserve_port, start_worker, wait
+from fewfed.deploy.processes.running import environment, reserve_port, wait
 from fewfed.deploy.simulation.emulated import settings_of
 from fewfed.deploy.workflows.dataset import Dataset
+from fewfed.server.handover import Handover
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
 
@@ -36,11 +38,11 @@ class Local(Engine):
             sum(tensor.nbytes for tensor in classifiers.main.parameters() if tensor.requires_grad == moving)
             for moving in (False, True)
         )
-        holders = len(dataset.shares)
-        needed = frozen + (holders + 1) * (FLOWER_BYTES + _TORCH_BYTES + _COPIES_OF_TRAINED * trained)
+        devices = len(dataset.shares)
+        needed = frozen + (devices + 1) * (FLOWER_BYTES + _TORCH_BYTES + _COPIES_OF_TRAINED * trained)
         if needed > (available := psutil.virtual_memory().available):
             raise InputError(
-                f"Engine local needs about {needed / 1e9:.1f} GB for {holders} devices, and "
+                f"Engine local needs about {needed / 1e9:.1f} GB for {devices} devices, and "
                 f"{available / 1e9:.1f} GB is free. Use --engine inline, which gives the same model."
             )
 
@@ -60,7 +62,7 @@ class Local(Engine):
 
             wait(lambda: listening(fleet_port) and listening(control_port), group, "the SuperLink")
             group.start("server", flower.executor_command("server", control_port, credentials), variables)
-            control.submit(out=str(folder.path))
+            control.submit(Handover(out=str(folder.path)).leave())
             wait(lambda: all(path.exists() for path in sockets), group, "the workers")
             for settings, path, port in zip(devices, sockets, node_ports, strict=True):
                 variables = environment(path.with_suffix("")) | {SOCKET_VARIABLE: str(path)}

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from fewfed.common.errors import InputError
 from fewfed.common.files import write_atomically
 from fewfed.deploy.engines.engine import Engine
+from fewfed.deploy.engines.processes import follow
 from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment, follow, wait
+from fewfed.deploy.processes.running import environment, wait
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job

@@ -18,25 +18,22 @@ from fewfed.deploy.engines.inline import node_of
 from fewfed.deploy.simulation.emulated import settings_of
 from fewfed.server.app import serve_run
 from fewfed.server.run.folder import RunFolder
-from fewfed.server.run.job import Job
 
 
 @cache
-def actors_share(run: Path) -> tuple[list[DeviceSettings], ModelCache]:
+def actor_state(run: Path) -> tuple[list[DeviceSettings], ModelCache]:
     """An actor plays any device, from that device's folder, with one copy of the model."""
     folder = RunFolder(run)
-    return settings_of(folder, Job.model_validate_json(folder.job.read_bytes())), ModelCache(shared=True)
+    return settings_of(folder, folder.read_job()), ModelCache(shared=True)
 
 
 def answer(run: Path, message: Message, context: Context) -> Message:
-    devices, model_cache = actors_share(run)
-    reply = node_of(Device(devices[int(context.node_config["partition-id"])], model_cache, None))(message)
-    assert reply is not None
-    return reply
+    devices, model_cache = actor_state(run)
+    return node_of(Device(devices[int(context.node_config["partition-id"])], model_cache, None))(message)
 
 
 def main(run: Path) -> None:
-    devices, server, client = actors_share(run)[0], ServerApp(), ClientApp()
+    devices, server, client = actor_state(run)[0], ServerApp(), ClientApp()
     server.main()(lambda grid, _: serve_run(RunFolder(run), grid))
     client.train()(lambda message, context: answer(run, message, context))
     resources = {"num_cpus": devices[0].threads or default_threads(), "num_gpus": 0}

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fewfed.common.errors import InputError, RunError
+from fewfed.common.flower.control import Control
 from fewfed.common.recipe.schema import Recipe
 from fewfed.deploy.engines.engine import Engine
-from fewfed.deploy.processes.control import Control
+from fewfed.deploy.engines.processes import follow, start_worker
 from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import follow, start_worker, wait
+from fewfed.deploy.processes.running import wait
 from fewfed.deploy.simulation.emulated import settings_of
 from fewfed.deploy.workflows.dataset import Dataset, fleet_dataset
+from fewfed.server.handover import Handover
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job, Joining
 
@@ -54,12 +56,12 @@ class SuperLink(Engine):
                 raise RunError(f"The SuperLink has been down for {_OUTAGE_S} s. Start it again.")
 
         with ProcessGroup(folder.logs) as group:
-            config, socket = {"out": str(folder.path)}, group.scratch / "server.sock"
+            worker, socket = None, group.scratch / "server.sock"
             for settings in settings_of(folder, job):  # the server's labels, if it has any
                 start_worker(group, settings, socket)
                 wait(socket.exists, group, "the worker for the server's labels")
-                config["worker"] = str(socket)
-            run_id = self.control.submit(**config)
+                worker = str(socket)
+            run_id = self.control.submit(Handover(out=str(folder.path), worker=worker).leave())
             try:
                 needs = "which needs fewfed beside the SuperLink, the same user as this command and its /tmp,"
                 wait(folder.server_pid.exists, group, f"the ServerApp, {needs}")
@@ -67,5 +69,5 @@ class SuperLink(Engine):
             except (KeyboardInterrupt, RunError):
                 with suppress(RunError):
                     if self.control.is_up and not folder.failure.exists():
-                        self.control.call("stop", run_id)
+                        self.control.stop(run_id)
                 raise

@@ -8,11 +8,12 @@ from fewfed.common.data.lines import check_encoding
 from fewfed.common.errors import InputError, suggest
 from fewfed.common.files import new_folder
 from fewfed.common.flower.commands import LOOPBACK
+from fewfed.common.flower.control import Control
+from fewfed.common.flower.credentials import new_node_key
 from fewfed.common.protocol.payload import SERVER
 from fewfed.deploy.fleet import authority
-from fewfed.deploy.kit.packing import approved, write_kit
-from fewfed.deploy.names import check_device, host_and_port
-from fewfed.deploy.processes.control import Control
+from fewfed.deploy.kit.packing import write_kit
+from fewfed.deploy.names import approved, check_device, host_and_port
 from fewfed.server.fleet.folder import Enrolled, FleetFolder, Settings
 
 
@@ -65,7 +66,7 @@ def add(
         known, key = folder.enrolled().get(name), None
         record = known or Enrolled(name=name, board=board, public_key="", revoked=True)
         if record.revoked:
-            key, record.public_key = authority.new_node_key()
+            key, record.public_key = new_node_key()
         record.board, record.revoked = board, False
         record.data, record.encoding = data or record.data, encoding or record.encoding
         record.models = list(map(approved, models)) or record.models
@@ -102,10 +103,10 @@ def reconcile(folder: FleetFolder) -> None:
     """Make the running SuperLink's keys those of the folder's records."""
     control = control_of(folder)
     with folder.lock("records"):
-        nodes = {int(node["node-id"]) for node in control.call("supernode", "list")["nodes"]}
+        nodes = control.nodes()
         for record in folder.enrolled().values():
             for node in nodes.intersection(record.former_nodes):
-                control.call("supernode", "unregister", node)
+                control.unregister(node)
             record.former_nodes = []
             if not record.revoked and record.node not in nodes:
                 record.node = control.register(record.public_key)

@@ -10,12 +10,16 @@ from filelock import Timeout
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.flower import commands as flower
-from fewfed.deploy.doctor.damage import fleet_damage, require_sound
+from fewfed.common.flower.control import write_connection
+from fewfed.common.flower.credentials import write_secrets
+from fewfed.deploy.doctor.damage import require_sound
+from fewfed.deploy.doctor.fleet import fleet_damage
 from fewfed.deploy.fleet import authority, enrolment
 from fewfed.deploy.processes.group import ProcessGroup
 from fewfed.deploy.processes.running import environment, wait
 from fewfed.deploy.processes.supervisor import Supervisor
 from fewfed.server.fleet.folder import FleetFolder
+from fewfed.server.handover import Handover
 
 _RETRY_S = 45
 _RENEW_WITHIN = timedelta(30)
@@ -42,8 +46,8 @@ def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> No
         supervisor = Supervisor(group, environment(group.scratch), say)
         _renew_if_due(folder, say)
         certificate = folder.certificate.read_bytes()
-        authority.write_secrets(folder.path)
-        flower.write_connection(folder.path / "flower", control.port, folder.authority)  # for `flwr`
+        write_secrets(folder.path)
+        write_connection(folder.path / "flower", control.port, folder.authority)  # for `flwr`
         if not external:
             supervisor.start(_superlink(folder))
             wait(lambda: control.is_up, group, "the SuperLink")
@@ -74,7 +78,7 @@ def _attend(folder: FleetFolder, say: Callable[[str], None]) -> bool:
     unserved, pending = not folder.is_held("service"), enrolment.is_pending(folder)
     try:
         if unserved:
-            enrolment.control_of(folder).submit(fleet=str(folder.path))
+            enrolment.control_of(folder).submit(Handover(fleet=str(folder.path)).leave())
         if pending:
             enrolment.reconcile(folder)
     except RunError as error:

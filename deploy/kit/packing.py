@@ -15,7 +15,7 @@ from pathlib import Path
 import tomli_w
 
 from fewfed.common.errors import InputError
-from fewfed.common.files import FORMAT, located
+from fewfed.common.files import FORMAT
 from fewfed.common.models.source import Source, find_model, model_files, weights_id
 from fewfed.common.recipe.reading import DEFAULT_MODELS
 from fewfed.common.recipe.schema import NETWORKS
@@ -25,16 +25,6 @@ _HERE = Path(__file__).parent
 _ROOT = Path("fewfed-kit")
 # Each board's pins, and the minor version of the oldest glibc 2 that they allow.
 PINS = {"pi4": ("arm64", 28), "pi5": ("arm64", 28), "orin": ("arm64", 28), "tx2": ("tx2", 17)}
-
-
-def approved(model: str) -> str:
-    """A folder by its whole path, so that a later kit finds it again; otherwise the name."""
-    folder = located(model, Path.cwd())
-    return (
-        str(folder.resolve())
-        if model not in NETWORKS and (folder.is_dir() or model.startswith((".", "~", "/")))
-        else model
-    )
 
 
 def write_kit(

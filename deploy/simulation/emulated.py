@@ -15,7 +15,7 @@ from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
 
 
-def stock(folder: RunFolder, dataset: Dataset, earlier: RunFolder | None) -> None:
+def create_devices(folder: RunFolder, dataset: Dataset, earlier: RunFolder | None) -> None:
     """Each also gets what an earlier run had cached of its rows, and nothing of rows that have gone."""
     shutil.rmtree(folder.work, ignore_errors=True)
     for name, examples in dataset.shares.items():

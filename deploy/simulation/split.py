@@ -21,7 +21,7 @@ def deal(
     owners: Sequence[str] | None = None,
     pick: Pick | None = None,
 ) -> dict[str, list[Example]]:
-    """Each holder's examples, with every label that is not gold blanked.
+    """Each device's examples, with every label that is not gold blanked.
 
     Gold rows are drawn first, so they do not depend on how the rows are then dealt.
     `owners` is the column that `split.by` names, and `pick` stands in for chance in choosing gold rows.

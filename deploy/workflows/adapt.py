@@ -3,8 +3,9 @@
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,26 @@ from fewfed.common.models.cache import Cache
 from fewfed.common.models.saved import load_model, save_model
 from fewfed.common.recipe.reading import build_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
-from fewfed.common.wording import say_left_out
-from fewfed.deploy.cli.output import progress_bar
+from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.server.run.folder import RunFolder
 
 
-def adapt(run: Path, source: str, out: Path, encoding: str, level: int | None = None) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Adaptation:
+    """As in personal.json. The accuracies are on the held-out labels, before and after adapting."""
+
+    format: int
+    labels: int
+    held_out: int
+    accuracy: float
+    personal_accuracy: float
+    helped: bool
+    clear: bool
+
+
+def adapt(
+    run: Path, source: str, out: Path, encoding: str, level: int | None = None, observer: Observer = SILENT
+) -> Adaptation:
     task, folder = read_task(run), RunFolder(out)
     if task.range:
         raise InputError(
@@ -35,7 +50,7 @@ def adapt(run: Path, source: str, out: Path, encoding: str, level: int | None = 
     recipe, fitted = build_recipe(RunFolder(run).read_recipe()), RunFolder(run).read_fitted()
     table = read_table(source, [*task.columns, task.label_column], encoding=encoding)
     usable, faults = stored_examples(table, task)
-    say_left_out(table.notes, faults)
+    observer.left_out(table.notes, faults)
     examples = [example for example in usable.values() if example.label is not None]
     if len(tags := {tag_of(example.inputs) for example in examples}) < FEWEST_LABELS:
         raise InputError(f"{source} has {len(tags)} different labelled rows. Label at least {FEWEST_LABELS}.")
@@ -43,36 +58,24 @@ def adapt(run: Path, source: str, out: Path, encoding: str, level: int | None = 
         folder.make()
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Give --out another folder.") from None
-    with _personaliser(run, recipe, level) as personaliser:
+    with _personaliser(run, recipe, observer, level) as personaliser:
         model, trial = personaliser.chosen(examples)
         save_model(folder.model, personaliser.classifier, model)
     folder.write_fitted(fitted | tags if trial.helped else fitted)
-    summary = {"format": FORMAT, "labels": len(examples), **_figures(trial)}
-    summary |= {"helped": trial.helped, "clear": trial.clear}
+    result = Adaptation(FORMAT, len(examples), **_figures(trial), helped=trial.helped, clear=trial.clear)
     write_atomically(folder.recipe, recipe_text(recipe).encode())
-    write_atomically(out / "personal.json", json.dumps(summary, indent=2).encode() + b"\n")
-    return summary
+    write_atomically(out / "personal.json", json.dumps(asdict(result), indent=2).encode() + b"\n")
+    return result
 
 
-def adapt_text(summary: Mapping[str, Any], run: Path, out: Path) -> str:
-    if summary["helped"]:
-        verdict = f"It helped: use {out}, which is fitted on all {summary['labels']:,} labels."
-    else:
-        gained = summary["personal_accuracy"] > summary["accuracy"]
-        reason = "That gain may be chance, and more labels would tell" if gained else "It did not help"
-        verdict = f"{reason}: keep using {run}. {out} holds the same model, not adapted."
-    return (
-        f"On {summary['held_out']:,} held-out labels: {summary['accuracy']:.1%} before adapting, "
-        f"{summary['personal_accuracy']:.1%} after.\n{verdict}"
-    )
-
-
-def unseen_owners(run: Path, recipe: Recipe, owners: Sequence[Sequence[Example]]) -> dict[str, Any] | None:
+def unseen_owners(
+    run: Path, recipe: Recipe, owners: Sequence[Sequence[Example]], observer: Observer = SILENT
+) -> dict[str, Any] | None:
     """Each adapts on their first `personal.shots` rows of every class, and is scored on the later ones."""
     episodes = [support_and_query(rows, recipe.personal.shots) for rows in owners]
     if not (episodes := [(support, query) for support, query in episodes if query]):
         return None
-    with _personaliser(run, recipe) as personaliser:
+    with _personaliser(run, recipe, observer) as personaliser:
         total = sum((personaliser.tried(*episode) for episode in episodes), Trial())
     return {"owners": len(episodes), **_figures(total)}
 
@@ -94,11 +97,13 @@ def _figures(trial: Trial) -> dict[str, Any]:
 
 
 @contextmanager
-def _personaliser(run: Path, recipe: Recipe, level: int | None = None) -> Iterator[Personaliser]:
+def _personaliser(
+    run: Path, recipe: Recipe, observer: Observer, level: int | None = None
+) -> Iterator[Personaliser]:
     with (
         tempfile.TemporaryDirectory(prefix="fewfed-") as scratch,
         closing(Cache(Path(scratch), recipe.cache.limit_bytes)) as cache,
-        progress_bar("adapting") as bar,
+        observer.progress("adapting") as bar,
     ):
         yield Personaliser(
             *load_model(run, level), recipe.update, recipe.personal, recipe.precision, cache, bar

@@ -9,15 +9,15 @@ from fewfed.common.backends.torch.text.memory import worker_bytes
 from fewfed.common.errors import InputError
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Budget, Cache, Recipe, Tune
-from fewfed.deploy.cli.display import Display
 from fewfed.deploy.workflows.dataset import load_dataset
+from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.deploy.workflows.run import launch
 
 _TOLERANCE = 0.01  # of accuracy
 
 
 @dataclass(frozen=True)
-class Trial:
+class Candidate:
     layers: int
     full_layers: int
     memory_bytes: int
@@ -26,23 +26,26 @@ class Trial:
     bytes_up: int | None = None
 
 
-def search(depth: int, attempt: Callable[[int, int], Trial]) -> tuple[Trial, list[Trial]]:
-    """Bisect for the fewest tuned layers, then for the fewest full ones, within a point of the best accuracy.
+@dataclass(frozen=True)
+class Plan:
+    chosen: Candidate  # the quickest on the board, of those that came within a point of the best accuracy
+    tried: list[Candidate]
 
-    Returns the quickest on the board of all the plans that came so close, and every plan tried.
-    """
-    tried: dict[tuple[int, int], Trial] = {}
 
-    def trial(layers: int, full: int) -> Trial:
+def search(depth: int, attempt: Callable[[int, int], Candidate]) -> Plan:
+    """Bisect for the fewest tuned layers, then the fewest full ones, within a point of the best accuracy."""
+    tried: dict[tuple[int, int], Candidate] = {}
+
+    def trial(layers: int, full: int) -> Candidate:
         if (layers, full) not in tried:
             tried[layers, full] = attempt(layers, full)
         return tried[layers, full]
 
-    def close(each: Trial) -> bool:
+    def close(each: Candidate) -> bool:
         best = max(other.accuracy or 0 for other in tried.values())
         return each.accuracy is not None and each.accuracy >= best - _TOLERANCE - 1e-9
 
-    def fewest(low: int, high: int, plan: Callable[[int], Trial]) -> int:
+    def fewest(low: int, high: int, plan: Callable[[int], Candidate]) -> int:
         while high > low and plan(high).accuracy is None:
             high -= 1
         while low < high:
@@ -57,10 +60,10 @@ def search(depth: int, attempt: Callable[[int, int], Trial]) -> tuple[Trial, lis
             "Raise budget.memory_bytes, or choose a smaller model."
         )
     fewest(0, layers, lambda full: trial(layers, full))
-    return min(filter(close, tried.values()), key=lambda each: each.modelled_s or 0), list(tried.values())
+    return Plan(min(filter(close, tried.values()), key=lambda each: each.modelled_s or 0), [*tried.values()])
 
 
-def plan(proxy: Recipe, out: Path, display: Display) -> tuple[Trial, list[Trial]]:
+def plan(proxy: Recipe, out: Path, observer: Observer = SILENT) -> Plan:
     """Each trial is an ordinary inline run of `proxy`, in a folder of its own, so the search resumes."""
     if proxy.data.test is None:
         raise InputError("Plans are compared on the proxy task's data.test. Set it to public labelled rows.")
@@ -69,30 +72,18 @@ def plan(proxy: Recipe, out: Path, display: Display) -> tuple[Trial, list[Trial]
         raise InputError("Plans can be searched for text models only. Set tune.layers yourself.")
     task, source = proxy.task, find_model(proxy.model, proxy.revision)
 
-    def attempt(layers: int, full_layers: int) -> Trial:
+    def attempt(layers: int, full_layers: int) -> Candidate:
         tune = Tune(rule="plan", layers=layers, full_layers=full_layers)
         memory = worker_bytes(TextClassifier(source, task, tune), proxy.update.batch)
         if memory > (proxy.budget.memory_bytes or memory):
-            return Trial(layers, full_layers, memory)
+            return Candidate(layers, full_layers, memory)
         # An empty cache each time, since the first pass is part of a plan's cost.
         recipe = proxy.changed(tune=tune, budget=Budget(), cache=Cache())
         summary = launch(
-            recipe, out / f"layers-{layers}-full-{full_layers}", "inline", resume=True, display=display
+            recipe, out / f"layers-{layers}-full-{full_layers}", "inline", resume=True, observer=observer
         )
-        return Trial(
+        return Candidate(
             layers, full_layers, memory, summary["accuracy"], summary["modelled_s"], summary["bytes_up"]
         )
 
     return search(TextClassifier(source, task, Tune(rule="plan")).tuned_depth, attempt)
-
-
-def plan_text(chosen: Trial, tried: list[Trial]) -> str:
-    """The comparison as comments, then the keys to put in a recipe."""
-    lines = ["# layers  full  accuracy  modelled time  upload  estimated memory"]
-    for each in tried:
-        result = f"{'does not fit':>31}"
-        if each.accuracy is not None:
-            result = f"{each.accuracy:8.1%}  {each.modelled_s:11.0f} s  {(each.bytes_up or 0) / 1e6:3.0f} MB"
-        lines.append(f"# {each.layers:6}  {each.full_layers:4}  {result}  {each.memory_bytes / 1e6:13.0f} MB")
-    keys = ["[tune]", 'rule = "plan"', f"layers = {chosen.layers}", f"full_layers = {chosen.full_layers}"]
-    return "\n".join(lines + keys)

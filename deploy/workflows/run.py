@@ -18,14 +18,16 @@ from fewfed.common.files import write_atomically
 from fewfed.common.models.bundle import read_description
 from fewfed.common.models.coverage import MOST_UNREADABLE, refusal, unreadable_share
 from fewfed.common.models.source import Source, find_model
-from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES
+from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES, SERVER
 from fewfed.common.recipe.reading import read_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
-from fewfed.deploy.cli.display import Display
-from fewfed.deploy.doctor.damage import require_sound, store_damage
+from fewfed.common.wording import counted
+from fewfed.deploy.doctor.damage import require_sound
+from fewfed.deploy.doctor.device import store_damage
 from fewfed.deploy.engines.engine import Engine, engine_named
-from fewfed.deploy.simulation.emulated import keep_caches, stock
+from fewfed.deploy.simulation.emulated import create_devices, keep_caches
 from fewfed.deploy.workflows.dataset import Dataset
+from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.deploy.workflows.sources import sources_of
 from fewfed.server.report.page import write_report
 from fewfed.server.run.folder import RunFolder
@@ -44,7 +46,7 @@ def launch(
     engine: str | Engine,
     *,
     resume: bool,
-    display: Display,
+    observer: Observer = SILENT,
     earlier: Path | None = None,
 ) -> dict[str, Any]:
     """Return the summary. Nothing is written, and no process starts, until all input has been checked."""
@@ -73,7 +75,7 @@ def launch(
     if earlier and fresh:
         from fewfed.deploy.workflows.earlier import inherited
 
-        first_model = inherited(earlier, classifiers, display.say)
+        first_model = inherited(earlier, classifiers, observer.say)
     try:
         with engine.claimed(), _locked(folder):
             _check_folder(folder, dataset, resume)  # another run may have come and gone while torch loaded
@@ -96,17 +98,17 @@ def launch(
             if not before:
                 write_atomically(folder.recipe, recipe_text(recipe).encode())
                 folder.write_fitted(fitted)
-                stock(folder, dataset, RunFolder(earlier) if earlier else None)
+                create_devices(folder, dataset, RunFolder(earlier) if earlier else None)
             write_atomically(folder.job, job.model_dump_json().encode())
             if not before:
                 begin(folder, classifiers, first_model)
             _clear_leftovers(folder)
-            display.introduce(dataset, engine.name, fast=classifiers.main.fast)
-            with display.following(folder):
+            _introduce(dataset, engine.name, observer, fast=classifiers.main.fast)
+            with observer.following(folder.path):
                 if not folder.summary.exists():
                     engine.run(folder, job, classifiers)
                 engine.finish(folder, job)
-            return _completed(folder, dataset)
+            return _completed(folder, dataset, observer)
     except (OSError, sqlite3.OperationalError) as error:
         raise RunError(f"Cannot write the run: {error}. If the disk is full, free some room.") from error
 
@@ -150,6 +152,25 @@ def _require_readable(dataset: Dataset, source: Source) -> None:
         raise InputError(refusal(source.name, share, prompted=dataset.recipe.task.prompted))
 
 
+def _introduce(dataset: Dataset, engine: str | None, observer: Observer, *, fast: bool) -> None:
+    recipe, examples = dataset.recipe, [example for share in dataset.shares.values() for example in share]
+    gold = sum(example.label is not None for example in examples)
+    emulated = (
+        f"{counted(len(dataset.shares.keys() - {SERVER}), 'device')}, engine {engine}: "
+        f"{counted(len(examples), 'example')}, {gold:,} labelled,"
+    )
+    answers = "a number to predict" if recipe.task.range else f"{len(recipe.task.classes)} classes"
+    observer.say(
+        f"{recipe.method} with {recipe.model} on {emulated if engine else 'real devices:'} {answers}"
+    )
+    observer.left_out(dataset.notes, dataset.skipped)
+    if not fast:
+        observer.say(
+            "Notice: this model runs through its stock forward pass, with no cache. "
+            "RoBERTa, XLM-R, BERT and DistilBERT models are several times faster."
+        )
+
+
 def _clear_leftovers(folder: RunFolder) -> None:
     """Of a launch that was cut off."""
     shutil.rmtree(folder.progress, ignore_errors=True)
@@ -161,13 +182,13 @@ def _clear_leftovers(folder: RunFolder) -> None:
     folder.failure.unlink(missing_ok=True)
 
 
-def _completed(folder: RunFolder, dataset: Dataset) -> dict[str, Any]:
+def _completed(folder: RunFolder, dataset: Dataset, observer: Observer) -> dict[str, Any]:
     """With the one test that needs a device's code, which the server does not have. The job goes last."""
     summary = folder.read_summary()
     if dataset.unseen and not summary.get("unseen_owners"):
         from fewfed.deploy.workflows.adapt import unseen_owners
 
-        summary["unseen_owners"] = unseen_owners(folder.path, dataset.recipe, dataset.unseen)
+        summary["unseen_owners"] = unseen_owners(folder.path, dataset.recipe, dataset.unseen, observer)
         folder.write_summary(summary)
     write_report([folder.path], folder.report)
     keep_caches(folder, dataset)

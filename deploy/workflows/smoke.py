@@ -7,7 +7,7 @@ from typing import Any
 
 from fewfed.common.errors import RunError
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.cli.display import Display
+from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.deploy.workflows.run import launch
 from fewfed.server.run.folder import RunFolder
 
@@ -16,7 +16,7 @@ class _OutOfTime(BaseException):
     """Not an Exception, so that no library on the way out can swallow it."""
 
 
-def smoke(folder: Path, devices: int, limit_s: int) -> dict[str, Any]:
+def smoke(folder: Path, devices: int, limit_s: int, observer: Observer = SILENT) -> dict[str, Any]:
     def give_up(*_: object) -> None:
         raise _OutOfTime
 
@@ -29,7 +29,7 @@ def smoke(folder: Path, devices: int, limit_s: int) -> dict[str, Any]:
         split = {"devices": devices, "labels": 24, "label_skew": 1000}
         rounds = {"devices": devices, "gold_rounds": 1}
         recipe = read_recipe(write_project(folder, method="fedfsl-bias", rounds=1, split=split, round=rounds))
-        summary = launch(recipe, folder / "run", "local", resume=False, display=Display())
+        summary = launch(recipe, folder / "run", "local", resume=False, observer=observer)
     except _OutOfTime:
         raise RunError(
             f"The smoke run took more than {limit_s} s. Raise --limit on a slow machine."

@@ -26,10 +26,17 @@ from fewfed.common.protocol.payload import Arrays
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.seeds import generator, sample
 from fewfed.common.stats.picking import by_entropy, doubt, nearest_centres, spread_out
-from fewfed.common.wording import say_left_out
-from fewfed.deploy.cli.output import csv_text, progress_bar
+from fewfed.deploy.workflows.observer import SILENT, Observer
 
 MOST_CANDIDATES = 10_000  # of more, a seeded sample is read
+
+
+@dataclass(frozen=True)
+class Suggestions:
+    """Rows with an empty label, which can be read back once it is filled in."""
+
+    header: Sequence[str]
+    rows: list[list[str]]
 
 
 @dataclass(frozen=True)
@@ -50,16 +57,21 @@ class Reader:
         return torch.cat([block.features for block in blocks]).numpy(), logits.numpy()
 
 
-def suggest_csv(
-    run: Path, source: str, count: int, rule: str, encoding: str, level: int | None = None
-) -> str:
-    """The input's own columns, with an empty label, so that the filled-in file can be read back."""
+def suggest(
+    run: Path,
+    source: str,
+    count: int,
+    rule: str,
+    encoding: str,
+    level: int | None = None,
+    observer: Observer = SILENT,
+) -> Suggestions:
     task = read_task(run)
     table = read_table(source, task.columns, encoding=encoding).with_column(task.label_column)
     examples, faults = stored_examples(table, task)
-    say_left_out(table.notes, faults)
+    observer.left_out(table.notes, faults)
     classifier, model = load_model(run, level)
-    with progress_bar("reading") as bar:
+    with observer.progress("reading") as bar:
         places = picked(list(examples.values()), count, rule, Reader(classifier, model, "auto", None, bar), 0)
     if not places:
         raise InputError(
@@ -73,7 +85,7 @@ def suggest_csv(
         for row, line in zip(rows, cells, strict=True):
             path = located(line[at].strip(), table.folder.resolve()) if not is_embedded(line[at]) else None
             line[at] = str(path) if path else examples[row].inputs[0]
-    return csv_text([table.header, *cells])
+    return Suggestions(table.header, cells)
 
 
 def picked_gold(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int]:

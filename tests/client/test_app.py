@@ -6,7 +6,7 @@ import pytest
 from flwr.app import Context, Message, Metadata, RecordDict
 
 from fewfed.client import app as relaying
-from fewfed.common.flower.commands import wrap
+from fewfed.common.flower.messages import wrap
 from fewfed.common.protocol.worker_socket import SOCKET_VARIABLE
 
 

@@ -9,7 +9,8 @@ import pytest
 from fewfed import InputError
 from fewfed.common.flower import commands as flower
 from fewfed.common.flower import programs
-from fewfed.deploy.fleet.authority import loopback_credentials
+from fewfed.common.flower.control import write_connection
+from fewfed.common.flower.credentials import loopback_credentials
 
 NAMES = ["install_from_fab", "get_project_dir", "get_load_client_app_fn"]
 
@@ -51,5 +52,5 @@ def test_a_damaged_control_token_is_named_and_the_next_start_replaces_it(tmp_pat
     token = loopback_credentials(tmp_path) / flower.CONTROL_TOKEN
     token.write_bytes(damage(token.read_bytes()))
     with pytest.raises(InputError, match=r"control\.token is damaged"):
-        flower.write_connection(tmp_path / "home", 1, tmp_path / flower.AUTHORITY)
-    flower.write_connection(tmp_path / "home", 1, loopback_credentials(tmp_path) / flower.AUTHORITY)
+        write_connection(tmp_path / "home", 1, tmp_path / flower.AUTHORITY)
+    write_connection(tmp_path / "home", 1, loopback_credentials(tmp_path) / flower.AUTHORITY)

@@ -9,8 +9,8 @@ from helpers import lines_of, write_pictures
 import fewfed
 from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import Example
+from fewfed.common.flower.grid import InlineGrid
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.engines.inline import InlineGrid
 from fewfed.deploy.simulation.tiny import TOPICS
 from fewfed.deploy.workflows.dataset import load_dataset
 from fewfed.server.run.job import Joining

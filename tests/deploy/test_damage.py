@@ -17,14 +17,16 @@ from fewfed.client.local_api import LocalApi
 from fewfed.client.model_cache import ModelCache
 from fewfed.client.storage.served import Served
 from fewfed.client.storage.snapshots import Snapshots
+from fewfed.common.flower.credentials import new_node_key
 from fewfed.common.models.bundle import bundle_of, read_task
 from fewfed.common.models.cache import Entry
 from fewfed.common.models.source import find_model
 from fewfed.common.protocol.worker_socket import serve
+from fewfed.deploy.cli.checks import finding_text
 from fewfed.deploy.device.folder import DeviceFolder, Uplink
 from fewfed.deploy.device.up import settings_for
 from fewfed.deploy.doctor.examination import examine
-from fewfed.deploy.fleet import authority, enrolment
+from fewfed.deploy.fleet import enrolment
 from fewfed.server.fleet import publishing
 from fewfed.server.fleet.folder import Enrolled, FleetFolder, Reports
 from fewfed.server.fleet.service import FleetService
@@ -74,11 +76,11 @@ def trained(tmp_path_factory):
 def root(trained, tmp_path_factory, monkeypatch):
     """A fleet that has published, and a device of its that has been fed. Nothing is started or dialled."""
     root = tmp_path_factory.mktemp("r")
-    for name in ("machine_findings", "link_findings"):
-        monkeypatch.setattr(f"fewfed.deploy.doctor.examination.{name}", lambda *_, **__: [])
+    for name in ("examination.machine_findings", "examination.link_findings", "fleet.link_findings"):
+        monkeypatch.setattr(f"fewfed.deploy.doctor.{name}", lambda *_, **__: [])
     monkeypatch.setattr("fewfed.deploy.device.up.up", lambda *_: None)
     enrolment.create(fleet := FleetFolder(root / "fleet"), "127.0.0.1:1", None, None)
-    key, public = authority.new_node_key()
+    key, public = new_node_key()
     fleet.save(Enrolled(name="a", board="pi4", public_key=public)), fleet.save(Reports())
     publishing.publish(fleet, trained)
     with closing(sqlite3.connect(fleet.database)) as database, database:
@@ -107,7 +109,7 @@ def desk_of(device):
 
 
 def faults(folder):
-    return "\n".join(str(each) for each in examine(folder) if each.state == "fault")
+    return "\n".join(finding_text(each) for each in examine(folder) if each.state == "fault")
 
 
 @pytest.mark.parametrize("name", READERS)

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+from dataclasses import astuple
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,11 @@ import fewfed
 from fewfed.common.data.examples import Example
 from fewfed.common.data.table import read_table
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.cli.main import suggest
-from fewfed.deploy.cli.output import csv_text
-from fewfed.deploy.workflows.adapt import adapt, adapt_text, support_and_query
+from fewfed.deploy.cli.models import adapt_text
+from fewfed.deploy.cli.tables import csv_text
+from fewfed.deploy.workflows.adapt import adapt, support_and_query
 from fewfed.deploy.workflows.dataset import load_dataset
-from fewfed.deploy.workflows.suggest import suggest_csv
+from fewfed.deploy.workflows.suggest import suggest
 
 
 def read(path):
@@ -113,13 +114,13 @@ def test_the_query_comes_later_and_touches_no_support_row():
 def test_adapt_says_whether_it_helped_and_predict_takes_the_result(numbers, tmp_path, method):
     numbers(f"method={method}", "rounds=6")
     helped = adapt(tmp_path / "run", str(tmp_path / "owners.jsonl"), tmp_path / "mine", "utf-8")
-    assert helped["held_out"] == 90 and helped["clear"] and helped["personal_accuracy"] > 0.85
+    assert helped.held_out == 90 and helped.clear and helped.personal_accuracy > 0.85
     assert "It helped" in adapt_text(helped, Path("run"), Path("mine"))
     shutil.rmtree(tmp_path / "run")
     assert fewfed.load(tmp_path / "mine").predict([{"tiny": 0, "huge": 5e6}])[0]["prediction"] == "b"
 
     easy = write(tmp_path / "easy.jsonl", [{"tiny": 0, "huge": 5e6 + at, "label": "b"} for at in range(4)])
-    assert not adapt(tmp_path / "mine", easy, tmp_path / "again", "utf-8")["helped"]
+    assert not adapt(tmp_path / "mine", easy, tmp_path / "again", "utf-8").helped
     with pytest.raises(fewfed.InputError, match="already exists"):
         adapt(tmp_path / "mine", easy, tmp_path / "again", "utf-8")
 
@@ -128,7 +129,7 @@ def test_a_gain_that_may_be_chance_is_neither_recommended_nor_kept(run, tmp_path
     run("method=moments")
     rows = [{"text": text, "label": "animal"} for text in ["apple pear", "fig lime", "cat", "dog owl"] * 3]
     summary = adapt(tmp_path / "run", write(tmp_path / "mine.jsonl", rows), tmp_path / "mine", "utf-8")
-    assert summary["personal_accuracy"] > summary["accuracy"] and not summary["helped"]
+    assert summary.personal_accuracy > summary.accuracy and not summary.helped
     assert "keep using run" in adapt_text(summary, Path("run"), Path("mine"))
     before, after = (fewfed.load(tmp_path / name).predict(rows) for name in ("run", "mine"))
     assert before == [row | {"confidence": pytest.approx(row["confidence"])} for row in after]
@@ -139,8 +140,7 @@ def test_a_closed_form_head_can_be_adapted(run, tmp_path):
     texts = ["apple pear", "fig lime", "plum", "pear fig", "lime plum", "apple fig", "pear", "plum apple"]
     rows = [{"text": text, "label": "animal"} for text in texts]
     assert (
-        adapt(tmp_path / "run", write(tmp_path / "mine.jsonl", rows), tmp_path / "mine", "utf-8")["labels"]
-        == 8
+        adapt(tmp_path / "run", write(tmp_path / "mine.jsonl", rows), tmp_path / "mine", "utf-8").labels == 8
     )
     before, after = (fewfed.load(tmp_path / name).predict(rows[:1])[0] for name in ("run", "mine"))
     assert (before["prediction"], after["prediction"]) == ("fruit", "animal")
@@ -163,7 +163,7 @@ def test_suggestions_from_no_labels_are_valid_input_once_filled_in(run, tmp_path
     pool = write(
         tmp_path / "pool.jsonl", [{"text": text} for text in texts] + [{"text": "owl", "label": "animal"}]
     )
-    header, *rows = csv.reader(io.StringIO(suggest_csv(tmp_path / "run", pool, 9, rule, "utf-8")))
+    header, rows = astuple(suggest(tmp_path / "run", pool, 9, rule, "utf-8"))
     assert header == ["text", "label"]
     assert sorted(rows) == [["'-fig", ""], ["'=cat, dog", ""], ["red\nblue", ""]]
     (tmp_path / "filled.csv").write_text(csv_text([header, *([text, "fruit"] for text, _ in rows)]))
@@ -171,7 +171,7 @@ def test_suggestions_from_no_labels_are_valid_input_once_filled_in(run, tmp_path
     assert {example.inputs[0] for example in dataset.shares["server"]} == set(texts[:3])
 
 
-def test_suggest_needs_no_label_column_and_keeps_the_encoding(run, tmp_path):
+def test_suggest_needs_no_label_column_and_keeps_the_encoding(cli, run, tmp_path):
     (tmp_path / "bare.csv").write_text("text,@id\napple pear green café,1\n", "cp1252")
     run(
         "rounds=0",
@@ -180,19 +180,20 @@ def test_suggest_needs_no_label_column_and_keeps_the_encoding(run, tmp_path):
         "data.encoding=cp1252",
         f"data.train={tmp_path / 'bare.csv'}",
     )
-    suggest(tmp_path / "run", str(tmp_path / "bare.csv"), 1, output=tmp_path / "out.csv", encoding="cp1252")
+    files = "--input", tmp_path / "bare.csv", "--output", tmp_path / "out.csv"
+    cli("suggest", tmp_path / "run", *files, "--count", 1, "--encoding", "cp1252")
     table = read_table(str(tmp_path / "out.csv"), ["text", "@id", "label"], encoding="cp1252")
     assert table.rows == [["apple pear green café", "1", ""]]
 
 
-def test_suggested_images_are_found_from_any_folder(tmp_path, monkeypatch):
+def test_suggested_images_are_found_from_any_folder(cli, tmp_path, monkeypatch):
     settings = ["method=fedavg", "rounds=0"]
     fewfed.run(
         write_picture_project(tmp_path), tmp_path / "run", engine="inline", overrides=settings, quiet=True
     )
     monkeypatch.chdir(tmp_path)
     rows = list(
-        csv.DictReader(io.StringIO(suggest_csv(tmp_path / "run", "test/down", 2, "centres", "utf-8")))
+        csv.DictReader(io.StringIO(cli("suggest", tmp_path / "run", "--input", "test/down", "--count", 2)[1]))
     )
     assert [Path(row["image"]).parent for row in rows] == [tmp_path / "test" / "down"] * 2
 

@@ -8,41 +8,39 @@ from helpers import classifier_of, lines_of
 import fewfed
 from fewfed.common.models.saved import load_model
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.cli.display import Display
-from fewfed.deploy.workflows.plan import Trial, plan, plan_text, search
+from fewfed.deploy.cli.training import plan_text
+from fewfed.deploy.workflows.plan import Candidate, plan, search
 
 
 def proxy(accuracy, fits=lambda layers, full: True):
     def attempt(layers, full):
         if not fits(layers, full):
-            return Trial(layers, full, 999)
-        return Trial(layers, full, 1, accuracy(layers, full), layers + 10 * full, 1)
+            return Candidate(layers, full, 999)
+        return Candidate(layers, full, 1, accuracy(layers, full), layers + 10 * full, 1)
 
     return attempt
 
 
 def test_the_search_freezes_all_that_it_can():
-    chosen, tried = search(
-        24, proxy(lambda layers, full: 0.9 - 0.02 * max(0, 8 - layers) - 0.05 * (full == 0))
-    )
-    assert (chosen.layers, chosen.full_layers) == (8, 1)
-    assert len(tried) <= 10
+    found = search(24, proxy(lambda layers, full: 0.9 - 0.02 * max(0, 8 - layers) - 0.05 * (full == 0)))
+    assert (found.chosen.layers, found.chosen.full_layers) == (8, 1)
+    assert len(found.tried) <= 10
 
 
 def test_the_search_keeps_to_the_boards_memory():
-    chosen, _ = search(
+    chosen = search(
         12, proxy(lambda layers, full: 0.05 * (layers + full), lambda layers, full: layers + 4 * full <= 6)
-    )
+    ).chosen
     assert (chosen.layers, chosen.full_layers) == (6, 0)
     with pytest.raises(fewfed.InputError, match="would work is 999"):
         search(12, proxy(max, lambda *_: False))
 
 
 def test_a_plan_is_printed_as_recipe_keys(recipe, tmp_path):
-    chosen, tried = plan(read_recipe(recipe, ["rounds=1"]), tmp_path / "plans", Display(quiet=True))
-    keys = {"rule": "plan", "layers": chosen.layers, "full_layers": chosen.full_layers}
-    assert tomllib.loads(plan_text(chosen, tried)) == {"tune": keys}
-    assert len(list((tmp_path / "plans").iterdir())) == len(tried) >= 3
+    found = plan(read_recipe(recipe, ["rounds=1"]), tmp_path / "plans")
+    keys = {"rule": "plan", "layers": found.chosen.layers, "full_layers": found.chosen.full_layers}
+    assert tomllib.loads(plan_text(found)) == {"tune": keys}
+    assert len(list((tmp_path / "plans").iterdir())) == len(found.tried) >= 3
 
 
 def test_a_plan_leaves_frozen_tensors_bit_identical(run, tmp_path):

@@ -6,9 +6,10 @@ import pytest
 from helpers import DAMAGES, read_rows, write_rows
 
 import fewfed
+from fewfed.deploy.cli.scores import scores_text
 from fewfed.deploy.simulation.tiny import write_project
 from fewfed.deploy.workflows.adapt import adapt
-from fewfed.deploy.workflows.evaluate import on_file, scores_text
+from fewfed.deploy.workflows.evaluate import on_file
 from fewfed.server.report.page import write_report
 from fewfed.server.run.checkpoint import Checkpoint
 
@@ -109,7 +110,7 @@ def test_evaluate_scores_fitted_rows_apart(run, recipe, tmp_path):
         scores = on_file(
             tmp_path / name, str(write_rows(tmp_path / "a.csv", [["text", "label"], *rows])), "utf-8"
         )
-        assert (scores["rows"], scores["fitted"]["rows"]) == (96, 24)
+        assert (scores.scores.rows, scores.fitted.rows) == (96, 24)
     assert "Left out, since the model has fitted them" in scores_text(scores)
     assert "fitted every one" in scores_text(on_file(tmp_path / "run", str(tmp_path / "train.csv"), "utf-8"))
 

@@ -9,8 +9,10 @@ import fewfed
 from fewfed.common.data.examples import tag_of
 from fewfed.common.models.bundle import read_tensors
 from fewfed.common.models.cache import Cache
+from fewfed.deploy.cli.progress import Terminal
+from fewfed.deploy.cli.scores import scores_text
 from fewfed.deploy.simulation.tiny import write_model, write_texts
-from fewfed.deploy.workflows.evaluate import on_file, scores_text
+from fewfed.deploy.workflows.evaluate import on_file
 
 
 @pytest.mark.parametrize("method", ["moments", "auto"])
@@ -60,8 +62,8 @@ def test_zero_shot_stays_zero_shot_and_another_model_is_refused(run, tmp_path):
 
 def test_evaluate_agrees_with_the_run_and_drops_no_row_silently(run, tmp_path, capsys):
     summary = run("method=moments")
-    scores = on_file(tmp_path / "run", str(tmp_path / "test.csv"), "utf-8")
-    assert [scores["accuracy"], scores["macro_f1"]] == pytest.approx(
+    found = on_file(tmp_path / "run", str(tmp_path / "test.csv"), "utf-8")
+    assert [found.scores.accuracy, found.scores.macro_f1] == pytest.approx(
         [summary["accuracy"], summary["macro_f1"]]
     )
     rows = [
@@ -71,11 +73,13 @@ def test_evaluate_agrees_with_the_run_and_drops_no_row_silently(run, tmp_path, c
         ["fig", "tree"],
         ["fig", ""],
     ]
-    scores = on_file(tmp_path / "run", str(write_rows(tmp_path / "odd.csv", rows)), "utf-8")
-    assert scores["accuracy_interval"] == pytest.approx((0.490, 0.943), abs=1e-3)
-    assert (scores["classes"][1]["precision"], scores["classes"][2]["recall"]) == (8 / 9, None)
-    assert scores["classes"][2]["f1"] is None and scores["macro_f1"] == pytest.approx(16 / 17 / 2)
-    assert "Accuracy 80.0%" in scores_text(scores)
+    found = on_file(
+        tmp_path / "run", str(write_rows(tmp_path / "odd.csv", rows)), "utf-8", observer=Terminal()
+    )
+    assert found.scores.accuracy_interval == pytest.approx((0.490, 0.943), abs=1e-3)
+    assert (found.scores.classes[1]["precision"], found.scores.classes[2]["recall"]) == (8 / 9, None)
+    assert found.scores.classes[2]["f1"] is None and found.scores.macro_f1 == pytest.approx(16 / 17 / 2)
+    assert "Accuracy 80.0%" in scores_text(found)
     assert (
         capsys.readouterr().err
         == "Left out: 1 row with no label.\nThe model has no class 'tree', so those rows count as wrong.\n"

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 from flwr.app import Context, RecordDict
 from helpers import FEWFED, ROOT, lines_of, wait_until, write_number_project
+from rig import SERVER, network
 
-from benchmarks.rig import SERVER, network
-from fewfed.deploy.engines.inline import InlineGrid
+from fewfed.common.flower.grid import InlineGrid
 
 
 def run_plain_app(strategy, rounds):

@@ -15,11 +15,13 @@ import pytest
 import tomli_w
 from helpers import ROOT, lines_of, read_rows, write_rows
 from ports import answers_under
+from rig import FEWFED, Rig, network, until
 
-from benchmarks.rig import FEWFED, Rig, network, until
 from fewfed.client.storage.store import Store
 from fewfed.common.flower import commands as flower
-from fewfed.deploy.fleet import authority, enrolment
+from fewfed.common.flower.control import write_app
+from fewfed.common.flower.credentials import loopback_credentials, new_node_key
+from fewfed.deploy.fleet import enrolment
 from fewfed.deploy.processes.group import ProcessGroup
 from fewfed.deploy.processes.running import environment, reserve_port
 from fewfed.deploy.simulation.tiny import TOPICS, write_model, write_texts
@@ -56,7 +58,7 @@ import pathlib, sqlite3
 from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
-from fewfed.common.flower.commands import unwrap, wrap
+from fewfed.common.flower.messages import unwrap, wrap
 from fewfed.common.protocol.payload import Packet
 
 server = ServerApp()
@@ -101,7 +103,7 @@ def check_sent_apps(rig, name):
     """The operator sends an app with a ClientApp of its own, as each type of task that a node takes."""
     [node] = [node for node, each in FleetFolder(rig.fleet).roster().items() if each == name]
     for kind, expected in [("flwr-agentapp", "runs only fewfed's ClientApp"), ("flwr-serverapp", name)]:
-        app, answer = flower.write_app(rig.home / kind, ""), rig.home / f"{kind}.txt"
+        app, answer = write_app(rig.home / kind, ""), rig.home / f"{kind}.txt"
         project = tomllib.loads((app / "pyproject.toml").read_text())
         config = {"kind": kind, "node": node, "answer": answer, "database": rig.fleet / "state.db"}
         project["tool"]["flwr"]["app"] |= {
@@ -180,15 +182,15 @@ def test_two_months(tmp_path):
         # Nobody else gets in.
         check_ports(rig, "north")
         enrolment.create(other := FleetFolder(tmp_path / "other"), f"{rig.host}:{rig.port}", None, None)
-        (default_client := tmp_path / "stranger.key").write_bytes(authority.new_node_key()[0])
+        (unknown_key := tmp_path / "stranger.key").write_bytes(new_node_key()[0])
         rig.group.stop("west")
         rig.fewfed("fleet", "revoke", rig.fleet, "west")
         rig.group.stop("south")
         trusted, address = rig.fleet / "ca.crt", f"{rig.host}:{rig.port}"
-        credentials = authority.loopback_credentials(tmp_path / "credentials")
+        credentials = loopback_credentials(tmp_path / "credentials")
         intruders = [
             (trusted, None),
-            (trusted, default_client),
+            (trusted, unknown_key),
             (trusted, rig.device("west") / "node.key"),
             (other.authority, rig.device("south") / "node.key"),
         ]

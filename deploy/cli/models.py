@@ -1,0 +1,149 @@
+"""The commands that use a run's model."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from fewfed.common.errors import InputError
+from fewfed.deploy.cli.destination import check_output, holds_predictions, write_output, write_predictions
+from fewfed.deploy.cli.fleet import opened
+from fewfed.deploy.cli.options import (
+    AsJson,
+    Encoding,
+    LabelCount,
+    Level,
+    OnFleet,
+    Output,
+    Overwrite,
+    PickRule,
+    Rows,
+    Run,
+)
+from fewfed.deploy.cli.terminal import json_text
+
+if TYPE_CHECKING:
+    from fewfed.deploy.workflows.adapt import Adaptation
+
+
+def predict(
+    run: Run,
+    source: Rows,
+    output: Output = None,
+    overwrite: Overwrite = False,
+    level: Level = None,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Classify a file's rows, as CSV: its columns, then prediction and confidence."""
+    check_output(output, source, overwrite=overwrite, is_own=holds_predictions)
+
+    from fewfed.deploy.cli.progress import Terminal
+    from fewfed.deploy.cli.tables import predictions_csv
+    from fewfed.deploy.workflows.predict import predict as classify
+
+    write_predictions(predictions_csv(classify(run, source, encoding, level, Terminal())), output)
+
+
+def evaluate(
+    run: Annotated[Path, Argument(help="A run folder, or a personal model's.")],
+    source: Annotated[str | None, Option("--input", metavar="FILE", help="Labelled rows.")] = None,
+    fleet: OnFleet = None,
+    level: Level = None,
+    encoding: Encoding = "utf-8",
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on a labelled file or, with --fleet, on the devices' own gold labels."""
+    if bool(source) == bool(fleet):
+        raise InputError("Give either --input, a labelled file, or --fleet.")
+
+    from fewfed.deploy.cli.progress import Terminal
+    from fewfed.deploy.cli.scores import scores_text
+    from fewfed.deploy.workflows.evaluate import on_file, on_fleet
+
+    found = (
+        on_fleet(run, opened(fleet), level, Terminal())
+        if fleet
+        else on_file(run, str(source), encoding, level, Terminal())
+    )
+    fields = asdict(found)
+    print(json_text(fields.pop("scores") | fields) if as_json else scores_text(found))
+
+
+def suggest(
+    run: Annotated[Path, Argument(help="A run folder. It may have been trained on no labels.")],
+    source: Annotated[str, Option("--input", metavar="FILE", help="Rows, of which some may have labels.")],
+    count: LabelCount,
+    rule: PickRule = "centres",
+    output: Output = None,
+    overwrite: Overwrite = False,
+    level: Level = None,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Print the unlabelled rows most worth labelling, as CSV with an empty label column."""
+    check_output(output, source, overwrite=overwrite)
+
+    from fewfed.deploy.cli.progress import Terminal
+    from fewfed.deploy.cli.tables import csv_text
+    from fewfed.deploy.workflows.suggest import suggest as choose
+
+    found = choose(run, source, count, rule, encoding, level, Terminal())
+    write_output(csv_text([found.header, *found.rows]), output, encoding)  # to be read back alike
+
+
+def adapt(
+    run: Run,
+    source: Annotated[str, Option("--input", metavar="FILE", help="One owner's labelled rows.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the personal model goes; predict accepts it.")],
+    level: Level = None,
+    encoding: Encoding = "utf-8",
+    as_json: AsJson = False,
+) -> None:
+    """Personalise a model on one owner's labels, and say whether that helped."""
+    from fewfed.deploy.cli.progress import Terminal
+    from fewfed.deploy.workflows.adapt import adapt as personalise
+
+    result = personalise(run, source, out, encoding, level, Terminal())
+    print(json_text(result) if as_json else adapt_text(result, run, out))
+
+
+def adapt_text(result: "Adaptation", run: Path, out: Path) -> str:
+    if result.helped:
+        verdict = f"It helped: use {out}, which is fitted on all {result.labels:,} labels."
+    else:
+        gained = result.personal_accuracy > result.accuracy
+        reason = "That gain may be chance, and more labels would tell" if gained else "It did not help"
+        verdict = f"{reason}: keep using {run}. {out} holds the same model, not adapted."
+    return (
+        f"On {result.held_out:,} held-out labels: {result.accuracy:.1%} before adapting, "
+        f"{result.personal_accuracy:.1%} after.\n{verdict}"
+    )
+
+
+def report(
+    runs: Annotated[list[Path], Argument(help="Run folders, finished or not.")],
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Default: RUN/report.html, or comparison.html.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write one HTML page that needs no network. Several runs are compared."""
+    from fewfed.server.report.page import is_report, write_report
+
+    output = output or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
+    if runs[0].is_dir():  # or that is the fault to name
+        check_output(output, overwrite=overwrite, is_own=is_report)
+    write_report(runs, output)
+    print(f"Wrote {output}")
+
+
+def export(
+    run: Run,
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
+    level: Level = None,
+) -> None:
+    """Write a model that stock transformers or torch loads without fewfed."""
+    from fewfed.deploy.workflows.export import export as write
+
+    write(run, out, level)
+    print(f"Exported to {out}. Its README.md says how to use it.")
