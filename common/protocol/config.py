@@ -15,6 +15,7 @@ class Needed(BaseModel, frozen=True):
 
     revision: Annotated[str, Field(pattern=COMMIT)] | None = None  # on the Hub
     reading: Reading
+    backend: str = "torch"
 
 
 class ClientConfig(Section):
