@@ -4,15 +4,16 @@ import logging
 import re
 from collections.abc import Iterator
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from fewfed.client.refusal import RefusalError
 from fewfed.client.settings import DeviceSettings
-from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import Pretrained
+from fewfed.common.models.encoder import Encoder
+from fewfed.common.models.ref import ModelRef
 from fewfed.common.models.source import Source, find_model, locate, model_files, weights_id
 from fewfed.common.protocol.config import COMMIT, ClientConfig, Needed
 from fewfed.common.protocol.payload import Payload
@@ -26,24 +27,30 @@ class ApprovedModels:
         self._settings, self._find = settings, cache(locate)
 
     def model_of(self, setup: ClientConfig) -> Source:
-        return self.find(setup.fingerprint, setup.model, setup.needs)
+        return self.source_of(ModelRef.of(setup), setup)
 
-    def encoder_of(self, setup: ClientConfig) -> Source:
-        return self.find(setup.keep.encoder or "", setup.encoder, setup.encoder_needs)
+    def encoder_of(self, setup: ClientConfig) -> Source:  # SHIM
+        return self.source_of(ModelRef.of_filter(setup), setup)  # type: ignore
+
+    def source_of(self, ref: ModelRef, setup: ClientConfig) -> Source:
+        """The run's setup has its name, and says how it is read."""
+        name, needs = (setup.encoder, setup.encoder_needs) if ref.features_only else (setup.model, setup.needs)
+        return self.find(ref.fingerprint, name, needs, ref.backend)
 
     def under(self, bundle: Payload) -> Source:
         """The one that a saved model was trained on."""
         pretrained = Pretrained.model_validate(bundle.fields["model"]["pretrained"])
         revision = pretrained.revision if re.fullmatch(COMMIT, pretrained.revision or "") else None
+        needs = Needed(revision=revision, reading=pretrained.reading)
         return self.find(
-            pretrained.fingerprint, pretrained.name, Needed(revision=revision, reading=pretrained.reading)
+            pretrained.fingerprint, pretrained.name, needs, pretrained.backend
         )
 
-    def find(self, fingerprint: str, name: str | None, needs: Needed | None) -> Source:
+    def find(self, fingerprint: str, name: str | None, needs: Needed | None, backend: str) -> Source:
         """It is read as the request says, since a copy in a kit's folder has lost its name."""
         settings, similar = self._settings, False
         for copy in self._copies(fingerprint, name, needs.revision if needs else None):
-            if source := copy.as_recorded(fingerprint, needs.reading if needs else copy.reading):
+            if source := copy.as_recorded(fingerprint, needs.reading if needs else copy.reading, backend):
                 return _loadable(source)
             similar |= weights_id(copy.fingerprint) == weights_id(fingerprint)
         if similar:
@@ -75,7 +82,7 @@ class ApprovedModels:
             raise RefusalError("it cannot load a model that its owner approved; its log says why") from None
 
 
-def fitting(classifier: Classifier, setup: ClientConfig) -> Classifier:
+def fitting(classifier: Any, setup: ClientConfig) -> Any:
     """The same classifier, if it can read the server's flat vectors."""
     if setup.layouts is not None and classifier.layout not in setup.layouts:
         raise RefusalError(
@@ -86,7 +93,8 @@ def fitting(classifier: Classifier, setup: ClientConfig) -> Classifier:
 
 
 def _loadable(source: Source) -> Source:
-    if torch.__version__ < "2.6" and any(file.suffix == ".bin" for file in model_files(source)):
+    pickled = source.backend == "torch" and any(file.suffix == ".bin" for file in model_files(source))
+    if pickled and tuple(map(int, version("torch").split(".")[:2])) < (2, 6):
         raise RefusalError(
             "its torch is too old to load .bin weights safely; save the model again with save_pretrained, "
             "which writes safetensors, and use that folder"

@@ -97,9 +97,7 @@ class RequestContext:
 
     def logits(self, features: Features, *, cache_outputs: bool = False, view: View = "none") -> torch.Tensor:
         """The server's model on every example: [examples, classes]."""
-        outputs = features.outputs(cache_outputs=cache_outputs, view=view, random=self.random)
-        blocks = [apply_head(self.arrays, block.logits, block.features) for block in outputs]
-        return torch.cat(blocks) if blocks else torch.empty(0, self.setup.task.outputs)
+        return torch.tensor(features.logits(self.arrays, cache_outputs=cache_outputs, view=view, random=self.random))
 
     def features(self, ids: np.ndarray, *, at_once: bool = False, stop_at_deadline: bool = False) -> Features:
         """`at_once` reads them now, before an arrival can evict one."""
@@ -122,7 +120,7 @@ class RequestContext:
         return Features(self.classifier, examples, self._precision, callback=self.callback)
 
     @property
-    def _precision(self) -> Precision:
+    def _precision(self) -> str:
         return Precision.on_device(self.setup.precision, self.classifier.device)
 
     def _texts(self, ids: np.ndarray) -> Sequence[Inputs]:
@@ -130,8 +128,8 @@ class RequestContext:
 
     def _vectors(self, ids: np.ndarray) -> Iterator[np.ndarray]:
         if self.setup.keep.encoder is None:
-            return self.features(ids).vectors()
+            return self.classifier.vectors(self.features(ids))
         encoder = self.load_encoder()
         encoder.work = self.classifier.work  # so that the meter counts it
         outputs = Features(encoder, self._texts(ids), self._precision, callback=self.callback).outputs()
-        return (vector for block in outputs for vector in block.features.numpy())
+        return (vector for block in outputs for vector in block.features)

@@ -1,7 +1,7 @@
 """Keeps classifiers loaded between requests."""
 
 from fewfed.common.backends.torch.classifier import Classifier
-from fewfed.common.backends.torch.work import Counter
+from fewfed.common.models.encoder import Counter
 from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import Source
 from fewfed.common.recipe.schema import Task, Tune

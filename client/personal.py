@@ -12,10 +12,11 @@ from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.protonet import prototype_head
 from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.data.examples import Example
-from fewfed.common.models.cache import Cache
-from fewfed.common.models.features import Features, Precision, ProgressCallback
-from fewfed.common.models.kinds import build_classifier
-from fewfed.common.models.saved import probabilities
+from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.encoder import Encoder
+from fewfed.common.models.features import Features, ProgressCallback
+from fewfed.common.backends.torch.build import build_classifier
+from fewfed.common.models.saved import logits_of
 from fewfed.common.protocol.payload import HEAD, Arrays
 from fewfed.common.recipe.schema import Personal, Tune, Update
 from fewfed.common.seeds import generator
@@ -28,14 +29,14 @@ _RATE_OF_A_SMALL_NETWORK = 3e-3
 
 
 @dataclass(frozen=True)
-class Trial:
+class Comparison:
     held_out: int = 0
     before: int = 0  # of those, right under the run's model
     after: int = 0
     changed: int = 0  # right under one of the two alone
 
-    def __add__(self, other: "Trial") -> "Trial":
-        return Trial(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: "Comparison") -> "Comparison":
+        return Comparison(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     @property
     def clear(self) -> bool:
@@ -54,7 +55,7 @@ class Personaliser:
     trained: Update  # as the run was, which decides how it adapts
     settings: Personal
     precision: str
-    cache: Cache
+    cache: FeatureCache
     callback: ProgressCallback = field(default_factory=ProgressCallback)
 
     def loosened(self) -> "Personaliser":
@@ -86,24 +87,24 @@ class Personaliser:
         with self.classifier.eval_mode():
             return self.model | loop.train(training, self.callback).shared
 
-    def chosen(self, examples: Sequence[Example]) -> tuple[Arrays, Trial]:
+    def chosen(self, examples: Sequence[Example]) -> tuple[Arrays, Comparison]:
         """The adapted model if held-out labels clearly favour it, and otherwise the run's own."""
         # A row's twin in another fold would vouch for it.
         distinct = list({example.inputs: example for example in examples}.values())
-        trial = self.cross_validated(distinct) if len(distinct) >= FEWEST_LABELS else Trial()
-        return self.adapted(examples) if trial.helped else self.model, trial
+        comparison = self.cross_validated(distinct) if len(distinct) >= FEWEST_LABELS else Comparison()
+        return self.adapted(examples) if comparison.helped else self.model, comparison
 
-    def tried(self, support: Sequence[Example], query: Sequence[Example]) -> Trial:
+    def tried(self, support: Sequence[Example], query: Sequence[Example]) -> Comparison:
         before, after = (self._hits(model, query) for model in (self.model, self.adapted(support)))
-        return Trial(len(query), int(before.sum()), int(after.sum()), int((before != after).sum()))
+        return Comparison(len(query), int(before.sum()), int(after.sum()), int((before != after).sum()))
 
-    def cross_validated(self, examples: Sequence[Example]) -> Trial:
+    def cross_validated(self, examples: Sequence[Example]) -> Comparison:
         """A fold is a stretch of each class in the order given, since neighbouring rows may be near twins."""
         labels, folds = np.array(self._labels(examples)), np.zeros(len(examples), int)
         for turn, label in enumerate(np.unique(labels)):
             members = labels == label
             folds[members] = (np.arange(members.sum()) * _FOLDS // members.sum() + turn) % _FOLDS
-        total = Trial()
+        total = Comparison()
         for fold in np.unique(folds):
             support, query = (list(compress(examples, side)) for side in (folds != fold, folds == fold))
             if total.held_out < _ENOUGH_HELD_OUT:
@@ -125,28 +126,28 @@ class Personaliser:
             )
         if "head_weight" in self.model and self.classifier.tune.rule in ("bias", "plan"):
             rate = rate or (None if self.classifier.tune.full_layers else _RATE_UNDER_A_HEAD)
-        if (
-            self.classifier.tune.rule == "head"
-        ):  # a step moves a logit by about 1, whatever the features' size
-            rate = rate or 1 / (1 + next(features.outputs()).features.abs().sum(dim=1).mean().item())
+        if self.classifier.tune.rule == "head":  # a step moves a logit by about 1, whatever the features
+            rate = rate or 1 / (1 + abs(next(features.outputs()).features).sum(axis=1).mean().item())
         if not self.classifier.source.pretrained:
             rate = rate or _RATE_OF_A_SMALL_NETWORK
         return Update(rate=rate, batch=8, epochs=epochs)
 
     def _by_prototypes(self, features: Features, labels: list[int]) -> Arrays:
-        vectors = torch.cat([block.features for block in features.outputs()]).double()
+        vectors = torch.tensor(np.concatenate([block.features for block in features.outputs()], dtype=float))
         weight, bias = prototype_head(vectors, torch.tensor(labels), len(self.classifier.task.classes))
         head = {"head_weight": weight.numpy(), "head_bias": bias.numpy(), "prompt_weight": np.zeros(1)}
         return {name: array for name, array in self.model.items() if name not in HEAD} | head
 
     def _hits(self, model: Arrays, examples: Sequence[Example]) -> np.ndarray:
         self.classifier.load(model)
-        return probabilities(self._features(examples), model).argmax(axis=1) == self._labels(examples)
+        return logits_of(self._features(examples), model).argmax(axis=1) == self._labels(examples)
 
     def _features(self, examples: Sequence[Example]) -> Features:
-        precision = Precision.on_device(self.precision, self.classifier.device)
         inputs = [example.inputs for example in examples]
-        return Features(self.classifier, inputs, precision, self.cache, self.callback, shared_cache=True)
+        return Features(self.classifier, inputs, self.precision, self.cache, self.callback, shared_cache=True)
 
     def _labels(self, examples: Sequence[Example]) -> list[int]:
         return [self.classifier.task.classes.index(str(example.label)) for example in examples]
+
+
+Trial = Comparison  # SHIM

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 from pydantic import BaseModel, BeforeValidator
 
 from fewfed.common.boards import Board, profile_of
@@ -67,5 +68,15 @@ class DeviceSettings(BaseModel, frozen=True):
         return bool(self.own and self.own.stream.capacity)
 
     @property
+    def thread_count(self) -> int:
+        return self.threads or default_threads()
+
+    @property
     def profile(self) -> Board:
         return profile_of(self.board, self.gflops)
+
+
+def default_threads() -> int:
+    process = psutil.Process()
+    usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else 4
+    return min(4, usable, psutil.cpu_count(logical=False) or 1)

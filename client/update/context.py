@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewfed.common.backends.torch.classifier import Batch, Classifier
-from fewfed.common.models.features import MOST_TOKEN_LAYERS, Features, in_parts
+from fewfed.common.backends.torch import batches
+from fewfed.common.backends.torch.batches import MOST_TOKEN_LAYERS, Batch, in_parts
+from fewfed.common.backends.torch.classifier import Classifier
+from fewfed.common.models.features import Features
 from fewfed.common.portable.head import apply_head
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.recipe.schema import Update, View
@@ -24,7 +26,7 @@ class Labelled:
     label: float  # a class's position, or a number
     weight: float = 1.0
     sure: bool = False  # a pseudo label of high confidence
-    taught: Tensor | None = None  # a teacher's logits
+    taught: np.ndarray | None = None  # a teacher's logits
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class TrainContext:
     update: Update
     random: np.random.Generator
     received: Arrays = field(default_factory=dict)  # the server's model, and whatever came with it
-    memory: Arrays = field(default_factory=dict)  # what this device kept from its last lesson
+    memory: Arrays = field(default_factory=dict)  # what this device kept from when it last trained
     gold: bool = False  # no example has a pseudo label
     rate_factor: float = 1.0
 
@@ -55,8 +57,8 @@ class TrainContext:
 
     def whole(self, examples: Sequence[Labelled], view: View | None = None) -> Part:
         """In a fresh view: the recipe's, unless another is named."""
-        prepared = [example.features.prepared(example.position) for example in examples]
-        batch = examples[0].features.batch(prepared, view or self.update.view, self.random)
+        prepared = [batches.prepared(example.features, example.position) for example in examples]
+        batch = batches.batch(examples[0].features, prepared, view or self.update.view, self.random)
         columns = zip(*((each.label, float(each.weight), each.sure) for each in examples), strict=True)
         return Part(batch, *(torch.tensor(column, device=self.classifier.device) for column in columns))
 
@@ -83,4 +85,4 @@ class TrainContext:
         return seed
 
     def precision(self) -> AbstractContextManager[object]:
-        return self.examples[0].features.precision.applied(self.classifier.device)
+        return self.classifier.autocast(self.examples[0].features.precision)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-import torch
+import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
@@ -32,7 +32,7 @@ class Distillation(Plain):
         for span in self.training.spans(examples):
             part = self.training.whole(span)
             logits = self.training.outputs(part.batch)[0]
-            taught = torch.stack([each.taught for each in span if each.taught is not None]).to(logits.device)
+            taught = logits.new_tensor(np.stack([each.taught for each in span if each.taught is not None]))
             losses = disagreement(logits, taught, self._temperature).lerp(
                 errors(logits, part.labels), (1 - self._weight) * part.weights
             )

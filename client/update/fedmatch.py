@@ -13,7 +13,7 @@ from fewfed.common.protocol.payload import Arrays
 _SPARSITY = 1e-6  # the L1 penalty's weight, where the L2 penalty's is 1
 
 
-class FedMatch(Plain):
+class FedMatchLoss(Plain):
     """The server's labels train `sigma` and devices train `psi`, so here every change is to `psi`."""
 
     applies_to_gold = False
@@ -51,4 +51,7 @@ class FedMatch(Plain):
         """The model's output on fixed noise, by which the server finds its peers."""
         classifier = self.training.classifier
         [block] = Features(classifier, [classifier.noise()]).outputs()
-        return {"signature": block.logits[0].numpy()}
+        return {"signature": block.logits[0]}
+
+
+FedMatch = FedMatchLoss  # SHIM

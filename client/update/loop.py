@@ -21,7 +21,7 @@ _TRAINING_TIME = 0.7  # of what a request allows; the rest is for the reply to t
 class Outcome:
     loss: float  # the mean over the first epoch
     shared: Arrays  # "weights", and whatever else the loss sends
-    memory: Arrays  # for the device's next lesson
+    memory: Arrays  # for when the device next trains
     done: float  # the share of the steps that there was time for
 
 

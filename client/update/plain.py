@@ -33,7 +33,7 @@ class Plain:
         return total
 
     def remembered(self) -> Arrays:
-        """What the device keeps for its next lesson."""
+        """What the device keeps for when it next trains."""
         return {}
 
     def shared(self) -> Arrays:

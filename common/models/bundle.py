@@ -1,4 +1,4 @@
-"""A saved model's files, and the same as one message. None of this needs torch."""
+"""A saved model's files, and the same as one message."""
 
 import hashlib
 import json
@@ -29,6 +29,7 @@ class Pretrained(BaseModel, frozen=True):
     revision: str | None
     fingerprint: str
     reading: Reading = Reading()
+    backend: str = "torch"
 
 
 def read_task(run: Path) -> Task:

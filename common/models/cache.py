@@ -38,7 +38,7 @@ class Entry(NamedTuple):
         return zlib.crc32(self.value, zlib.crc32(b"%b %d" % (self.key, self.example)))
 
 
-class Cache:
+class FeatureCache:
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self._folder, self._limit_bytes = folder, limit_bytes
         self.path = folder / "cache-2.db"
@@ -81,7 +81,7 @@ class Cache:
             rows = ((*entry, entry.checksum) for entry in entries)
             self._database.executemany("INSERT OR IGNORE INTO entries VALUES (NULL, ?, ?, ?, ?)", rows)
 
-    def copy_from(self, other: "Cache", examples: Iterable[int]) -> None:
+    def copy_from(self, other: "FeatureCache", examples: Iterable[int]) -> None:
         """What `other` has of the examples with these tags."""
         found = (entry for tag in examples for entry in other._found("example = ?", [tag]))
         while entries := list(islice(found, _COPIED_AT_ONCE)):
@@ -158,3 +158,6 @@ def _is_sound(entry: Entry, checksum: int | None) -> bool:
     if tuple(map(type, entry)) != (bytes, bytes, int):
         return False
     return _ZEROED not in entry.value if checksum is None else checksum == entry.checksum
+
+
+Cache = FeatureCache  # SHIM

@@ -1,4 +1,4 @@
-"""How much of some text a model's tokenizer cannot read. None of this needs torch or transformers."""
+"""How much of some text a model's tokenizer cannot read."""
 
 import unicodedata
 from collections import Counter

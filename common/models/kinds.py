@@ -1,29 +1,30 @@
-"""From a task and a model's files to the classifier that suits them."""
+"""From a model's files to the encoder that runs them."""
 
-from fewfed.common.backends.torch.classifier import Classifier
+from pkgutil import resolve_name
+
+from fewfed.common.errors import InputError, listed
+from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.source import Source
-from fewfed.common.recipe.schema import NETWORKS, Task, Tune
+from fewfed.common.recipe.schema import Task, Tune
+
+# Named as text, so that a back end is imported only when one of its models is built.
+BACKENDS = {"torch": "fewfed.common.backends.torch.build:build_classifier"}
 
 
-def build_classifier(source: Source, task: Task, tune: Tune, seed: int = 0) -> Classifier:
-    """`seed` initialises a built-in network. Imports are late, since those networks need no transformers."""
-    if task.kind == "numbers":
-        from fewfed.common.backends.torch.numbers import NumberNetwork
-
-        return NumberNetwork(source, task, tune, seed)
-    if source.name in NETWORKS:
-        from fewfed.common.backends.torch.image.scratch import ImageNetwork
-
-        return ImageNetwork(source, task, tune, seed)
-    if task.kind == "image":
-        from fewfed.common.backends.torch.image.pretrained import ImageClassifier
-
-        return ImageClassifier(source, task, tune)
-    from fewfed.common.backends.torch.text.classifier import TextClassifier
-
-    return TextClassifier(source, task, tune)
+def build_encoder(source: Source, task: Task, tune: Tune, seed: int = 0) -> Encoder:
+    """`seed` initialises a built-in network."""
+    if source.backend not in BACKENDS:
+        raise InputError(
+            f"The model runs on {source.backend!r}, and this version of fewfed has only {listed(BACKENDS)}. "
+            "Install the version that trained it."
+        )
+    return resolve_name(BACKENDS[source.backend])(source, task, tune, seed)
 
 
-def sentence_encoder(source: Source, task: Task) -> Classifier:
+def sentence_encoder(source: Source, task: Task) -> Encoder:
     """A model whose features are one vector for the task's columns."""
-    return build_classifier(source, task.model_copy(update={"prompt": False}), Tune(rule="head"))
+    return build_encoder(source, task.model_copy(update={"prompt": False}), Tune(rule="head"))
+
+
+def build_classifier(source, task, tune, seed=0):  # type: ignore  # SHIM
+    return build_encoder(source, task, tune, seed)

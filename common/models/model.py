@@ -10,9 +10,10 @@ from fewfed.common.data.examples import Inputs
 from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import table_of_records
 from fewfed.common.errors import InputError
-from fewfed.common.models.cache import Cache
-from fewfed.common.models.features import EXACT, Features, Precision, ProgressCallback
+from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.features import EXACT, Features, ProgressCallback
 from fewfed.common.models.saved import load_model, logits_of
+from fewfed.common.portable.head import softmax
 from fewfed.common.portable.values import is_blank, typed
 
 log = logging.getLogger(__name__)
@@ -21,27 +22,28 @@ log = logging.getLogger(__name__)
 class Predictor:
     """A saved model, on inputs as they are stored."""
 
-    def __init__(self, run: Path, level: int | None = None) -> None:
-        self._classifier, self._arrays = load_model(run, level)
-        self.task = self._classifier.task
+    def __init__(self, run: Path, level: int | None = None, threads: int | None = None) -> None:
+        self._encoder, self._arrays = load_model(run, level)
+        self.task, self._threads = self._encoder.task, threads
 
     def classify(
-        self, texts: Sequence[Inputs], callback: ProgressCallback | None = None, cache: Cache | None = None
+        self, texts: Sequence[Inputs], callback: ProgressCallback | None = None, cache: FeatureCache | None = None
     ) -> list[tuple[Any, float | None]]:
-        task, device = self.task, self._classifier.device
-        precision = Precision.on_device("auto", device) if cache else EXACT  # as training left it there
-        features = Features(self._classifier, texts, precision, cache, callback, shared_cache=True)
+        if self._threads:
+            self._encoder.use_threads(self._threads)
+        task, precision = self.task, "auto" if cache else EXACT  # as training left it there
+        features = Features(self._encoder, texts, precision, cache, callback, shared_cache=True)
         logits = logits_of(features, self._arrays, cache_outputs=cache is not None)
         if task.range:
             return [(task.number(output), None) for output in logits[:, 0].tolist()]
-        return [(task.classes[row.argmax()], float(row.max())) for row in logits.softmax(dim=1).numpy()]
+        return [(task.classes[row.argmax()], float(row.max())) for row in softmax(logits)]
 
 
-class Model:
+class TrainedModel:
     """As `fewfed.load` returns it."""
 
-    def __init__(self, run: Path, level: int | None = None) -> None:
-        self._predictor = Predictor(run, level)
+    def __init__(self, run: Path, level: int | None = None, threads: int | None = None) -> None:
+        self._predictor = Predictor(run, level, threads)
 
     @property
     def classes(self) -> list[str]:
@@ -85,3 +87,6 @@ class Model:
         for fault in faults:
             log.warning("Skipped %s", fault)
         return usable
+
+
+Model = TrainedModel  # SHIM

@@ -39,15 +39,16 @@ class Source:
     folder: Path
     fingerprint: str  # of the config and weights; then, after a dot, of all else that decides its outputs
     reading: Reading = Reading()  # noqa: RUF009
+    backend: str = "torch"  # what runs it
 
     @property
     def pretrained(self) -> bool:
         return self.name not in NETWORKS
 
-    def as_recorded(self, fingerprint: str, reading: Reading) -> "Source | None":
+    def as_recorded(self, fingerprint: str, reading: Reading, backend: str) -> "Source | None":
         """As a run or a saved model has it, or None if that is another model."""
         same = fingerprint in (self.fingerprint, weights_id(self.fingerprint))
-        return replace(self, fingerprint=fingerprint, reading=reading) if same else None
+        return replace(self, fingerprint=fingerprint, reading=reading, backend=backend) if same else None
 
 
 def weights_id(fingerprint: str) -> str:
@@ -65,10 +66,12 @@ def find_model(name: str, revision: str | None = None) -> Source:
     return replace(source, reading=declared_reading(source.folder, published))
 
 
-def find_recorded(name: str, revision: str | None, fingerprint: str, reading: Reading) -> Source | None:
+def find_recorded(
+    name: str, revision: str | None, fingerprint: str, reading: Reading, backend: str
+) -> Source | None:
     """The model under a run or a saved model, or None if its files have changed."""
     source = locate(name, revision, whole=fingerprint != weights_id(fingerprint))
-    return source.as_recorded(fingerprint, reading)
+    return source.as_recorded(fingerprint, reading, backend)
 
 
 def locate(name: str, revision: str | None = None, *, whole: bool = True) -> Source:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fewfed.common.backends.torch.text.variants import words_of
+from fewfed.common.models.variants import words_of
 from fewfed.common.errors import InputError
 from fewfed.common.portable.filling import Filler
 from fewfed.common.portable.reading import Reading

@@ -1,33 +1,36 @@
-"""How well predictions match the truth."""
+"""How well predictions match the truth.
+
+A confusion matrix adds up across devices. It is [true class, predicted class], with a last row and column for
+what is none of the task's classes. For a number it is [count, summed squared error, sum, sum of squares].
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+
+from fewfed.common.data.examples import class_finder
+from fewfed.common.recipe.schema import Task
 
 _CALIBRATION_BINS = 10
 
 
-def scores(probabilities: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    """Macro F1 averages over the classes that occur or are predicted."""
+def scores(probabilities: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
+    """Macro F1 is over the classes that occur or are predicted. With two classes, `f1` is the first one's."""
     predicted, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
-    right = predicted == truth
-    f1 = [
-        2 * (right & (truth == label)).sum() / ((truth == label).sum() + (predicted == label).sum())
-        for label in np.union1d(truth, predicted)
-    ]
+    right, classes = predicted == truth, probabilities.shape[1]
+    confusion = np.bincount(truth * classes + predicted, minlength=classes**2).reshape(classes, classes)
+    f1 = [each["f1"] for each in class_scores(confusion, [""] * classes)]
     bins = np.minimum(confidence * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
-    gaps = np.bincount(bins, weights=confidence - right)
     return {
         "accuracy": float(right.mean()),
-        "macro_f1": float(np.mean(f1)),
-        "calibration_error": float(np.abs(gaps).sum() / len(truth)),
+        "macro_f1": float(np.mean([each for each in f1 if each is not None])),
+        "calibration_error": float(abs(np.bincount(bins, weights=confidence - right)).sum() / len(truth)),
+        "matthews": _correlation(np.eye(classes)[predicted], np.eye(classes)[truth]),
+        "f1": f1[0] if classes == 2 else None,
+        "confusion": np.column_stack([np.argwhere(confusion), confusion[confusion > 0]]).tolist(),
     }
-
-
-def glue_scores(predicted: np.ndarray, truth: np.ndarray, classes: int) -> dict[str, float | None]:
-    """Matthews correlation, 0 for a constant guess; and with two classes, the F1 of the first."""
-    guessed, actual = (np.eye(classes)[each] for each in (predicted, truth))
-    met = guessed[:, 0].sum() + actual[:, 0].sum()
-    f1 = float(2 * guessed[:, 0] @ actual[:, 0] / met) if classes == 2 and met else None
-    return {"matthews": _correlation(guessed, actual), "f1": f1}
 
 
 def number_scores(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
@@ -36,6 +39,64 @@ def number_scores(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
         "spearman": _correlation(_ranks(predicted), _ranks(truth)),
         "mean_error": float(abs(predicted - truth).mean()),
     }
+
+
+def confusion_of(task: Task, labels: Sequence[str], predictions: Sequence[Any]) -> np.ndarray:
+    if task.range:
+        truth = np.array(labels, float)
+        errors = truth - np.array(predictions, float)
+        return np.array([len(truth), errors @ errors, truth.sum(), truth @ truth])
+    class_of, places = class_finder(task), {name: at for at, name in enumerate(task.classes)}
+    confusion = np.zeros((len(places) + 1,) * 2)
+    for pair in zip(labels, predictions, strict=True):
+        confusion[tuple(places.get(class_of(name) or "", -1) for name in pair)] += 1
+    return confusion
+
+
+def count_of(confusion: np.ndarray) -> int:
+    return round(confusion[0] if confusion.ndim == 1 else confusion.sum())
+
+
+def error_of(confusion: np.ndarray) -> float:
+    """Summed: squared errors, or wrong classes."""
+    return float(confusion[1] if confusion.ndim == 1 else confusion.sum() - np.trace(confusion[:-1, :-1]))
+
+
+def kappa_of(confusion: np.ndarray) -> float | None:
+    """1 if it is always right, and 0 if no better than chance: Cohen's kappa, or R squared."""
+    if not (count := count_of(confusion)):
+        return None
+    if confusion.ndim == 1:
+        by_chance = confusion[3] - confusion[2] ** 2 / count
+    else:
+        by_chance = count - confusion.sum(axis=1)[:-1] @ confusion.sum(axis=0)[:-1] / count
+    return float(1 - error_of(confusion) / by_chance) if by_chance > 1e-9 else None
+
+
+def wilson(rate: float, count: float) -> tuple[float, float]:
+    """The 95% interval of a share."""
+    slack = 1.96**2 / count
+    middle = (rate + slack / 2) / (1 + slack)
+    reach = math.sqrt(slack * rate * (1 - rate) + slack**2 / 4) / (1 + slack)
+    return max(middle - reach, 0.0), min(middle + reach, 1.0)
+
+
+def class_scores(confusion: np.ndarray, classes: Sequence[str]) -> list[dict[str, Any]]:
+    """Of each class in [true, predicted] counts. What has no denominator is None."""
+    scores = []
+    for at, name in enumerate(classes):
+        hits, rows, guesses = float(confusion[at, at]), int(confusion[at].sum()), int(confusion[:, at].sum())
+        scores.append(
+            {
+                "class": name,
+                "rows": rows,
+                "precision": hits / guesses if guesses else None,
+                "recall": hits / rows if rows else None,
+                "recall_interval": wilson(hits / rows, rows) if rows else None,
+                "f1": 2 * hits / (rows + guesses) if rows + guesses else None,
+            }
+        )
+    return scores
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
@@ -48,3 +109,7 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     """Ties share their mean rank."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[places]
+
+
+def glue_scores(predicted: np.ndarray, truth: np.ndarray, classes: int) -> dict[str, Any]:  # SHIM
+    return {key: scores(np.eye(classes)[predicted], truth)[key] for key in ("matthews", "f1")}

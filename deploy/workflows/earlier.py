@@ -5,19 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from fewfed.common.backends.torch.classifier import Classifier
-from fewfed.common.backends.torch.text.classifier import TextClassifier
+from fewfed.common.models.encoder import Encoder
 from fewfed.common.data.examples import class_finder
 from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import read_tensors
 from fewfed.common.models.saved import load_model
 from fewfed.common.protocol.payload import LEVEL, Arrays
-from fewfed.server.run.models import Classifiers
+from fewfed.server.run.models import Models
 
 
-def inherited(run: Path, classifiers: Classifiers, say: Callable[[str], None]) -> Arrays:
+def inherited(run: Path, models: Models, say: Callable[[str], None]) -> Arrays:
     """Every tensor that both runs train. A head in closed form is fitted afresh."""
-    main, (before, arrays) = classifiers.main, load_model(run)
+    main, (before, arrays) = models.main, load_model(run)
     if not main.source.pretrained and before.task.shape != main.task.shape:
         raise InputError(
             f"{run} read other columns than this recipe does. Give both the same, or leave --from out."
@@ -36,16 +35,16 @@ def inherited(run: Path, classifiers: Classifiers, say: Callable[[str], None]) -
     for what, names in changes.items():
         if names:
             say(f"{what} since {run}: {', '.join(names)}")
-    model = classifiers.loaded()
+    model = models.loaded()
     model |= {"weights": _carried(before, main)}
     model |= {name: arrays[name] for name in ("statistics", "input_scale") if name in model}
-    for depth, classifier in classifiers.lower.items():
+    for depth, encoder in models.lower.items():
         source = load_model(run, depth)[0] if f"{LEVEL}{depth}" in read_tensors(run) else before
-        model[f"{LEVEL}{depth}"] = _carried(source, classifier)
+        model[f"{LEVEL}{depth}"] = _carried(source, encoder)
     return model
 
 
-def _carried(before: Classifier, now: Classifier) -> np.ndarray:
+def _carried(before: Encoder, now: Encoder) -> np.ndarray:
     """A head's rows follow their class, and a label word's bias its token. A new class starts as the mean."""
     old, weights = before.named(before.weights()), now.weights()
     class_of = class_finder(now.task)
@@ -55,9 +54,9 @@ def _carried(before: Classifier, now: Classifier) -> np.ndarray:
         if name.startswith("head.") and now.task.labels and before.task.labels:
             rows = {class_of(each): row for each, row in zip(before.task.classes, old[name], strict=True)}
             tensor[:] = [rows.get(each, old[name].mean(axis=0)) for each in now.task.classes]
-        elif name == "word_bias" and isinstance(before, TextClassifier) and isinstance(now, TextClassifier):
-            biases = dict(zip(before.text.verbalizer().token_ids, old[name], strict=True))
-            tensor[:] = [biases.get(token, old[name].mean()) for token in now.text.verbalizer().token_ids]
+        elif name == "word_bias":
+            biases = dict(zip(before.label_tokens, old[name], strict=True))
+            tensor[:] = [biases.get(token, old[name].mean()) for token in now.label_tokens]
         elif old[name].shape == tensor.shape:
             tensor[...] = old[name]
     return weights

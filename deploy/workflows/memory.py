@@ -1,7 +1,6 @@
 """The deepest layer plan that fits a memory budget."""
 
-from fewfed.common.backends.torch.text.classifier import TextClassifier
-from fewfed.common.backends.torch.text.memory import worker_bytes
+from fewfed.common.models.kinds import build_encoder
 from fewfed.common.errors import InputError
 from fewfed.common.models.source import Source
 from fewfed.common.recipe.schema import Recipe, Tune
@@ -11,10 +10,10 @@ def within_budget(recipe: Recipe, source: Source) -> Recipe:
     """Under `tune.rule = "plan"`, give up full layers, then bias-only ones, until a worker fits."""
     budget, tune = recipe.budget.memory_bytes, recipe.tune
     while budget is not None:
-        classifier = TextClassifier(source, recipe.task, tune)
-        if (needed := worker_bytes(classifier, recipe.update.batch)) <= budget:
+        encoder = build_encoder(source, recipe.task, tune)
+        if (needed := encoder.worker_bytes(recipe.update.batch)) <= budget:
             break
-        if (smaller := _smaller(tune, classifier.tuned_depth)) is None:
+        if (smaller := _smaller(tune, encoder.tuned_depth)) is None:
             advice = "" if tune.rule == "plan" else ', set tune.rule = "plan"'
             raise InputError(
                 f"budget.memory_bytes is {budget}, and the smallest budget that would work is {needed}. "

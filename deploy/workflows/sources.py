@@ -18,7 +18,7 @@ def sources_of(recipe: Recipe, resumed: Job | None, earlier: Path | None) -> tup
 
 
 def _again(before: Source) -> Source:
-    if source := find_recorded(before.name, before.revision, before.fingerprint, before.reading):
+    if source := find_recorded(before.name, before.revision, before.fingerprint, before.reading, before.backend):
         return source
     raise InputError(f"{before.name} has changed since the run began. Restore it, or use a new --out.")
 
@@ -26,7 +26,7 @@ def _again(before: Source) -> Source:
 def _under(run: Path, recipe: Recipe) -> Source:
     before = read_pretrained(run)
     revision = recipe.revision or (before.revision if before.name == recipe.model else None)
-    if source := find_recorded(recipe.model, revision, before.fingerprint, before.reading):
+    if source := find_recorded(recipe.model, revision, before.fingerprint, before.reading, before.backend):
         return source
     raise InputError(
         f"{run} was trained from {before.name}, and this recipe's model is another. "

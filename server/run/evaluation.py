@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.data.examples import Example
 from fewfed.common.models.bundle import model_sha256
-from fewfed.common.models.cache import Cache
+from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import EXACT, Features, ProgressCallback
 from fewfed.common.models.saved import logits_of
+from fewfed.common.portable.head import softmax
 from fewfed.common.progress import ProgressFile
 from fewfed.common.protocol.payload import Arrays
-from fewfed.common.stats.measures import glue_scores, number_scores, scores
+from fewfed.common.stats.measures import number_scores, scores
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ class _Callback(ProgressCallback):
 
 class Evaluator:
     def __init__(
-        self, classifier: Classifier, test: Sequence[Example], cache: Cache, progress: ProgressFile
+        self, encoder: Encoder, test: Sequence[Example], cache: FeatureCache, progress: ProgressFile
     ) -> None:
         texts = [example.inputs for example in test]
-        self._features = Features(classifier, texts, EXACT, cache, _Callback(progress), shared_cache=True)
-        self._truth = np.array([classifier.task.target(example.label) for example in test])
+        self._features = Features(encoder, texts, EXACT, cache, _Callback(progress), shared_cache=True)
+        self._truth = np.array([encoder.task.target(example.label) for example in test])
         self._progress = progress
-        self._untrained = classifier.weights()
+        self._untrained = encoder.weights()
         self._known: dict[str, dict[str, Any]] = {}
 
     def __call__(self, model: Arrays, *, settled: bool = False) -> dict[str, Any]:
@@ -43,22 +43,16 @@ class Evaluator:
             return {}
         if (key := model_sha256(model)) not in self._known:
             self._progress.begin("test")
-            self._features.classifier.load(model)
+            self._features.encoder.load(model)
             # Other heads may be scored on such weights, or the pretrained ones, so their outputs are kept.
             cache_outputs = settled or np.array_equal(model["weights"], self._untrained)
             self._known[key] = self._scores(logits_of(self._features, model, cache_outputs=cache_outputs))
         return self._known[key]
 
-    def _scores(self, logits: Tensor) -> dict[str, Any]:
-        task = self._features.classifier.task
+    def _scores(self, logits: np.ndarray) -> dict[str, Any]:
+        task = self._features.encoder.task
         if task.range:
             return number_scores(
                 *(np.vectorize(task.number, [float])(each) for each in (logits[:, 0], self._truth))
             )
-        probabilities = logits.softmax(dim=1).numpy()
-        predicted = probabilities.argmax(axis=1)
-        pairs, counts = np.unique(np.stack([self._truth, predicted], axis=1), axis=0, return_counts=True)
-        confusion = {"confusion": np.column_stack([pairs, counts]).tolist()}
-        return (
-            scores(probabilities, self._truth) | glue_scores(predicted, self._truth, task.outputs) | confusion
-        )
+        return scores(softmax(logits), self._truth)

@@ -1,11 +1,13 @@
-"""A run's classifiers: one, or one for each level."""
+"""The server's models: one, or one for each level."""
 
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from fewfed.common.backends.torch.classifier import Classifier
-from fewfed.common.models.kinds import build_classifier
+from fewfed.common.models.encoder import Encoder
+from fewfed.common.models.kinds import build_encoder
+from fewfed.common.models.ref import ModelRef
+from fewfed.common.models.source import Source
 from fewfed.common.protocol.payload import LEVEL, Arrays
 from fewfed.common.recipe.schema import Recipe
 from fewfed.strategies.life.layers import Level
@@ -14,34 +16,42 @@ _TYPICAL_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class Classifiers:
-    main: Classifier  # the deepest that is trained
-    lower: dict[int, Classifier]  # the others that are, by depth
+class Models:
+    main: Encoder  # the deepest that is trained
+    lower: dict[int, Encoder]  # the others that are, by depth
     levels: list[Level]  # of every depth
 
     @classmethod
-    def around(cls, main: Classifier, recipe: Recipe) -> "Classifiers":
+    def of(cls, source: Source, recipe: Recipe) -> "Models":
+        return cls.around(build_encoder(source, recipe.task, recipe.tune, recipe.seed), recipe)
+
+    @classmethod
+    def around(cls, main: Encoder, recipe: Recipe) -> "Models":
         each = {
-            depth: main
-            if depth == main.tune.depth
-            else build_classifier(main.source, main.task, main.tune.at(depth))
+            depth: main if depth == main.tune.depth else build_encoder(main.source, main.task, main.tune.at(depth))
             for depth in recipe.levels.depths
         }
-        lower = {depth: each[depth] for depth in recipe.levels.trained[1:]}
         led = dict(pairwise(each)) if recipe.levels.rule == "life" else {}
         levels = [_level(each[depth], each.get(led.get(depth, 0)), recipe.update.batch) for depth in each]
-        return cls(main, lower, levels)
+        return cls(main, {depth: each[depth] for depth in recipe.levels.trained[1:]}, levels)
+
+    @property
+    def ref(self) -> ModelRef:
+        source = self.main.source
+        return ModelRef(fingerprint=source.fingerprint, depth=self.main.tune.depth, backend=source.backend)
+
+    def __getitem__(self, ref: ModelRef) -> Encoder:
+        return {self.ref.at(each.tune.depth): each for each in (self.main, *self.lower.values())}[ref]
 
     def loaded(self) -> Arrays:
         return self.main.loaded() | {f"{LEVEL}{depth}": each.weights() for depth, each in self.lower.items()}
 
 
-def _level(classifier: Any, led: Classifier | None, batch: int) -> Level:
-    """Any of its devices may be elected, and then also holds the model that it leads."""
-    from fewfed.common.backends.torch.text.memory import worker_bytes  # which needs transformers
-
+def _level(classifier: Any, led: Encoder | None, batch: int) -> Level:
+    """Of a text classifier. Any of its devices may be elected, and then also holds the model that it leads."""
     sizes = {name: tensor.numel() for name, tensor in classifier.trainable.items()}
-    needed = worker_bytes(classifier, batch) + sum(
-        tensor.nbytes for tensor in (led.parameters() if led else ())
-    )
+    needed = classifier.worker_bytes(batch) + (led.frozen_bytes + led.weights().nbytes if led else 0)
     return Level(classifier.tune.depth, sizes, needed, classifier.training_flops(_TYPICAL_TOKENS))
+
+
+Classifiers = Models  # SHIM

@@ -31,5 +31,5 @@ def test_no_embedding_tensor_moves(tiny_model, rule):
 
 def test_lora_trains_adapters_of_the_top_layers_alone(tiny_model):
     classifier = classifier_of(tiny_model, {"rule": "lora", "layers": 1, "rank": 2})
-    assert classifier.encoder.cut == 2
+    assert classifier.cut == 2
     assert len(classifier.weights()) == 2 * (2 * 32 * 2) + 3  # query and value, and three label words

@@ -1,62 +1,42 @@
-"""What the rest of fewfed sees of a task: rows become batches, in a view, and batches become logits."""
+"""An encoder that gradients can train: rows become batches, in a view, and batches become logits."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewfed.common.backends.torch import batches
+from fewfed.common.backends.torch.batches import SCORING_TOKENS, Batch, in_parts, precision_of
 from fewfed.common.backends.torch.names import own_name
-from fewfed.common.backends.torch.work import Counter
 from fewfed.common.data.examples import Inputs
+from fewfed.common.models.encoder import Embedded, Encoder
+from fewfed.common.models.features import NO_CHANCE, Features
 from fewfed.common.models.source import Source
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.recipe.schema import Task, Tune, View
 
-
-class Item(Protocol):
-    """One encoded example. Where layers are frozen, its `str` is its key in the cache."""
-
-    @property
-    def length(self) -> int:
-        """Its tokens or patches, which bound the memory of a pass."""
+_RUNTIME_BYTES = 430e6  # Python, torch, transformers and a tokenizer
+_COPIES_OF_TRAINED = 10  # with gradients, AdamW's two moments, and the messages in and out
+_MARGIN = 1.05
 
 
-class Batch(NamedTuple):
-    """The arguments of `Classifier.forward`."""
-
-    items: Sequence[Any]
-    tensor: Tensor | None  # what the lowest tuned layer reads, if not the items themselves
-
-
-class Classifier(nn.Module):
-    """Its trainable tensors travel as one flat float32 vector, in the order of our own names for them.
-
-    Whenever gradients are on it uses dropout and batch statistics, unless it is `in_eval_mode`.
-    """
+class Classifier(Encoder, nn.Module):
+    """Whenever gradients are on it uses dropout and batch statistics, unless it is `in_eval_mode`."""
 
     cut = 0  # frozen layers, whose output is cached
     frozen_width = 0
-    tuned_depth = 1
-    block = 16  # examples that are scored together
-    fast = True
     in_eval_mode = False
     family: str | None = None  # of the pretrained model, where it matters to `own_name`
-    feature_width: int
     trainable: dict[str, nn.Parameter]
 
     def __init__(self, source: Source, task: Task, tune: Tune) -> None:
-        super().__init__()
-        self.source, self.task, self.tune = source, task, tune
+        super().__init__(source, task, tune)
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.work = Counter()
-
-    def encode(self, inputs: Inputs) -> Item:
-        raise NotImplementedError
 
     def frozen(self, items: Sequence[Any]) -> list[Tensor]:
         """Each item's [positions, `frozen_width`] output of the layers below the cut."""
@@ -77,6 +57,59 @@ class Classifier(nn.Module):
         (logits, features), (other_logits, other_features) = self(*first), self(*second)
         return other_logits.lerp(logits, share), other_features.lerp(features, share)
 
+    def embed(self, rows: Sequence[Inputs], precision: str) -> Embedded:
+        return self.score(Features(self, rows, precision), range(len(rows)), "none", NO_CHANCE)
+
+    @torch.no_grad()
+    def score(self, rows: Features, block: Sequence[int], view: View, random: np.random.Generator) -> Embedded:
+        ready = batches.prepared_block(rows, block)
+        parts = in_parts([each.item for each in ready], SCORING_TOKENS)
+        with self.autocast(rows.precision):
+            outputs = [self(*batches.batch(rows, ready[part], view, random)) for part in parts]
+        logits, features = (torch.cat(each).float().cpu().numpy() for each in zip(*outputs, strict=True))
+        return features, logits
+
+    def vectors(self, rows: Features) -> Iterator[np.ndarray]:
+        """The mean of the frozen layers' output, if there are any, which spares the tuned ones."""
+        if not self.cut:
+            yield from super().vectors(rows)
+            return
+        for block in rows.blocks():
+            for row in batches.prepared_block(rows, block):
+                yield batches.frozen_values(rows, [row]).mean(0, np.float32)
+            rows.callback.advance(block.stop, len(rows))
+
+    def cache_space(self, precision: str) -> str:
+        source = self.source
+        return f"{source.fingerprint} {source.reading} {self.cut} {precision_of(precision, self.device)}"
+
+    def autocast(self, precision: str) -> AbstractContextManager[object]:
+        return precision_of(precision, self.device).applied(self.device)
+
+    def for_training(self) -> "Classifier":
+        return self
+
+    def use_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
+
+    def flops_per_row(self, rows: Sequence[Inputs]) -> tuple[float, float, float]:
+        features, readings = Features(self, rows), [self.work.flops]
+        ready = batches.prepared_block(features, range(len(rows)))
+        for training in (False, True):
+            readings.append(self.work.flops)
+            with torch.set_grad_enabled(training), self.eval_mode():
+                for row in ready:
+                    self(*batches.batch(features, [row]))
+        return tuple((np.diff([*readings, self.work.flops]) / len(rows)).tolist())
+
+    @property
+    def frozen_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.parameters() if not tensor.requires_grad)
+
+    def worker_bytes(self, batch: int) -> int:
+        trained = _COPIES_OF_TRAINED * sum(tensor.nbytes for tensor in self.trainable.values())
+        return round(_MARGIN * (_RUNTIME_BYTES + self.frozen_bytes + trained + self._activation_bytes(batch)))
+
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         before, self.in_eval_mode = self.in_eval_mode, True
@@ -85,16 +118,11 @@ class Classifier(nn.Module):
         finally:
             self.in_eval_mode = before
 
-    def noise(self) -> Inputs:
-        """A fixed, meaningless example."""
-        raise NotImplementedError
-
     def variants(self, examples: Sequence[Inputs], count: int, random: np.random.Generator) -> list[Inputs]:
         """Others like these, which need not have the same labels."""
         raise NotImplementedError
 
     def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
-        """Write the body, and return the settings and head's arrays that `portable.model.Model` reads."""
         return {}, {name: tensor.detach().cpu().numpy() for name, tensor in self.head.named_parameters()}
 
     def measure(self, batch: Batch) -> Arrays:
@@ -103,37 +131,26 @@ class Classifier(nn.Module):
 
     def load(self, model: Arrays) -> None:
         with torch.no_grad():
-            for name, values in self.named(model["weights"]).items():
+            for name, values in zip(self.trainable, self.named(model["weights"]).values(), strict=True):
                 self.trainable[name].copy_(torch.tensor(values))
 
-    def loaded(self) -> Arrays:
-        """What `load` would need to restore this classifier."""
-        return {"weights": self.weights()}
-
     def tensors(self, flat: np.ndarray) -> dict[str, Tensor]:
-        return {name: torch.tensor(values, device=self.device) for name, values in self.named(flat).items()}
+        """By torch's names."""
+        parts = zip(self.trainable, self.named(flat).values(), strict=True)
+        return {name: torch.tensor(values, device=self.device) for name, values in parts}
 
     def weights(self) -> np.ndarray:
         return torch.cat([tensor.detach().flatten() for tensor in self.trainable.values()]).cpu().numpy()
 
-    def named(self, weights: np.ndarray) -> Arrays:
-        """Views of a flat vector, by tensor name."""
-        ends = np.cumsum([tensor.numel() for tensor in self.trainable.values()])
-        parts = zip(self.trainable.items(), np.split(weights, ends[:-1]), strict=True)
-        return {name: part.reshape(tuple(tensor.shape)) for (name, tensor), part in parts}
-
     def own_name(self, name: str) -> str:
         return own_name(name, self.family)
 
-    @property
+    @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the flat vector's parts, in order, by our own names."""
         return {self.own_name(name): tuple(tensor.shape) for name, tensor in self.trainable.items()}
 
-    @property
-    def layout(self) -> str:
-        """Equal for two classifiers only if each can read the other's flat vector."""
-        return hashlib.sha256(str(self.shapes).encode()).hexdigest()[:16]
+    def _activation_bytes(self, batch: int) -> int:
+        return 0
 
     def _add_head(self) -> None:
         self.head = nn.Linear(self.feature_width, self.task.outputs)

@@ -10,7 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fewfed.common.backends.torch.classifier import Batch, Classifier
+from fewfed.common.backends.torch.batches import Batch
+from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.backends.torch.work import counted
 from fewfed.common.models.source import Source
 from fewfed.common.portable.model import BODY

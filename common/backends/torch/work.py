@@ -8,11 +8,6 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 
-@dataclass
-class Counter:
-    flops: int = 0
-
-
 @torch.no_grad()
 def counted(function: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[Tensor, int]:
     """The function's output, and the operations of its matrix products and convolutions."""

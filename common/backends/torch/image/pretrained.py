@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fewfed.common.backends.torch.classifier import Batch, Classifier
+from fewfed.common.backends.torch.batches import Batch
+from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.backends.torch.image.views import viewed
 from fewfed.common.backends.torch.loading import load_pretrained, save_stock
 from fewfed.common.backends.torch.tuning import choose_trainable, find_layers, frozen_depth

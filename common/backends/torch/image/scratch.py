@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewfed.common.backends.torch.classifier import Batch
+from fewfed.common.backends.torch.batches import Batch
 from fewfed.common.backends.torch.image.views import viewed
 from fewfed.common.backends.torch.scratch import Network, Sample
 from fewfed.common.data.examples import Inputs

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fewfed.common.backends.torch import work
-from fewfed.common.backends.torch.classifier import Batch, Classifier
+from fewfed.common.backends.torch.batches import MOST_TOKEN_LAYERS, SCORING_TOKENS, Batch
+from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.backends.torch.loading import load_dense, load_pretrained, load_tokenizer, save_stock
-from fewfed.common.backends.torch.text.packed import PackedEncoder, family_of
-from fewfed.common.backends.torch.text.stock import StockEncoder
-from fewfed.common.backends.torch.text.variants import varied
+from fewfed.common.backends.torch.text.packed import PackedLayers, family_of
+from fewfed.common.backends.torch.text.stock import StockLayers
+from fewfed.common.models.variants import varied
 from fewfed.common.backends.torch.tuning import choose_trainable, find_layers, frozen_depth
 from fewfed.common.data.examples import Inputs
 from fewfed.common.models.source import Source
@@ -49,6 +50,7 @@ class TextClassifier(Classifier):
         self._token_ids: Tensor | None = None
         if task.prompted:
             verbalizer = self.text.verbalizer()
+            self.label_tokens = verbalizer.token_ids
             self._token_ids = torch.tensor(verbalizer.token_ids, device=self.device)
             self._shares = torch.tensor(verbalizer.shares, device=self.device)
             # What training adds to the label words' output bias; the rest of the vocabulary stays home.
@@ -58,12 +60,12 @@ class TextClassifier(Classifier):
         self._settle()
 
         family, frozen = family_of(config), frozen_depth(tune, len(layers))
-        self.encoder = (
-            PackedEncoder(self.model, layers, family, frozen, self._pool)
+        self.layers = (
+            PackedLayers(self.model, layers, family, frozen, self._pool)
             if family
-            else StockEncoder(self.model, self._pool)
+            else StockLayers(self.model, self._pool)
         )
-        self.fast, self.cut, self.tuned_depth = family is not None, self.encoder.cut, len(layers) - frozen
+        self.fast, self.cut, self.tuned_depth = family is not None, self.layers.cut, len(layers) - frozen
         self._layer_work = [work.LayerWork.of(layer, config.hidden_size) for layer in layers]
 
     def encode(self, inputs: Inputs) -> Tokens:
@@ -71,12 +73,12 @@ class TextClassifier(Classifier):
 
     @torch.no_grad()
     def frozen(self, items: Sequence[Tokens]) -> list[Tensor]:
-        assert isinstance(self.encoder, PackedEncoder)
+        assert isinstance(self.layers, PackedLayers)
         lengths = [text.length for text in items]
         self.work.flops += work.flops(
             self._layer_work[: self.cut], lengths, backward=False, ends_at_mask=False
         )
-        return list(self.encoder.lower(items).split(lengths))
+        return list(self.layers.lower(items).split(lengths))
 
     def collate(
         self, items: Sequence[Tokens], frozen: Tensor | None, view: View, random: np.random.Generator
@@ -101,7 +103,7 @@ class TextClassifier(Classifier):
             backward=training,
             ends_at_mask=self.fast and self.task.prompted,
         )
-        token_logits, features = self.encoder.upper(
+        token_logits, features = self.layers.upper(
             items, tensor, self._token_ids, training and not self.in_eval_mode
         )
         with torch.autocast(self.device.type, enabled=False):
@@ -133,6 +135,14 @@ class TextClassifier(Classifier):
 
     def variants(self, examples: Sequence[Inputs], count: int, random: np.random.Generator) -> list[Inputs]:
         return varied(examples, count, self.text.words, self.text.max_length, random)
+
+    def _activation_bytes(self, batch: int) -> int:
+        """For the longest texts."""
+        config, length, depth = self.model.config, self.text.max_length, self.tuned_depth
+        token_layers = max(length * depth, min(MOST_TOKEN_LAYERS, batch * length * depth))
+        training = token_layers * (16 * config.hidden_size + 3 * config.num_attention_heads * length)
+        scoring = SCORING_TOKENS * (14 * config.hidden_size + (0 if self.fast else config.vocab_size))
+        return 4 * max(training, scoring)
 
     def _pool(self, texts: Sequence[Tensor]) -> Tensor:
         with torch.autocast(self.device.type, enabled=False):

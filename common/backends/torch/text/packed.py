@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from fewfed.common.models.features import MOST_TOKEN_LAYERS
+from fewfed.common.backends.torch.batches import MOST_TOKEN_LAYERS
 from fewfed.common.portable.filling import Tokens
 
 LONGEST_KEPT_ATTENTION = 128  # in tokens
@@ -67,7 +67,7 @@ def family_of(config: Any) -> Family | None:
     return _FAMILIES.get(config.model_type) if ordinary and not getattr(config, "is_decoder", False) else None
 
 
-class PackedEncoder:
+class PackedLayers:
     """`model` stays in evaluation mode: dropout is applied here, and never in the `cut` frozen layers."""
 
     def __init__(self, model: Any, layers: Sequence[Any], family: Family, cut: int, pool: Pool) -> None:

@@ -11,7 +11,7 @@ from fewfed.common.backends.torch.text.packed import Pool
 from fewfed.common.portable.filling import Tokens
 
 
-class StockEncoder:
+class StockLayers:
     cut = 0  # nothing can be cached
 
     def __init__(self, model: Any, pool: Pool) -> None:
@@ -20,7 +20,7 @@ class StockEncoder:
     def upper(
         self, batch: Sequence[Tokens], hidden: Tensor | None, token_ids: Tensor | None, training: bool
     ) -> tuple[Tensor | None, Tensor]:
-        """As `PackedEncoder.upper`, except that the mask's features are taken before the model's head."""
+        """As `PackedLayers.upper`, except that the mask's features are taken before the model's head."""
         texts = [torch.tensor(text.ids, device=self._model.device) for text in batch]
         ids = pad_sequence(texts, batch_first=True, padding_value=self._model.config.pad_token_id or 0)
         present = pad_sequence([torch.ones_like(text) for text in texts], batch_first=True)
