@@ -13,6 +13,7 @@ _BY_DECIMAL_MARK = {
     ".": re.compile(r"[+-]?(\d*\.\d+([eE][+-]?\d+)?|\d+\.|[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?)"),
     ",": re.compile(r"[+-]?(\d*,\d+([eE][+-]?\d+)?|\d+,|[1-9]\d{0,2}(\.\d{3})+(,\d*)?)"),
 }
+_NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")  # as accounts write it
 _SPACE_IN_THOUSANDS = re.compile(r"(?<=\d) (?=\d{3}\b)")
 
 
@@ -60,6 +61,8 @@ def values_in(cell: str, marks: Collection[str] = ()) -> list[float]:
 
 
 def _plain(text: str) -> str:
+    if text[-1:] in ")-" and (negative := _NEGATIVE.fullmatch(text)):
+        return f"-{negative[1] or negative[2]}"
     if text.isascii() and " " not in text:
         return text
     return _SPACE_IN_THOUSANDS.sub("", unicodedata.normalize("NFKC", text)).replace("\N{MINUS SIGN}", "-")
