@@ -12,7 +12,6 @@ from fewfed.client.refusal import RefusalError
 from fewfed.client.settings import DeviceSettings
 from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import Pretrained
-from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.ref import ModelRef
 from fewfed.common.models.source import Source, find_model, locate, model_files, weights_id
 from fewfed.common.protocol.config import COMMIT, ClientConfig, Needed
@@ -34,7 +33,9 @@ class ApprovedModels:
 
     def source_of(self, ref: ModelRef, setup: ClientConfig) -> Source:
         """The run's setup has its name, and says how it is read."""
-        name, needs = (setup.encoder, setup.encoder_needs) if ref.features_only else (setup.model, setup.needs)
+        name, needs = (
+            (setup.encoder, setup.encoder_needs) if ref.features_only else (setup.model, setup.needs)
+        )
         return self.find(ref.fingerprint, name, needs, ref.backend)
 
     def under(self, bundle: Payload) -> Source:
@@ -42,9 +43,7 @@ class ApprovedModels:
         pretrained = Pretrained.model_validate(bundle.fields["model"]["pretrained"])
         revision = pretrained.revision if re.fullmatch(COMMIT, pretrained.revision or "") else None
         needs = Needed(revision=revision, reading=pretrained.reading)
-        return self.find(
-            pretrained.fingerprint, pretrained.name, needs, pretrained.backend
-        )
+        return self.find(pretrained.fingerprint, pretrained.name, needs, pretrained.backend)
 
     def find(self, fingerprint: str, name: str | None, needs: Needed | None, backend: str) -> Source:
         """It is read as the request says, since a copy in a kit's folder has lost its name."""

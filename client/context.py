@@ -16,7 +16,6 @@ from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.data.examples import HELD_OUT_FOLDS, Inputs, fold_of
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.features import Features, Precision, ProgressCallback
-from fewfed.common.portable.head import apply_head
 from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.recipe.schema import View
@@ -97,7 +96,9 @@ class RequestContext:
 
     def logits(self, features: Features, *, cache_outputs: bool = False, view: View = "none") -> torch.Tensor:
         """The server's model on every example: [examples, classes]."""
-        return torch.tensor(features.logits(self.arrays, cache_outputs=cache_outputs, view=view, random=self.random))
+        return torch.tensor(
+            features.logits(self.arrays, cache_outputs=cache_outputs, view=view, random=self.random)
+        )
 
     def features(self, ids: np.ndarray, *, at_once: bool = False, stop_at_deadline: bool = False) -> Features:
         """`at_once` reads them now, before an arrival can evict one."""

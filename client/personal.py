@@ -10,12 +10,11 @@ import torch
 from fewfed.client.update import loop
 from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.protonet import prototype_head
+from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.data.examples import Example
 from fewfed.common.models.cache import FeatureCache
-from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features, ProgressCallback
-from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.models.saved import logits_of
 from fewfed.common.protocol.payload import HEAD, Arrays
 from fewfed.common.recipe.schema import Personal, Tune, Update
@@ -36,7 +35,9 @@ class Comparison:
     changed: int = 0  # right under one of the two alone
 
     def __add__(self, other: "Comparison") -> "Comparison":
-        return Comparison(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Comparison(
+            *(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True))
+        )
 
     @property
     def clear(self) -> bool:

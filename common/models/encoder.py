@@ -30,7 +30,7 @@ class Counter:
 class Encoder:
     """A back end sets `feature_width`, and gives `embed` and `noise`. The defaults suit a frozen model.
 
-    Trainable tensors travel as one flat float32 vector, a model's `weights`, which is empty if there are none.
+    Trainable tensors travel as one flat float32 vector, a model's `weights`, which may be empty.
     """
 
     feature_width: int
@@ -55,7 +55,9 @@ class Encoder:
         """A fixed, meaningless row."""
         raise NotImplementedError
 
-    def score(self, rows: "Features", block: Sequence[int], view: View, random: np.random.Generator) -> Embedded:
+    def score(
+        self, rows: "Features", block: Sequence[int], view: View, random: np.random.Generator
+    ) -> Embedded:
         """`embed`, within a pass. A back end may cache its lower layers there, and augment its inputs."""
         return self.embed([rows.examples[at] for at in block], rows.precision)
 
@@ -69,7 +71,9 @@ class Encoder:
 
     def for_training(self) -> "Classifier":
         """The same model, with gradients."""
-        raise InputError(f"A model on {self.source.backend} cannot be trained by gradients. Use the method moments.")
+        raise InputError(
+            f"A model on {self.source.backend} cannot be trained by gradients. Use the method moments."
+        )
 
     def use_threads(self, count: int) -> None:
         """For the calling thread's later work."""
@@ -115,7 +119,9 @@ class Encoder:
     def named(self, weights: np.ndarray) -> Arrays:
         """Views of a flat vector, by our own names."""
         parts = np.split(weights, np.cumsum([math.prod(shape) for shape in self.shapes.values()], dtype=int))
-        return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=False)}
+        return {
+            name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=False)
+        }
 
     @property
     def layout(self) -> str:

@@ -27,7 +27,10 @@ class Predictor:
         self.task, self._threads = self._encoder.task, threads
 
     def classify(
-        self, texts: Sequence[Inputs], callback: ProgressCallback | None = None, cache: FeatureCache | None = None
+        self,
+        texts: Sequence[Inputs],
+        callback: ProgressCallback | None = None,
+        cache: FeatureCache | None = None,
     ) -> list[tuple[Any, float | None]]:
         if self._threads:
             self._encoder.use_threads(self._threads)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fewfed.common.models.variants import words_of
 from fewfed.common.errors import InputError
+from fewfed.common.models.variants import words_of
 from fewfed.common.portable.filling import Filler
 from fewfed.common.portable.reading import Reading
 from fewfed.common.recipe.schema import Task

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fewfed.common.models.encoder import Encoder
 from fewfed.common.data.examples import class_finder
 from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import read_tensors
+from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.saved import load_model
 from fewfed.common.protocol.payload import LEVEL, Arrays
 from fewfed.server.run.models import Models

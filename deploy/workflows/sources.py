@@ -18,7 +18,9 @@ def sources_of(recipe: Recipe, resumed: Job | None, earlier: Path | None) -> tup
 
 
 def _again(before: Source) -> Source:
-    if source := find_recorded(before.name, before.revision, before.fingerprint, before.reading, before.backend):
+    if source := find_recorded(
+        before.name, before.revision, before.fingerprint, before.reading, before.backend
+    ):
         return source
     raise InputError(f"{before.name} has changed since the run began. Restore it, or use a new --out.")
 

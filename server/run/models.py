@@ -28,7 +28,9 @@ class Models:
     @classmethod
     def around(cls, main: Encoder, recipe: Recipe) -> "Models":
         each = {
-            depth: main if depth == main.tune.depth else build_encoder(main.source, main.task, main.tune.at(depth))
+            depth: main
+            if depth == main.tune.depth
+            else build_encoder(main.source, main.task, main.tune.at(depth))
             for depth in recipe.levels.depths
         }
         led = dict(pairwise(each)) if recipe.levels.rule == "life" else {}
@@ -48,7 +50,7 @@ class Models:
 
 
 def _level(classifier: Any, led: Encoder | None, batch: int) -> Level:
-    """Of a text classifier. Any of its devices may be elected, and then also holds the model that it leads."""
+    """Of a text model. Any of its devices may be elected, and then also holds the one that it leads."""
     sizes = {name: tensor.numel() for name, tensor in classifier.trainable.items()}
     needed = classifier.worker_bytes(batch) + (led.frozen_bytes + led.weights().nbytes if led else 0)
     return Level(classifier.tune.depth, sizes, needed, classifier.training_flops(_TYPICAL_TOKENS))

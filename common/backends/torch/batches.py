@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -80,7 +80,9 @@ def prepared(rows: Features, position: int) -> Prepared:
 
 
 def prepared_block(rows: Features, block: Sequence[int]) -> list[Prepared]:
-    frozen = rows.frozen(block, partial(_lower, rows)) if rows.encoder.for_training().cut else [b""] * len(block)
+    frozen = (
+        rows.frozen(block, partial(_lower, rows)) if rows.encoder.for_training().cut else [b""] * len(block)
+    )
     return list(map(Prepared, map(rows.item, block), frozen))
 
 
@@ -114,7 +116,9 @@ def in_parts(items: Sequence[Item], most_tokens: int) -> Iterator[slice]:
 def _lower(rows: Features, positions: Sequence[int]) -> list[bytes]:
     (classifier, precision), items = _parts_of(rows), list(map(rows.item, positions))
     with rows.callback.phase("first_pass"), precision.applied(classifier.device):
-        outputs = (each for part in in_parts(items, SCORING_TOKENS) for each in classifier.frozen(items[part]))
+        outputs = (
+            each for part in in_parts(items, SCORING_TOKENS) for each in classifier.frozen(items[part])
+        )
         return [each.float().cpu().numpy().astype(precision.stored).tobytes() for each in outputs]
 
 

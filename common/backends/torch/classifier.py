@@ -61,7 +61,9 @@ class Classifier(Encoder, nn.Module):
         return self.score(Features(self, rows, precision), range(len(rows)), "none", NO_CHANCE)
 
     @torch.no_grad()
-    def score(self, rows: Features, block: Sequence[int], view: View, random: np.random.Generator) -> Embedded:
+    def score(
+        self, rows: Features, block: Sequence[int], view: View, random: np.random.Generator
+    ) -> Embedded:
         ready = batches.prepared_block(rows, block)
         parts = in_parts([each.item for each in ready], SCORING_TOKENS)
         with self.autocast(rows.precision):

@@ -16,11 +16,11 @@ from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.backends.torch.loading import load_dense, load_pretrained, load_tokenizer, save_stock
 from fewfed.common.backends.torch.text.packed import PackedLayers, family_of
 from fewfed.common.backends.torch.text.stock import StockLayers
-from fewfed.common.models.variants import varied
 from fewfed.common.backends.torch.tuning import choose_trainable, find_layers, frozen_depth
 from fewfed.common.data.examples import Inputs
 from fewfed.common.models.source import Source
 from fewfed.common.models.tokens import TextEncoder
+from fewfed.common.models.variants import varied
 from fewfed.common.portable.filling import Tokens
 from fewfed.common.portable.pooling import pooled
 from fewfed.common.protocol.payload import Arrays
