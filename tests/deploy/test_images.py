@@ -11,7 +11,9 @@ import fewfed
 from fewfed.client.device import Device
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.reading import read_recipe
-from fewfed.deploy.workflows.predict import predict_csv
+from fewfed.deploy.cli.progress import Terminal
+from fewfed.deploy.cli.tables import predictions_csv
+from fewfed.deploy.workflows.predict import predict as classify
 
 
 @pytest.fixture
@@ -36,9 +38,11 @@ def test_fl2_learns_reports_its_labelling_and_sends_no_pseudo_label(run, tmp_pat
 
 
 @pytest.mark.parametrize("method", ["semifl", "fedmatch", "fedcon"])
-def test_a_baselines_devices_move_the_model(run, method):
-    settings = [f"method={method}", "rounds=1", "round.gold_rounds=1", "label.threshold=0.3"]
-    assert run(*settings)["model_sha256"] != run(*settings, "merge.rate=1e-30", out="deaf")["model_sha256"]
+def test_a_baseline_learns_with_every_devices_pool(run, tmp_path, method):
+    summary = run(f"method={method}", "rounds=2", "round.gold_rounds=6", "label.threshold=0.5")
+    *_, last = lines_of(tmp_path / "run")
+    assert summary["accuracy"] > 0.7 and last["loss"] > 0
+    assert [record["contributed"] for record in last["devices"]] == [True, True]
 
 
 def test_a_loose_test_file_is_named(run, tmp_path):
@@ -62,7 +66,15 @@ def test_broken_files_are_named_in_training_and_in_predicting(recipe, tmp_path, 
     summary = fewfed.run(
         recipe, tmp_path / "run", engine="inline", overrides=["method=server-only", "rounds=4"]
     )
-    rows = list(csv.DictReader(io.StringIO(predict_csv(tmp_path / "run", str(tmp_path / "test"), "utf-8"))))
+    rows = list(
+        csv.DictReader(
+            io.StringIO(
+                predictions_csv(
+                    classify(tmp_path / "run", str(tmp_path / "test"), "utf-8", observer=Terminal())
+                )
+            )
+        )
+    )
     assert capsys.readouterr().err.count("'down/torn.png': it is damaged") == 3
     assert [row["image"] for row in rows if not row["prediction"]] == ["down/torn.png"]
     assert sum(row["prediction"] == row["label"] for row in rows) / 45 == summary["accuracy"]

@@ -7,10 +7,10 @@ from itertools import combinations
 import pytest
 from helpers import lines_of
 
+import fewfed
 from fewfed import InputError
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.rules import built_in
-from fewfed.deploy.cli.display import Display
 from fewfed.deploy.workflows.run import launch
 
 CHOICES = {
@@ -89,13 +89,12 @@ def test_all_pairs(recipe, tmp_path, monkeypatch):
             )
             mix += next(([each] for each in options if read([*base, *mix, each])), [])
         runs += 1
-        launch(read(base + mix), tmp_path / str(runs), "inline", resume=False, display=Display(quiet=True))
-        assert [
-            each["excluded"]
-            for line in lines_of(tmp_path / str(runs))
-            for each in line["devices"]
-            if each["excluded"]
-        ] == [], base + mix
+        launch(read(base + mix), tmp_path / str(runs), "inline", resume=False)
+        lines = lines_of(tmp_path / str(runs))
+        assert not [each for line in lines for each in line["devices"] if each["excluded"]], base + mix
+        assert any(0 < (line["loss"] or 0) < 100 for line in lines), base + mix
+        [answer] = fewfed.load(tmp_path / str(runs)).predict([{"text": "cat"}])
+        assert 1 / 3 < answer["confidence"] <= 1, base + mix  # an untrained head gives a third
         covered |= set(combinations(sorted(mix, key=values.index), 2))
     assert len(covered) + len(refused) == len(pairs) > 500 and len(refused) < len(pairs) / 10
 
