@@ -13,7 +13,7 @@ from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 
 LOOPBACK = "127.0.0.1"
 ROUTES = [*PROTOBUF_REQUEST_TYPES, ("POST", "/v1/runtime/responses"), ("GET", "/docs"), ("GET", "/health")]
-FLEET = fleet_pb2.DESCRIPTOR.services_by_name["ClientManager"]
+FLEET = fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]
 RAY_METHODS = [  # one for each kind of Ray's gRPC servers
     "/ray.rpc.InternalKVGcsService/InternalKVKeys",
     "/ray.rpc.NodeManagerService/GetSystemConfig",

@@ -224,7 +224,7 @@ def test_trials_are_metered_and_resume_like_any_round(run, tmp_path, monkeypatch
 
 def test_a_text_column_with_nothing_in_it_is_refused(run, tmp_path):
     (tmp_path / "train.csv").write_text("text,body,label\n,cat,animal\n,fig,fruit\n")
-    with pytest.raises(fewfed.InputError, match="nothing under 'text'"):
+    with pytest.raises(fewfed.InputError, match="no input under 'text'"):
         run()
     (tmp_path / "train.csv").write_text("text,label\n")
     with pytest.raises(fewfed.InputError, match="a header and no rows"):
