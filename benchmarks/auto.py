@@ -17,7 +17,7 @@ import fewfed
 from benchmarks.frame import Bench, main, percent, print_table
 from benchmarks.sets import folder_of
 from fewfed.common.backends.torch.text.classifier import TextClassifier
-from fewfed.common.models.features import Features, Precision
+from fewfed.common.models.features import Features
 from fewfed.common.models.source import find_model
 from fewfed.deploy.workflows.dataset import load_dataset
 from fewfed.server.run.folder import RunFolder
@@ -98,7 +98,7 @@ def federation(bench: Bench) -> None:
     classifier = TextClassifier(find_model(recipe.model), recipe.task, recipe.tune)
     tenth = [example.inputs for example in examples[::10]]
     began = time.process_time()
-    list(Features(classifier, tenth, Precision.on_device(recipe.precision, classifier.device)).outputs())
+    list(Features(classifier, tenth, recipe.precision).outputs())
     pass_s = (time.process_time() - began) * len(examples) / len(tenth)
 
     for name, fleet in fleets.items():

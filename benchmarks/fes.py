@@ -15,10 +15,10 @@ import numpy as np
 
 from benchmarks.frame import Bench, main, percent, print_table
 from fewfed.client.keep.pool import kept_positions
+from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.boards import BOARDS
-from fewfed.common.models.cache import Cache
-from fewfed.common.models.features import EXACT, Features, Precision
-from fewfed.common.models.kinds import build_classifier
+from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.features import EXACT, Features
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Keep
 from fewfed.deploy.workflows.dataset import load_dataset
@@ -234,13 +234,13 @@ def agreement(bench: Bench) -> None:
     dataset = load_dataset(bench.recipe("agnews", [*setting(bench), "seed=0"]))
     recipe, texts = dataset.recipe, [example.inputs for example in dataset.test]
     classifier = build_classifier(find_model(recipe.model), recipe.task, recipe.tune)
-    cache = Cache(bench.out / "cache", recipe.cache.limit_bytes)
+    cache = FeatureCache(bench.out / "cache", recipe.cache.limit_bytes)
 
-    def predictions(precision: Precision) -> np.ndarray:
+    def predictions(precision: str) -> np.ndarray:
         blocks = Features(classifier, texts, precision, cache, shared_cache=True).outputs(cache_outputs=True)
-        return np.concatenate([block.logits.argmax(dim=1) for block in blocks])
+        return np.concatenate([block.logits.argmax(axis=1) for block in blocks])
 
-    same = predictions(EXACT) == predictions(Precision.on_device("bf16", classifier.device))
+    same = predictions(EXACT) == predictions("bf16")
     print_table(["Texts", "The same label in bf16"], [[len(same), f"{same.mean():.1%}"]])
 
 

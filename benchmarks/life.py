@@ -8,7 +8,7 @@ The small scale tunes biases, for one pass over the rows. The paper tunes every 
 import numpy as np
 
 from benchmarks.frame import Bench, main, named, percent, print_table
-from fewfed.common.stats.measures import glue_scores
+from fewfed.common.stats.measures import scores
 from fewfed.deploy.workflows.dataset import load_dataset
 from fewfed.server.run.folder import RunFolder
 
@@ -88,8 +88,7 @@ def _constant(bench: Bench, task: str, settings: list[str]) -> str:
     dataset = load_dataset(bench.recipe(f"glue/{task}", settings))
     truth = np.array([dataset.recipe.task.target(example.label) for example in dataset.test])
     guess = np.full_like(truth, np.bincount(truth).argmax())
-    scores = glue_scores(guess, truth, dataset.recipe.task.outputs) | {"accuracy": (guess == truth).mean()}
-    return percent([scores], MEASURES[task])
+    return percent([scores(np.eye(dataset.recipe.task.outputs)[guess], truth)], MEASURES[task])
 
 
 def glue(bench: Bench) -> None:

@@ -15,7 +15,7 @@ from fewfed.client.device import Device
 from fewfed.client.local_api import LocalApi
 from fewfed.client.meters.meter import PeakMemory
 from fewfed.client.model_cache import ModelCache
-from fewfed.common.models.kinds import build_classifier
+from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.deploy.device.folder import DeviceFolder

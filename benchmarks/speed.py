@@ -16,9 +16,10 @@ import transformers
 from benchmarks.frame import add_data_argument, print_table, recipe_for
 from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.loop import train
+from fewfed.common.backends.torch.batches import precision_of
 from fewfed.common.backends.torch.text.classifier import TextClassifier
-from fewfed.common.models.cache import Cache
-from fewfed.common.models.features import Features, Precision, ProgressCallback
+from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.features import Features, ProgressCallback
 from fewfed.common.models.source import find_model
 from fewfed.deploy.workflows.dataset import load_dataset
 
@@ -70,7 +71,7 @@ class Stock:
 
 
 def score(features: Features) -> torch.Tensor:
-    return torch.cat([block.logits for block in features.outputs()])
+    return torch.tensor(features.logits({}))
 
 
 def main() -> None:
@@ -100,9 +101,9 @@ def main() -> None:
         ]
     ]
 
-    def measure(precision: Precision, folder: Path) -> list[str]:
+    def measure(precision: str, folder: Path) -> list[str]:
         ours.load(untrained)
-        features = Features(ours, texts, precision, Cache(folder, 10**10))
+        features = Features(ours, texts, precision, FeatureCache(folder, 10**10))
         first_s, logits = cpu_s(lambda: score(features)), []
         cached_s = cpu_s(lambda: logits.append(score(features)))
         gold = [Labelled(features, at, label) for at, label in enumerate(labels)]
@@ -115,9 +116,9 @@ def main() -> None:
         cells = [f"{1000 * mine / len(texts):.0f} ms, {theirs / mine:.1f}x" for mine, theirs in pairs]
         return [*cells, f"{(logits[0] - expected).abs().max():.1e}"]
 
-    for name in ["fp32", "bf16"][: 1 + Precision.on_device("auto", ours.device).bf16]:
+    for name in ["fp32", "bf16"][: 1 + precision_of("auto", ours.device).bf16]:
         with tempfile.TemporaryDirectory() as folder:
-            rows.append([f"fewfed, {name}", *measure(Precision.on_device(name, ours.device), Path(folder))])
+            rows.append([f"fewfed, {name}", *measure(name, Path(folder))])
     print_table(
         ["CPU per text", "First-pass scoring", "Cached scoring", "Cached training", "Largest logit error"],
         rows,

@@ -18,7 +18,7 @@ from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.pictures import is_embedded, picture_path
 from fewfed.common.data.table import Table, read_records
 from fewfed.common.errors import InputError
-from fewfed.common.models.cache import Cache
+from fewfed.common.models.cache import FeatureCache
 from fewfed.common.recipe.schema import Task
 from fewfed.common.seeds import seed_of
 
@@ -50,7 +50,7 @@ class DataFile:
             return isinstance(error, MissingColumnError)
         return False
 
-    def sync(self, store: Store, cache: Cache, task: Task, settle_s: float) -> float:
+    def sync(self, store: Store, cache: FeatureCache, task: Task, settle_s: float) -> float:
         """All or nothing. New rows and labels are taken at once, but the file may be half written.
 
         So a row leaves the store and the cache only once it has been missing for `settle_s`. Returns the
@@ -142,7 +142,7 @@ def _earlier_id(store: Store, tag: int, reading: int) -> int | None:
     return earlier
 
 
-def _drop_missing(store: Store, cache: Cache, settle_s: float) -> float:
+def _drop_missing(store: Store, cache: FeatureCache, settle_s: float) -> float:
     """The note `missing` has the reading that first lacked rows, and its time."""
     database, last, now = store.database, _last_reading(store), time.time()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from fewfed.client.storage.store import Store
 from fewfed.common.database import shred
 from fewfed.common.errors import DamagedError
-from fewfed.common.models.cache import Cache
+from fewfed.common.models.cache import FeatureCache
 
 _KEPT_NOTES = ("task", "energy")
 
@@ -16,7 +16,7 @@ def erase(folder: Path) -> None:
     kept = {}
     with suppress(DamagedError), closing(Store(folder)) as store:
         kept = {name: note for name in _KEPT_NOTES if (note := store.note(name))}
-    Cache(folder / "cache", 0).erase()
+    FeatureCache(folder / "cache", 0).erase()
     for path in [*folder.glob("snapshots/*"), *folder.glob("personal/**/*")]:
         if path.is_file():
             shred(path)

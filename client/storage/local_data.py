@@ -13,7 +13,7 @@ from fewfed.client.storage.datafile import DataFile, NoRowsError, fed_examples, 
 from fewfed.client.storage.store import Store
 from fewfed.common.data.cells import MissingColumnError, spelling
 from fewfed.common.errors import InputError, listed
-from fewfed.common.models.cache import Cache
+from fewfed.common.models.cache import FeatureCache
 from fewfed.common.recipe.schema import Task
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _logged: dict[Path, str] = {}  # the last fault of each device's data
 class LocalData:
     settings: DeviceSettings
     store: Store
-    cache: Cache
+    cache: FeatureCache
 
     @property
     def task(self) -> Task | None:

@@ -48,5 +48,5 @@ class FedCon(Plain):
             total += loss.item()
         return total
 
-    def remembered(self) -> Arrays:
+    def local_state(self) -> Arrays:
         return {"projection": self.private[0].detach().cpu().numpy()} if self.private else {}

@@ -67,7 +67,7 @@ def train(
             break
     weights = (sampler or classifier).weights()
     keeps_momentum = update.keep_momentum and update.optimiser == "sgd"
-    memory = loss.remembered() | ({"momentum": momentum_of(optimiser, training)} if keeps_momentum else {})
+    memory = loss.local_state() | ({"momentum": momentum_of(optimiser, training)} if keeps_momentum else {})
     return Outcome(
         first_epoch_loss / first_epoch_examples, {"weights": weights, **loss.shared()}, memory, step / steps
     )

@@ -25,7 +25,7 @@ def descended(
 
 
 class Maml(Plain):
-    """The inner steps are steady, as an owner's will be, so no batch statistic ties support to query."""
+    """The inner steps are in eval mode, as an owner's are, so no batch statistic ties support to query."""
 
     def backward(self, examples: Sequence[Labelled]) -> float:
         training, update = self.training, self.training.update

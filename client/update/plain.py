@@ -32,7 +32,7 @@ class Plain:
             total += losses.sum().item()
         return total
 
-    def remembered(self) -> Arrays:
+    def local_state(self) -> Arrays:
         """What the device keeps for when it next trains."""
         return {}
 

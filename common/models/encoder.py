@@ -118,7 +118,7 @@ class Encoder:
 
     def named(self, weights: np.ndarray) -> Arrays:
         """Views of a flat vector, by our own names."""
-        parts = np.split(weights, np.cumsum([math.prod(shape) for shape in self.shapes.values()], dtype=int))
+        parts = np.split(weights, np.cumsum([math.prod(shape) for shape in self.shapes.values()])[:-1])
         return {
             name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=False)
         }

@@ -11,7 +11,7 @@ from torch.nn import functional
 from fewfed.client.label.threshold import class_thresholds, learning_status, passing
 from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.fedcon import FedCon
-from fewfed.client.update.fedmatch import FedMatch
+from fewfed.client.update.fedmatch import FedMatchLoss
 from fewfed.client.update.loop import train
 from fewfed.client.update.mixup import Mixup
 from fewfed.client.update.plain import Plain
@@ -121,7 +121,7 @@ def test_fedmatch_follows_two_agreeing_peers_and_pulls_its_halves_together(tmp_p
     assert guesses != [example.label for example in slow.examples]
     outvoted = replace(slow, examples=[replace(each, label=guesses[each.position]) for each in slow.examples])
     pull = torch.tensor(2 - weights)  # of (sigma - psi)^2 / 2, where psi is 1
-    assert torch.allclose(gradient(FedMatch, training), gradient(Plain, outvoted) + pull, atol=1e-4)
+    assert torch.allclose(gradient(FedMatchLoss, training), gradient(Plain, outvoted) + pull, atol=1e-4)
 
 
 def test_fedcon_trains_only_the_backbone_on_a_pool(tiny_model):

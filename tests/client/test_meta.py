@@ -26,7 +26,7 @@ def test_mamls_gradient(second_order, gradient):
 def lesson_of(model, **update):
     features = Features(classifier_of(model), TEXTS)
     examples = [Labelled(features, at, at % 2) for at in range(4)]
-    return TrainContext(features.classifier, examples, Update(**update), np.random.default_rng(0))
+    return TrainContext(features.encoder, examples, Update(**update), np.random.default_rng(0))
 
 
 def test_second_order_reaches_through_attention(tiny_model):

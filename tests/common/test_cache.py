@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import DAMAGES
 
-from fewfed.common.models.cache import Cache, Entry
+from fewfed.common.models.cache import Entry, FeatureCache
 
 ENTRIES = [Entry(b"key %d" % at, np.random.default_rng(at).bytes(5000), at) for at in range(60)]
 VALUES = {each.key: each.value for each in ENTRIES}
@@ -24,7 +24,10 @@ def zero_the_header(path):
 @pytest.mark.parametrize("first", ["get", "put", "forget", "copy", "mend"])
 @pytest.mark.parametrize("damage", [*DAMAGES.values(), zero_in_a_value, zero_the_header])
 def test_whatever_meets_the_damage_first_it_is_rebuilt(tmp_path, damage, first):
-    with closing(Cache(tmp_path, 10**8)) as cache, closing(Cache(tmp_path / "copy", 10**8)) as copy:
+    with (
+        closing(FeatureCache(tmp_path, 10**8)) as cache,
+        closing(FeatureCache(tmp_path / "copy", 10**8)) as copy,
+    ):
         cache.put(ENTRIES), cache.close()
         damage(tmp_path / "cache-2.db")
         {
@@ -45,5 +48,5 @@ def test_entries_from_before_checksums_are_kept_unless_they_are_zeroed(tmp_path)
         database.execute("CREATE TABLE entries (age INTEGER PRIMARY KEY, key BLOB UNIQUE, value, example)")
         database.executemany("INSERT INTO entries VALUES (NULL, ?, ?, ?)", ENTRIES[5:8])
     zero_in_a_value(tmp_path / "cache-2.db")
-    with closing(Cache(tmp_path, 10**8)) as cache:
+    with closing(FeatureCache(tmp_path, 10**8)) as cache:
         assert cache.get(list(VALUES)) == {each.key: each.value for each in ENTRIES[5:7]}

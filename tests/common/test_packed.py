@@ -1,14 +1,14 @@
 """The fast path against the stock forward pass."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from helpers import TEXTS, classifier_of
 from torch.nn.utils.rnn import pad_sequence
 
+from fewfed.common.backends.torch import batches
 from fewfed.common.backends.torch.text import packed
-from fewfed.common.models.features import Features, Precision
+from fewfed.common.models.features import Features
 from fewfed.deploy.simulation.tiny import write_model
 
 FAMILIES = ["roberta", "xlm-roberta", "bert", "distilbert"]
@@ -48,7 +48,9 @@ def test_logits_and_gradients_match_the_stock_model(tmp_path, family, tune):
     classifier = classifier_of(tmp_path, tune)
     assert classifier.fast == (family in FAMILIES)
     features = Features(classifier, TEXTS)
-    ours = classifier(*features.batch([features.prepared(at) for at in range(len(TEXTS))]))[0].cpu()
+    ours = classifier(*batches.batch(features, [batches.prepared(features, at) for at in range(len(TEXTS))]))[
+        0
+    ].cpu()
     theirs = stock_logits(stock, classifier)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
@@ -64,8 +66,8 @@ def test_logits_and_gradients_match_the_stock_model(tmp_path, family, tune):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_fp16_cache_stays_within_its_bound(tmp_path, family):
     stock, classifier = without_dropout(tmp_path, family), classifier_of(tmp_path)
-    [block] = Features(classifier, TEXTS, Precision(bf16=False, stored=np.float16)).outputs()
-    assert 0 < (block.logits - stock_logits(stock, classifier)).abs().max() < 1e-2
+    [block] = Features(classifier, TEXTS, "fp32").outputs()
+    assert 0 < (torch.tensor(block.logits) - stock_logits(stock, classifier)).abs().max() < 1e-2
 
 
 @pytest.mark.parametrize("family", ["bert", "electra"])
@@ -74,13 +76,15 @@ def test_without_a_prompt_the_features_are_the_mean_of_the_last_layer(tmp_path, 
     [block] = Features(classifier, TEXTS).outputs()
     for text, features in zip(TEXTS, block.features, strict=True):
         states = stock.base_model(torch.tensor([classifier.text.encode(text).ids])).last_hidden_state
-        torch.testing.assert_close(features, states[0].mean(0), atol=1e-4, rtol=0)
+        torch.testing.assert_close(torch.tensor(features), states[0].mean(0), atol=1e-4, rtol=0)
 
 
 def test_dropout_is_on_in_training_and_never_in_frozen_layers(tiny_model):
     features = Features(classifier_of(tiny_model), TEXTS)
-    assert features.prepared(1) == features.prepared(1)
-    first, second = (features.classifier(*features.batch([features.prepared(1)]))[0] for _ in range(2))
+    assert batches.prepared(features, 1) == batches.prepared(features, 1)
+    first, second = (
+        features.encoder(*batches.batch(features, [batches.prepared(features, 1)]))[0] for _ in range(2)
+    )
     assert not torch.equal(first, second)
 
 
@@ -89,7 +93,7 @@ def test_dropout_is_on_in_training_and_never_in_frozen_layers(tiny_model):
 def test_activations_made_again_keep_less_and_give_the_same_gradients(tiny_model, monkeypatch, limit, tune):
     classifier = classifier_of(tiny_model, tune)
     features, trainable = Features(classifier, TEXTS), classifier.trainable
-    batch = features.batch([features.prepared(at) for at in range(len(TEXTS))])
+    batch = batches.batch(features, [batches.prepared(features, at) for at in range(len(TEXTS))])
 
     def backward():
         kept, stand_ins = [], {name: tensor + 0.05 for name, tensor in trainable.items()}

@@ -9,6 +9,8 @@ import transformers
 from helpers import write_image_model, write_pictures
 from PIL import Image, ImageOps
 
+from fewfed.common.backends.torch import batches
+from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.backends.torch.image.views import viewed
 from fewfed.common.data import pictures
 from fewfed.common.data.cells import cell_text
@@ -16,7 +18,6 @@ from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.pictures import noise_picture, stored_picture, thumbnail_of
 from fewfed.common.data.table import read_table
 from fewfed.common.models.features import Features
-from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_model
 from fewfed.common.portable.reading import Reading
 from fewfed.common.recipe.schema import NETWORKS, Task, Tune
@@ -134,7 +135,7 @@ def test_networks_have_their_published_size(name, millions):
 def test_batch_norm_is_static():
     network = build_classifier(find_model("lenet"), TASK, Tune(rule="all"))
     features = Features(network, [(noise_picture(),)])
-    batch = features.batch([features.prepared(0)] * 64, "strong", np.random.default_rng(0))
+    batch = batches.batch(features, [batches.prepared(features, 0)] * 64, "strong", np.random.default_rng(0))
     before = network.loaded()["statistics"]
     in_training = network(*batch)[0]
     assert np.array_equal(network.loaded()["statistics"], before)
@@ -152,9 +153,11 @@ def test_a_pretrained_models_features_are_its_stock_ones(tmp_path, family, layer
     pixels = torch.tensor(pixels_of(noise_picture(), 32)).permute(2, 0, 1)[None] / 255
     stock = transformers.AutoModel.from_pretrained(tmp_path)((pixels - 0.5) / 0.25)
     expected = stock.pooler_output.flatten(1) if family == "resnet" else stock.last_hidden_state[:, 0]
-    assert torch.allclose(next(features.outputs()).features[:, :32], expected, atol=1e-4)
+    assert np.allclose(next(features.outputs()).features[:, :32], expected.detach(), atol=1e-4)
     assert ours.cut == (2 if layers == 1 else 0)
-    strong = ours(*features.batch([features.prepared(0)], "strong", np.random.default_rng(0)))[1]
+    strong = ours(
+        *batches.batch(features, [batches.prepared(features, 0)], "strong", np.random.default_rng(0))
+    )[1]
     assert not torch.allclose(strong[:, :32], expected, atol=1e-4)
 
 

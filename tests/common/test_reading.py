@@ -14,12 +14,13 @@ from tokenizers import Tokenizer, processors
 
 from fewfed.client.approved_models import ApprovedModels
 from fewfed.client.settings import DeviceSettings
+from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.data.pictures import pixels_of, stored_picture
 from fewfed.common.errors import InputError
-from fewfed.common.models.features import Features
-from fewfed.common.models.kinds import build_classifier
+from fewfed.common.models.features import EXACT, Features
 from fewfed.common.models.saved import logits_of, save_model
 from fewfed.common.models.source import Source, find_model, model_files, weights_id
+from fewfed.common.portable.head import softmax
 from fewfed.common.portable.model import Model
 from fewfed.common.portable.reading import Reading
 from fewfed.common.protocol.config import ClientConfig
@@ -44,7 +45,7 @@ def encoder(folder, pooling="mean_tokens", after=(), family="bert", **files):
 
 def features_of(folder, rows, columns=("text",)):
     classifier = build_classifier(find_model(str(folder)), Task(inputs=[*columns], labels=LABELS), Tune())
-    return next(Features(classifier, rows).outputs()).features
+    return torch.tensor(classifier.embed(rows, EXACT)[0])
 
 
 @torch.no_grad()
@@ -99,7 +100,7 @@ def test_a_prompt_a_length_a_dense_layer_and_normalisation_reach_the_export(tmp_
     export(tmp_path / "run", tmp_path / "out")
     [answer] = Model(tmp_path / "out").predict([{"text": rows[0][0]}])
     assert answer["confidence"] == pytest.approx(
-        logits_of(Features(classifier, rows), {}).softmax(1).max().item(), abs=1e-4
+        softmax(logits_of(Features(classifier, rows), {})).max(), abs=1e-4
     )
 
 
@@ -187,6 +188,6 @@ def test_an_old_torch_refuses_pickled_weights_at_joining(tmp_path, monkeypatch):
     (write_model(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     approved_models, setup = library_of(tmp_path, str(tmp_path)), job_of(find_model(str(tmp_path))).setup
     approved_models.model_of(setup)
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1"))
+    monkeypatch.setattr("fewfed.client.approved_models.version", lambda _: "2.5.1+cpu")
     with pytest.raises(InputError, match="save_pretrained"):
         approved_models.model_of(setup)

@@ -8,8 +8,9 @@ from helpers import TEXTS, classifier_of
 
 import fewfed
 from fewfed.common.models.features import Features
-from fewfed.common.models.saved import probabilities, save_model
-from fewfed.common.stats.measures import scores
+from fewfed.common.models.saved import save_model
+from fewfed.common.portable.head import softmax
+from fewfed.common.stats.measures import number_scores, scores
 from fewfed.deploy.simulation.tiny import write_model
 
 ROWS = [{"text": text} for (text,) in TEXTS if text]
@@ -25,8 +26,8 @@ def test_every_trained_tensor_survives_saving_in_a_new_process(tiny_model, tmp_p
             "head_bias": np.arange(3.0),
         }
         classifier.load(model)
-        expected[name] = probabilities(Features(classifier, [text for text in TEXTS if text[0]]), model).max(
-            axis=1
+        expected[name] = softmax(Features(classifier, [text for text in TEXTS if text[0]]).logits(model)).max(
+            1
         )
         save_model(tmp_path / name / "model", classifier, model)
     answers = f"{{name: fewfed.load(name).predict({ROWS}) for name in {list(expected)}}}"
@@ -61,6 +62,15 @@ def test_a_changed_pretrained_model_is_noticed(run, tmp_path):
 
 def test_scores_by_hand():
     probabilities = np.array([[0.95, 0.05, 0], [0.95, 0.05, 0], [0.35, 0.65, 0], [0.35, 0.65, 0]])
-    assert scores(probabilities, np.array([0, 1, 1, 1])) == pytest.approx(
-        {"accuracy": 0.75, "macro_f1": (2 / 3 + 4 / 5) / 2, "calibration_error": (0.9 + 0.7) / 4}
-    )
+    found = scores(probabilities, np.array([0, 1, 1, 1]))
+    assert found.pop("confusion") == [[0, 0, 1], [1, 0, 1], [1, 1, 2]] and found.pop("f1") is None
+    expected = {"accuracy": 0.75, "macro_f1": (2 / 3 + 4 / 5) / 2, "calibration_error": (0.9 + 0.7) / 4}
+    assert found == pytest.approx(expected | {"matthews": 2 / 12**0.5})
+
+
+def test_the_measures_of_glue_by_hand():
+    found = scores(np.eye(2)[[0, 0, 0, 1, 1, 0]], np.array([0, 0, 1, 1, 1, 0]))
+    assert [found["matthews"], found["f1"]] == pytest.approx([6 / 72**0.5, 6 / 7])
+    assert scores(np.eye(3)[[0, 0, 0]], np.arange(3))["matthews"] == 0
+    found = number_scores(np.array([1.0, 2, 2, 7]), np.array([1.0, 2, 3, 4]))
+    assert found == pytest.approx({"pearson": 9 / 110**0.5, "spearman": 0.9**0.5, "mean_error": 1})

@@ -1,0 +1,47 @@
+"""An encoder with no torch and no weights serves everything but training by gradients."""
+
+import numpy as np
+import pytest
+from word_counts import BACKEND, WordCounts, on_word_counts
+
+import fewfed
+from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.features import Features
+from fewfed.common.models.kinds import BACKENDS
+from fewfed.common.models.saved import save_model
+from fewfed.common.recipe.schema import Task, Tune
+
+TASK = Task(inputs=["text"], labels={"a": "a", "b": "b"})
+ROWS = [(f"word {at}",) for at in range(40)]
+
+
+@pytest.fixture
+def encoder(tiny_model):
+    return WordCounts(on_word_counts(str(tiny_model)), TASK, Tune(rule="head"))
+
+
+def test_a_cached_pass_costs_nothing_and_no_other_back_end_or_precision_reads_it(encoder, tmp_path):
+    cache = FeatureCache(tmp_path, 10**9)
+
+    def work(encoder, precision):
+        before = encoder.work.flops
+        blocks = list(Features(encoder, ROWS, precision, cache).outputs(cache_outputs=True))
+        assert np.array_equal(np.vstack([block.features for block in blocks]), other.embed(ROWS, "")[0])
+        assert not any(block.logits.any() for block in blocks)
+        return encoder.work.flops - before
+
+    other = WordCounts(encoder.source, TASK, encoder.tune)
+    renamed = WordCounts(on_word_counts(encoder.source.name, backend="another"), TASK, encoder.tune)
+    assert [work(encoder, "fp32"), work(encoder, "fp32")] == [80, 0]
+    assert [work(encoder, "bf16"), work(renamed, "fp32")] == [80, 80]
+
+
+def test_a_saved_model_names_its_back_end(encoder, tmp_path, monkeypatch):
+    head = {"head_weight": np.vstack(encoder.embed([("left",), ("right",)], "")[0])}
+    save_model(tmp_path / "model", encoder, encoder.loaded() | head)
+    with pytest.raises(fewfed.InputError, match="runs on 'word-counts'"):
+        fewfed.load(tmp_path)
+    monkeypatch.setitem(BACKENDS, BACKEND, "word_counts:WordCounts")
+    answers = fewfed.load(tmp_path).predict([{"text": "right"}, {"text": "left"}])
+    assert [row["prediction"] for row in answers] == ["b", "a"]
+    assert answers[0]["confidence"] == pytest.approx(np.e / (1 + np.e))
