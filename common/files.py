@@ -8,13 +8,25 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from filelock import AcquireReturnProxy, BaseFileLock, Timeout
 
 from fewfed.common.errors import DamagedError, InputError
 
 FORMAT = 1
+
+
+class Entry:
+    """A fixed path in a folder's layout, as in `logs = Entry("logs")`. The folder has a `path`."""
+
+    def __init__(self, relative: str) -> None:
+        self._relative = relative
+
+    def __get__(self, folder: Any, _: object = None) -> Path:
+        return folder.path / self._relative
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
@@ -54,7 +66,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     """A private draft, which becomes `path` only once it is whole."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists. Name a new or empty folder.")
-    try:
+    with writing(path, "Name another folder."):
         make_folder(path.parent)
         with tempfile.TemporaryDirectory(
             prefix=".draft-", dir=path if path.exists() else path.parent
@@ -69,8 +81,23 @@ def new_folder(path: Path) -> Iterator[Path]:
             else:
                 draft.rename(path)
             sync(Path(scratch).parent)
+
+
+@contextmanager
+def writing(folder: Path, remedy: str = "Give --out another folder.") -> Iterator[None]:
+    """Around the first writes to a folder that the user has named."""
+    try:
+        yield
     except OSError as error:
-        raise InputError(f"Cannot write to {path}: {error.strerror}. Name another folder.") from None
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. {remedy}") from None
+
+
+def acquired(lock: BaseFileLock, refusal: str, timeout_s: float = 2) -> AcquireReturnProxy:
+    """For a `with` block. If another process holds the lock, the user is told `refusal`."""
+    try:
+        return lock.acquire(timeout_s)
+    except Timeout:
+        raise InputError(refusal) from None
 
 
 @contextmanager

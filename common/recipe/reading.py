@@ -3,7 +3,6 @@
 import tomllib
 from collections.abc import Iterable, Mapping
 from importlib import resources
-from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -27,23 +26,14 @@ _SCRATCH = {
     "update": {"optimiser": "sgd", "schedule": "constant", "batch": 32},
 }
 _PATH_KEYS = [("data", "train"), ("data", "test"), ("data", "server"), ("cache", "folder")]
-
-
-def _preset_files() -> dict[str, Traversable]:
-    files = sorted((resources.files("fewfed.common") / "presets").iterdir(), key=lambda file: file.name)
-    return {file.name.removesuffix(".toml"): file for file in files}
-
-
-def _preset_in(file: Traversable) -> Table:
-    return tomllib.loads(file.read_text("utf-8"))
+_PRESETS = {
+    file.name.removesuffix(".toml"): file.read_text("utf-8")
+    for file in sorted((resources.files("fewfed.common") / "presets").iterdir(), key=lambda file: file.name)
+}
 
 
 def presets() -> dict[str, Table]:
-    return {name: _preset_in(file) for name, file in _preset_files().items()}
-
-
-def preset_uses() -> dict[str, str]:
-    return {name: preset["use"] for name, preset in presets().items()}
+    return {name: tomllib.loads(text) for name, text in _PRESETS.items()}
 
 
 def read_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
@@ -72,11 +62,10 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
             "This recipe spells out its method's stages and keys, as a run folder's does, so another "
             "method would change only its name. Set the method on the recipe that you wrote."
         )
-    known = _preset_files()
     method = str(table.get("method", Recipe.model_fields["method"].default))
-    if method not in known:
-        raise InputError(f"Unknown method {method!r}. {suggest(method, known)}")
-    defaults, model = _preset_in(known[method]), str(table.get("model", "")).casefold()
+    if method not in _PRESETS:
+        raise InputError(f"Unknown method {method!r}. {suggest(method, _PRESETS)}")
+    defaults, model = tomllib.loads(_PRESETS[method]), str(table.get("model", "")).casefold()
     for_scratch = defaults.pop("scratch", {})
     defaults = {key: value for key, value in defaults.items() if key not in ("use", "group")}
     if isinstance(table.get("levels"), dict) and "depths" in table["levels"]:

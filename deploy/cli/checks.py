@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from fewfed.common.errors import InputError, RunError
+from fewfed.common.errors import RunError
 from fewfed.deploy.cli.options import AsJson
 from fewfed.deploy.cli.terminal import json_text
 
@@ -43,15 +43,14 @@ def smoke(
     as_json: AsJson = False,
 ) -> None:
     """Check this installation: real Flower processes, a tiny generated model, no network."""
+    from fewfed.common.files import writing
     from fewfed.deploy.cli.display import Display
     from fewfed.deploy.workflows.smoke import smoke as run_smoke
 
-    try:
+    with writing(out or Path(tempfile.gettempdir())):
         if out:
             out.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="fewfed-smoke-", dir=out))
-    except OSError as error:
-        raise InputError(f"Cannot write to {out}: {error.strerror}. Give --out another folder.") from None
     logs = folder / "run" / "logs"
     try:
         summary = run_smoke(folder, devices, limit, Display())

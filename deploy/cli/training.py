@@ -178,11 +178,10 @@ def presets(as_json: AsJson = False) -> None:
     """List the methods, and when to use each."""
     from fewfed.common.recipe import reading
 
-    known = reading.presets().items()
+    known = reading.presets()
+    uses = {name: preset["use"] for name, preset in known.items()}
     tables = [
-        table_text(
-            [title, "Use it"], [(name, each["use"]) for name, each in known if each.get("group") == group]
-        )
+        table_text([title, "Use it"], [row for row in uses.items() if known[row[0]].get("group") == group])
         for group, title in _PRESET_GROUPS.items()
     ]
-    print(json_text({name: each["use"] for name, each in known}) if as_json else "\n\n".join(tables))
+    print(json_text(uses) if as_json else "\n\n".join(tables))

@@ -15,7 +15,7 @@ from fewfed.client.settings import DeviceSettings, Limits
 from fewfed.client.storage.local_data import DEFAULT_DATA, LocalData
 from fewfed.client.storage.store import Store
 from fewfed.common.errors import DamagedError, InputError
-from fewfed.common.files import FORMAT, check_format, located, reading, write_atomically
+from fewfed.common.files import FORMAT, Entry, check_format, located, reading, write_atomically
 from fewfed.common.models.cache import Cache
 from fewfed.common.recipe.schema import Count, Section
 
@@ -52,21 +52,10 @@ Written = TypeVar("Written", Kit, Owner)
 class DeviceFolder:
     path: Path
 
-    @property
-    def settings(self) -> Path:
-        return self.path / "device.json"
-
-    @property
-    def socket(self) -> Path:
-        return self.path / "worker.sock"
-
-    @property
-    def lock(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
+    settings = Entry("device.json")
+    socket = Entry("worker.sock")
+    lock = Entry(".lock")
+    logs = Entry("logs")
 
     @property
     def kit(self) -> Kit | None:

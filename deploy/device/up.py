@@ -7,11 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.storage.local_data import mismatch
 from fewfed.common.errors import InputError
+from fewfed.common.files import acquired, writing
 from fewfed.common.flower import commands as flower
 from fewfed.common.flower.credentials import loopback_credentials
 from fewfed.common.models.source import find_model, weights_id
@@ -107,19 +108,14 @@ def up(
 
 def _claim(folder: DeviceFolder, settings: DeviceSettings, stack: ExitStack) -> None:
     """Lock the folder, and refuse settings that its stored examples would not fit."""
-    try:
+    with writing(folder.path, "Give another folder."):
         folder.path.mkdir(parents=True, exist_ok=True)
         known = folder.settings.exists() or folder.kit or (folder.path / "examples.db").exists()
         if not known and set(folder.path.iterdir()) - {folder.lock, folder.path / "owner.toml"}:
             raise InputError(f"{folder.path} is not a device's folder. Give a new or empty one.")
         folder.path.chmod(0o700)  # whoever can reach the socket can feed the device
-        stack.enter_context(FileLock(folder.lock, timeout=2))
-    except Timeout:
-        raise InputError(
-            f"A device is already up in {folder.path}. Stop it, or give another folder."
-        ) from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder.path}: {error.strerror}. Give another folder.") from None
+        busy = f"A device is already up in {folder.path}. Stop it, or give another folder."
+        stack.enter_context(acquired(FileLock(folder.lock), busy))
     before = folder.read_settings() if folder.settings.exists() else None
     if before and (change := _change(before, settings)):
         raise InputError(

@@ -19,14 +19,14 @@ from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import read_description, read_tensors
 from fewfed.deploy.device.folder import DeviceFolder, Uplink
 from fewfed.deploy.doctor.damage import Check, failures, require_sound, unparsed
-from fewfed.deploy.doctor.finding import Finding
+from fewfed.deploy.doctor.finding import Finding, fault, note
 
 _NEW_KIT = "Write the device a new kit with `fewfed fleet add`, and install it."
 
 
 def device_findings(device: DeviceFolder) -> Iterator[Finding]:
     if damage := list(device_damage(device)):
-        yield from (Finding("files", found, "fault") for found in damage)
+        yield from (fault("files", found) for found in damage)
     elif device.settings.exists():
         yield Finding("files", "none is damaged")
         with device.local_data() as local_data:
@@ -66,14 +66,12 @@ def _verify_store(folder: Path) -> None:
 
 def _storage_findings(local_data: LocalData, device: DeviceFolder) -> Iterator[Finding]:
     if local_data.cache.path.exists() and local_data.cache.mend():
-        yield Finding(
-            "cache", f"{local_data.cache.path} was damaged, and what it lost will be made again", "note"
-        )
+        yield note("cache", f"{local_data.cache.path} was damaged, and what it lost will be made again")
     if data := local_data.settings.data:
         yield _data_finding(device, data, local_data.refresh, filed=filed_examples(local_data.store) > 0)
     if (task := Served(device.path).verified_task()) and (reason := local_data.unreadable_by(task)):
         remedy = "Publish one that was trained on these rows."
-        yield Finding("model", f"the served one cannot predict: {reason}", "fault", remedy)
+        yield fault("model", f"the served one cannot predict: {reason}", remedy)
 
 
 def _data_finding(device: DeviceFolder, data: Path, read: Callable[[], object], *, filed: bool) -> Finding:
@@ -81,11 +79,11 @@ def _data_finding(device: DeviceFolder, data: Path, read: Callable[[], object], 
         f"Put the rows there, where this user can read them, or set data in {device.path / 'owner.toml'}."
     )
     if is_unused(data, device.path) and not filed:
-        return Finding("data", f"{data} is missing, so the device has only rows that are fed", "note", remedy)
+        return note("data", f"{data} is missing, so the device has only rows that are fed", remedy)
     if os.access(data, os.F_OK) and not os.access(data, os.R_OK):
-        return Finding("data", f"{data} is unreadable", "fault", remedy)
+        return fault("data", f"{data} is unreadable", remedy)
     try:
         read()
     except (InputError, OSError, sqlite3.Error) as error:
-        return Finding("data", str(data), "fault", str(error))
+        return fault("data", str(data), str(error))
     return Finding("data", str(data))

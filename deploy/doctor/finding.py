@@ -11,6 +11,14 @@ class Finding:
     state: Literal["ok", "note", "fault"] = "ok"
     remedy: str | None = None
 
-    @classmethod
-    def unless(cls, sound: bool, check: str, found: str, remedy: str) -> "Finding":
-        return cls(check, found) if sound else cls(check, found, "fault", remedy)
+
+def note(check: str, found: str, remedy: str | None = None) -> Finding:
+    return Finding(check, found, "note", remedy)
+
+
+def fault(check: str, found: str, remedy: str | None = None) -> Finding:
+    return Finding(check, found, "fault", remedy)
+
+
+def fault_unless(sound: bool, check: str, found: str, remedy: str) -> Finding:
+    return Finding(check, found) if sound else fault(check, found, remedy)

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from fewfed.common.database import check_structure, querying
 from fewfed.deploy.device.folder import Uplink
 from fewfed.deploy.doctor.damage import Check, failures, unparsed
-from fewfed.deploy.doctor.finding import Finding
+from fewfed.deploy.doctor.finding import Finding, fault
 from fewfed.deploy.doctor.link import link_findings
 from fewfed.deploy.fleet.authority import expiry
 from fewfed.deploy.fleet.status import faults_of
@@ -22,17 +22,15 @@ from fewfed.server.fleet.folder import FleetFolder
 
 def fleet_findings(fleet: FleetFolder) -> Iterator[Finding]:
     if damage := list(fleet_damage(fleet, everything=True)):
-        yield from (Finding("files", found, "fault") for found in damage)
+        yield from (fault("files", found) for found in damage)
         return
     if expiry(fleet) < datetime.now(UTC):
-        yield Finding(
-            "certificate", f"it expired on {expiry(fleet).date()}", "fault", "Run `fewfed fleet renew`."
-        )
+        yield fault("certificate", f"it expired on {expiry(fleet).date()}", "Run `fewfed fleet renew`.")
     yield from link_findings(Uplink(address=fleet.settings.address, authority=fleet.authority))
     for name, report in fleet.reports().devices.items():
         check = "version" if report.said and report.said.other_version else "device"
-        for fault in faults_of(report) if name in fleet.roster().values() else ():
-            yield Finding(check, f"{name} {fault}", "fault")
+        for problem in faults_of(report) if name in fleet.roster().values() else ():
+            yield fault(check, f"{name} {problem}")
 
 
 def fleet_damage(fleet: FleetFolder, *, everything: bool = False) -> Iterator[str]:

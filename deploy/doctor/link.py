@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fewfed.common.flower import probe
 from fewfed.deploy.device.folder import Uplink
-from fewfed.deploy.doctor.finding import Finding
+from fewfed.deploy.doctor.finding import Finding, fault, note
 from fewfed.deploy.doctor.machine import SET_CLOCK
 from fewfed.deploy.names import host_and_port
 
@@ -35,22 +35,17 @@ def link_findings(uplink: Uplink) -> Iterator[Finding]:
     try:
         connection = socket.create_connection((host, port), _PATIENCE_S)
     except socket.gaierror:
-        yield Finding(
-            "server name", f"{host} is not known here", "fault", "Correct the address, or this machine's DNS."
-        )
+        yield fault("server name", f"{host} is not known here", "Correct the address, or this machine's DNS.")
         return
     except OSError as error:
         remedy = f"Start `fewfed fleet up` on the server, and let port {port} through its firewall."
-        yield Finding("server", f"{uplink.address}: {error.strerror or error}", "fault", remedy)
+        yield fault("server", f"{uplink.address}: {error.strerror or error}", remedy)
         return
     with connection:
         yield Finding("server", f"{uplink.address} answers")
         if uplink.authority is None:
-            yield Finding(
-                "certificate",
-                "none: the link is not encrypted",
-                "note",
-                "Use a kit, which has TLS and a key.",
+            yield note(
+                "certificate", "none: the link is not encrypted", "Use a kit, which has TLS and a key."
             )
             return
         yield (secured := _certificate_finding(connection, host, uplink))
@@ -65,14 +60,10 @@ def _certificate_finding(connection: socket.socket, host: str, uplink: Uplink) -
         with context.wrap_socket(connection, server_hostname=host) as secured:
             return Finding("certificate", f"valid until {(secured.getpeercert() or {})['notAfter']}")
     except ssl.SSLCertVerificationError as error:
-        check, found, remedy = _BY_OPENSSL_CODE.get(error.verify_code, _WRONG_AUTHORITY)
-        return Finding(check, found, "fault", remedy)
+        return fault(*_BY_OPENSSL_CODE.get(error.verify_code, _WRONG_AUTHORITY))
     except OSError as error:
-        return Finding(
-            "certificate",
-            f"no TLS: {error}",
-            "fault",
-            f"Check {uplink.authority}, and that this is the fleet's port.",
+        return fault(
+            "certificate", f"no TLS: {error}", f"Check {uplink.authority}, and that this is the fleet's port."
         )
 
 
@@ -82,14 +73,11 @@ def _key_finding(uplink: Uplink) -> Finding:
     try:
         refusal = probe.refusal(uplink.address, uplink.authority, uplink.key, _PATIENCE_S)
     except (OSError, ValueError) as error:
-        return Finding(
-            "key",
-            f"{uplink.key}: {error}",
-            "fault",
-            "Revoke the device, add it again, and install the new kit.",
+        return fault(
+            "key", f"{uplink.key}: {error}", "Revoke the device, add it again, and install the new kit."
         )
     if probe.WRONG_TIME in refusal:
-        return Finding("clock", "over 5 s ahead of the server's, or 5 minutes behind", "fault", SET_CLOCK)
+        return fault("clock", "over 5 s ahead of the server's, or 5 minutes behind", SET_CLOCK)
     if refusal == probe.WRONG_NODE:
         return Finding("clock", "agrees with the server's")
-    return Finding("key", f"the server's answer was unexpected: {refusal}", "note")
+    return note("key", f"the server's answer was unexpected: {refusal}")

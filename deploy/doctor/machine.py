@@ -13,11 +13,12 @@ import psutil
 
 from fewfed.client.meters.health import Health
 from fewfed.client.meters.sensors import board_of, find_sensor
-from fewfed.deploy.doctor.finding import Finding
+from fewfed.deploy.doctor.finding import Finding, fault, fault_unless, note
 
 _LEAST_MEMORY_BYTES, _LEAST_DISK_BYTES = 0.9e9, 1e9
 _TEXT_MEMORY_BYTES = 1.7e9
 _EARLIEST = datetime(2026, 12, 1, tzinfo=UTC)  # a board with no clock of its own starts long before this
+SET_CLOCK = "Set the clock: sudo timedatectl set-ntp true. A site with no internet needs its own time server."
 _PROBE = """
 import torch
 from fewfed.client.meters.capacity import default_threads, measured_flops_per_s
@@ -28,56 +29,43 @@ print(f"{torch.__version__} trains; {measured_flops_per_s() / 1e9:.0f} GFLOP/s o
 
 
 def machine_findings(folder: Path, system: Path = Path("/"), board: str | None = None) -> Iterator[Finding]:
-    yield Finding.unless(
-        sys.version_info >= (3, 11),
-        "Python",
-        f"{platform.python_version()} on {platform.machine()}",
-        "Install Python 3.11.",
-    )
+    yield Finding("Python", f"{platform.python_version()} on {platform.machine()}")
     board, (library, release) = board_of(system) or board, platform.libc_ver()
     needed = (2, 17) if board == "tx2" else (2, 28)
     modern = sys.platform != "linux" or (
         library == "glibc" and tuple(map(int, release.split(".")[:2])) >= needed
     )
-    yield Finding.unless(
+    yield fault_unless(
         modern,
         "C library",
         f"{library} {release}".strip() or "not glibc",
         "torch needs glibc 2.28. Use a newer system or, on a TX2, its kit.",
     )
     if board in ("tx2", "orin"):
-        yield Finding(
-            "board", f"{board}: fewfed runs on its CPU, since its GPU's torch is for an older Python", "note"
-        )
+        yield note("board", f"{board}: fewfed runs on its CPU, since its GPU's torch is for an older Python")
     yield torch_finding([sys.executable, "-c", _PROBE])
     total = psutil.virtual_memory().total
     found = f"{total / 1e9:.1f} GB" + ", too little for roberta-base at full depth" * (
         total < _TEXT_MEMORY_BYTES
     )
-    yield Finding.unless(
+    yield fault_unless(
         total >= _LEAST_MEMORY_BYTES, "memory", found, "A worker and Flower need 1 GB. Use a larger board."
     )
     free = shutil.disk_usage(folder).free
-    yield Finding.unless(
+    yield fault_unless(
         free >= _LEAST_DISK_BYTES,
         "disk",
         f"{free / 1e9:.1f} GB free",
         "Free some room. A device's cache/ is safe to delete.",
     )
     now = datetime.now(UTC)
-    yield Finding.unless(now > _EARLIEST, "clock", f"{now:%Y-%m-%d %H:%M:%S} UTC", SET_CLOCK)
+    yield fault_unless(now > _EARLIEST, "clock", f"{now:%Y-%m-%d %H:%M:%S} UTC", SET_CLOCK)
     yield _sensor_finding(system)
     health = Health.of(system)
     if health.throttling:
-        yield Finding(
-            "throttling",
-            ", ".join(health.throttling),
-            "note",
-            "Use the board's own power supply, and cool it.",
+        yield note(
+            "throttling", ", ".join(health.throttling), "Use the board's own power supply, and cool it."
         )
-
-
-SET_CLOCK = "Set the clock: sudo timedatectl set-ntp true. A site with no internet needs its own time server."
 
 
 def torch_finding(command: Sequence[str]) -> Finding:
@@ -85,17 +73,17 @@ def torch_finding(command: Sequence[str]) -> Finding:
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     except subprocess.TimeoutExpired:
-        return Finding(
-            "torch", "no answer in five minutes", "fault", "Stop whatever is using the memory, and try again."
+        return fault(
+            "torch", "no answer in five minutes", "Stop whatever is using the memory, and try again."
         )
     if done.returncode == -signal.SIGILL:
         remedy = (
             "Builds 2.4.0, 2.6.0 and 2.10.0 do so on a Pi 4 and a TX2. Install the board's kit, "
             "which pins another."
         )
-        return Finding("torch", "it died of an illegal instruction", "fault", remedy)
+        return fault("torch", "it died of an illegal instruction", remedy)
     last = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
-    return Finding.unless(
+    return fault_unless(
         not done.returncode,
         "torch",
         last or f"status {done.returncode}",
@@ -105,20 +93,16 @@ def torch_finding(command: Sequence[str]) -> Finding:
 
 def _sensor_finding(system: Path) -> Finding:
     if (sensor := find_sensor(system)) is None:
-        return Finding(
+        return note(
             "sensor",
             "none, so energy is modelled",
-            "note",
             "To measure it, put an INA219 or INA226 in the supply line and bind its driver: docs/meters.md.",
         )
     try:
         sensor.read()
     except (OSError, ValueError) as error:
-        return Finding(
-            "sensor",
-            f"unreadable, so energy is modelled: {error}",
-            "note",
-            f"To measure it, {sensor.remedy}.",
+        return note(
+            "sensor", f"unreadable, so energy is modelled: {error}", f"To measure it, {sensor.remedy}."
         )
     return Finding(
         "sensor", f"{sensor.source}, on {sensor.coverage}", "note" if sensor.doubt else "ok", sensor.doubt

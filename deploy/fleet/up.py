@@ -6,9 +6,8 @@ from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from typing import NoReturn
 
-from filelock import Timeout
-
 from fewfed.common.errors import InputError, RunError
+from fewfed.common.files import acquired
 from fewfed.common.flower import commands as flower
 from fewfed.common.flower.control import write_connection
 from fewfed.common.flower.credentials import write_secrets
@@ -28,11 +27,8 @@ _RENEW_WITHIN = timedelta(30)
 def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> NoReturn:
     """With an `external` SuperLink, it only registers keys and runs the fleet service."""
     control = enrolment.control_of(folder)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(folder.lock("up").acquire(timeout=2))
-        except Timeout:
-            raise InputError(f"{folder.path} is already up. Stop that, or use it as it is.") from None
+    busy = f"{folder.path} is already up. Stop that, or use it as it is."
+    with acquired(folder.lock("up"), busy), ExitStack() as stack:
         require_sound(fleet_damage(folder))
         if control.is_up != external:
             raise InputError(

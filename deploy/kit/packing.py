@@ -22,6 +22,7 @@ from fewfed.common.recipe.schema import NETWORKS
 from fewfed.server.fleet.folder import Enrolled
 
 _HERE = Path(__file__).parent
+_FILES = _HERE / "files"
 _ROOT = Path("fewfed-kit")
 # Each board's pins, and the minor version of the oldest glibc 2 that they allow.
 PINS = {"pi4": ("arm64", 28), "pi5": ("arm64", 28), "orin": ("arm64", 28), "tx2": ("tx2", 17)}
@@ -30,46 +31,14 @@ PINS = {"pi4": ("arm64", 28), "pi5": ("arm64", 28), "orin": ("arm64", 28), "tx2"
 def write_kit(
     out: Path, device: Enrolled, address: str, authority: Path, key: bytes | None, *, offline: bool
 ) -> None:
-    """Only its owner can read it. A model in a folder always travels in it, since no Hub could supply it."""
+    """Only its owner can read it."""
     try:
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=out.parent) as scratch:
-            packed = {
-                name: _loadable(find_model(name), device.board)
-                for name in device.models
-                if name not in NETWORKS and (offline or Path(name).is_absolute())
-            }
-            models = [
-                f"./pretrained/{weights_id(packed[name].fingerprint)}" if name in packed else name
-                for name in device.models or DEFAULT_MODELS
-            ]
-            settings = device.model_dump(include={"name", "board", "data", "encoding"}, exclude_none=True)
-            pins, glibc = PINS[device.board]
-            contents: dict[Path, Path | bytes] = {
-                **{
-                    path.relative_to(_HERE / "files"): path
-                    for path in (_HERE / "files").rglob("*")
-                    if path.is_file()
-                },
-                **dict(_code()),
-                **{
-                    Path("pretrained", weights_id(each.fingerprint), path.relative_to(each.folder)): path
-                    for each in packed.values()
-                    for path in model_files(each)
-                },
-                **{
-                    Path("wheels", path.name): path
-                    for path in (download_wheels(device.board, Path(scratch) / "wheels") if offline else ())
-                },
-                Path("kit.toml"): tomli_w.dumps(
-                    {"format": FORMAT, **settings, "superlink": address, "models": models}
-                ).encode(),
-                Path(
-                    "kit.env"
-                ): f"name={shlex.quote(device.name)}\nboard={device.board}\nglibc={glibc}\n".encode(),
-                Path("requirements.txt"): _HERE / "pins" / f"{pins}.txt",
-                Path("ca.crt"): authority,
-                **({Path("node.key"): key} if key else {}),
-            }
+            contents = dict(_contents(device, address, offline)) | dict(_code()) | {Path("ca.crt"): authority}
+            if key:
+                contents[Path("node.key")] = key
+            for path in download_wheels(device.board, Path(scratch) / "wheels") if offline else ():
+                contents[Path("wheels", path.name)] = path
             (draft := Path(scratch) / "kit").touch(0o600)
             _archive(draft, contents)
             draft.rename(out)
@@ -77,6 +46,23 @@ def write_kit(
         raise InputError(
             f"Cannot write {out}: {error.strerror}. Give --out a file in a folder that exists."
         ) from None
+
+
+def _contents(device: Enrolled, address: str, offline: bool) -> Iterator[tuple[Path, Path | bytes]]:
+    """A model in a folder always travels in the kit, since no Hub could supply it."""
+    yield from ((path.relative_to(_FILES), path) for path in _FILES.rglob("*") if path.is_file())
+    models = list(device.models or DEFAULT_MODELS)
+    for at, name in enumerate(device.models):
+        if name not in NETWORKS and (offline or Path(name).is_absolute()):
+            model = _loadable(find_model(name), device.board)
+            models[at] = f"./pretrained/{weights_id(model.fingerprint)}"
+            yield from ((models[at] / path.relative_to(model.folder), path) for path in model_files(model))
+    own = device.model_dump(include={"name", "board", "data", "encoding"}, exclude_none=True)
+    settings = {"format": FORMAT, **own, "superlink": address, "models": models}
+    pins, glibc = PINS[device.board]
+    yield Path("kit.toml"), tomli_w.dumps(settings).encode()
+    yield Path("kit.env"), f"name={shlex.quote(device.name)}\nboard={device.board}\nglibc={glibc}\n".encode()
+    yield Path("requirements.txt"), _HERE / "pins" / f"{pins}.txt"
 
 
 def download_wheels(board: str, folder: Path) -> list[Path]:
@@ -101,10 +87,8 @@ def _loadable(model: Source, board: str) -> Source:
 
 def _code() -> Iterator[tuple[Path, Path | bytes]]:
     """The server's own version, so that the two always match."""
-    for package in (
-        "fewfed",
-        *(f"fewfed.{part}" for part in ("client", "common", "deploy", "server", "strategies")),
-    ):
+    parts = "client", "common", "deploy", "server", "strategies"
+    for package in ("fewfed", *(f"fewfed.{part}" for part in parts)):
         source = Path(importlib.import_module(package).__path__[0])
         for path in source.rglob("*"):
             if path.is_file() and "__pycache__" not in path.parts:

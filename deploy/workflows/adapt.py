@@ -14,7 +14,7 @@ from fewfed.common.data.examples import Example, tag_of
 from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError
-from fewfed.common.files import FORMAT, write_atomically
+from fewfed.common.files import FORMAT, write_atomically, writing
 from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import Cache
 from fewfed.common.models.saved import load_model, save_model
@@ -54,10 +54,8 @@ def adapt(
     examples = [example for example in usable.values() if example.label is not None]
     if len(tags := {tag_of(example.inputs) for example in examples}) < FEWEST_LABELS:
         raise InputError(f"{source} has {len(tags)} different labelled rows. Label at least {FEWEST_LABELS}.")
-    try:
+    with writing(out):
         folder.make()
-    except OSError as error:
-        raise InputError(f"Cannot write to {out}: {error.strerror}. Give --out another folder.") from None
     with _personaliser(run, recipe, observer, level) as personaliser:
         model, trial = personaliser.chosen(examples)
         save_model(folder.model, personaliser.classifier, model)

@@ -5,16 +5,16 @@ import shutil
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from fewfed.common.data.examples import tag_of
 from fewfed.common.errors import InputError, RunError
-from fewfed.common.files import write_atomically
+from fewfed.common.files import acquired, write_atomically, writing
 from fewfed.common.models.bundle import read_description
 from fewfed.common.models.coverage import MOST_UNREADABLE, refusal, unreadable_share
 from fewfed.common.models.source import Source, find_model
@@ -245,23 +245,12 @@ def _stored_job(folder: RunFolder) -> Job:
 
 @contextmanager
 def _locked(folder: RunFolder) -> Iterator[None]:
-    lock = FileLock(folder.path / _LOCK)
-    try:
-        folder.make()
-        lock.acquire(timeout=2)
-        if folder.server_lock.exists():
-            with FileLock(folder.server_lock, timeout=_SERVER_EXIT_S):
-                pass  # an operator's SuperLink keeps a ServerApp going without its launcher
-    except Timeout:
-        lock.release()
-        raise InputError(
-            f"Another run is using {folder.path}. Wait for it, or give --out a new folder."
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder.path}: {error.strerror}. Give --out another folder."
-        ) from None
-    try:
+    busy = f"Another run is using {folder.path}. Wait for it, or give --out a new folder."
+    with ExitStack() as stack:
+        with writing(folder.path):
+            folder.make()
+            stack.enter_context(acquired(FileLock(folder.path / _LOCK), busy))
+            # An operator's SuperLink keeps a ServerApp going without its launcher.
+            if folder.server_lock.exists():
+                acquired(FileLock(folder.server_lock), busy, _SERVER_EXIT_S).lock.release()
         yield
-    finally:
-        lock.release()

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from fewfed.common.errors import DamagedError, InputError
-from fewfed.common.files import FORMAT, check_format, write_atomically
+from fewfed.common.files import FORMAT, Entry, check_format, write_atomically
 from fewfed.common.models.bundle import DESCRIPTION, TENSORS, bundle_id, bundle_of
 from fewfed.common.protocol.description import Description
 from fewfed.common.protocol.payload import Payload
@@ -18,9 +18,6 @@ from fewfed.common.protocol.payload import Payload
 
 class Record(BaseModel):
     format: int = FORMAT
-
-    def save(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json(indent=2).encode() + b"\n")
 
 
 class Settings(Record):
@@ -45,7 +42,7 @@ class Publication(BaseModel):
     id: str
     run: str
     at: float
-    skill: float | None = None  # on all gold labels then: 1 is perfect, and 0 is chance
+    skill: float | None = None  # its kappa on all gold labels then: 1 is perfect, and 0 is chance
     levels: dict[str, int] = {}  # of devices in that run
 
 
@@ -80,6 +77,12 @@ _OR: dict[type[Record], str] = {
 class FleetFolder:
     path: Path
 
+    authority = Entry("ca.crt")
+    certificate = Entry("server.crt")
+    database = Entry("state.db")
+    logs = Entry("logs")
+    tasks = Entry("tasks")  # a request here goes to every device, and their replies appear beside it
+
     @classmethod
     def existing(cls, path: Path) -> "FleetFolder":
         if not os.access(path / "fleet.json", os.R_OK):
@@ -91,27 +94,6 @@ class FleetFolder:
     @property
     def settings(self) -> Settings:
         return _read(Settings, self.path / "fleet.json")
-
-    @property
-    def authority(self) -> Path:
-        return self.path / "ca.crt"
-
-    @property
-    def certificate(self) -> Path:
-        return self.path / "server.crt"
-
-    @property
-    def database(self) -> Path:
-        return self.path / "state.db"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def tasks(self) -> Path:
-        """A request here goes to every device, and their replies appear beside it."""
-        return self.path / "tasks"
 
     def model(self, model_id: str) -> Path:
         """Reads like a run's folder."""
@@ -157,7 +139,7 @@ class FleetFolder:
     def save(self, record: Record) -> None:
         names = {Settings: "fleet", History: "published", Reports: "status"}
         name = f"devices/{record.name}" if isinstance(record, Enrolled) else names[type(record)]
-        record.save(self.path / f"{name}.json")
+        write_atomically(self.path / f"{name}.json", record.model_dump_json(indent=2).encode() + b"\n")
 
 
 def _read(kind: type[Kind], path: Path) -> Kind:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fewfed.common.files import (
     FORMAT,
+    Entry,
     check_format,
     make_folder,
     read_arrays,
@@ -28,75 +29,23 @@ _RESTORE = "Restore it from a copy, or train again in a new folder, with --from 
 class RunFolder:
     path: Path
 
-    @property
-    def recipe(self) -> Path:
-        return self.path / "recipe.toml"
-
-    @property
-    def rounds(self) -> Path:
-        return self.path / "rounds.jsonl"
-
-    @property
-    def summary(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.path / "checkpoint" / "state.safetensors"
-
-    @property
-    def fitted(self) -> Path:
-        return self.path / "fitted.safetensors"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def notices(self) -> Path:
-        return self.logs / "notices.txt"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def cache(self) -> Path:
-        """What a finished run's emulated devices had cached."""
-        return self.path / "cache"
-
-    @property
-    def work(self) -> Path:
-        """Emulated devices, caches and the like, which only an unfinished run needs."""
-        return self.path / "checkpoint" / "work"
-
-    @property
-    def test_cache(self) -> Path:
-        return self.work / "cache"
-
-    @property
-    def job(self) -> Path:
-        return self.work / "job.json"
-
-    @property
-    def progress(self) -> Path:
-        return self.work / "progress"
-
-    @property
-    def server_pid(self) -> Path:
-        return self.work / "server.pid"
-
-    @property
-    def server_lock(self) -> Path:
-        return self.work / "server.lock"
-
-    @property
-    def failure(self) -> Path:
-        return self.work / "failure.txt"
+    recipe = Entry("recipe.toml")
+    rounds = Entry("rounds.jsonl")
+    summary = Entry("summary.json")
+    model = Entry("model")
+    checkpoint = Entry("checkpoint/state.safetensors")
+    fitted = Entry("fitted.safetensors")
+    logs = Entry("logs")
+    notices = Entry("logs/notices.txt")
+    report = Entry("report.html")
+    cache = Entry("cache")  # what a finished run's emulated devices had cached
+    work = Entry("checkpoint/work")  # emulated devices, caches and all else that only an unfinished run needs
+    test_cache = Entry("checkpoint/work/cache")
+    job = Entry("checkpoint/work/job.json")
+    progress = Entry("checkpoint/work/progress")
+    server_pid = Entry("checkpoint/work/server.pid")
+    server_lock = Entry("checkpoint/work/server.lock")
+    failure = Entry("checkpoint/work/failure.txt")
 
     def say(self, text: str) -> None:
         """To whoever follows the run."""

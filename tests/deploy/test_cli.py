@@ -6,8 +6,13 @@ import sys
 import pytest
 from helpers import lines_of
 
+from fewfed.client.settings import DeviceSettings
 from fewfed.common.errors import RunError
+from fewfed.common.recipe.reading import presets
+from fewfed.deploy.device.folder import DeviceFolder
+from fewfed.deploy.fleet import enrolment
 from fewfed.deploy.workflows.smoke import check_contributions
+from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.run.folder import RunFolder
 
 
@@ -81,3 +86,56 @@ def test_smoke_fails_if_a_device_did(run, tmp_path):
 def test_light_entry_points_stay_light(module, heavy):
     script = f"import sys, fewfed.{module}; sys.exit({heavy!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def imported_by(commands, *modules):
+    """Every module that a new process holds, once it has imported those and run these."""
+    script = f"""
+import contextlib, importlib, json, sys
+from fewfed.deploy.cli.main import main
+from fewfed.deploy.doctor import examination
+examination.machine_findings = examination.link_findings = lambda *_, **__: []
+for words, status in {[([*map(str, words)], status) for words, status in commands]!r}:
+    sys.argv = ["fewfed", *words]
+    try:
+        main()
+    except SystemExit as end:
+        assert end.code == status, words
+for name in {modules!r}:
+    importlib.import_module(name)
+print(json.dumps(list(sys.modules)))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    return set(json.loads(printed.splitlines()[-1]))
+
+
+def test_a_device_imports_nothing_of_the_server(tmp_path):
+    device = DeviceFolder(tmp_path / "d")
+    device.write_settings(DeviceSettings(name="a", folder=device.path, board="pi4"))
+    (tmp_path / "other.txt").touch()
+    commands = [
+        (["device", "up", tmp_path, "--superlink", "127.0.0.1:1", "--insecure", "--name", "a"], 2),
+        (["device", "feed", device.path, "--input", tmp_path / "other.txt"], 2),
+        (["device", "predict", device.path, "--input", tmp_path / "other.txt"], 2),
+        (["device", "suggest", device.path, "--count", 1], 2),
+        (["device", "erase", device.path, "--yes"], 0),
+        (["doctor", device.path], 0),
+    ]
+    found = imported_by(
+        commands, "fewfed.client.worker", "fewfed.client.app", "fewfed.deploy.workflows.predict"
+    )
+    assert "fewfed.deploy.device.up" in found and not found & {"fewfed.server", "fewfed.strategies"}
+
+
+def test_commands_that_use_no_model_import_no_torch(tmp_path):
+    enrolment.create(fleet := FleetFolder(tmp_path / "fleet"), "127.0.0.1:1", None, None)
+    found = imported_by([(["--help"], 0), (["presets"], 0), (["fleet", "status", fleet.path], 0)])
+    assert "fewfed.deploy.fleet.status" in found and not found & {"torch", "transformers", "datasets"}
+
+
+def test_presets_lists_the_methods_to_use_apart_from_the_baselines(cli):
+    tables = [[line.split()[0] for line in table.splitlines()] for table in cli("presets")[1].split("\n\n")]
+    (_, *to_use), (_, *research), (_, *baselines) = tables
+    assert sorted(to_use + research + baselines) == sorted(presets())
+    assert "auto" in to_use and "fl2" in research and "fedcon" in baselines
+    assert json.loads(cli("presets", "--json")[1]) == {name: each["use"] for name, each in presets().items()}

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import shutil
-from dataclasses import astuple
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,6 @@ from fewfed.deploy.cli.models import adapt_text
 from fewfed.deploy.cli.tables import csv_text
 from fewfed.deploy.workflows.adapt import adapt, support_and_query
 from fewfed.deploy.workflows.dataset import load_dataset
-from fewfed.deploy.workflows.suggest import suggest
 
 
 def read(path):
@@ -157,13 +155,14 @@ def test_a_device_keeps_its_personal_model_and_sends_only_counts(numbers, tmp_pa
 
 
 @pytest.mark.parametrize("rule", ["centres", "entropy"])
-def test_suggestions_from_no_labels_are_valid_input_once_filled_in(run, tmp_path, rule):
+def test_suggestions_from_no_labels_are_valid_input_once_filled_in(cli, run, tmp_path, rule):
     run("method=moments", "split.labels=0")
     texts = ["=cat, dog", "-fig", "red\nblue", "-fig", ""]
     pool = write(
         tmp_path / "pool.jsonl", [{"text": text} for text in texts] + [{"text": "owl", "label": "animal"}]
     )
-    header, rows = astuple(suggest(tmp_path / "run", pool, 9, rule, "utf-8"))
+    printed = cli("suggest", tmp_path / "run", "--input", pool, "--count", 9, "--rule", rule)[1]
+    header, *rows = csv.reader(io.StringIO(printed))
     assert header == ["text", "label"]
     assert sorted(rows) == [["'-fig", ""], ["'=cat, dog", ""], ["red\nblue", ""]]
     (tmp_path / "filled.csv").write_text(csv_text([header, *([text, "fruit"] for text, _ in rows)]))
