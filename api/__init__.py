@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fewfed.common.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from fewfed.common.models.model import Model
+    from fewfed.common.models.model import TrainedModel
 
 __all__ = ["InputError", "RunError", "load", "run"]
 
@@ -50,11 +50,11 @@ def run(
     )
 
 
-def load(run: str | os.PathLike[str], *, level: int | None = None) -> "Model":
+def load(run: str | os.PathLike[str], *, level: int | None = None) -> "TrainedModel":
     """The model in a run folder. It has `classes`, and `predict(rows)`, which maps dicts to dicts.
 
     Of a run with levels, it is the deepest unless `level` names another depth.
     """
-    from fewfed.common.models.model import Model
+    from fewfed.common.models.model import TrainedModel
 
-    return Model(Path(run), level)
+    return TrainedModel(Path(run), level)

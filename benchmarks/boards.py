@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from fewfed.client.settings import DeviceSettings
-from fewfed.common.models.kinds import build_classifier
+from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.models.source import find_model
 from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.protocol.payload import Payload

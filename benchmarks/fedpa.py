@@ -26,9 +26,9 @@ from benchmarks.sets import RECIPES
 from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.loop import train
 from fewfed.client.update.sampler import Sampler
-from fewfed.common.models.cache import Cache
-from fewfed.common.models.features import Features, Precision, ProgressCallback
-from fewfed.common.models.kinds import build_classifier
+from fewfed.common.backends.torch.build import build_classifier
+from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.features import Features, ProgressCallback
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.reading import read_recipe
 from fewfed.deploy.cli.display import Display
@@ -96,8 +96,8 @@ def _overhead(bench: Bench, task: str, rows: int) -> list[str]:
     dataset = load_dataset(bench.recipe(task, ["method=fedpa", f"split.rows={rows}"]))
     recipe, examples = dataset.recipe, [example for share in dataset.shares.values() for example in share]
     classifier = build_classifier(find_model(recipe.model), recipe.task, recipe.tune)
-    precision, cache = Precision.on_device("auto", classifier.device), Cache(bench.out / "cache", 10**11)
-    features = Features(classifier, [example.inputs for example in examples], precision, cache)
+    cache = FeatureCache(bench.out / "cache", 10**11)
+    features = Features(classifier, [example.inputs for example in examples], "auto", cache)
     labelled = [
         Labelled(features, at, recipe.task.classes.index(each.label)) for at, each in enumerate(examples)
     ]

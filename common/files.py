@@ -19,8 +19,8 @@ from fewfed.common.errors import DamagedError, InputError
 FORMAT = 1
 
 
-class Entry:
-    """A fixed path in a folder's layout, as in `logs = Entry("logs")`. The folder has a `path`."""
+class Subpath:
+    """A fixed path in a folder's layout, as in `logs = Subpath("logs")`. The folder has a `path`."""
 
     def __init__(self, relative: str) -> None:
         self._relative = relative

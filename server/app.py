@@ -15,10 +15,12 @@ from flwr.serverapp import Grid, ServerApp
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import write_atomically
 from fewfed.common.protocol.worker_socket import relayed
+from fewfed.server.driver import Driver
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.fleet.service import FleetService
 from fewfed.server.handover import Handover
 from fewfed.server.run.folder import RunFolder
+from fewfed.server.run.models import Models
 
 app = ServerApp()
 
@@ -38,7 +40,8 @@ def serve_run(folder: RunFolder, grid: Grid, own_worker: Path | None = None) -> 
     write_atomically(folder.server_pid, str(os.getpid()).encode())
     try:
         with FileLock(folder.server_lock):
-            _drive(folder, grid, own_worker)
+            job, own = folder.read_job(), partial(relayed, own_worker) if own_worker else None
+            Driver(folder, job, grid, Models.of(job.source, job.recipe), own).run()
     except Exception as error:
         expected = isinstance(error, RunError | InputError | OSError)
         write_atomically(
@@ -54,14 +57,3 @@ def _end_with(launcher: int) -> None:
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
     os._exit(1)
-
-
-def _drive(folder: RunFolder, grid: Grid, own_worker: Path | None) -> None:
-    from fewfed.common.models.kinds import build_classifier  # slow, so only once the launcher can watch us
-    from fewfed.server.driver import Driver
-    from fewfed.server.run.models import Classifiers
-
-    job = folder.read_job()
-    classifier = build_classifier(job.source, job.recipe.task, job.recipe.tune)
-    own = partial(relayed, own_worker) if own_worker else None
-    Driver(folder, job, grid, Classifiers.around(classifier, job.recipe), own).run()

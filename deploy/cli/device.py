@@ -156,15 +156,13 @@ def predict(
     check_output(output, source, overwrite=overwrite, is_own=holds_predictions)
 
     from fewfed.client.storage.served import Served
+    from fewfed.deploy.cli.progress import Terminal
+    from fewfed.deploy.cli.tables import predictions_csv
     from fewfed.deploy.device.folder import DeviceFolder
+    from fewfed.deploy.workflows.predict import predict as classify
 
     DeviceFolder(folder).read_settings()
     model, level = Served(folder).current()
-
-    from fewfed.deploy.cli.progress import Terminal
-    from fewfed.deploy.cli.tables import predictions_csv
-    from fewfed.deploy.workflows.predict import predict as classify
-
     write_predictions(predictions_csv(classify(model, source, encoding, level, Terminal())), output)
 
 

@@ -15,8 +15,8 @@ from fewfed.client.settings import DeviceSettings, Limits
 from fewfed.client.storage.local_data import DEFAULT_DATA, LocalData
 from fewfed.client.storage.store import Store
 from fewfed.common.errors import DamagedError, InputError
-from fewfed.common.files import FORMAT, Entry, check_format, located, reading, write_atomically
-from fewfed.common.models.cache import Cache
+from fewfed.common.files import FORMAT, Subpath, check_format, located, reading, write_atomically
+from fewfed.common.models.cache import FeatureCache
 from fewfed.common.recipe.schema import Count, Section
 
 
@@ -52,10 +52,10 @@ Written = TypeVar("Written", Kit, Owner)
 class DeviceFolder:
     path: Path
 
-    settings = Entry("device.json")
-    socket = Entry("worker.sock")
-    lock = Entry(".lock")
-    logs = Entry("logs")
+    settings = Subpath("device.json")
+    socket = Subpath("worker.sock")
+    lock = Subpath(".lock")
+    logs = Subpath("logs")
 
     @property
     def kit(self) -> Kit | None:
@@ -104,7 +104,7 @@ class DeviceFolder:
         settings = self.read_settings()
         with (
             closing(Store(self.path)) as store,
-            closing(Cache(self.path / "cache", settings.cache_limit_bytes)) as cache,
+            closing(FeatureCache(self.path / "cache", settings.cache_limit_bytes)) as cache,
         ):
             yield LocalData(settings, store, cache)
 

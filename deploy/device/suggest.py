@@ -21,11 +21,11 @@ def suggest(folder: DeviceFolder, count: int, rule: str, observer: Observer = SI
     with folder.local_data() as local_data, observer.progress("reading") as bar:
         if local_data.settings.live:
             raise InputError("A stream keeps no pool to choose from. Label rows as you feed them.")
-        classifier, model = load_model(*Served(folder.path).current())
+        encoder, model = load_model(*Served(folder.path).current())
         with suppress(NoRowsError):  # it is logged, and the stored rows serve
             local_data.refresh()
         store, task, gold = local_data.store, local_data.require_task(), local_data.store.gold()
-        if task.shape != classifier.task.shape:
+        if task.shape != encoder.task.shape:
             raise InputError(
                 "The last run read other columns than the served model does. Publish its model first."
             )
@@ -34,7 +34,7 @@ def suggest(folder: DeviceFolder, count: int, rule: str, observer: Observer = SI
         pool = np.union1d(store.pool(), np.array(blank, np.int64))
         ids = [*pool[sample(len(pool), MOST_CANDIDATES, 0, "candidates")].tolist(), *gold]
         examples = [Example(store.inputs(at, task.columns), gold.get(at)) for at in ids]
-        places = picked(examples, count, rule, Reader(classifier, model, "auto", local_data.cache, bar), 0)
+        places = picked(examples, count, rule, Reader(encoder, model, "auto", local_data.cache, bar), 0)
         if not places:
             raise InputError(f"{folder.path} has no unlabelled row to suggest. Add some to its data.")
         rows = []

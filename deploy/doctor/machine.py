@@ -21,7 +21,8 @@ _EARLIEST = datetime(2026, 12, 1, tzinfo=UTC)  # a board with no clock of its ow
 SET_CLOCK = "Set the clock: sudo timedatectl set-ntp true. A site with no internet needs its own time server."
 _PROBE = """
 import torch
-from fewfed.client.meters.capacity import default_threads, measured_flops_per_s
+from fewfed.client.meters.capacity import measured_flops_per_s
+from fewfed.client.settings import default_threads
 torch.set_num_threads(default_threads())
 torch.nn.TransformerEncoderLayer(32, 2, 64)(torch.ones(4, 1, 32)).sum().backward()
 print(f"{torch.__version__} trains; {measured_flops_per_s() / 1e9:.0f} GFLOP/s on the CPU")

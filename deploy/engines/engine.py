@@ -2,16 +2,13 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
 
 from fewfed.common.errors import InputError, suggest
 from fewfed.common.recipe.schema import Recipe
 from fewfed.deploy.workflows.dataset import Dataset, load_dataset
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job, Joining
-
-if TYPE_CHECKING:
-    from fewfed.server.run.models import Classifiers
+from fewfed.server.run.models import Models
 
 _EMULATING = {"local": "local:Local", "inline": "inline:Inline", "ray": "ray:Ray"}
 
@@ -25,7 +22,7 @@ class Engine:
     def dataset(self, recipe: Recipe) -> Dataset:
         return load_dataset(recipe)
 
-    def check(self, dataset: Dataset, classifiers: "Classifiers") -> None:
+    def check(self, dataset: Dataset, models: Models) -> None:
         """Refuse what could not run."""
 
     def claimed(self) -> AbstractContextManager[object]:
@@ -35,7 +32,7 @@ class Engine:
     def joining(self, dataset: Dataset) -> Joining:
         return Joining(awaited=len(dataset.shares), window=self.window)
 
-    def run(self, folder: RunFolder, job: Job, classifiers: "Classifiers") -> None:
+    def run(self, folder: RunFolder, job: Job, models: Models) -> None:
         """Until the folder has a summary."""
         raise NotImplementedError
 

@@ -3,23 +3,22 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from flwr.app import Message
 
+from fewfed.client.device import Device
+from fewfed.client.model_cache import ModelCache
 from fewfed.common.flower.grid import InlineGrid
 from fewfed.common.flower.messages import unwrap, wrap
 from fewfed.deploy.engines.engine import Engine
 from fewfed.deploy.simulation.emulated import settings_of
+from fewfed.server.driver import Driver
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
-
-if TYPE_CHECKING:  # these bring torch, which a mistake in the recipe should not wait for
-    from fewfed.client.device import Device
-    from fewfed.server.run.models import Classifiers
+from fewfed.server.run.models import Models
 
 
-def node_of(device: "Device") -> Callable[[Message], Message]:
+def node_of(device: Device) -> Callable[[Message], Message]:
     """Devices take turns here, so each one's deadline counts from its own start."""
 
     def answer(message: Message) -> Message:
@@ -35,11 +34,7 @@ def node_of(device: "Device") -> Callable[[Message], Message]:
 class Inline(Engine):
     name, window = "inline", 4
 
-    def run(self, folder: RunFolder, job: Job, classifiers: "Classifiers") -> None:
-        from fewfed.client.device import Device
-        from fewfed.client.model_cache import ModelCache
-        from fewfed.server.driver import Driver
-
+    def run(self, folder: RunFolder, job: Job, models: Models) -> None:
         model_cache, log = ModelCache(shared=True), logging.getLogger("fewfed.client")
         grid = InlineGrid(
             [node_of(Device(settings, model_cache, None)) for settings in settings_of(folder, job)]
@@ -47,7 +42,7 @@ class Inline(Engine):
         handler = logging.FileHandler(folder.logs / "devices.log")
         log.addHandler(handler)
         try:
-            Driver(folder, job, grid, classifiers).run()
+            Driver(folder, job, grid, models).run()
         finally:
             log.removeHandler(handler)
             handler.close()

@@ -1,7 +1,6 @@
 """Engine `local`: a real SuperLink, and a SuperNode and worker per device, on loopback."""
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 import psutil
 
@@ -21,32 +20,24 @@ from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.server.handover import Handover
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
-
-if TYPE_CHECKING:
-    from fewfed.server.run.models import Classifiers
-
-_TORCH_BYTES = 350e6  # per device, beside the model
-_COPIES_OF_TRAINED = 10  # gradients, optimiser state, and messages on their way
+from fewfed.server.run.models import Models
 
 
 class Local(Engine):
     name = "local"
 
-    def check(self, dataset: Dataset, classifiers: "Classifiers") -> None:
+    def check(self, dataset: Dataset, models: Models) -> None:
         """Workers map one file of frozen weights, so it counts once."""
-        frozen, trained = (
-            sum(tensor.nbytes for tensor in classifiers.main.parameters() if tensor.requires_grad == moving)
-            for moving in (False, True)
-        )
-        devices = len(dataset.shares)
-        needed = frozen + (devices + 1) * (FLOWER_BYTES + _TORCH_BYTES + _COPIES_OF_TRAINED * trained)
+        devices, frozen = len(dataset.shares), models.main.frozen_bytes
+        each = FLOWER_BYTES + models.main.worker_bytes(dataset.recipe.update.batch) - frozen
+        needed = frozen + (devices + 1) * each
         if needed > (available := psutil.virtual_memory().available):
             raise InputError(
                 f"Engine local needs about {needed / 1e9:.1f} GB for {devices} devices, and "
                 f"{available / 1e9:.1f} GB is free. Use --engine inline, which gives the same model."
             )
 
-    def run(self, folder: RunFolder, job: Job, classifiers: "Classifiers") -> None:
+    def run(self, folder: RunFolder, job: Job, models: Models) -> None:
         devices = settings_of(folder, job, throttled=True)
         with ProcessGroup(folder.logs) as group, ExitStack() as reservations:
             fleet_port, control_port, *node_ports = (

@@ -4,7 +4,6 @@ import os
 import secrets
 import sys
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from fewfed.common.errors import InputError
 from fewfed.common.files import write_atomically
@@ -15,19 +14,17 @@ from fewfed.deploy.processes.running import environment, wait
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
-
-if TYPE_CHECKING:
-    from fewfed.server.run.models import Classifiers
+from fewfed.server.run.models import Models
 
 
 class Ray(Engine):
     name, window = "ray", 256
 
-    def check(self, dataset: Dataset, classifiers: "Classifiers") -> None:
+    def check(self, dataset: Dataset, models: Models) -> None:
         if find_spec("ray") is None:
             raise InputError('Engine ray is an extra. In the checkout, run: pip install ".[ray]"')
 
-    def run(self, folder: RunFolder, job: Job, classifiers: "Classifiers") -> None:
+    def run(self, folder: RunFolder, job: Job, models: Models) -> None:
         with ProcessGroup(folder.logs) as group:
             # Unless it finds this file in its home, Ray asks cloud metadata services where it is.
             (group.scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")

@@ -11,7 +11,6 @@ from flwr.serverapp import ServerApp
 from flwr.simulation import run_simulation
 
 from fewfed.client.device import Device
-from fewfed.client.meters.capacity import default_threads
 from fewfed.client.model_cache import ModelCache
 from fewfed.client.settings import DeviceSettings
 from fewfed.deploy.engines.inline import node_of
@@ -36,7 +35,7 @@ def main(run: Path) -> None:
     devices, server, client = actor_state(run)[0], ServerApp(), ClientApp()
     server.main()(lambda grid, _: serve_run(RunFolder(run), grid))
     client.train()(lambda message, context: answer(run, message, context))
-    resources = {"num_cpus": devices[0].threads or default_threads(), "num_gpus": 0}
+    resources = {"num_cpus": devices[0].thread_count, "num_gpus": 0}
     run_simulation(server, client, len(devices), backend_config={"client_resources": resources})  # type: ignore[dict-item]
 
 

@@ -3,7 +3,6 @@
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.flower.control import Control
@@ -17,9 +16,7 @@ from fewfed.deploy.workflows.dataset import Dataset, fleet_dataset
 from fewfed.server.handover import Handover
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job, Joining
-
-if TYPE_CHECKING:
-    from fewfed.server.run.models import Classifiers
+from fewfed.server.run.models import Models
 
 _OUTAGE_S = 90  # Flower fails a run after one of about a minute
 
@@ -34,7 +31,7 @@ class SuperLink(Engine):
     def dataset(self, recipe: Recipe) -> Dataset:
         return fleet_dataset(recipe)
 
-    def check(self, dataset: Dataset, classifiers: "Classifiers") -> None:
+    def check(self, dataset: Dataset, models: Models) -> None:
         if not self.control.is_up:
             raise InputError(
                 f"No SuperLink listens on port {self.control.port} of this machine. Start "
@@ -46,7 +43,7 @@ class SuperLink(Engine):
             awaited=self.awaited or 1, wait_s=self.wait_s, real=True, skip_misfits=self.skip_misfits
         )
 
-    def run(self, folder: RunFolder, job: Job, classifiers: "Classifiers") -> None:
+    def run(self, folder: RunFolder, job: Job, models: Models) -> None:
         heard_at = time.monotonic()
 
         def require_superlink() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import tag_of
-from fewfed.common.models.cache import Cache
+from fewfed.common.models.cache import FeatureCache
 from fewfed.common.protocol.payload import SERVER
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.server.run.folder import RunFolder
@@ -22,17 +22,17 @@ def create_devices(folder: RunFolder, dataset: Dataset, earlier: RunFolder | Non
         with closing(Store(folder.device(name))) as store:
             store.add(dataset.recipe.task.columns, examples)
     if earlier and earlier.cache.exists() and not dataset.recipe.cache.folder:
-        with closing(Cache(earlier.cache, 0)) as kept:
+        with closing(FeatureCache(earlier.cache, 0)) as kept:
             for path, tags in _caches(folder, dataset).items():
-                with closing(Cache(path, dataset.recipe.cache.limit_bytes)) as cache:
+                with closing(FeatureCache(path, dataset.recipe.cache.limit_bytes)) as cache:
                     cache.copy_from(kept, tags)
 
 
 def keep_caches(folder: RunFolder, dataset: Dataset) -> None:
     if dataset.recipe.cache.keep:
-        with closing(Cache(folder.cache, dataset.recipe.cache.limit_bytes)) as kept:
+        with closing(FeatureCache(folder.cache, dataset.recipe.cache.limit_bytes)) as kept:
             for path, tags in _caches(folder, dataset).items():
-                with closing(Cache(path, 0)) as cache:
+                with closing(FeatureCache(path, 0)) as cache:
                     kept.copy_from(cache, tags if path.exists() else ())
 
 

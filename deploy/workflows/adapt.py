@@ -9,14 +9,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fewfed.client.personal import FEWEST_LABELS, Personaliser, Trial
+from fewfed.client.personal import FEWEST_LABELS, Comparison, Personaliser
 from fewfed.common.data.examples import Example, tag_of
 from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError
 from fewfed.common.files import FORMAT, write_atomically, writing
 from fewfed.common.models.bundle import read_task
-from fewfed.common.models.cache import Cache
+from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.saved import load_model, save_model
 from fewfed.common.recipe.reading import build_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
@@ -57,10 +57,12 @@ def adapt(
     with writing(out):
         folder.make()
     with _personaliser(run, recipe, observer, level) as personaliser:
-        model, trial = personaliser.chosen(examples)
+        model, comparison = personaliser.chosen(examples)
         save_model(folder.model, personaliser.classifier, model)
-    folder.write_fitted(fitted | tags if trial.helped else fitted)
-    result = Adaptation(FORMAT, len(examples), **_figures(trial), helped=trial.helped, clear=trial.clear)
+    folder.write_fitted(fitted | tags if comparison.helped else fitted)
+    result = Adaptation(
+        FORMAT, len(examples), **_figures(comparison), helped=comparison.helped, clear=comparison.clear
+    )
     write_atomically(folder.recipe, recipe_text(recipe).encode())
     write_atomically(out / "personal.json", json.dumps(asdict(result), indent=2).encode() + b"\n")
     return result
@@ -74,7 +76,7 @@ def unseen_owners(
     if not (episodes := [(support, query) for support, query in episodes if query]):
         return None
     with _personaliser(run, recipe, observer) as personaliser:
-        total = sum((personaliser.tried(*episode) for episode in episodes), Trial())
+        total = sum((personaliser.tried(*episode) for episode in episodes), Comparison())
     return {"owners": len(episodes), **_figures(total)}
 
 
@@ -89,9 +91,9 @@ def support_and_query(rows: Sequence[Example], shots: int) -> tuple[list[Example
     return [rows[at] for at in sorted(shown)], query
 
 
-def _figures(trial: Trial) -> dict[str, Any]:
-    before, after = trial.before / trial.held_out, trial.after / trial.held_out
-    return {"held_out": trial.held_out, "accuracy": before, "personal_accuracy": after}
+def _figures(comparison: Comparison) -> dict[str, Any]:
+    before, after = comparison.before / comparison.held_out, comparison.after / comparison.held_out
+    return {"held_out": comparison.held_out, "accuracy": before, "personal_accuracy": after}
 
 
 @contextmanager
@@ -100,9 +102,10 @@ def _personaliser(
 ) -> Iterator[Personaliser]:
     with (
         tempfile.TemporaryDirectory(prefix="fewfed-") as scratch,
-        closing(Cache(Path(scratch), recipe.cache.limit_bytes)) as cache,
+        closing(FeatureCache(Path(scratch), recipe.cache.limit_bytes)) as cache,
         observer.progress("adapting") as bar,
     ):
+        encoder, model = load_model(run, level)
         yield Personaliser(
-            *load_model(run, level), recipe.update, recipe.personal, recipe.precision, cache, bar
+            encoder.for_training(), model, recipe.update, recipe.personal, recipe.precision, cache, bar
         ).loosened()

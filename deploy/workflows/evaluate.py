@@ -12,8 +12,9 @@ from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError, RunError, listed
 from fewfed.common.models.bundle import read_task
+from fewfed.common.models.model import Predictor
 from fewfed.common.recipe.schema import Publish, Task
-from fewfed.common.stats.confusion import class_scores, confusion_of, count_of, error_of, kappa_of, wilson
+from fewfed.common.stats.measures import class_scores, confusion_of, count_of, error_of, kappa_of, wilson
 from fewfed.common.wording import counted
 from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.server.fleet.folder import FleetFolder
@@ -74,8 +75,6 @@ def on_file(
         observer.say(f"Left out: {counted(len(usable) - len(examples), 'row')} with no label.")
     if unknown:
         observer.say(f"The model has no class {listed(unknown)}, so those rows count as wrong.")
-
-    from fewfed.common.models.model import Predictor
 
     with observer.progress("scoring") as bar:
         answers = Predictor(run, level).classify([example.inputs for example in examples], bar)

@@ -19,8 +19,8 @@ from fewfed.server.run.folder import RunFolder
 
 def export(run: Path, out: Path, level: int | None = None) -> None:
     with new_folder(out) as folder:
-        classifier, model = load_model(run, level)
-        task, source = classifier.task, classifier.source
+        encoder, model = load_model(run, level)
+        task, source = encoder.task, encoder.source
         settings: dict[str, Any] = {
             "format": FORMAT,
             "network": None,
@@ -29,7 +29,7 @@ def export(run: Path, out: Path, level: int | None = None) -> None:
         }
         keys = "columns", "classes", "range", "length", "scale", "categories"
         settings |= {key: getattr(task, key) for key in keys}
-        own_settings, head = classifier.export(folder)
+        own_settings, head = encoder.export(folder)
         head |= {name: array for name, array in model.items() if name not in ("weights", "statistics")}
         (folder / SETTINGS).write_text(json.dumps(settings | own_settings, indent=2))
         (folder / HEAD).write_bytes(
@@ -46,7 +46,7 @@ def export(run: Path, out: Path, level: int | None = None) -> None:
             task=task,
             base=public_name(source.name),
             pretrained=source.pretrained,
-            depth=classifier.tune.depth,
-            summary=summary | (summary.get("levels") or {}).get(str(classifier.tune.depth), {}),
+            depth=encoder.tune.depth,
+            summary=summary | (summary.get("levels") or {}).get(str(encoder.tune.depth), {}),
         )
         (folder / "README.md").write_text(card, "utf-8")

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewfed.common.backends.torch.text.classifier import TextClassifier
-from fewfed.common.backends.torch.text.memory import worker_bytes
 from fewfed.common.errors import InputError
+from fewfed.common.models.kinds import build_encoder
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Budget, Cache, Recipe, Tune
 from fewfed.deploy.workflows.dataset import load_dataset
@@ -74,7 +73,7 @@ def plan(proxy: Recipe, out: Path, observer: Observer = SILENT) -> Plan:
 
     def attempt(layers: int, full_layers: int) -> Candidate:
         tune = Tune(rule="plan", layers=layers, full_layers=full_layers)
-        memory = worker_bytes(TextClassifier(source, task, tune), proxy.update.batch)
+        memory = build_encoder(source, task, tune).worker_bytes(proxy.update.batch)
         if memory > (proxy.budget.memory_bytes or memory):
             return Candidate(layers, full_layers, memory)
         # An empty cache each time, since the first pass is part of a plan's cost.
@@ -86,4 +85,4 @@ def plan(proxy: Recipe, out: Path, observer: Observer = SILENT) -> Plan:
             layers, full_layers, memory, summary["accuracy"], summary["modelled_s"], summary["bytes_up"]
         )
 
-    return search(TextClassifier(source, task, Tune(rule="plan")).tuned_depth, attempt)
+    return search(build_encoder(source, task, Tune(rule="plan")).tuned_depth, attempt)

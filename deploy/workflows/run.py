@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from filelock import FileLock
 
@@ -17,6 +17,7 @@ from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import acquired, write_atomically, writing
 from fewfed.common.models.bundle import read_description
 from fewfed.common.models.coverage import MOST_UNREADABLE, refusal, unreadable_share
+from fewfed.common.models.kinds import sentence_encoder
 from fewfed.common.models.source import Source, find_model
 from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES, SERVER
 from fewfed.common.recipe.reading import read_recipe, recipe_text
@@ -27,14 +28,14 @@ from fewfed.deploy.doctor.device import store_damage
 from fewfed.deploy.engines.engine import Engine, engine_named
 from fewfed.deploy.simulation.emulated import create_devices, keep_caches
 from fewfed.deploy.workflows.dataset import Dataset
+from fewfed.deploy.workflows.earlier import inherited
+from fewfed.deploy.workflows.memory import within_budget
 from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.deploy.workflows.sources import sources_of
 from fewfed.server.report.page import write_report
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
-
-if TYPE_CHECKING:
-    from fewfed.server.run.models import Classifiers
+from fewfed.server.run.models import Models
 
 _LOCK = ".lock"
 _SERVER_EXIT_S = 15
@@ -66,16 +67,12 @@ def launch(
     source, encoder = sources_of(recipe, None if fresh else _stored_job(folder), earlier)
     if fresh and recipe.task.kind == "text":
         _require_readable(dataset, source)
-    classifiers = classifiers_of(recipe, source, encoder)
-    engine.check(dataset, classifiers)
+    models = classifiers_of(recipe, source, encoder)
+    engine.check(dataset, models)
 
     from fewfed.server.driver import begin
 
-    first_model = classifiers.loaded()
-    if earlier and fresh:
-        from fewfed.deploy.workflows.earlier import inherited
-
-        first_model = inherited(earlier, classifiers, observer.say)
+    first_model = inherited(earlier, models, observer.say) if earlier and fresh else models.loaded()
     try:
         with engine.claimed(), _locked(folder):
             _check_folder(folder, dataset, resume)  # another run may have come and gone while torch loaded
@@ -86,7 +83,7 @@ def launch(
                 recipe=recipe,
                 source=source,
                 encoder=encoder,
-                layouts=[each.layout for each in (classifiers.main, *classifiers.lower.values())],
+                layouts=[each.layout for each in (models.main, *models.lower.values())],
                 holders=before.holders if before else sorted(dataset.shares),
                 joining=engine.joining(dataset),
                 test=before.test if before else dataset.test,
@@ -101,12 +98,12 @@ def launch(
                 create_devices(folder, dataset, RunFolder(earlier) if earlier else None)
             write_atomically(folder.job, job.model_dump_json().encode())
             if not before:
-                begin(folder, classifiers, first_model)
+                begin(folder, models, first_model)
             _clear_leftovers(folder)
-            _introduce(dataset, engine.name, observer, fast=classifiers.main.fast)
+            _introduce(dataset, engine.name, observer, fast=models.main.fast)
             with observer.following(folder.path):
                 if not folder.summary.exists():
-                    engine.run(folder, job, classifiers)
+                    engine.run(folder, job, models)
                 engine.finish(folder, job)
             return _completed(folder, dataset, observer)
     except (OSError, sqlite3.OperationalError) as error:
@@ -118,32 +115,23 @@ def prepared(recipe: Recipe, engine: Engine) -> Dataset:
     dataset = engine.dataset(recipe)
     if not recipe.budget.memory_bytes:
         return dataset
-    from fewfed.deploy.workflows.memory import within_budget
-
     source = find_model(dataset.recipe.model, recipe.revision)
     return replace(dataset, recipe=within_budget(dataset.recipe, source))
 
 
-def classifiers_of(recipe: Recipe, source: Source, encoder: Source | None = None) -> "Classifiers":
-    """Imports torch, so call it once whatever can be checked without has been."""
-    from fewfed.common.models.kinds import build_classifier, sentence_encoder
-    from fewfed.server.run.models import Classifiers
-
-    classifiers = Classifiers.around(build_classifier(source, recipe.task, recipe.tune, recipe.seed), recipe)
+def classifiers_of(recipe: Recipe, source: Source, encoder: Source | None = None) -> Models:
+    """It loads a back end, which is slow, so call it after the other checks."""
+    models = Models.of(source, recipe)
     if encoder:
         sentence_encoder(encoder, recipe.task)  # refuses one that devices could not load
-    trained = sum(
-        tensor.nbytes
-        for each in (classifiers.main, *classifiers.lower.values())
-        for tensor in each.trainable.values()
-    )
+    trained = sum(each.weights().nbytes for each in (models.main, *models.lower.values()))
     if trained > MOST_MESSAGE_BYTES:
         raise InputError(
             f"The trained weights take {trained / 1e9:.1f} GB, "
             f"and a message at most {MOST_MESSAGE_BYTES / 1e9:g}. "
             'Set tune.rule = "bias" or "lora".'
         )
-    return classifiers
+    return models
 
 
 def _require_readable(dataset: Dataset, source: Source) -> None:

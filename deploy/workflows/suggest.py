@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.data.examples import Example
 from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.pictures import is_embedded
@@ -16,9 +14,10 @@ from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError
 from fewfed.common.files import located
 from fewfed.common.models.bundle import read_task
-from fewfed.common.models.cache import Cache
-from fewfed.common.models.features import Features, Precision, ProgressCallback
-from fewfed.common.models.kinds import build_classifier
+from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.encoder import Encoder
+from fewfed.common.models.features import Features, ProgressCallback
+from fewfed.common.models.kinds import build_encoder
 from fewfed.common.models.saved import load_model
 from fewfed.common.models.source import find_model
 from fewfed.common.portable.head import apply_head
@@ -41,20 +40,21 @@ class Suggestions:
 
 @dataclass(frozen=True)
 class Reader:
-    classifier: Classifier
+    encoder: Encoder
     model: Arrays
     precision: str
-    cache: Cache | None
+    cache: FeatureCache | None
     callback: ProgressCallback
 
     def __call__(self, examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
         """Features and logits."""
-        precision = Precision.on_device(self.precision, self.classifier.device)
         inputs = [example.inputs for example in examples]
-        features = Features(self.classifier, inputs, precision, self.cache, self.callback, shared_cache=True)
+        features = Features(
+            self.encoder, inputs, self.precision, self.cache, self.callback, shared_cache=True
+        )
         blocks = list(features.outputs(cache_outputs=self.cache is not None))
-        logits = torch.cat([apply_head(self.model, block.logits, block.features) for block in blocks])
-        return torch.cat([block.features for block in blocks]).numpy(), logits.numpy()
+        logits = np.concatenate([apply_head(self.model, block.logits, block.features) for block in blocks])
+        return np.concatenate([block.features for block in blocks]), logits
 
 
 def suggest(
@@ -70,9 +70,9 @@ def suggest(
     table = read_table(source, task.columns, encoding=encoding).with_column(task.label_column)
     examples, faults = stored_examples(table, task)
     observer.left_out(table.notes, faults)
-    classifier, model = load_model(run, level)
+    encoder, model = load_model(run, level)
     with observer.progress("reading") as bar:
-        places = picked(list(examples.values()), count, rule, Reader(classifier, model, "auto", None, bar), 0)
+        places = picked(list(examples.values()), count, rule, Reader(encoder, model, "auto", None, bar), 0)
     if not places:
         raise InputError(
             f"{source} has no unlabelled row to suggest. Add some, or empty its column {task.label_column!r}."
@@ -90,11 +90,9 @@ def suggest(
 
 def picked_gold(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int]:
     """By the untrained model, which sees no label."""
-    classifier = build_classifier(
-        find_model(recipe.model, recipe.revision), recipe.task, recipe.tune, recipe.seed
-    )
-    cache = Cache(Path(recipe.cache.folder), recipe.cache.limit_bytes) if recipe.cache.folder else None
-    reader = Reader(classifier, classifier.loaded(), recipe.precision, cache, ProgressCallback())
+    encoder = build_encoder(find_model(recipe.model, recipe.revision), recipe.task, recipe.tune, recipe.seed)
+    cache = FeatureCache(Path(recipe.cache.folder), recipe.cache.limit_bytes) if recipe.cache.folder else None
+    reader = Reader(encoder, encoder.loaded(), recipe.precision, cache, ProgressCallback())
     with closing(cache) if cache else nullcontext():
         return picked(
             [Example(each.inputs) for each in examples], count, recipe.split.pick, reader, recipe.seed

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from fewfed.common.errors import DamagedError, InputError
-from fewfed.common.files import FORMAT, Entry, check_format, write_atomically
+from fewfed.common.files import FORMAT, Subpath, check_format, write_atomically
 from fewfed.common.models.bundle import DESCRIPTION, TENSORS, bundle_id, bundle_of
 from fewfed.common.protocol.description import Description
 from fewfed.common.protocol.payload import Payload
@@ -77,11 +77,11 @@ _OR: dict[type[Record], str] = {
 class FleetFolder:
     path: Path
 
-    authority = Entry("ca.crt")
-    certificate = Entry("server.crt")
-    database = Entry("state.db")
-    logs = Entry("logs")
-    tasks = Entry("tasks")  # a request here goes to every device, and their replies appear beside it
+    authority = Subpath("ca.crt")
+    certificate = Subpath("server.crt")
+    database = Subpath("state.db")
+    logs = Subpath("logs")
+    tasks = Subpath("tasks")  # a request here goes to every device, and their replies appear beside it
 
     @classmethod
     def existing(cls, path: Path) -> "FleetFolder":

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fewfed.common.stats.confusion import class_scores
+from fewfed.common.stats.measures import class_scores
 from fewfed.server.report.runs import Run
 
 _MOST_DEVICES = 40

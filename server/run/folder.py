@@ -11,7 +11,7 @@ import numpy as np
 
 from fewfed.common.files import (
     FORMAT,
-    Entry,
+    Subpath,
     check_format,
     make_folder,
     read_arrays,
@@ -29,23 +29,25 @@ _RESTORE = "Restore it from a copy, or train again in a new folder, with --from 
 class RunFolder:
     path: Path
 
-    recipe = Entry("recipe.toml")
-    rounds = Entry("rounds.jsonl")
-    summary = Entry("summary.json")
-    model = Entry("model")
-    checkpoint = Entry("checkpoint/state.safetensors")
-    fitted = Entry("fitted.safetensors")
-    logs = Entry("logs")
-    notices = Entry("logs/notices.txt")
-    report = Entry("report.html")
-    cache = Entry("cache")  # what a finished run's emulated devices had cached
-    work = Entry("checkpoint/work")  # emulated devices, caches and all else that only an unfinished run needs
-    test_cache = Entry("checkpoint/work/cache")
-    job = Entry("checkpoint/work/job.json")
-    progress = Entry("checkpoint/work/progress")
-    server_pid = Entry("checkpoint/work/server.pid")
-    server_lock = Entry("checkpoint/work/server.lock")
-    failure = Entry("checkpoint/work/failure.txt")
+    recipe = Subpath("recipe.toml")
+    rounds = Subpath("rounds.jsonl")
+    summary = Subpath("summary.json")
+    model = Subpath("model")
+    checkpoint = Subpath("checkpoint/state.safetensors")
+    fitted = Subpath("fitted.safetensors")
+    logs = Subpath("logs")
+    notices = Subpath("logs/notices.txt")
+    report = Subpath("report.html")
+    cache = Subpath("cache")  # what a finished run's emulated devices had cached
+    work = Subpath(
+        "checkpoint/work"
+    )  # emulated devices, caches and all else that only an unfinished run needs
+    test_cache = Subpath("checkpoint/work/cache")
+    job = Subpath("checkpoint/work/job.json")
+    progress = Subpath("checkpoint/work/progress")
+    server_pid = Subpath("checkpoint/work/server.pid")
+    server_lock = Subpath("checkpoint/work/server.lock")
+    failure = Subpath("checkpoint/work/failure.txt")
 
     def say(self, text: str) -> None:
         """To whoever follows the run."""

@@ -6,10 +6,10 @@ import sys
 import pytest
 from helpers import lines_of
 
-from fewfed.client.settings import DeviceSettings
 from fewfed.common.errors import RunError
 from fewfed.common.recipe.reading import presets
 from fewfed.deploy.device.folder import DeviceFolder
+from fewfed.deploy.device.up import settings_for
 from fewfed.deploy.fleet import enrolment
 from fewfed.deploy.workflows.smoke import check_contributions
 from fewfed.server.fleet.folder import FleetFolder
@@ -111,7 +111,7 @@ print(json.dumps(list(sys.modules)))
 
 def test_a_device_imports_nothing_of_the_server(tmp_path):
     device = DeviceFolder(tmp_path / "d")
-    device.write_settings(DeviceSettings(name="a", folder=device.path, board="pi4"))
+    device.write_settings(settings_for(device, None, "a", "pi4"))
     (tmp_path / "other.txt").touch()
     commands = [
         (["device", "up", tmp_path, "--superlink", "127.0.0.1:1", "--insecure", "--name", "a"], 2),

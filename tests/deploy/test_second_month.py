@@ -8,7 +8,7 @@ from helpers import read_rows, write_rows
 import fewfed
 from fewfed.common.data.examples import tag_of
 from fewfed.common.models.bundle import read_tensors
-from fewfed.common.models.cache import Cache
+from fewfed.common.models.cache import FeatureCache
 from fewfed.deploy.cli.progress import Terminal
 from fewfed.deploy.cli.scores import scores_text
 from fewfed.deploy.simulation.tiny import write_model, write_texts
@@ -30,8 +30,8 @@ def test_only_new_rows_cost_a_pass_however_they_are_dealt(run, tmp_path, method)
     )
     for name, cached in {"first": True, "run": False}.items():
         with (
-            closing(Cache(tmp_path / name / "cache", 0)) as kept,
-            closing(Cache(tmp_path / f"{name}-copy", 10**9)) as copy,
+            closing(FeatureCache(tmp_path / name / "cache", 0)) as kept,
+            closing(FeatureCache(tmp_path / f"{name}-copy", 10**9)) as copy,
         ):
             copy.copy_from(kept, [tag_of((rows[0][0],))])
             assert bool(copy._value("SELECT count(*) FROM entries")) == cached

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewfed.common.errors import InputError
-from fewfed.common.models.features import Features, Precision
+from fewfed.common.models.features import EXACT, Features
 from fewfed.common.models.source import find_model
 from fewfed.common.models.tokens import TextEncoder
 from fewfed.common.portable.reading import Reading
@@ -104,9 +104,9 @@ def test_the_fast_path_matches_the_real_model(tokenizers):
         stock = classifier.model(**batch.to(classifier.device)).logits[
             batch.input_ids == tokenizers[1].mask_token_id
         ]
-    for stored, bound in [(np.float32, 1e-4), (np.float16, 1e-2)]:
-        [block] = Features(classifier, [(text,) for text in texts], Precision(False, stored)).outputs()
-        torch.testing.assert_close(block.logits, stock[:, words].cpu(), atol=bound, rtol=0)
+    for precision, bound in [(EXACT, 1e-4), ("fp32", 1e-2)]:
+        [block] = Features(classifier, [(text,) for text in texts], precision).outputs()
+        np.testing.assert_allclose(block.logits, stock[:, words].cpu(), atol=bound, rtol=0)
 
 
 def test_every_layers_biases_fit_half_a_megabyte():
