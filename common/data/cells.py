@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,13 @@ from fewfed.common.errors import InputError, listed, suggest
 MOST_CELL_CHARACTERS = 1_000_000
 MOST_ROW_CHARACTERS = 8_000_000  # in a line of a text file
 LABEL_COLUMNS = ("label", "labels", "class", "category", "target", "topic", "sentiment", "intent")
+TEXT_NAME = re.compile(r"\b(text|message|sms|e?mail|title|headline|sentence|review|query|utterance|tweet)$")
 FORMULA_SIGNS = ("=", "+", "-", "@")
+NO_VALUE = re.compile(  # as people, spreadsheets, databases, R and Python write it
+    r"[-?_.\"\N{EN DASH}\N{EM DASH}]*|\[\]|\\n|#[a-z/0]+[!?]|character\(0\)|[<(](none|blank|empty|missing)[>)]|"
+    r"[#<(]?(n[./]?a\.?|n/d|k\.a\.|nan|null|nil|undefined|tb[cd]|(un|not[ _])labell?ed|no[ _]label|not set)[>)]?",
+    re.IGNORECASE,
+)
 
 
 class Absent(str):
@@ -57,17 +64,15 @@ def spelling(name: str) -> str:
 
 
 class MissingColumnError(InputError):
-    column: str
+    def __init__(self, message: str, column: str = "") -> None:
+        super().__init__(message)
+        self.column = column
 
 
 def missing_column(source: str, name: str, header: Sequence[str]) -> InputError:
     hint = suggest(name, header)
-    error = MissingColumnError(
-        f"{source} has no column {name!r}; it has {listed(header)}. "
-        f"Rename the column, or correct the recipe. {hint if hint.endswith('?') else ''}".strip()
-    )
-    error.column = name
-    return error
+    remedy = f"Rename the column, or correct the recipe. {hint if hint.endswith('?') else ''}".strip()
+    return MissingColumnError(f"{source} has no column {name!r}; it has {listed(header)}. {remedy}", name)
 
 
 def cell_too_long(source: str, number: int) -> InputError:

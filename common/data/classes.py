@@ -6,19 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from fewfed.common.data.cells import NO_VALUE
 from fewfed.common.data.examples import ONE_LABEL, classes_in, label_key, labels_in, single_label
 from fewfed.common.data.numbers import numbers_in
 from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, listed
 from fewfed.common.recipe.schema import MOST_CLASSES, Task
 
-NO_VALUE = {
-    *("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "(null)", "nil", "\\n", "undefined"),
-    *("?", "??", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "(blank)", "tbd"),
-    *("unlabelled", "unlabeled", "no label", "no_label", "not labelled", "not labeled"),
-}
-_EITHER = {"none", "unknown", "missing", "todo", "-1", "-99", "-100", "-999"}  # a class, or no label
-_FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1}
+_EITHER = re.compile(r"none|unknown|missing|unassigned|to ?do|skip|-1|-100|-99+")  # a class, or no label
 
 Listing = Callable[[list[str]], str]  # how the user would list these classes
 
@@ -29,17 +24,19 @@ def listed_in_recipe(classes: list[str]) -> str:
 
 def range_of(cells: Sequence[str]) -> dict[str, Any] | None:
     """A task's keys, if the labels are too many numbers to be classes."""
-    counts = Counter(cell for cell in map(single_label, cells) if label_key(cell) not in NO_VALUE)
+    counts = Counter(cell for cell in map(single_label, cells) if not NO_VALUE.fullmatch(cell))
     read = dict(zip(counts, numbers_in(list(counts)), strict=True))
     if any(values is None or len(values) != 1 for values in read.values()):
         return None
     numbers = {cell: values[0] for cell, values in read.items() if values and not math.isnan(values[0])}
     negative = [cell for cell, number in numbers.items() if number < 0]
-    marks = [cell for cell, _ in counts.most_common(1) if negative == [cell] and label_key(cell) in _EITHER]
+    marks = [
+        top for top, _ in counts.most_common(1) if negative == [top] and _EITHER.fullmatch(label_key(top))
+    ]
     kept = {cell: number for cell, number in numbers.items() if cell not in marks}
     if len(set(kept.values())) <= max(20, sum(counts[cell] for cell in kept) / 3):
         return None
-    marks += [cell for cell in classes_in(cells) if label_key(cell) in NO_VALUE]
+    marks += [cell for cell in classes_in(cells) if NO_VALUE.fullmatch(cell)]
     return {"range": [min(kept.values()), max(kept.values())], "unlabelled": marks}
 
 
@@ -68,12 +65,12 @@ def find_classes(
             return False
         if "unlabelled" in task.model_fields_set:
             return key in map(label_key, task.unlabelled)
-        if key not in NO_VALUE | _EITHER:
+        if not (NO_VALUE.fullmatch(key) or _EITHER.fullmatch(key)):
             return flags.get(name) == 0
         if taken or (verdict := _is_no_label(name, counts)):
             return True
         if verdict is None:
-            others = [each for each in names.values() if each != name and label_key(each) not in NO_VALUE]
+            others = [each for each in names.values() if each != name and not NO_VALUE.fullmatch(each)]
             raise InputError(
                 f"{places[key]}: {name!r} may be a class, or mean that the row has no label. "
                 f"If it is a class, {listing([*others, name])}. If not, {listing(others)}."
@@ -104,15 +101,13 @@ def find_classes(
 
 def _is_no_label(mark: str, counts: Mapping[str, int]) -> bool | None:
     """Of a label that often means that. None if the column cannot tell."""
-    key, ways = label_key(mark), [name for name in counts if label_key(name) in NO_VALUE and name != mark]
+    key, ways = label_key(mark), [name for name in counts if NO_VALUE.fullmatch(name) and name != mark]
     others = [name for name in counts if name != mark and name not in ways]
-    if key in NO_VALUE:
+    if NO_VALUE.fullmatch(key):
         if not key[0].isalnum() and others and not any(map(str.isalnum, "".join(others))):
             return False  # "-" beside "+"
         codes = all(name.isupper() and len(name) <= 5 for name in others) and 2 in map(len, others)
-        return (
-            None if mark == "NA" and codes and counts[mark] < sum(map(counts.__getitem__, others)) else True
-        )
+        return None if mark == "NA" and codes and counts[mark] < sum(counts[n] for n in others) else True
     if len(others) == 1:
         return False
     if key.startswith("-"):
@@ -127,16 +122,16 @@ def _is_no_label(mark: str, counts: Mapping[str, int]) -> bool | None:
 
 def _flags(labels: Collection[str]) -> dict[str, int]:
     """How many flags each label sets, if the labels are rows of a flag for each class."""
+    words = {name: name.casefold().replace("true", "1").replace("false", "0") for name in labels}
     rows = {
-        name: re.split(r"[\s,;|]+", label_key(name).strip("[]() "))
-        for name in labels
-        if label_key(name) not in NO_VALUE
+        name: re.split(r"[\s,;|]+", re.sub(r"\.0*(?!\d)", "", word).strip("[]() "))
+        for name, word in words.items()
+        if not NO_VALUE.fullmatch(name)
     }
-    flags = {name: [_FLAGS.get(label_key(flag), -1) for flag in row] for name, row in rows.items()}
-    lengths = set(map(len, flags.values()))
-    if len(lengths) != 1 or lengths == {1} or any(-1 in row for row in flags.values()):
-        return {}
-    return {name: sum(row) for name, row in flags.items()}
+    alike = len({len(row) for row in rows.values()}) == 1
+    if alike and all(len(row) > 1 and set(row) <= {"0", "1"} for row in rows.values()):
+        return {name: row.count("1") for name, row in rows.items()}
+    return {}
 
 
 def _combinations(labels: Collection[str], flags: Mapping[str, int]) -> Iterator[str]:
@@ -146,13 +141,14 @@ def _combinations(labels: Collection[str], flags: Mapping[str, int]) -> Iterator
         return set(map(label_key, re.split(separators, name))) - {""}
 
     alone = set(map(label_key, labels))
-    listed_parts = {name: parts(name, r"[;|#\n]|(?<!\d),|,(?!\d)") for name in labels}
+    listed_parts = {name: parts(name, r"[#\n]|(?<!\d),|,(?!\d)") for name in labels}
     seen = Counter(part for each in listed_parts.values() for part in each)
     for name, own in listed_parts.items():
         splits = [parts(name, separators) for separators in (r"[,/+&]| and ", r"\s")]
         joined = len(own) > 1 and (bool(own & alone) or all(seen[part] > 1 for part in own))
         joined |= any(len(each) > 1 and each <= alone for each in splits)
-        if flags[name] > 1 if name in flags else joined or len(labels_in(name)) > 1:
+        listing = len(labels_in(name)) > 1 or len(parts(name, r"\||(?<!&amp);")) > 1
+        if flags[name] > 1 if name in flags else joined or listing:
             yield name
 
 

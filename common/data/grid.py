@@ -4,11 +4,14 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
+from operator import eq
 from statistics import fmean
 from typing import Any
 
 from fewfed.common.data.cells import (
     LABEL_COLUMNS,
+    NO_VALUE,
+    TEXT_NAME,
     Absent,
     MissingColumnError,
     cell_text,
@@ -23,8 +26,6 @@ _SENTENCE_WORDS = 4
 _NUMERIC = re.compile(r"\W*\d[\W\deETZ]*")  # a number, a time or a series, in any notation
 _RULE = re.compile(r":?[-=_*\N{EN DASH}\N{EM DASH}]+:?")
 _FENCE = "```"  # which closes a table copied from Markdown
-_NO_VALUE = re.compile(r"[-?\N{EN DASH}\N{EM DASH}]*|#?n/?a|nan|null|none", re.IGNORECASE)
-_UNIT = re.compile(r"(?P<bracketed>[\[(].{0,24}[\])])|.{1,24}")
 
 Numbered = Iterable[tuple[int, Sequence[Any]]]
 Row = tuple[int, list[str]]
@@ -118,12 +119,11 @@ def _refuse_an_example(source: str, first: Row, below: Sequence[list[str]], need
     number, cells = first[0], [cell.strip() for cell in first[1]]
     asked, spelt = set(map(spelling, needed)), list(map(spelling, cells))
     below = [row for row in below if list(map(spelling, row)) != spelt]
-    recurs = False
-    for at, (cell, name) in enumerate(zip(cells, spelt, strict=True)):
-        column = _filled([row[at] for row in below if at < len(row)])
-        if cell in column and name not in _USUAL_COLUMNS:
-            recurs = True
-        elif name in asked or name in _USUAL_COLUMNS or (cell and column and _stands_out(cell, column)):
+    columns = [_filled([row[at] for row in below if at < len(row)]) for at in range(len(cells))]
+    recurs = any(cell in column for cell, column in zip(cells, columns, strict=True))
+    for cell, name, column in zip(cells, spelt, columns, strict=True):
+        named = name in asked or name in _USUAL_COLUMNS or TEXT_NAME.fullmatch(name)
+        if cell not in column and (named or (cell and column and _stands_out(cell, column, recurs))):
             return
     numbers = [cell for cell in cells if _NUMERIC.fullmatch(cell)]
     # Columns may be named 0, 1, 2, or by year or wavelength, and those rise.
@@ -142,18 +142,17 @@ def _refuse_an_example(source: str, first: Row, below: Sequence[list[str]], need
     )
     if not needed and len(cells) > 1:
         remedy += " If it does have a header, name its column of labels with --label."
-    message = f"{source} has no header: row {number} ({listed(_filled(cells), 3)}) looks like an example."
+    message = f"{source} has no header: row {number} ({listed(_filled(cells), 3)}) looks like an example. "
+    message += remedy
     missing = next((name for name in needed if spelling(name) not in spelt), None)
-    error = MissingColumnError(f"{message} {remedy}")
-    error.column = missing or ""
-    raise error if missing else InputError(*error.args)
+    raise MissingColumnError(message, missing) if missing else InputError(message)
 
 
-def _stands_out(cell: str, column: Sequence[str]) -> bool:
-    """As a name does above numbers, or one word above sentences or codes."""
+def _stands_out(cell: str, column: Sequence[str], doubted: bool) -> bool:
+    """As a name does above numbers, or one word above codes or sentences. A text may be one word, too."""
     traits = [_NUMERIC.fullmatch]
     if " " not in cell:
-        traits += [re.compile(" ").search, re.compile(r"\d").search]
+        traits.append(re.compile(r"^\S*\d\S*$" if doubted else r"[\d ]").search)
     return any(not has(cell) and fmean(bool(has(each)) for each in column) > 0.5 for has in traits)
 
 
@@ -170,7 +169,9 @@ def _examples(
     for number, cells in rows:
         filled = _filled(cells)
         ruled = len(header) > 1 and (len(filled) > 1 or len(cells) == 1)  # else "-" may be a text
-        if filled == [_FENCE] or (ruled and all(map(_RULE.fullmatch, filled))):
+        if ruled and not at_top and set(filled) == {"-"}:  # nothing was read, but `predict` keeps its place
+            cells = [""] * len(cells)
+        elif filled == [_FENCE] or (ruled and all(map(_RULE.fullmatch, filled))):
             skip(number, "a rule")
             continue
         if units and _are_units(units[1], cells):
@@ -178,11 +179,12 @@ def _examples(
         elif units:
             yield units
         units = None
-        if spelling(filled[0]) in known and set(again := list(map(spelling, filled))) == known:
+        again = list(map(spelling, filled)) if spelling(filled[0]) in known else []
+        if again and (set(again) == known or sum(map(eq, again, names)) > max(1, len(names) / 2)):
             if again != names:
                 raise InputError(
-                    f"{source}, row {number} repeats the header with its columns in another order. "
-                    "Give the rows below it the first order, or keep them in a file of their own."
+                    f"{source}, row {number} repeats the header with other names, or in another order. "
+                    "Give the rows below it the first header's columns, or keep them in a file of their own."
                 )
             while held:
                 skip(held.popleft()[0], "a title")
@@ -200,24 +202,21 @@ def _examples(
 
 
 def _could_be_units(header: Sequence[str], cells: Sequence[str]) -> bool:
-    for name, cell in zip(header, map(str.strip, cells), strict=False):
-        if _NO_VALUE.fullmatch(cell):
-            continue
-        unit = _UNIT.fullmatch(cell)
-        if (
-            not unit
-            or _NUMERIC.fullmatch(cell)
-            or (spelling(name) in _USUAL_COLUMNS and not unit["bracketed"])
-        ):
-            return False
-    return True
+    """Short words. Those under a lone text and its label are an example, unless they are in brackets."""
+    words = [(name, cell.strip()) for name, cell in zip(header, cells, strict=False)]
+    return all(
+        len(word) <= 26
+        and not _NUMERIC.fullmatch(word)
+        and (len(header) > 2 or word[0] in "[(" or spelling(name) not in _USUAL_COLUMNS)
+        for name, word in words
+        if not NO_VALUE.fullmatch(word)
+    )
 
 
 def _are_units(cells: Sequence[str], below: Sequence[str]) -> bool:
-    """Words above numbers. One above another word is a label or a text, unless it is in brackets."""
+    """Words above numbers. Beside just one, a word above a word is a label or a text, unless in brackets."""
     pairs = zip(map(str.strip, cells), map(str.strip, below), strict=False)
-    worded = [(cell, under) for cell, under in pairs if not _NO_VALUE.fullmatch(cell)]
-    return any(_NUMERIC.fullmatch(under) for _, under in worded) and all(
-        _NUMERIC.fullmatch(under) or _NO_VALUE.fullmatch(under) or cell.startswith(("[", "("))
-        for cell, under in worded
-    )
+    worded = [(cell, under) for cell, under in pairs if not NO_VALUE.fullmatch(cell)]
+    units = {cell for cell, under in worded if _NUMERIC.fullmatch(under)}
+    others = (cell for cell, under in worded if cell not in units and cell[0] not in "[(" and under)
+    return len(units) > 1 or (len(units) == 1 and not any(others))

@@ -21,6 +21,7 @@ TEXT_FORMATS = (*_JSON, ".csv", ".tsv", ".txt", "")
 _HOW = "with data.encoding in the recipe or --encoding after the command"
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
+_WRAPPED = re.compile(r'\{\s*"[^"]*"\s*:\s*(\[\s*\{|\{\s*"0")')  # rows under a key, or pandas' columns
 
 
 def is_pipe(source: str) -> bool:
@@ -83,39 +84,30 @@ def opened(source: str, encoding: str) -> tuple[Iterator[str], Iterator[tuple[in
             break
     lines, first, suffix = chain(start, lines), "".join(start).strip(), format_of(Path(source))
     if suffix in _JSON or (not suffix and re.match(r"\{|\[\s*(\{|$)", first)):
-        whole = first == "{" or first.startswith("[")
-        return lines, _json_array(source, lines) if whole else _json_lines(source, lines)
+        whole = first == "{" or first.startswith("[") or (suffix == ".json" and _WRAPPED.match(first))
+        return lines, _json_records(source, lines, bool(whole))
     return lines, None
 
 
-def _json_array(source: str, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+def _json_records(source: str, lines: Iterator[str], whole: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Of one `whole` array, or of one object a line."""
     remedy = 'Write a list of objects, [{"text": "..."}, ...], or one object per line.'
-    text = "".join(lines)
-    try:
-        records = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{source} is not valid JSON ({error}). {remedy}") from None
-    if not isinstance(records, list):
-        raise InputError(f"{source} is one object, with the keys {listed(records)}. {remedy}")
-    for number, record in enumerate(records, 1):
-        if not isinstance(record, dict):
-            raise InputError(f"{source}, row {number} is not a JSON object. {remedy}")
-        yield number, record
 
-
-def _json_lines(source: str, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
+    def parsed(text: str, fault: str) -> Any:
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
-            raise InputError(
-                f'{source}, row {number} is not a JSON object. Write one per line: {{"text": "..."}}'
-            )
-        yield number, record
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{source}{fault} ({error}). {remedy}") from None
+
+    rows = parsed("".join(lines), " is not valid JSON") if whole else lines
+    if isinstance(rows, dict):
+        raise InputError(f"{source} is one object, with the keys {listed(rows)}. {remedy}")
+    for number, row in enumerate(rows, 1):
+        if whole or row.strip():
+            fault = f", row {number} is not a JSON object"
+            if not isinstance(record := row if whole else parsed(row, fault), dict):
+                raise InputError(f"{source}{fault}. {remedy}")
+            yield number, record
 
 
 def delimited_rows(

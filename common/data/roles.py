@@ -7,11 +7,11 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import Any, Literal
 
-from fewfed.common.data.cells import LABEL_COLUMNS, spelling
-from fewfed.common.data.classes import NO_VALUE, slips
+from fewfed.common.data.cells import LABEL_COLUMNS, NO_VALUE, TEXT_NAME, spelling
+from fewfed.common.data.classes import slips
 from fewfed.common.data.examples import classes_in, label_key, single_label
 from fewfed.common.data.inputs import length_of
 from fewfed.common.data.numbers import numbers_in
@@ -27,29 +27,31 @@ Role = Literal[
 _SAMPLE = 300  # cells of a column, evenly spaced
 _MOST_WORDS = 50  # of a category, and of classes in a column that is guessed to hold the labels
 _SENTENCE_WORDS = 3
-_COUNTS = "it counts the rows in even steps"
+_COUNTS = "it counts or numbers the rows"
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Thai to Chinese
 _WORD = re.compile(f"[{_UNSPACED}]{{1,2}}|[^\\s{_UNSPACED}]+")
-_CALENDAR = "(?:{})\\b".format(  # each name, or its first three letters
-    "|".join(
-        f"{name[:3]}(?:{name[3:]})?" for name in [*calendar.month_name[1:], *calendar.day_name]
-    ).casefold()
-)
+_NAMES = "|".join(f"{name[:3]}(?:{name[3:]})?" for name in [*calendar.month_name[1:], *calendar.day_name])
+_CALENDAR = rf"(?:{_NAMES.casefold()})\b"  # each name, or its first three letters
 _MOMENT = re.compile(
-    rf"(?=.*(\d:\d\d|\d[-/.] ?\d\d?[-/.] ?\d|\d{{4}}[-/]\d\d|\d{{8}}t\d|{_CALENDAR}.*\d|\d.*{_CALENDAR}))"
-    rf"({_CALENDAR}|[ap]\.?m|utc|gmt|[a-z]{{1,2}}[sde]t\b|(?<=\d)(st|nd|rd|th)|days?|at|[\d\s:/.,+tz-])++"
+    r"\d\d?[-. ]*[^\W\d]{3,9}[-. ]*(19|20)\d\d[\d :,]*|\d\d\.\d\d\.|"  # a month in any language; no year
+    rf"(?=.*(\d:\d\d|\d[-/.] ?\d\d?[-/.] ?\d|\d{{4}}[-/年]w?\d|\d{{8}}t\d|{_CALENDAR}.*\d|\d.*{_CALENDAR}))"
+    rf"({_CALENDAR}|[ap]\.?m|utc|gmt|[a-z]{{1,2}}[sde]t\b|(?<=\d)(st|nd|rd|th)|days?|at|[\d\s:/.,+tzw年月日-])++"
 )
-_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{4}|\d{6})?")
+_COMPACT_DATE = re.compile(r"(19|20)\d\d_?(0[1-9]|1[0-2])_?[0-3]\d_?(\d{4}|\d{6})?")
+_WITH_UNIT = re.compile(r"[$€£] ?-?[\d.,]+|-?[\d.,]+ ?[%°$€£][CF]?|-?\d+[.,]\d+ ?[^\W\d][\w/]{0,4}")
 # Names, as lower-case words. The first two say so outright, and the next two only of values that fit.
-_TIME = re.compile(r"\b(time ?stamp|date ?time|date|datum|unix ?time|uptime)\b|\w at$")
+_TIME = re.compile(r"\b(time ?stamp|date ?time|date|datum|unix ?time|zeitstempel)\b|\w at$|^time( m?s)?$")
 _IDENTIFIER = re.compile(
-    r"\b(id|uid|uuid|guid|idx|serial)\b|^(unnamed.*|user|subject|participant|patient|device|session|annotator)$"
+    r"\b(id|uid|uuid|guid|idx|serial( n\w+)?$)\b|"
+    r"^(unnamed.*|user|subject|participant|patient|device|session|annotator|file( ?name)?|path)$"
 )
 _CLOCK = re.compile(
-    r"\b(time|zeit|elapsed|epoch|clock|ticks?|millis|micros)\b|"
+    r"\b((up|run)?time|zeit|elapsed|epoch|clock|ticks?|millis|micros)\b|"
     r"^(t|ts|ms|secs?|seconds?|minutes?|hours?|days?|week|month|year)( m?s)?$"
 )
-_COUNTER = re.compile(r"(\b(index|row|line|record|sample|frame|seq|counter|key|no|nr|num|number)|#)$")
+_COUNTER = re.compile(
+    r"(\b(index|row|line|record|sample|frame|seq|counter|key|pk|no|nr|num|number|ticket|order|run)|\w{3}id|#)$"
+)
 _PLACE = re.compile(r"\b(place|location|site|address|city|station|room|name|author)$")
 
 
@@ -60,8 +62,7 @@ class Column:
     why: str = ""  # it is left out; nothing, for an input or the label
     numeric: bool = False
     length: int = 1  # of a series
-    words: float = 0  # in a cell, on average
-    prose: bool = False  # enough of a text to be preferred to numbers
+    words: float = 0  # in a cell, on average, if it could be read as text
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ class Description:
 def label_column(tables: Sequence[Table]) -> str:
     """One with a usual name; else the only one of few values; else the only such one with gaps."""
     names = _names(tables, [])
-    if named := next((names[name] for name in LABEL_COLUMNS if name in names), None):
+    named = next((names[name] for name in LABEL_COLUMNS if name in names), None)
+    if named and spelling(named) != "category":  # which is as often an input
         return named
     having = {name: [table for table in tables if table.has(name)] for name in names.values()}
     cells = {
@@ -84,7 +86,10 @@ def label_column(tables: Sequence[Table]) -> str:
     }
     few = [name for name, own in cells.items() if 2 <= len(classes_in(own)) <= min(_MOST_WORDS, len(own) / 2)]
     rows = sum(len(table.rows) for table in tables)
-    for candidates in (few, [name for name in few if len(cells[name]) < rows]):
+    gapped = [name for name in few if len(cells[name]) < rows]
+    if named and (named not in few or named in gapped or not gapped):
+        return named
+    for candidates in () if named else (few, gapped):
         if len(candidates) == 1:
             _require_a_header(having[candidates[0]], candidates[0])
             return candidates[0]
@@ -120,6 +125,8 @@ def describe(
 ) -> Description:
     """The inputs are those `named` and, with `choose`, the best of the rest for a model of that `kind`."""
     columns = {key: _column(name, tables) for key, name in _names(tables, [label]).items()}
+    for key in _beside_labels(tables, label, columns):
+        columns[key] = replace(columns[key], role="note", why="only labelled rows have it", words=0)
     if (key := spelling(owner or "")) in columns:
         columns[key] = replace(columns[key], role="identifier", why="it names each row's device")
     taken = {name: columns.get(spelling(name)) or _column(name, tables) for name in named}
@@ -149,10 +156,25 @@ def describe(
     reader = "series" if task.get("length", 1) > 1 else {"image": "one image"}.get(kind, kind)
     for key, column in columns.items():
         shown.append(replace(column, why="" if key in read else column.why or f"the model reads {reader}"))
-    rest = [column for key, column in columns.items() if key not in read and not column.why]
-    other: Kind = "text" if kind == "numbers" else "numbers"
-    rivals = any(column.role in (("text",) if other == "text" else ("number", "series")) for column in rest)
-    return Description(shown, task, [column.name for column in _best(rest, other)[1] if rivals])
+    rest = [column for key, column in columns.items() if key not in read]
+    if kind == "numbers":
+        others = [column for column in rest if column.words >= _SENTENCE_WORDS and column.role != "category"]
+    else:
+        others = _best(rest, "numbers")[1] if any(each.numeric and not each.why for each in rest) else []
+    return Description(shown, task, [column.name for column in others])
+
+
+def _beside_labels(tables: Sequence[Table], label: str, columns: Mapping[str, Column]) -> list[str]:
+    """A class's code or a labeller's remark would give the answer away, and new rows lack it."""
+    pool = [
+        (table, row)
+        for table in tables
+        if table.has(label)
+        for row, cell in zip(table.rows, table.column(label), strict=True)
+        if NO_VALUE.fullmatch(cell.strip())
+    ]
+    usable = (key for key, column in columns.items() if len(pool) >= 10 and not column.why)
+    return [key for key in usable if all(NO_VALUE.fullmatch(row[table.place(key)]) for table, row in pool)]
 
 
 def _best(columns: Sequence[Column], kind: Kind | None) -> tuple[Kind | None, list[Column]]:
@@ -164,13 +186,12 @@ def _best(columns: Sequence[Column], kind: Kind | None) -> tuple[Kind | None, li
     measures = having("number", "series")
     length = max((column.length for column in measures), default=1)
     readings = [column for column in measures + having("category") if column.length == length]
-    texts = having("text") or [column for column in having("category") if column.words >= _SENTENCE_WORDS]
-    phrases = [column for column in columns if column.role == "note" and column.words]
+    wordy = [column for column in columns if column.words >= _SENTENCE_WORDS]
     choices: list[tuple[Kind, list[Column]]] = [
         ("image", sorted(having("image"), key=lambda column: column.name)[:1]),
-        ("text", texts if any(column.prose for column in texts) else []),
+        ("text", having("text")),
         ("numbers", readings if measures else []),
-        ("text", texts or phrases),
+        ("text", wordy or [column for column in columns if column.role == "note" and column.words]),
         ("numbers", readings if len(readings) > 1 or kind else []),
         ("text", having("category")),
         ("numbers", [column for column in columns if column.why == _COUNTS]),
@@ -179,10 +200,9 @@ def _best(columns: Sequence[Column], kind: Kind | None) -> tuple[Kind | None, li
 
 
 def _kind(columns: Collection[Column]) -> Kind:
-    if any(column.role == "image" for column in columns):
-        return "image"
-    numbers = any(column.numeric for column in columns) and not any(column.prose for column in columns)
-    return "numbers" if numbers else "text"
+    roles = {column.role for column in columns}
+    numbers = "text" not in roles and any(column.numeric for column in columns)
+    return "image" if "image" in roles else "numbers" if numbers else "text"
 
 
 def _categories(tables: Sequence[Table], columns: Mapping[str, Column]) -> dict[str, list[str]]:
@@ -198,8 +218,7 @@ def _categories(tables: Sequence[Table], columns: Mapping[str, Column]) -> dict[
 
 
 def _filled(cells: Iterable[str]) -> list[str]:
-    stripped = (cell.strip() for cell in cells)
-    return [cell for cell in stripped if len(cell) > 12 or (cell.casefold() not in NO_VALUE and cell != "[]")]
+    return list(filterfalse(NO_VALUE.fullmatch, map(str.strip, cells)))
 
 
 def _column(name: str, tables: Sequence[Table]) -> Column:
@@ -218,25 +237,24 @@ def _column(name: str, tables: Sequence[Table]) -> Column:
     distinct = len(set(map(label_key, set(cells)))) if distinct <= 4 * _MOST_WORDS else distinct
     few = distinct <= min(_MOST_WORDS, len(cells) / 2)
     # A failing sensor writes the same word among many numbers, and a category such as "5+" has few of them.
-    varied = len({each[0] for each in values}) > 5 * len(
-        {cell for cell, each in zip(sample, read, strict=True) if each is None}
-    )
+    unread = {cell for cell, each in zip(sample, read, strict=True) if each is None}
+    varied = len({each[0] for each in values}) > 5 * len(unread)
     numeric = varied or len(values) > (4 * bad if few and bad > 1 else bad)
     words = " ".join(re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).casefold()
     share = len(cells) / sum(len(table.rows) for table in tables)
-    if share < 0.25 and (distinct == 1 or not numeric):
+    if share < (0.05 if numeric and distinct > 1 else 0.25):
         return Column(name, "note", f"it is filled in {len(cells):,} of the rows", numeric)
     if distinct == 1:
         return Column(name, "constant", "it has one value", numeric)
     if numeric and (length := statistics.mode(map(len, values))) > 1:
         return Column(name, "series", numeric=True, length=length)
-    if re.search(r"^labels? |\blabel$", words):
+    if re.search(r"^labels?[ \d]|\blabel$", words):
         return Column(name, "label", "it is named as labels too", numeric)
     if numeric and bad > max(2, len(values)):
         return Column(name, "number", "most of its cells are not numbers", numeric)
     if numeric:
         return Column(name, *_of_numbers(words, max(filled, key=len)), numeric=True)
-    return _of_words(name, words, sample, distinct if few else None, share)
+    return _of_words(name, words, sample, few and distinct, share)
 
 
 def _of_numbers(name: str, cells: Sequence[str]) -> tuple[Role, str]:
@@ -246,43 +264,62 @@ def _of_numbers(name: str, cells: Sequence[str]) -> tuple[Role, str]:
     # A clock or a counter may start again with each recording.
     ordered = len(steps) >= 3 and max(rising, len(steps) - rising) >= 0.85 * len(steps)
     whole, low, high = all(map(float.is_integer, values)), min(values, default=0), max(values, default=0)
+    usual = statistics.median(steps) if ordered and len(steps) >= max(9, 0.9 * len(values)) else 0
+    even = bool(usual) and sum(
+        abs(step / usual - 1) <= (0.5 if whole else 0.05) for step in steps
+    ) >= 0.8 * len(steps)
     gaps = {round(after - before, 6) for before, after in pairwise(sorted(values))}
-    even = len(values) >= 10 and len(gaps) == 1
-    if ordered and len(steps) >= max(9, 0.9 * len(values)):
-        usual = statistics.median(steps)
-        even |= sum(abs(step - usual) <= abs(usual) / 2 for step in steps) >= 0.8 * len(steps)
+    unique = len(values) >= 10 and 0 not in gaps
     since_1970 = any(low / unit >= 9e8 and high / unit <= 2.2e9 for unit in (1, 1e3, 1e6, 1e9))
     clock = bool(_CLOCK.search(name))
     if since_1970 and (ordered or clock or high < 1.1 * low):
         return "time", "it holds times since 1970"
     if all(_COMPACT_DATE.fullmatch(cell) for cell in cells[:_SAMPLE]):
         return "time", "it holds dates"
-    if _TIME.search(name) or (clock and (ordered or even)):
+    if _TIME.search(name) or (clock and (ordered or (unique and len(gaps) == 1))):
         return "time", "it is named as a time"
-    unique = len(values) >= 10 and len(set(values)) == len(values)
     if whole and (_IDENTIFIER.search(name) or (_COUNTER.search(name) and (ordered or unique))):
         return "identifier", "it is named as an identifier"
-    return ("identifier", _COUNTS) if whole and even and unique else ("number", "")
+    if whole and unique:
+        # Measurements so close together would repeat, and seldom all have the same many digits.
+        crowded = len(values) ** 2 >= 10 * ((high - low) / math.gcd(*map(int, gaps)) + 1)
+        coded = len(set(map(len, cells))) == 1 and (len(cells[0]) >= 8 or min(cells)[0] == "0")
+        if crowded or (coded and all(map(str.isdigit, cells))):
+            return "identifier", _COUNTS
+    return ("identifier", _COUNTS) if even and (unique or (low <= 1 and high >= 20)) else ("number", "")
 
 
-def _of_words(name: str, spelt: str, sample: Sequence[str], few: int | None, share: float) -> Column:
+def _of_words(name: str, spelt: str, sample: Sequence[str], few: int, share: float) -> Column:
     """`few` is the number of different cells, if that is small, and `share` that of the rows with one."""
 
     def mostly(fits: Callable[[str], object]) -> bool:
         return sum(bool(fits(cell[:200])) for cell in sample) >= 0.8 * len(sample)
 
-    words = statistics.fmean(len(_WORD.findall(cell[:200])) for cell in sample)
-    if mostly(lambda cell: _MOMENT.fullmatch(cell.casefold())):
+    def length(cells: Iterable[str]) -> float:
+        return statistics.fmean(len(_WORD.findall(cell[:200])) for cell in cells)
+
+    words, numbered, usual = length(sample), mostly(re.compile(r"\d").search), statistics.mode(sample)
+    rest = [cell for cell in sample if cell != usual] or sample
+    if mostly(lambda cell: _MOMENT.fullmatch(cell.casefold())) or (_TIME.search(spelt) and numbered):
         return Column(name, "time", "it holds dates or times")
-    if _IDENTIFIER.search(spelt) and words < 2 and spelt not in ("device", "subject"):  # a kind, or a topic
+    # A device or a subject may be a kind, or a topic.
+    if _IDENTIFIER.search(spelt) and (words < 2 or numbered) and spelt not in ("device", "subject"):
         return Column(name, "identifier", "it is named as an identifier")
-    if _TIME.search(spelt) and mostly(lambda cell: re.search(r"\d", cell)):
-        return Column(name, "time", "it is named as a time")
+    if mostly(re.compile(r'\{\s*"').match):
+        return Column(name, "note", "it holds JSON objects, whose fields need columns of their own")
+    if TEXT_NAME.search(spelt) and words >= 1.5 and share >= 0.5:
+        return Column(name, "text", words=words)
+    if len(rest) < min(len(sample) / 2, 2 * len(set(rest))) and length(rest) >= _SENTENCE_WORDS:
+        return Column(name, "note", f"most rows have {usual[:30]!r}, and a few a remark", words=words)
     if few and (words < 4 or few < 8):
         return Column(name, "category", words=words)
-    if words >= _SENTENCE_WORDS:
-        names = _PLACE.search(spelt) or (words < 5 and mostly(lambda cell: cell.istitle()))
-        return Column(name, "text", words=words, prose=share >= 0.5 and not names)
-    if mostly(lambda cell: re.fullmatch(r"[\w#-]*\d[\w.-]*", cell, re.ASCII)) or spelt in ("file", "path"):
-        return Column(name, "identifier", "it holds codes that seldom repeat")
-    return Column(name, "note", "its cells are neither numbers, sentences nor a few words", words=words)
+    if mostly(_WITH_UNIT.fullmatch):
+        return Column(name, "note", f"its numbers have a unit, as {usual[:30]!r} does; delete that to use it")
+    if words < _SENTENCE_WORDS:
+        if mostly(re.compile(r"[\w#-]*\d[\w.-]*", re.ASCII).fullmatch):
+            return Column(name, "identifier", "it holds codes that seldom repeat")
+        return Column(name, "note", "its cells are neither numbers, sentences nor a few words", words=words)
+    if _PLACE.search(spelt) or (words < 5 and mostly(str.istitle)):
+        return Column(name, "note", "it holds names or places", words=words)
+    why = "" if share >= 0.5 else "it is empty in most rows"
+    return Column(name, "note" if why else "text", why, words=words)

@@ -28,7 +28,7 @@ from fewfed.deploy.simulation.split import deal
 @dataclass(frozen=True)
 class Dataset:
     recipe: Recipe  # with what the data decides filled in
-    shares: dict[str, list[Example]]  # by holder, hidden labels blanked
+    shares: dict[str, list[Example]]  # by device, hidden labels blanked
     test: list[Example]
     hidden: dict[str, list[int]]  # each share's true classes, -1 if unknown; only ever reported
     skipped: list[str]  # a sentence on each broken file
@@ -119,8 +119,8 @@ def _unseen(recipe: Recipe, tests: Sequence[Table], members: Collection[str]) ->
     known, groups = {"", *map(label_key, members)}, dict[str, list[Example]]()
     for table in tests:
         owners = list(map(label_key, table.with_column(by).column(by)))
-        strangers = [row for row, owner in enumerate(owners) if owner not in known]
-        for row, example in stored_examples(table, recipe.task, strangers)[0].items():
+        unseen = [row for row, owner in enumerate(owners) if owner not in known]
+        for row, example in stored_examples(table, recipe.task, unseen)[0].items():
             groups.setdefault(owners[row], []).append(example)
     return list(groups.values())
 
@@ -227,7 +227,7 @@ def _examples(
 def _require_labels(test: Table, task: Task) -> None:
     unlabelled = is_unlabelled(task)
     for number, row, label in zip(test.numbers, test.rows, test.column(task.label_column), strict=True):
-        if not unlabelled(label):
+        if not (unlabelled(label) and any(row)):
             continue
         if Path(test.source).is_dir():
             raise InputError(

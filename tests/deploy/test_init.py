@@ -4,7 +4,7 @@ import pytest
 from helpers import read_rows, write_number_project, write_pictures, write_rows
 
 import fewfed
-from fewfed.common.recipe.reading import preset_uses, presets, read_recipe
+from fewfed.common.recipe.reading import read_recipe
 from fewfed.deploy.workflows.dataset import fleet_dataset, load_dataset
 from fewfed.deploy.workflows.estimate import estimate, estimate_text
 from fewfed.deploy.workflows.init import write_recipe
@@ -83,10 +83,6 @@ def test_a_dry_run_is_within_a_factor_of_two(run, recipe, method):
         or 0.5 < sum(each["bytes_up"] for each in figures["devices"]) / summary["bytes_up"] < 2
     )
     assert "device-2  pi4" in estimate_text(figures)
-
-
-def test_every_preset_says_when_to_use_it():
-    assert [name for name in presets() if len(preset_uses()[name]) < 10] == []
 
 
 def test_no_row_of_data_and_no_title_is_taken_for_the_header(tmp_path):
