@@ -15,11 +15,11 @@ from fewfed.common.errors import InputError, listed, suggest
 MOST_CELL_CHARACTERS = 1_000_000
 MOST_ROW_CHARACTERS = 8_000_000  # in a line of a text file
 LABEL_COLUMNS = ("label", "labels", "class", "category", "target", "topic", "sentiment", "intent")
-TEXT_NAME = re.compile(r"\b(text|message|sms|e?mail|title|headline|sentence|review|query|utterance|tweet)$")
+TEXT_NAME = re.compile(r"(.* )?(text|message|sms|e?mail|headline|sentence|review|query|utterance)|title")
 FORMULA_SIGNS = ("=", "+", "-", "@")
 NO_VALUE = re.compile(  # as people, spreadsheets, databases, R and Python write it
-    r"[-?_.\"\N{EN DASH}\N{EM DASH}]*|\[\]|\\n|#[a-z/0]+[!?]|character\(0\)|[<(](none|blank|empty|missing)[>)]|"
-    r"[#<(]?(n[./]?a\.?|n/d|k\.a\.|nan|null|nil|undefined|tb[cd]|(un|not[ _])labell?ed|no[ _]label|not set)[>)]?",
+    r"[-?_.\"\N{EN DASH}\N{EM DASH}]*|\[\]|\\n|#[a-z/0]+[!?]|character\(0\)|[<(](none|blank|empty)[>)]|"
+    r"[#<(]?(n[./]?a\.?|n/d|k\.a\.|nan|null|nil|undefined|tb[cd]|(un|not.)labell?ed|no.label|not set)[>)]?",
     re.IGNORECASE,
 )
 

@@ -93,11 +93,9 @@ def class_finder(task: Task) -> Callable[[str], str | None]:
         return lambda label: label if re.fullmatch(r"[-+\d.e]+", label) else None
     classes = task.classes
     known = {label_key(name): name for name in classes}
-    if len(known) < len(classes):
-        twins = [
-            name for name in classes if sum(label_key(name) == label_key(other) for other in classes) > 1
-        ]
-        raise InputError(f"The classes {listed(twins)} are one name. Keep one in [task.labels].")
+    for name in (name for name in classes if known[label_key(name)] != name):
+        twins = listed([name, known[label_key(name)]])
+        raise InputError(f"The classes {twins} are one name. Keep one in [task.labels].")
     # A class may itself be named as a list, which files spell in several ways.
     unwrapped = {key: name for name in classes if (key := label_key(single_label(name)))}
     known = unwrapped | {label_key(old): new for old, new in task.renamed.items()} | known

@@ -2,8 +2,8 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice, pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, pairwise, starmap
 from operator import eq
 from statistics import fmean
 from typing import Any
@@ -23,13 +23,13 @@ from fewfed.common.errors import InputError, listed
 TITLE_ROWS = 20  # how far down the header may be
 _USUAL_COLUMNS = (*LABEL_COLUMNS, "text", "image")  # which show the header, where no column is asked for
 _SENTENCE_WORDS = 4
+_MOST_NOTES = 10
 _NUMERIC = re.compile(r"\W*\d[\W\deETZ]*")  # a number, a time or a series, in any notation
 _RULE = re.compile(r":?[-=_*\N{EN DASH}\N{EM DASH}]+:?")
 _FENCE = "```"  # which closes a table copied from Markdown
 
 Numbered = Iterable[tuple[int, Sequence[Any]]]
 Row = tuple[int, list[str]]
-Skip = Callable[[int, str], None]  # is told the number of each row that is left out, and what it is
 
 
 def likeness(cells: Sequence[Any], place: int, needed: Sequence[str]) -> tuple[int, int, int]:
@@ -47,9 +47,9 @@ def is_header(cells: Sequence[Any], needed: Sequence[str]) -> bool:
 
 
 def under_header(
-    source: str, grid: Numbered, needed: Sequence[str], skip: Skip, *, wait: bool = True
+    source: str, grid: Numbered, needed: Sequence[str], notes: list[str], *, wait: bool = True
 ) -> tuple[list[str], Iterator[Row]]:
-    """The header, and the examples below it, each of its length.
+    """The header, and the examples below it, each of its length. `notes` grows as rows are left out.
 
     Without `wait`, a row that has all the needed columns is the header, whatever may follow it.
     """
@@ -82,9 +82,7 @@ def under_header(
         return number, cells[: len(header)] + [Absent()] * (len(header) - len(cells))
 
     titles = [cells for _, cells in top[:at]]
-    return header, (
-        fitted(*row) for row in _examples(source, header, titles, chain(top[at + 1 :], filled), skip)
-    )
+    return header, starmap(fitted, _examples(source, header, titles, chain(top[at + 1 :], filled), notes))
 
 
 def _filled(cells: Sequence[str]) -> list[str]:
@@ -135,15 +133,13 @@ def _refuse_an_example(source: str, first: Row, below: Sequence[list[str]], need
     # A column may be named after one of its classes, as `spam` is.
     if not (sentence or (numbers and not axis) or (recurs and asked.isdisjoint(spelt))):
         return
-    remedy = (
-        "It is in fastText's format: save it as CSV, with the columns 'text' and 'label'."
-        if cells[0].startswith("__label__")
-        else f"Add a first row that names the columns, such as {listed(needed or ['text', 'label'])}."
-    )
-    if not needed and len(cells) > 1:
-        remedy += " If it does have a header, name its column of labels with --label."
     message = f"{source} has no header: row {number} ({listed(_filled(cells), 3)}) looks like an example. "
-    message += remedy
+    if cells[0].startswith("__label__"):
+        message += "It is in fastText's format: save it as CSV, with the columns 'text' and 'label'."
+    else:
+        message += f"Add a first row that names the columns, such as {listed(needed or ['text', 'label'])}."
+    if not needed and len(cells) > 1:
+        message += " If it does have a header, name its column of labels with --label."
     missing = next((name for name in needed if spelling(name) not in spelt), None)
     raise MissingColumnError(message, missing) if missing else InputError(message)
 
@@ -157,9 +153,15 @@ def _stands_out(cell: str, column: Sequence[str], doubted: bool) -> bool:
 
 
 def _examples(
-    source: str, header: list[str], titles: Sequence[list[str]], rows: Iterator[Row], skip: Skip
+    source: str, header: list[str], titles: Sequence[list[str]], rows: Iterator[Row], notes: list[str]
 ) -> Iterator[Row]:
     """Files joined with `cat` repeat their titles, header and units. Only a doubtful row is held back."""
+
+    def skip(number: int, what: str) -> None:
+        if len(notes) <= _MOST_NOTES:
+            more = " Later such rows are not named." * (len(notes) == _MOST_NOTES)
+            notes.append(f"{source}, row {number} is skipped: it is {what}.{more}")
+
     names = [name for name in map(spelling, header) if name]
     known = set() if all(map(_NUMERIC.fullmatch, names)) else set(names)  # a row may well be 0, 1, 2
     title_shapes = {(len(cells), len(_filled(cells))) for cells in titles}
@@ -169,7 +171,7 @@ def _examples(
     for number, cells in rows:
         filled = _filled(cells)
         ruled = len(header) > 1 and (len(filled) > 1 or len(cells) == 1)  # else "-" may be a text
-        if ruled and not at_top and set(filled) == {"-"}:  # nothing was read, but `predict` keeps its place
+        if ruled and set(filled) == {"-"} and not (at_top or units):  # no readings, and `predict` keeps it
             cells = [""] * len(cells)
         elif filled == [_FENCE] or (ruled and all(map(_RULE.fullmatch, filled))):
             skip(number, "a rule")

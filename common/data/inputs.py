@@ -2,11 +2,10 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from fewfed.common.data.examples import Example, Inputs, inputs_of, is_unlabelled, labels_of
-from fewfed.common.data.numbers import numbers_in, numeric_rows, row_numbers
+from fewfed.common.data.numbers import numeric_rows, row_numbers
 from fewfed.common.data.pictures import BrokenPictureError, is_embedded, stored_picture
 from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, listed
@@ -14,20 +13,7 @@ from fewfed.common.portable.numbers import BadNumberError, UnreadableError, mark
 from fewfed.common.portable.values import is_blank, stored_numbers
 from fewfed.common.recipe.schema import Task
 
-MOST_VALUES = 100_000  # in one example
 _GLANCE = 200  # rows
-
-
-def length_of(table: Table, columns: Sequence[str]) -> int:
-    """The commonest number of values in a cell."""
-    read = numbers_in([cell for row in inputs_of(table, columns)[:_GLANCE] for cell in row])
-    lengths = Counter(len(values) for values in read if values and not all(map(math.isnan, values)))
-    length = max(lengths, key=lengths.__getitem__, default=1)
-    if length * len(columns) > MOST_VALUES:
-        raise InputError(
-            f"{table.source} has over {MOST_VALUES:,} values in a row. Cut the series into windows."
-        )
-    return length
 
 
 def stored_inputs(

@@ -5,15 +5,14 @@ import math
 import re
 import statistics
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import filterfalse, pairwise
+from itertools import compress, filterfalse, pairwise
 from typing import Any, Literal
 
 from fewfed.common.data.cells import LABEL_COLUMNS, NO_VALUE, TEXT_NAME, spelling
 from fewfed.common.data.classes import slips
 from fewfed.common.data.examples import classes_in, label_key, single_label
-from fewfed.common.data.inputs import length_of
 from fewfed.common.data.numbers import numbers_in
 from fewfed.common.data.pictures import SUFFIXES, is_embedded
 from fewfed.common.data.table import Table
@@ -25,6 +24,7 @@ Role = Literal[
 ]
 
 _SAMPLE = 300  # cells of a column, evenly spaced
+_MOST_VALUES = 100_000  # in one example
 _MOST_WORDS = 50  # of a category, and of classes in a column that is guessed to hold the labels
 _SENTENCE_WORDS = 3
 _COUNTS = "it counts or numbers the rows"
@@ -124,34 +124,31 @@ def describe(
     owner: str | None = None,
 ) -> Description:
     """The inputs are those `named` and, with `choose`, the best of the rest for a model of that `kind`."""
+    source = tables[0].source
     columns = {key: _column(name, tables) for key, name in _names(tables, [label]).items()}
-    for key in _beside_labels(tables, label, columns):
+    for key in _beside_labels(tables, label, [key for key, column in columns.items() if not column.why]):
         columns[key] = replace(columns[key], role="note", why="only labelled rows have it", words=0)
     if (key := spelling(owner or "")) in columns:
         columns[key] = replace(columns[key], role="identifier", why="it names each row's device")
     taken = {name: columns.get(spelling(name)) or _column(name, tables) for name in named}
     if choose:
-        given = set(map(spelling, named))
         kind, best = _best(list(columns.values()), kind)
         # In the order of their names, so that the order of a file's columns changes nothing.
-        taken |= {
-            column.name: column
-            for column in sorted(best, key=lambda column: column.name.casefold())
-            if spelling(column.name) not in given
-        }
+        best, given = sorted(best, key=lambda column: column.name.casefold()), set(map(spelling, named))
+        taken |= {column.name: column for column in best if spelling(column.name) not in given}
     if not taken:
         reasons = "".join(f" {each.name!r}: {each.why or each.role}." for each in [*columns.values()][:6])
         raise InputError(
-            f"{tables[0].source} has no column to read{f' as {kind}' if kind else ''} beside the labels in "
+            f"{source} has no column to read{f' as {kind}' if kind else ''} beside the labels in "
             f"{label!r}.{reasons} Add one, or name it with --inputs or task.inputs."
         )
     kind = kind or _kind(taken.values())
     task: dict[str, Any] = {"inputs": list(taken), "kind": kind}
     if kind == "numbers":
-        task["length"] = length_of(
-            tables[0], [name for name, column in taken.items() if column.numeric] or [*taken]
-        )
-        task["categories"] = _categories(tables, taken)
+        length = statistics.mode([column.length for column in taken.values() if column.numeric] or [1])
+        if length * len(taken) > _MOST_VALUES:
+            raise InputError(f"{source} has over {_MOST_VALUES:,} values in a row. Cut the series shorter.")
+        task |= {"length": length, "categories": _categories(tables, taken)}
     read, shown = set(map(spelling, taken)), [Column(label, "label")]
     reader = "series" if task.get("length", 1) > 1 else {"image": "one image"}.get(kind, kind)
     for key, column in columns.items():
@@ -164,17 +161,16 @@ def describe(
     return Description(shown, task, [column.name for column in others])
 
 
-def _beside_labels(tables: Sequence[Table], label: str, columns: Mapping[str, Column]) -> list[str]:
+def _beside_labels(tables: Sequence[Table], label: str, names: list[str]) -> list[str]:
     """A class's code or a labeller's remark would give the answer away, and new rows lack it."""
-    pool = [
-        (table, row)
-        for table in tables
-        if table.has(label)
-        for row, cell in zip(table.rows, table.column(label), strict=True)
-        if NO_VALUE.fullmatch(cell.strip())
-    ]
-    usable = (key for key, column in columns.items() if len(pool) >= 10 and not column.why)
-    return [key for key in usable if all(NO_VALUE.fullmatch(row[table.place(key)]) for table, row in pool)]
+
+    def empty(name: str) -> Iterator[bool]:
+        return (not _filled([cell]) for table in tables for cell in table.with_column(name).column(name))
+
+    if sum(pool := list(empty(label))) < max(10, len(pool) / 2):
+        return []
+    lacking = [name for name in names if all(compress(empty(name), pool))]
+    return lacking if lacking != names else []
 
 
 def _best(columns: Sequence[Column], kind: Kind | None) -> tuple[Kind | None, list[Column]]:
@@ -242,11 +238,12 @@ def _column(name: str, tables: Sequence[Table]) -> Column:
     numeric = varied or len(values) > (4 * bad if few and bad > 1 else bad)
     words = " ".join(re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).casefold()
     share = len(cells) / sum(len(table.rows) for table in tables)
+    length = statistics.mode(map(len, values)) if numeric else 1
     if share < (0.05 if numeric and distinct > 1 else 0.25):
-        return Column(name, "note", f"it is filled in {len(cells):,} of the rows", numeric)
+        return Column(name, "note", f"it is filled in {len(cells):,} of the rows", numeric, length)
     if distinct == 1:
-        return Column(name, "constant", "it has one value", numeric)
-    if numeric and (length := statistics.mode(map(len, values))) > 1:
+        return Column(name, "constant", "it has one value", numeric, length)
+    if length > 1:
         return Column(name, "series", numeric=True, length=length)
     if re.search(r"^labels?[ \d]|\blabel$", words):
         return Column(name, "label", "it is named as labels too", numeric)
@@ -307,7 +304,7 @@ def _of_words(name: str, spelt: str, sample: Sequence[str], few: int, share: flo
         return Column(name, "identifier", "it is named as an identifier")
     if mostly(re.compile(r'\{\s*"').match):
         return Column(name, "note", "it holds JSON objects, whose fields need columns of their own")
-    if TEXT_NAME.search(spelt) and words >= 1.5 and share >= 0.5:
+    if TEXT_NAME.fullmatch(spelt) and words >= 1.5 and share >= 0.5 and (spelt == "text" or not few):
         return Column(name, "text", words=words)
     if len(rest) < min(len(sample) / 2, 2 * len(set(rest))) and length(rest) >= _SENTENCE_WORDS:
         return Column(name, "note", f"most rows have {usual[:30]!r}, and a few a remark", words=words)

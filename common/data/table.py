@@ -18,13 +18,11 @@ from fewfed.common.data.cells import (
     spelling,
 )
 from fewfed.common.data.folders import folder_records
-from fewfed.common.data.grid import TITLE_ROWS, Numbered, Skip, likeness, under_header
+from fewfed.common.data.grid import TITLE_ROWS, Numbered, likeness, under_header
 from fewfed.common.data.lines import TEXT_FORMATS, delimited_rows, format_of, is_pipe, opened
 from fewfed.common.data.pictures import is_embedded
 from fewfed.common.errors import InputError, listed
 from fewfed.common.recipe.reading import HUB_PREFIX
-
-_MOST_NOTES = 10  # on skipped rows
 
 
 @dataclass(frozen=True)
@@ -127,7 +125,7 @@ def read_records(
             yield from records
             return
         grid = delimited_rows(source, lines, needed)
-        header, rows = under_header(source, grid, needed, _noting(source, notes), wait=not is_pipe(source))
+        header, rows = under_header(source, grid, needed, notes, wait=not is_pipe(source))
     empty = Table(source, header, [], [])
     for name in needed:
         empty.place(name)  # refuses twins
@@ -136,19 +134,9 @@ def read_records(
     yield from ((number, dict(zip(keys, row, strict=True))) for number, row in rows)
 
 
-def _noting(source: str, notes: list[str]) -> Skip:
-    def skip(number: int, what: str) -> None:
-        if len(notes) < _MOST_NOTES:
-            notes.append(f"{source}, row {number} is skipped: it is {what}.")
-        elif len(notes) == _MOST_NOTES:
-            notes.append(f"{source}: more such rows are skipped, from row {number} on.")
-
-    return skip
-
-
 def _from_grid(source: str, grid: Numbered, needed: Sequence[str]) -> Table:
     notes: list[str] = []
-    header, rows = under_header(source, grid, needed, _noting(source, notes))
+    header, rows = under_header(source, grid, needed, notes)
     numbered = list(rows)
     return Table(source, header, [row for _, row in numbered], [at for at, _ in numbered], tuple(notes))
 

@@ -11,11 +11,14 @@ from fewfed.common.recipe.schema import Task
 Place = tuple[int, int]  # a table, and a row of it
 
 
+def places_in(tables: Sequence[Table]) -> list[Place]:
+    return [(at, row) for at, table in enumerate(tables) for row in range(len(table.rows))]
+
+
 def without_twins(tables: Sequence[Table], task: Task) -> list[Place]:
     """Every row but those that a labelled row of another file replaces: one in each, unlabelled or alike."""
-    rows = [(at, row) for at, table in enumerate(tables) for row in range(len(table.rows))]
     if len(tables) == 1:
-        return rows
+        return places_in(tables)
     alike = defaultdict[tuple[int, Inputs, str | None], list[int]](list)
     labelled = []
     for at, table in enumerate(tables):
@@ -26,8 +29,7 @@ def without_twins(tables: Sequence[Table], task: Task) -> list[Place]:
     replaced = set[Place]()
     for at, row, inputs, label in labelled:
         for other in () if (at, row) in replaced else set(range(len(tables))) - {at}:
-            if twins := (other > at and alike.get((other, inputs, label))) or alike.get(
-                (other, inputs, None)
-            ):
+            labelled_alike = alike.get((other, inputs, label)) if other > at else None
+            if twins := labelled_alike or alike.get((other, inputs, None)):
                 replaced.add((other, twins.pop()))
-    return [place for place in rows if place not in replaced]
+    return [place for place in places_in(tables) if place not in replaced]

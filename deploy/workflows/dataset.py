@@ -16,7 +16,7 @@ from fewfed.common.data.pictures import thumbnail_of
 from fewfed.common.data.roles import describe
 from fewfed.common.data.table import Table, read_table
 from fewfed.common.data.totals import without_totals
-from fewfed.common.data.twins import Place, without_twins
+from fewfed.common.data.twins import Place, places_in, without_twins
 from fewfed.common.errors import InputError, listed
 from fewfed.common.protocol.payload import SERVER
 from fewfed.common.recipe.reading import settled
@@ -83,27 +83,41 @@ def load_dataset(recipe: Recipe) -> Dataset:
         raise InputError("The recipe lacks 'data.train'. Add it, or reach real devices with --fleet.")
     # Devices need no label column where the labels are elsewhere or there are to be none.
     train = _tables(recipe, data.train, labelled=not (data.server or split.labels == 0 or recipe.rounds == 0))
-    server = _tables(recipe, data.server) if data.server else []
+    server = _tables(recipe, data.server or [])
     recipe, notes = _settled(recipe, train, server)
-    task, places = recipe.task, without_twins(train, recipe.task)
-    dealt, skipped = _examples(train, task, places, split.rows, recipe.seed, "rows")
+    dealt, skipped = _examples(train, recipe, split.rows, "rows")
     columns = [table.column(split.by) for table in train if split.by]
-    rows, owners = list(dealt.values()), [columns[at][row] for at, row in dealt] if columns else None
-    shares = deal(
-        rows, split, recipe.seed, owners, partial(_picked, recipe) if split.pick != "random" else None
-    )
-    if server:
-        own, faults = _examples(server, task, without_twins(server, task))
-        shares[SERVER], skipped = [*shares.get(SERVER, []), *own.values()], skipped + faults
-    _require_a_teacher(recipe, shares)
-    tests = _test_tables(recipe)
-    test, faults = _test_rows(recipe, tests)
-    numbers = {name: number for number, name in enumerate(task.classes)}
+    owners = [columns[at][row] for at, row in dealt] if columns else None
+    pick = partial(_picked, recipe) if split.pick != "random" else None
+    shares = deal(list(dealt.values()), split, recipe.seed, owners, pick)
+    notes += [note for table in train for note in table.notes]
+    dataset = _completed(Dataset(recipe, shares, [], {}, skipped, notes=notes), server, owners or [])
+    if recipe.needs_labels and not any(row.label for rows in dataset.shares.values() for row in rows):
+        raise InputError(
+            "No row has a label, so there is nothing to learn from. Label some rows, "
+            'or use method "auto" with a template.'
+        )
+    numbers = {name: number for number, name in enumerate(recipe.task.classes)}
     truth = {example.inputs: numbers.get(example.label or "", -1) for example in dealt.values()}
-    hidden = {name: [truth.get(example.inputs, -1) for example in share] for name, share in shares.items()}
-    notes += [note for table in (*train, *server, *tests) for note in table.notes]
-    return Dataset(
-        recipe, shares, test, hidden, skipped + faults, _unseen(recipe, tests, owners or []), notes
+    hidden = {name: [truth.get(row.inputs, -1) for row in rows] for name, rows in dataset.shares.items()}
+    return replace(dataset, hidden=hidden)
+
+
+def _completed(dataset: Dataset, server: Sequence[Table], owners: Collection[str] | None = None) -> Dataset:
+    """With the server's rows and the test rows."""
+    recipe, shares, task, data = dataset.recipe, dataset.shares, dataset.recipe.task, dataset.recipe.data
+    own, skipped = _examples(server, recipe)
+    tests = read_tables(data.test or [], [*task.columns, task.label_column], None, data.encoding, "test")
+    for table in tests:
+        _require_labels(table, task)
+    test, faults = _examples(tests, recipe, data.test_rows, "test")
+    return replace(
+        dataset,
+        shares=shares | {SERVER: [*shares.get(SERVER, []), *own.values()]} if server else shares,
+        test=list(test.values()),
+        skipped=dataset.skipped + skipped + faults,
+        unseen=() if owners is None else _unseen(recipe, tests, owners),
+        notes=[*dataset.notes, *(note for table in (*server, *tests) for note in table.notes)],
     )
 
 
@@ -129,17 +143,9 @@ def fleet_dataset(recipe: Recipe) -> Dataset:
     """For real devices, which hold their own data."""
     if recipe.data.train or recipe.split != Split():
         raise InputError("Real devices hold their own data. Remove data.train and [split] from the recipe.")
-    shares, skipped, notes = {}, list[str](), list[str]()
-    if server := _tables(recipe, recipe.data.server) if recipe.data.server else []:
-        recipe, notes = _settled(recipe, server, [])
-        usable, skipped = _examples(server, recipe.task, without_twins(server, recipe.task))
-        shares[SERVER] = list(usable.values())
-    else:
-        recipe = spelt_out(recipe)
-    tests = _test_tables(recipe)
-    test, faults = _test_rows(recipe, tests)
-    notes += [note for table in (*server, *tests) for note in table.notes]
-    return Dataset(recipe, shares, test, {}, skipped + faults, notes=notes)
+    server = _tables(recipe, recipe.data.server or [])
+    recipe, notes = _settled(recipe, server, []) if server else (spelt_out(recipe), [])
+    return _completed(Dataset(recipe, {}, [], {}, [], notes=notes), server)
 
 
 def spelt_out(recipe: Recipe) -> Recipe:
@@ -161,19 +167,6 @@ def spelt_out(recipe: Recipe) -> Recipe:
 def _tables(recipe: Recipe, sources: Files, *, labelled: bool = True) -> list[Table]:
     named, label = [name for name in recipe.task.columns if name != EVERY_COLUMN], recipe.task.label_column
     return with_labels(read_tables(sources, named, label if labelled else None, recipe.data.encoding), label)
-
-
-def _test_tables(recipe: Recipe) -> list[Table]:
-    needed = [*recipe.task.columns, recipe.task.label_column]
-    return read_tables(recipe.data.test or [], needed, None, recipe.data.encoding, "test")
-
-
-def _test_rows(recipe: Recipe, tables: Sequence[Table]) -> tuple[list[Example], list[str]]:
-    for table in tables:
-        _require_labels(table, recipe.task)
-    places = [(at, row) for at, table in enumerate(tables) for row in range(len(table.rows))]
-    usable, faults = _examples(tables, recipe.task, places, recipe.data.test_rows, recipe.seed, "test")
-    return list(usable.values()), faults
 
 
 def _settled(recipe: Recipe, train: Sequence[Table], server: Sequence[Table]) -> tuple[Recipe, list[str]]:
@@ -203,15 +196,11 @@ def _settled(recipe: Recipe, train: Sequence[Table], server: Sequence[Table]) ->
 
 
 def _examples(
-    tables: Sequence[Table],
-    task: Task,
-    places: list[Place],
-    most: int | None = None,
-    seed: int = 0,
-    purpose: str = "",
+    tables: Sequence[Table], recipe: Recipe, most: int | None = None, purpose: str = ""
 ) -> tuple[dict[Place, Example], list[str]]:
-    """Of a sample of those rows. Every row's label is checked, but only the sample's images are opened."""
-    places = [places[each] for each in sample(len(places), most, seed, purpose)]
+    """Of a sample of the rows. Every row's label is checked, but only the sample's images are opened."""
+    task, places = recipe.task, places_in(tables) if purpose == "test" else without_twins(tables, recipe.task)
+    places = [places[each] for each in sample(len(places), most, recipe.seed, purpose)]
     usable, skipped = dict[Place, Example](), []
     for at, table in enumerate(tables):
         rows = [row for own, row in places if own == at]
@@ -227,18 +216,9 @@ def _examples(
 def _require_labels(test: Table, task: Task) -> None:
     unlabelled = is_unlabelled(task)
     for number, row, label in zip(test.numbers, test.rows, test.column(task.label_column), strict=True):
-        if not (unlabelled(label) and any(row)):
-            continue
-        if Path(test.source).is_dir():
+        if unlabelled(label) and Path(test.source).is_dir():
+            raise InputError(f"{test.folder / row[0]} has no label. Move it to its class's folder, or away.")
+        if unlabelled(label) and any(row):
             raise InputError(
-                f"{test.folder / row[0]} has no label. Move it into its class's folder, or away."
+                f"{test.source}, row {number} has no label. Label or remove every such test row."
             )
-        raise InputError(f"{test.source}, row {number} has no label. Label or remove every such test row.")
-
-
-def _require_a_teacher(recipe: Recipe, shares: dict[str, list[Example]]) -> None:
-    if recipe.needs_labels and not any(row.label for rows in shares.values() for row in rows):
-        raise InputError(
-            "No row has a label, so there is nothing to learn from. Label some rows, "
-            'or use method "auto" with a template.'
-        )

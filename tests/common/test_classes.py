@@ -22,7 +22,9 @@ def read(labels, /, **task):
 
 
 @pytest.mark.parametrize(
-    "mark", ["NA", "n/a", "NULL", "nan", "None", "?", "-", "[]", "['']", '["NA"]', "-1", "-1.0", "unlabeled"]
+    "mark",
+    ["NA", "n/a", "NULL", "nan", "None", "?", "-", "[]", "['']", '["NA"]', "-1", "-1.0", "unlabeled"]
+    + ["???", "---", "<null>", "(none)", "N.A", "#VALUE!", "not set", "character(0)", "-9999"],
 )
 def test_a_mark_means_unlabelled(mark):
     assert read([*TWO, mark, mark]) == [*TWO, None, None]
@@ -81,7 +83,7 @@ def test_a_list_of_one_is_that_class(one):
     "several",
     [
         *(f"hot{separator}cold" for separator in [",", ", ", ";", "|", "/", "#", " + ", " ", "\n"]),
-        *("hot|wet", '["hot", "cold"]', "['hot' 'cold']", 'c("hot", "cold")', "{hot,cold}"),
+        *("hot|wet", "dry;wet", '["hot", "cold"]', "['hot' 'cold']", 'c("hot", "cold")', "{hot,cold}"),
         *('{"choices": ["hot", "cold"]}', "{'choices': ['hot', 'cold']}", '{"hot": true, "cold": true}'),
     ],
 )
@@ -94,6 +96,7 @@ def test_flags_and_listed_classes():
     assert read(["[1, 0]", "[0, 1]", "[0, 0]"]) == ["[1, 0]", "[0, 1]", None]
     with pytest.raises(InputError, match="row 4 has several labels"):
         read(["[1, 0, 0]", "[0, 1, 0]", "[0, 1, 1]"])
+    assert read(["[1. 0.]", "[0. 1.]", "[0. 0.]"]) == ["[1. 0.]", "[0. 1.]", None]
     with pytest.raises(InputError, match="row 4 has several labels"):
         read(["[0]", "[1]", "[0, 1]"])
     with pytest.raises(InputError, match="row 14 has several labels"):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import sys
 
 import numpy as np
 import pyarrow
@@ -12,6 +13,7 @@ import pytest
 from fewfed.common.data import cells, table
 from fewfed.common.data.batches import batches
 from fewfed.common.data.cells import MissingColumnError, cell_text
+from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import read_table
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Task
@@ -66,12 +68,14 @@ def test_a_json_array_may_be_one_very_long_line(tmp_path):
         ("a.json", b'[{"text": "a"},\n{"text"', "not valid JSON.*line 2"),
         ("a.json", b'[{"text": "a"}, 3]', "row 2 is not a JSON object"),
         ("a.json", b'{\n"rows": []}', "one object, with the keys 'rows'"),
+        ("a.json", b'{"rows": [{"text": "a"}]}', "one object, with the keys 'rows'"),
+        ("a.csv", b"text,by,label\na,b,c\ntext,by,class\nb,a,c", "row 3 repeats the header with other names"),
         ("a.csv.gz", b"text\nHi", "not a whole gzip file"),
         ("a.csv.gz", gzip.compress(b"text\nHi")[:-6], "not a whole gzip file"),
         ("a.csv", b"text\nHi\0", "line 2 has a NUL character"),
         ("a.csv", b"text,label\na,b\nlabel,text\nb,a", "row 3 repeats the header.*another order"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_broken_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -121,6 +125,8 @@ def test_stray_files_are_no_examples(tmp_path, suffix, strays):
     [
         SENTENCES,
         "Tell me the price please,\n" + SENTENCES,
+        "Thanks,pay\n" + SENTENCES,
+        SENTENCES.replace("pay", "target"),
         "Tell me the price please\nWhere is my parcel, then\nSend my money back\n",
         "__label__pay Send my money back\n__label__post Where is my parcel\n",
         READINGS,
@@ -161,6 +167,7 @@ def test_an_odd_header_is_still_one(tmp_path, header, rows, needed):
         ("°C,mm/s\n", "row 2 is skipped: it is a row of units"),
         ("°C,m/s^2,-\n", "units"),
         ("[m],[s],[class]\n", "units"),
+        ("degC,mm/s,string\n", "units"),
         ("-,%,\n---,---,---\n", "units"),
         ("-,-,-\n", "row 2 is skipped: it is a rule"),
         ("==========\n", "a rule"),
@@ -199,6 +206,12 @@ def test_files_joined_with_cat(tmp_path, top, needed):
     read = read_table(source, needed)
     assert read.rows == ROWS * 2 and "a repeated header" in " ".join(read.notes)
     assert on_a_device(source, "temp", "speed") == (ROWS * 2, read.notes)
+
+
+def test_a_later_row_of_dashes_keeps_its_place_and_has_no_input(tmp_path):
+    read = read_table(saved(tmp_path / "a.csv", "text,by\nHi,me\n-,-\nBye,you\n"), ["text"])
+    usable, faults = stored_inputs(read, Task(inputs=["text"], kind="text"))
+    assert usable == {0: ("Hi",), 2: ("Bye",)} and "row 3" in faults[0]
 
 
 def test_rows_shaped_like_a_title_are_kept_in_order(tmp_path):
@@ -251,6 +264,12 @@ def test_a_slice_of_a_hub_split_with_a_null_class(monkeypatch):
     rows = {("a/b", None, "train[:2]"): datasets.Dataset.from_dict({"label": [1, None]}, features)}
     monkeypatch.setattr(datasets, "load_dataset", lambda *key, split: rows[*key, split])
     assert read_table("hf:a/b::train[:2]", []).rows == [["yes"], [""]]
+
+
+def test_a_hub_set_names_the_extra_that_it_needs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(InputError, match=r"pip install .*\[hub\]"):
+        read_table("hf:a/b", [])
 
 
 def test_a_pipe_gives_each_reading_before_the_next_is_written(tmp_path):

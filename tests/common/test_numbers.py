@@ -3,8 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from fewfed.common.data.inputs import length_of, stored_inputs
+from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.numbers import channels_of
+from fewfed.common.data.roles import describe
 from fewfed.common.data.table import read_table, table_of_records
 from fewfed.common.errors import InputError
 from fewfed.common.portable.numbers import values_in
@@ -15,7 +16,8 @@ from fewfed.common.stats.spread import pooled, spread_sums
 def read(tmp_path, content):
     (tmp_path / "a.csv").write_text(content)
     table = read_table(str(tmp_path / "a.csv"), ["x", "y"])
-    task = Task(inputs=["x", "y"], kind="numbers", length=length_of(table, ["x", "y"]))
+    length = describe([table], "label", named=["x", "y"], choose=False, kind="numbers").task["length"]
+    task = Task(inputs=["x", "y"], kind="numbers", length=length)
     usable, faults = stored_inputs(table, task)
     assert not faults
     return json.dumps([channels_of(task).values(inputs).ravel().tolist() for inputs in usable.values()])

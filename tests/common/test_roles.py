@@ -40,6 +40,21 @@ def each(form):
         ("user", each(lambda at: at % 3), "identifier"),
         ("Invoice no.", each(lambda at: SHUFFLED[at] ** 2), "identifier"),
         ("a", each(lambda at: f"S-{at:04}"), "identifier"),
+        ("a", each(lambda at: f"{at % 3 + 1} März 2025"), "time"),
+        ("a", each(lambda at: f"2025年3月{at % 28 + 1}日 10:{at:02}"), "time"),
+        ("a", each(lambda at: 45000 + at / 24), "identifier"),
+        ("a", CHANCE.sample(range(2 * ROWS), ROWS), "identifier"),
+        ("a", each(lambda at: CHANCE.randrange(4 * 10**12, 10**13)), "identifier"),
+        ("a", each(lambda at: f"{SHUFFLED[at] ** 3:07}"), "identifier"),
+        ("sampleid", each(lambda at: SHUFFLED[at] ** 3), "identifier"),
+        ("File name", each(lambda at: f"pump take {at} final.wav"), "identifier"),
+        ("a", each(lambda at: "ok" if at % 9 else SENTENCES[at]), "note"),
+        ("a", each(lambda at: at if at in (3, 9) else ""), "note"),
+        ("a", each(lambda at: f'{{"source": "the web", "page": {at}}}'), "note"),
+        ("a", each(lambda at: f"{NOISE[at]} °C"), "note"),
+        ("message", each(lambda at: ["door open", "all is well"][at % 2]), "category"),
+        ("serial_errors", each(lambda at: SHUFFLED[at] % 9), "number"),
+        ("a", each(lambda at: SHUFFLED[at] ** 3), "number"),
         ("a", each(lambda at: 7), "constant"),
         ("a", each(lambda at: SENTENCES[at] if at < 3 else ""), "note"),
         ("a", each(lambda at: "NA" if at else "checked by the night shift"), "note"),
@@ -73,6 +88,19 @@ def test_real_text_is_preferred_to_numbers_and_a_place_is_not():
     assert describe([table_of(x=NOISE, a=unspaced)], "label").task["inputs"] == ["a"]
 
 
+def test_a_name_settles_a_short_text_and_an_author_stays_out_of_a_long_one():
+    short, people = each(lambda at: f"Broken Pump{at}"), each(lambda at: f"Ann B Smith{at}")
+    assert describe([table_of(likes=NOISE, title=short)], "label").task["inputs"] == ["title"]
+    assert describe([table_of(report=SENTENCES, by=people)], "label").task["inputs"] == ["report"]
+
+
+def test_a_column_that_only_labelled_rows_have_gives_the_answer_away():
+    labels, codes = each(lambda at: ["ok", "bad", "", ""][at % 4]), each(lambda at: [0, 1, "", ""][at % 4])
+    assert describe([table_of(x=NOISE, code=codes, label=labels)], "label").task["inputs"] == ["x"]
+    outage = each(lambda at: NOISE[at] if labels[at] else "")
+    assert describe([table_of(x=outage, label=labels)], "label").task["inputs"] == ["x"]
+
+
 def test_a_named_column_is_read_and_nothing_to_read_is_explained():
     table = table_of(id=range(ROWS), x=NOISE)
     assert describe([table], "label", named=["id"], choose=False).task["inputs"] == ["id"]
@@ -84,5 +112,8 @@ def test_a_named_column_is_read_and_nothing_to_read_is_explained():
 def test_the_labels_are_the_few_words_with_gaps():
     mode, verdict = each(lambda at: ["eco", "boost"][at % 2]), each(lambda at: ["ok", "bad", "NA"][at % 3])
     assert label_column([table_of(x=NOISE, mode=mode, verdict=verdict)]) == "verdict"
+    assert label_column([table_of(x=NOISE, mode=mode, category=verdict)]) == "category"
+    with pytest.raises(InputError, match="which of 'category', 'verdict'"):
+        label_column([table_of(x=NOISE, category=mode, verdict=verdict)])
     pool, labelled = table_of(x=NOISE, mode=mode), table_of(x=NOISE, mode=mode, verdict=mode)
     assert label_column([pool, labelled]) == "verdict"

@@ -1,12 +1,13 @@
-"""`init`, `--dry-run` and `presets`."""
+"""`init` and `--dry-run`."""
 
 import pytest
 from helpers import read_rows, write_number_project, write_pictures, write_rows
 
 import fewfed
 from fewfed.common.recipe.reading import read_recipe
+from fewfed.deploy.cli.estimate import estimate_text
 from fewfed.deploy.workflows.dataset import fleet_dataset, load_dataset
-from fewfed.deploy.workflows.estimate import estimate, estimate_text
+from fewfed.deploy.workflows.estimate import estimate
 from fewfed.deploy.workflows.init import write_recipe
 
 

@@ -111,7 +111,9 @@ def test_a_recipe_with_no_task_reads_what_init_would(tmp_path, columns, top):
 def test_a_row_of_totals_is_no_example_and_a_slip_is_no_category(tmp_path):
     columns = READINGS | {"mode": ["eco.", *MODES[1:]]}
     totals = {"temp": round(sum(columns["temp"])), "vib": sum(columns["vib"]), "mode": "", "label": "Total"}
-    data = write_columns(tmp_path / "a.csv", {name: [*columns[name], totals[name]] for name in columns})
+    means = {"temp": totals["temp"] / ROWS, "vib": totals["vib"] / ROWS, "mode": "", "label": "Average"}
+    rows = {name: [*columns[name], totals[name], means[name]] for name in columns}
+    data = write_columns(tmp_path / "a.csv", rows)
     recipe, said = initialised(data)
     assert "row 50, which totals the rows" in said and "row 2, column 'mode': 'eco.'" in said
     dataset = load_dataset(read_recipe(recipe))
