@@ -23,8 +23,10 @@ def read(labels, /, **task):
 
 @pytest.mark.parametrize(
     "mark",
-    ["NA", "n/a", "NULL", "nan", "None", "?", "-", "[]", "['']", '["NA"]', "-1", "-1.0", "unlabeled"]
-    + ["???", "---", "<null>", "(none)", "N.A", "#VALUE!", "not set", "character(0)", "-9999"],
+    [
+        *("NA", "n/a", "NULL", "nan", "None", "?", "-", "[]", "['']", '["NA"]', "-1", "-1.0", "unlabeled"),
+        *("???", "---", "<null>", "(none)", "N.A", "#VALUE!", "not set", "character(0)", "-9999"),
+    ],
 )
 def test_a_mark_means_unlabelled(mark):
     assert read([*TWO, mark, mark]) == [*TWO, None, None]
