@@ -27,7 +27,7 @@ def clock(monkeypatch):
     """It moves only when something sleeps."""
     now = [1e9]
     clock = SimpleNamespace(time=lambda: now[0], sleep=lambda seconds: now.append(now.pop() + seconds))
-    for module in ("datafile", "holdings"):
+    for module in ("datafile", "local_data"):
         monkeypatch.setattr(f"fewfed.client.storage.{module}.time", clock, raising=False)
     return clock
 
