@@ -27,7 +27,7 @@ def batches(source: str, task: Task, encoding: str) -> Iterator[tuple[Table, ran
     for _, record in () if piped else read_records(source, task.columns, encoding, notes):
         _observe(witnesses, record, task)
     records = read_records(source, task.columns, encoding, notes if piped else [])
-    for batch in _as_they_come(records) if piped else _evenly(records):
+    for batch in _as_they_come(records) if piped else iter(lambda: list(islice(records, _BATCH)), []):
         table = table_of_records(source, [*batch, *((0, row) for row in witnesses.values())], task.columns)
         new = tuple(notes[told:])
         told += len(new)
@@ -45,11 +45,6 @@ def _observe(witnesses: dict[str, dict[str, str]], record: Mapping[str, Any], ta
         numeric = task.range if name == label else task.kind == "numbers"
         if numeric and isinstance(value, str) and (mark := decimal_mark(value.strip())):
             witnesses[mark][name] = value.strip()
-
-
-def _evenly(records: Iterator[Record]) -> Iterator[list[Record]]:
-    while batch := list(islice(records, _BATCH)):
-        yield batch
 
 
 def _as_they_come(records: Iterator[Record]) -> Iterator[list[Record]]:

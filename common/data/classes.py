@@ -13,7 +13,7 @@ from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, listed
 from fewfed.common.recipe.schema import MOST_CLASSES, Task
 
-_EITHER = re.compile(r"none|unknown|missing|unassigned|to ?do|skip|-1|-100|-99+")  # a class, or no label
+_EITHER = re.compile(r"none|unknown|missing|unassigned|unsup|to ?do|skip|-1|-100|-99+")  # or a class
 
 Listing = Callable[[list[str]], str]  # how the user would list these classes
 

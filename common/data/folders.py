@@ -13,8 +13,8 @@ from fewfed.common.errors import InputError, listed
 _NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".toml", ".xml", ".xmp", ".db", ".ini")
 _ABOUT = re.compile(r"(read[ _-]?me([._-].*)?|licen[cs]e|copying|citation|changelog)(\.\w+)?", re.IGNORECASE)
 _SPLIT = re.compile(
-    r"((?P<train>train(ing)?)|(?P<test>test(ing)?)|(?P<val>val|valid|validation|dev|eval)|(?P<pool>unlabell?ed))"
-    r"([ _-]?(set|data|images))?",
+    r"(\w+[ _-])?((?P<train>train(ing)?)|(?P<test>test(ing)?)|(?P<val>val|valid|validation|dev|eval)|"
+    r"(?P<pool>unlabell?ed))([ _-]?(set|data|images))?",
     re.IGNORECASE,
 )
 
@@ -51,7 +51,8 @@ def _split_folder(folder: Path, files: Sequence[Path], split: str) -> tuple[Path
     tops = sorted({file.parts[0] for file in files if len(file.parts) > 1})
     named = {top: match for top in tops if (match := _SPLIT.fullmatch(top))}
     nested = any(len(file.parts) > 2 and file.parts[0] in named for file in files)
-    if nested + (len(named) > 1) + (len(named) == len(tops)) < 2:
+    kinds = {kind for match in named.values() for kind, word in match.groupdict().items() if word}
+    if nested + (len(kinds) > 1) + (len(named) == len(tops)) < 2:
         return Path(), []
     wanted = ("test", "val") if split == "test" else ("train",)
     chosen = next((top for kind in wanted for top, match in named.items() if match[kind]), None)

@@ -283,7 +283,9 @@ def _of_numbers(name: str, cells: Sequence[str]) -> tuple[Role, str]:
         coded = len(set(map(len, cells))) == 1 and (len(cells[0]) >= 8 or min(cells)[0] == "0")
         if crowded or (coded and all(map(str.isdigit, cells))):
             return "identifier", _COUNTS
-    return ("identifier", _COUNTS) if even and (unique or (low <= 1 and high >= 20)) else ("number", "")
+    # A reading may rise evenly too, but a clock starts at 0, or counts a spreadsheet's days.
+    counting = even and unique and (whole or abs(low) <= abs(usual) or 36_000 < low < high < 55_000)
+    return ("identifier", _COUNTS) if counting else ("number", "")
 
 
 def _of_words(name: str, spelt: str, sample: Sequence[str], few: int, share: float) -> Column:

@@ -23,6 +23,7 @@ from fewfed.common.recipe.reading import settled
 from fewfed.common.recipe.schema import EVERY_COLUMN, MOST_CLASSES, Files, Recipe, Split, Task
 from fewfed.common.seeds import sample
 from fewfed.deploy.simulation.split import deal
+from fewfed.deploy.workflows.suggest import picked_gold
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def load_dataset(recipe: Recipe) -> Dataset:
     dealt, skipped = _examples(train, recipe, split.rows, "rows")
     columns = [table.column(split.by) for table in train if split.by]
     owners = [columns[at][row] for at, row in dealt] if columns else None
-    pick = partial(_picked, recipe) if split.pick != "random" else None
+    pick = partial(picked_gold, recipe) if split.pick != "random" else None
     shares = deal(list(dealt.values()), split, recipe.seed, owners, pick)
     notes += [note for table in train for note in table.notes]
     dataset = _completed(Dataset(recipe, shares, [], {}, skipped, notes=notes), server, owners or [])
@@ -119,12 +120,6 @@ def _completed(dataset: Dataset, server: Sequence[Table], owners: Collection[str
         unseen=() if owners is None else _unseen(recipe, tests, owners),
         notes=[*dataset.notes, *(note for table in (*server, *tests) for note in table.notes)],
     )
-
-
-def _picked(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int]:
-    from fewfed.deploy.workflows.suggest import picked_gold  # which needs torch
-
-    return picked_gold(recipe, examples, count)
 
 
 def _unseen(recipe: Recipe, tests: Sequence[Table], members: Collection[str]) -> list[list[Example]]:

@@ -59,9 +59,7 @@ def write_recipe(
     label = label or label_column(tables)
     label = next(table.header[table.place(label)] for table in tables if table.has(label))
     if spelling(label) in map(spelling, named):
-        raise InputError(
-            f"{label!r} holds the labels. Leave it out of --inputs, or name another with --label."
-        )
+        raise InputError(f"{label!r} holds the labels. Leave it out of --inputs, or give another --label.")
     tables = with_labels(tables, label)
     found = describe(tables, label, named=named, choose=not named, kind=NETWORKS.get(model or ""))
     task = {"label_column": label, **found.task, **_answers(tables, label, _names(classes))}
@@ -102,12 +100,8 @@ def write_recipe(
 
 def _names(option: str | None) -> list[str]:
     """A name that holds a comma is in double quotes, as in CSV."""
-    return [
-        name.strip()
-        for row in csv.reader((option or "").splitlines(), skipinitialspace=True)
-        for name in row
-        if name.strip()
-    ]
+    [names] = csv.reader([re.sub(r"[\r\n]", " ", option or "")], skipinitialspace=True)
+    return [name.strip() for name in names if name.strip()]
 
 
 def option_text(flag: str, names: Sequence[str]) -> str:
@@ -163,18 +157,13 @@ def _prompt(columns: list[str], classes: list[str]) -> dict[str, Any]:
     """None, unless the classes are words and the columns' names can stand in a template."""
     words = {name: " ".join(re.findall(r"[^\W\d_]{2,}", name.casefold())) for name in classes}
     plain = all(re.fullmatch(r"\w[\w -]*", name) and name.casefold() != "mask" for name in columns)
-    if (
-        not (plain and classes)
-        or "" in words.values()
-        or len({frozenset(each.split()) for each in words.values()}) < len(classes)
-    ):
+    distinct = {frozenset(each.split()) for each in words.values() if each}
+    if not (plain and classes) or len(distinct) < len(classes):
         return {}
     slots = " ".join(f"{{{name}}}" for name in columns)
     if set(words.values()) <= _SENTIMENTS.keys():
-        return {
-            "template": f"{slots} It was {{mask}}.",
-            "labels": {name: _SENTIMENTS[word] for name, word in words.items()},
-        }
+        words = {name: _SENTIMENTS[word] for name, word in words.items()}
+        return {"template": f"{slots} It was {{mask}}.", "labels": words}
     return {"template": f"{slots} This is about {{mask}}.", "labels": words}
 
 

@@ -89,7 +89,7 @@ def folder_of(path, names):
     return str(path)
 
 
-@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Training_Set", "validation")])
+@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Training_Set", "validation"), ("seg_train", "seg_test")])
 def test_class_folders_under_train_and_test(tmp_path, train, test):
     source = folder_of(tmp_path, f"{train}/cat/1.png {train}/dog/1.png {train}/2.png {test}/dog/3.png")
     rows = [[f"{train}/2.png", ""], [f"{train}/cat/1.png", "cat"], [f"{train}/dog/1.png", "dog"]]
@@ -109,6 +109,10 @@ def test_training_images_never_stand_in_for_test_images(tmp_path):
 )
 def test_a_class_may_be_called_train(tmp_path, names):
     assert read_table(folder_of(tmp_path, names), []).column("label")[-1] == "train"
+
+
+def test_two_kinds_of_train_are_two_classes(tmp_path):
+    assert len(read_table(folder_of(tmp_path, "steam_train/1.png toy_train/1.png"), []).rows) == 2
 
 
 @pytest.mark.parametrize(

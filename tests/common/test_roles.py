@@ -65,6 +65,8 @@ def each(form):
         ("a", each(lambda at: "ERR" if at % 4 == 0 else NOISE[at]), "number"),
         ("a", each(lambda at: 60 + at % 9), "number"),
         ("a", sorted(NOISE), "number"),
+        ("a", each(lambda at: 20 + at / 10), "number"),
+        ("a", each(lambda at: at % 25), "number"),
         ("response_time", NOISE, "number"),
         ("t", NOISE, "number"),
         ("Id", NOISE, "number"),
