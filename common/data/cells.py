@@ -15,7 +15,9 @@ from fewfed.common.errors import InputError, listed, suggest
 MOST_CELL_CHARACTERS = 1_000_000
 MOST_ROW_CHARACTERS = 8_000_000  # in a line of a text file
 LABEL_COLUMNS = ("label", "labels", "class", "category", "target", "topic", "sentiment", "intent")
-TEXT_NAME = re.compile(r"(.* )?(text|message|sms|e?mail|headline|sentence|review|query|utterance)|title")
+TEXT_NAME = re.compile(
+    r"(.* )?(text|message|sms|e?mail|tweet|headline|sentence|review|query|question|utterance)|title|body"
+)
 FORMULA_SIGNS = ("=", "+", "-", "@")
 NO_VALUE = re.compile(  # as people, spreadsheets, databases, R and Python write it
     r"[-?_.\"\N{EN DASH}\N{EM DASH}]*|\[\]|\\n|#[a-z/0]+[!?]|character\(0\)|[<(](none|blank|empty)[>)]|"

@@ -89,7 +89,9 @@ def folder_of(path, names):
     return str(path)
 
 
-@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Training_Set", "validation"), ("seg_train", "seg_test")])
+@pytest.mark.parametrize(
+    ("train", "test"), [("train", "test"), ("Training_Set", "validation"), ("seg_train", "seg_test")]
+)
 def test_class_folders_under_train_and_test(tmp_path, train, test):
     source = folder_of(tmp_path, f"{train}/cat/1.png {train}/dog/1.png {train}/2.png {test}/dog/3.png")
     rows = [[f"{train}/2.png", ""], [f"{train}/cat/1.png", "cat"], [f"{train}/dog/1.png", "dog"]]
