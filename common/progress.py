@@ -1,8 +1,8 @@
-"""How far a long piece of work has got, in a small file that the launcher shows."""
+"""How far a long piece of work has got."""
 
 import json
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -17,7 +17,23 @@ class Step:
     remaining_s: float | None
 
 
-class ProgressFile:
+class ProgressCallback:
+    """Told how a pass is going. This one ignores it."""
+
+    def phase(self, name: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def advance(self, done: int, total: int) -> None:
+        """May raise, to cancel the pass."""
+
+    def time_spent(self) -> float:
+        """As a share of the time allowed."""
+        return 0.0
+
+
+class ProgressFile(ProgressCallback):
+    """For the launcher to show."""
+
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path

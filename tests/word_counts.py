@@ -25,9 +25,6 @@ class WordCounts(Encoder):
                 self.work.flops += 1
         return features, None
 
-    def noise(self):
-        return ("of to the",)
-
 
 def on_word_counts(name, revision=None, backend=BACKEND):
     return replace(find_model(name, revision), backend=backend)

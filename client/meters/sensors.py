@@ -11,7 +11,6 @@ from pathlib import Path
 _INPUT_RAILS = ("VDD_IN", "5V_IN", "POM_5V_IN")  # each feeds all the others of its module
 _AGX_ORIN_RAILS = ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0")  # the third feeds its fourth
 _PERMISSION = "make its files under /sys readable by the device's user"
-_JETSON_PERMISSION = f"{_PERMISSION}, as a kit's service does at each start"
 _DEFAULT_SHUNT_OHMS = 0.01  # the driver's
 
 Watts = Callable[[], float]
@@ -87,20 +86,14 @@ def _supply_line(system: Path) -> Sensor | None:
 
 def _jetson(system: Path) -> Sensor | None:
     rails = {name: watts for name, watts in _jetson_rails(system / "sys/bus/i2c/drivers") if name != "NC"}
+    remedy = f"{_PERMISSION}, as a kit's service does at each start"
     if total := next((name for name in _INPUT_RAILS if name in rails), None):
-        return Sensor("ina3221", "the module's input", rails[total], _JETSON_PERMISSION)
+        return Sensor("ina3221", "the module's input", rails[total], remedy)
     if set(_AGX_ORIN_RAILS) <= rails.keys():
         rails = {name: rails[name] for name in _AGX_ORIN_RAILS}
-    return (
-        Sensor(
-            "ina3221",
-            "the module's rails",
-            lambda: sum(read() for read in rails.values()),
-            _JETSON_PERMISSION,
-        )
-        if rails
-        else None
-    )
+    if not rails:
+        return None
+    return Sensor("ina3221", "the module's rails", lambda: sum(read() for read in rails.values()), remedy)
 
 
 def _jetson_rails(drivers: Path) -> Iterator[tuple[str, Watts]]:

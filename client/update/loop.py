@@ -51,10 +51,8 @@ def train(
     for step, positions in enumerate(batches, 1):
         batch_loss = loss.backward([examples[at] for at in positions])
         if step <= steps_per_epoch:
-            first_epoch_loss, first_epoch_examples = (
-                first_epoch_loss + batch_loss,
-                first_epoch_examples + len(positions),
-            )
+            first_epoch_loss += batch_loss
+            first_epoch_examples += len(positions)
         if update.clip:
             torch.nn.utils.clip_grad_norm_([*classifier.trainable.values(), *loss.private], update.clip)
         optimiser.step()

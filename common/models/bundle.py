@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
 from fewfed.common.errors import DamagedError, InputError
 from fewfed.common.files import check_format, read_arrays, reading, write_arrays, write_atomically
-from fewfed.common.models.source import Source, public_name
-from fewfed.common.portable.reading import Reading
+from fewfed.common.models.source import Pretrained, Source, public_name
 from fewfed.common.protocol.payload import LEVEL, Arrays, Payload
 from fewfed.common.recipe.schema import Task, Tune
 
@@ -20,16 +18,6 @@ DESCRIPTION, TENSORS = "model.json", "trained.safetensors"
 MODEL_FORMAT = 2
 _SEAL = "description_sha256"  # among the tensors, to tie them to their description
 _REMEDY = "Restore the model's folder from a copy, or train, resume or publish it again."
-
-
-class Pretrained(BaseModel, frozen=True):
-    """What a saved model records of the one under it."""
-
-    name: str
-    revision: str | None
-    fingerprint: str
-    reading: Reading = Reading()
-    backend: str = "torch"
 
 
 def read_task(run: Path) -> Task:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fewfed.common.data.examples import Inputs
+from fewfed.common.data.pictures import noise_picture
 from fewfed.common.errors import InputError
 from fewfed.common.models.source import Source
 from fewfed.common.protocol.payload import Arrays
@@ -28,7 +29,7 @@ class Counter:
 
 
 class Encoder:
-    """A back end sets `feature_width`, and gives `embed` and `noise`. The defaults suit a frozen model.
+    """A back end sets `feature_width`, and gives `embed`. The defaults suit a frozen model.
 
     Trainable tensors travel as one flat float32 vector, a model's `weights`, which may be empty.
     """
@@ -52,8 +53,12 @@ class Encoder:
         raise NotImplementedError
 
     def noise(self) -> Inputs:
-        """A fixed, meaningless row."""
-        raise NotImplementedError
+        """A fixed, meaningless row. To a category, a list of numbers is an unknown word."""
+        task = self.task
+        if task.kind == "numbers":
+            values = np.random.default_rng(0).standard_normal((len(task.columns), task.length or 1))
+            return tuple(map(str, values.tolist()))
+        return (noise_picture(),) if task.kind == "image" else ("of to the and in",) * len(task.columns)
 
     def score(
         self, rows: "Features", block: Sequence[int], view: View, random: np.random.Generator
@@ -119,9 +124,7 @@ class Encoder:
     def named(self, weights: np.ndarray) -> Arrays:
         """Views of a flat vector, by our own names."""
         parts = np.split(weights, np.cumsum([math.prod(shape) for shape in self.shapes.values()])[:-1])
-        return {
-            name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=False)
-        }
+        return dict(zip(self.shapes, map(np.reshape, parts, self.shapes.values()), strict=True))
 
     @property
     def layout(self) -> str:

@@ -6,7 +6,6 @@ recomputes its whole block.
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -17,6 +16,7 @@ from fewfed.common.data.examples import Inputs, tag_of
 from fewfed.common.models.cache import Entry, FeatureCache
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.portable.head import apply_head
+from fewfed.common.progress import ProgressCallback
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.recipe.schema import View
 
@@ -26,20 +26,6 @@ _ENCODED_ITEMS = 1024  # kept in memory, so that a small pool is decoded once fo
 _PASS_TIME = 0.45  # of what a request allows, since training may follow
 
 Compute = Callable[[Sequence[int]], list[bytes]]  # from rows' positions to a value for each
-
-
-class ProgressCallback:
-    """Told how a pass is going. This one ignores it."""
-
-    def phase(self, name: str) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def advance(self, done: int, total: int) -> None:
-        """May raise, to cancel the pass."""
-
-    def time_spent(self) -> float:
-        """As a share of the time allowed."""
-        return 0.0
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.config import ClientConfig, Needed
 
 
 class ModelRef(BaseModel, frozen=True, extra="forbid"):
@@ -16,12 +16,17 @@ class ModelRef(BaseModel, frozen=True, extra="forbid"):
     @classmethod
     def of(cls, setup: ClientConfig) -> "ModelRef":
         """The run's model, at its deepest."""
-        return cls(fingerprint=setup.fingerprint, depth=setup.tune.depth)
+        return cls(fingerprint=setup.fingerprint, depth=setup.tune.depth, backend=_backend(setup.needs))
 
     @classmethod
     def of_filter(cls, setup: ClientConfig) -> "ModelRef | None":
         """That of `keep.encoder`."""
-        return cls(fingerprint=setup.keep.encoder, features_only=True) if setup.keep.encoder else None
+        fingerprint, backend = setup.keep.encoder, _backend(setup.encoder_needs)
+        return cls(fingerprint=fingerprint, backend=backend, features_only=True) if fingerprint else None
 
     def at(self, depth: int | None) -> "ModelRef":
         return self.model_copy(update={"depth": depth})
+
+
+def _backend(needs: Needed | None) -> str:
+    return needs.backend if needs else "torch"

@@ -6,18 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from fewfed.common.errors import DamagedError, InputError, RunError
-from fewfed.common.models.bundle import (
-    MODEL_FORMAT,
-    TENSORS,
-    Pretrained,
-    read_description,
-    read_tensors,
-    write_model,
-)
+from fewfed.common.models.bundle import MODEL_FORMAT, TENSORS, read_description, read_tensors, write_model
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features
 from fewfed.common.models.kinds import build_encoder
-from fewfed.common.models.source import find_recorded
+from fewfed.common.models.source import Pretrained, find_recorded
 from fewfed.common.protocol.payload import LEVEL, Arrays
 from fewfed.common.recipe.schema import Task, Tune
 
@@ -44,7 +37,7 @@ def load_model(run: Path, level: int | None = None) -> tuple[Encoder, Arrays]:
     """Of one level: by default the deepest. The encoder holds the arrays."""
     description = read_description(run)
     pretrained, tensors = Pretrained.model_validate(description["pretrained"]), read_tensors(run)
-    if not (source := find_recorded(**dict(pretrained))):
+    if not (source := find_recorded(pretrained)):
         raise InputError(
             f"{pretrained.name} has changed since {run} was trained on it. Restore it, or retrain."
         )

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from fewfed.common.errors import InputError, listed
 from fewfed.common.models.declared import PROCESSOR, declared_reading, modules_of, pooling_of
 from fewfed.common.portable.reading import Reading
@@ -51,6 +53,16 @@ class Source:
         return replace(self, fingerprint=fingerprint, reading=reading, backend=backend) if same else None
 
 
+class Pretrained(BaseModel, frozen=True):
+    """What a saved model records of the one under it."""
+
+    name: str
+    revision: str | None
+    fingerprint: str
+    reading: Reading = Reading()
+    backend: str = "torch"
+
+
 def weights_id(fingerprint: str) -> str:
     """The part for the config and weights, which is all that format 1 recorded."""
     return fingerprint.partition(".")[0]
@@ -66,12 +78,10 @@ def find_model(name: str, revision: str | None = None) -> Source:
     return replace(source, reading=declared_reading(source.folder, published))
 
 
-def find_recorded(
-    name: str, revision: str | None, fingerprint: str, reading: Reading, backend: str
-) -> Source | None:
+def find_recorded(before: Source | Pretrained) -> Source | None:
     """The model under a run or a saved model, or None if its files have changed."""
-    source = locate(name, revision, whole=fingerprint != weights_id(fingerprint))
-    return source.as_recorded(fingerprint, reading, backend)
+    source = locate(before.name, before.revision, whole=before.fingerprint != weights_id(before.fingerprint))
+    return source.as_recorded(before.fingerprint, before.reading, before.backend)
 
 
 def locate(name: str, revision: str | None = None, *, whole: bool = True) -> Source:

@@ -1,16 +1,19 @@
-"""A task's checks on a tokenizer, and its label words as rows of the vocabulary."""
+"""What a task makes of a vocabulary: its checks, its label words, and texts with words replaced."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from fewfed.common.data.examples import Inputs
 from fewfed.common.errors import InputError
-from fewfed.common.models.variants import words_of
 from fewfed.common.portable.filling import Filler
 from fewfed.common.portable.reading import Reading
 from fewfed.common.recipe.schema import Task
+
+_REPLACED = 0.25  # of a variant's words
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,7 @@ class Verbalizer:
 
 class TextEncoder(Filler):
     def __init__(
-        self,
-        tokenizer: Any,
-        task: Task,
-        most_positions: int,
-        reading: Reading,
-        token_types: int,
+        self, tokenizer: Any, task: Task, most_positions: int, reading: Reading, token_types: int
     ) -> None:
         template = task.template if task.prompted else None
         length = min(task.max_length, most_positions, reading.max_length or most_positions)
@@ -73,3 +71,24 @@ class TextEncoder(Filler):
         token_ids = sorted({token for shares in by_class.values() for token in shares})
         matrix = [[shares.get(token, 0) for token in token_ids] for shares in by_class.values()]
         return Verbalizer(token_ids, np.array(matrix, np.float32))
+
+
+def words_of(backend: Any) -> list[str]:
+    """A tokenizer's whole words with no capitals. Only a word's start is decoded with a space before it."""
+    doubled = backend.decode_batch([[token, token] for token in range(backend.get_vocab_size())])
+    pairs = (text.split() for text in doubled)
+    return [pair[1] for pair in pairs if len(pair) == 2 and pair[1].isalpha() and pair[1] == pair[1].lower()]
+
+
+def varied(
+    examples: Sequence[Inputs], count: int, words: Sequence[str], most_words: int, random: np.random.Generator
+) -> list[Inputs]:
+    """They show what a teacher knows of words not seen. Long texts, which teach more, are drawn more."""
+
+    def chosen(word: str) -> str:
+        return words[int(random.integers(len(words)))] if words and random.random() < _REPLACED else word
+
+    texts = [[cell.split()[:most_words] for cell in inputs] for inputs in examples]
+    lengths = np.array([sum(map(len, cells)) for cells in texts]).clip(1, most_words)
+    drawn = random.choice(len(texts), count, p=lengths / lengths.sum())
+    return [tuple(" ".join(map(chosen, cell)) for cell in texts[at]) for at in drawn]

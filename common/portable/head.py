@@ -31,6 +31,6 @@ def apply_head(model: Mapping[str, np.ndarray], logits: Any, features: Any) -> A
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
-    """Of each row."""
-    values = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return values / values.sum(axis=1, keepdims=True)
+    """Over the last axis."""
+    values = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return values / values.sum(axis=-1, keepdims=True)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fewfed.common.stats.moments import softmax, unit_rows
+from fewfed.common.portable.head import softmax
+from fewfed.common.stats.moments import unit_rows
 
 _COMPONENTS = 128
 _STEPS, _STARTS = 30, 4
@@ -77,10 +78,8 @@ def _clustered(
 def _seeds(
     points: np.ndarray, weights: np.ndarray, fixed: np.ndarray, count: int, random: np.random.Generator
 ) -> np.ndarray:
-    nearest, seeds = (
-        _distances(points, fixed).min(axis=1, initial=4.0),
-        [],
-    )  # unit vectors are no further apart
+    nearest = _distances(points, fixed).min(axis=1, initial=4.0)  # unit vectors are no further apart
+    seeds = []
     for _ in range(count):
         odds = weights * (nearest + 1e-12)
         candidates = random.choice(len(points), 2 + int(np.log(count)), p=odds / odds.sum())

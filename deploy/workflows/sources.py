@@ -18,9 +18,7 @@ def sources_of(recipe: Recipe, resumed: Job | None, earlier: Path | None) -> tup
 
 
 def _again(before: Source) -> Source:
-    if source := find_recorded(
-        before.name, before.revision, before.fingerprint, before.reading, before.backend
-    ):
+    if source := find_recorded(before):
         return source
     raise InputError(f"{before.name} has changed since the run began. Restore it, or use a new --out.")
 
@@ -28,7 +26,7 @@ def _again(before: Source) -> Source:
 def _under(run: Path, recipe: Recipe) -> Source:
     before = read_pretrained(run)
     revision = recipe.revision or (before.revision if before.name == recipe.model else None)
-    if source := find_recorded(recipe.model, revision, before.fingerprint, before.reading, before.backend):
+    if source := find_recorded(before.model_copy(update={"name": recipe.model, "revision": revision})):
         return source
     raise InputError(
         f"{run} was trained from {before.name}, and this recipe's model is another. "

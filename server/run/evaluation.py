@@ -1,7 +1,6 @@
 """Scores on the test rows. They are reported, and never steer a run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from fewfed.common.data.examples import Example
 from fewfed.common.models.bundle import model_sha256
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.encoder import Encoder
-from fewfed.common.models.features import EXACT, Features, ProgressCallback
+from fewfed.common.models.features import EXACT, Features
 from fewfed.common.models.saved import logits_of
 from fewfed.common.portable.head import softmax
 from fewfed.common.progress import ProgressFile
@@ -18,20 +17,12 @@ from fewfed.common.protocol.payload import Arrays
 from fewfed.common.stats.measures import number_scores, scores
 
 
-@dataclass(frozen=True)
-class _Callback(ProgressCallback):
-    progress: ProgressFile
-
-    def advance(self, done: int, total: int) -> None:
-        self.progress.advance(done, total)
-
-
 class Evaluator:
     def __init__(
         self, encoder: Encoder, test: Sequence[Example], cache: FeatureCache, progress: ProgressFile
     ) -> None:
         texts = [example.inputs for example in test]
-        self._features = Features(encoder, texts, EXACT, cache, _Callback(progress), shared_cache=True)
+        self._features = Features(encoder, texts, EXACT, cache, progress, shared_cache=True)
         self._truth = np.array([encoder.task.target(example.label) for example in test])
         self._progress = progress
         self._untrained = encoder.weights()

@@ -52,6 +52,5 @@ class Job(BaseModel, frozen=True):
 
 
 def _needed(source: Source) -> Needed:
-    return Needed(
-        revision=None if Path(source.name).is_absolute() else source.revision, reading=source.reading
-    )
+    revision = None if Path(source.name).is_absolute() else source.revision
+    return Needed(revision=revision, reading=source.reading, backend=source.backend)

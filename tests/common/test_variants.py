@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from fewfed.common.models.variants import varied, words_of
+from fewfed.common.models.tokens import varied, words_of
 
 
 @pytest.mark.parametrize(

@@ -80,9 +80,8 @@ def prepared(rows: Features, position: int) -> Prepared:
 
 
 def prepared_block(rows: Features, block: Sequence[int]) -> list[Prepared]:
-    frozen = (
-        rows.frozen(block, partial(_lower, rows)) if rows.encoder.for_training().cut else [b""] * len(block)
-    )
+    cut = rows.encoder.for_training().cut
+    frozen = rows.frozen(block, partial(_lower, rows)) if cut else [b""] * len(block)
     return list(map(Prepared, map(rows.item, block), frozen))
 
 

@@ -3,8 +3,7 @@
 import torch
 
 from fewfed.common.backends.torch.classifier import Classifier
-from fewfed.common.backends.torch.image.scratch import ImageNetwork
-from fewfed.common.backends.torch.numbers import NumberNetwork
+from fewfed.common.backends.torch.scratch import ImageNetwork, NumberNetwork
 from fewfed.common.models.source import Source
 from fewfed.common.recipe.schema import Task, Tune
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from fewfed.common.backends.torch import batches
 from fewfed.common.backends.torch.batches import SCORING_TOKENS, Batch, in_parts, precision_of
-from fewfed.common.backends.torch.names import own_name
 from fewfed.common.data.examples import Inputs
 from fewfed.common.models.encoder import Embedded, Encoder
 from fewfed.common.models.features import NO_CHANCE, Features
@@ -31,7 +30,6 @@ class Classifier(Encoder, nn.Module):
     cut = 0  # frozen layers, whose output is cached
     frozen_width = 0
     in_eval_mode = False
-    family: str | None = None  # of the pretrained model, where it matters to `own_name`
     trainable: dict[str, nn.Parameter]
 
     def __init__(self, source: Source, task: Task, tune: Tune) -> None:
@@ -131,10 +129,12 @@ class Classifier(Encoder, nn.Module):
         """The model's `statistics` on this batch, if it normalises by any."""
         return {}
 
+    @torch.no_grad()
     def load(self, model: Arrays) -> None:
-        with torch.no_grad():
-            for name, values in zip(self.trainable, self.named(model["weights"]).values(), strict=True):
-                self.trainable[name].copy_(torch.tensor(values))
+        for tensor, values in zip(
+            self.trainable.values(), self.named(model["weights"]).values(), strict=True
+        ):
+            tensor.copy_(torch.tensor(values))
 
     def tensors(self, flat: np.ndarray) -> dict[str, Tensor]:
         """By torch's names."""
@@ -143,9 +143,6 @@ class Classifier(Encoder, nn.Module):
 
     def weights(self) -> np.ndarray:
         return torch.cat([tensor.detach().flatten() for tensor in self.trainable.values()]).cpu().numpy()
-
-    def own_name(self, name: str) -> str:
-        return own_name(name, self.family)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -158,6 +155,10 @@ class Classifier(Encoder, nn.Module):
         self.head = nn.Linear(self.feature_width, self.task.outputs)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
+
+    def _under_head(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(self.device.type, enabled=False):
+            return self.head(features := features.float()), features
 
     def _settle(self) -> None:
         """Call once every parameter exists and knows whether it moves."""

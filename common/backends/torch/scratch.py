@@ -1,7 +1,8 @@
-"""Small networks that are trained from scratch, with static batch norm."""
+"""The built-in networks for images and numbers, which are trained from scratch with static batch norm."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,21 @@ from torch import Tensor, nn
 
 from fewfed.common.backends.torch.batches import Batch
 from fewfed.common.backends.torch.classifier import Classifier
+from fewfed.common.backends.torch.image.views import viewed
 from fewfed.common.backends.torch.work import counted
-from fewfed.common.models.source import Source
+from fewfed.common.data.examples import Inputs
+from fewfed.common.data.numbers import channels_of
+from fewfed.common.data.pictures import pixels_of
+from fewfed.common.models.source import NETWORK_SIDE, Source
 from fewfed.common.portable.model import BODY
-from fewfed.common.portable.networks import StaticNorm
+from fewfed.common.portable.networks import IMAGE_BODIES, NUMBER_BODIES, StaticNorm
+from fewfed.common.portable.values import scaled
 from fewfed.common.protocol.payload import Arrays
-from fewfed.common.recipe.schema import Task, Tune
+from fewfed.common.recipe.schema import Task, Tune, View
+
+Body = Callable[[], nn.Module]
+_NOISE = {"weak": 0.03, "strong": 0.15}  # in units of the scaled values
+_HIDDEN_SHARE = 0.2  # of a strong view's columns, or of its time
 
 
 @dataclass(frozen=True)
@@ -32,13 +42,7 @@ class Network(Classifier):
     block = 256
 
     def __init__(
-        self,
-        source: Source,
-        task: Task,
-        tune: Tune,
-        seed: int,
-        body: Callable[[], nn.Module],
-        shape: Sequence[int],
+        self, source: Source, task: Task, tune: Tune, seed: int, body: Body, shape: Sequence[int]
     ) -> None:
         super().__init__(source, task, tune)
         with torch.random.fork_rng(devices=[]):
@@ -56,9 +60,7 @@ class Network(Classifier):
         self.work.flops += len(items) * self._flops * (3 if backward else 1)
         for norm in self._norms:
             norm.learning = torch.is_grad_enabled() and not self.in_eval_mode
-        features = self.body(tensor).float()
-        with torch.autocast(self.device.type, enabled=False):
-            return self.head(features), features
+        return self._under_head(self.body(tensor))
 
     def mixed(self, first: Batch, second: Batch, share: float) -> tuple[Tensor, Tensor]:
         assert first.tensor is not None and second.tensor is not None
@@ -92,3 +94,59 @@ class Network(Classifier):
     def loaded(self) -> Arrays:
         pairs = [torch.stack([norm.mean, norm.variance]) for norm in self._norms]
         return super().loaded() | ({"statistics": torch.cat(pairs, dim=1).cpu().numpy()} if pairs else {})
+
+
+class ImageNetwork(Network):
+    def __init__(self, source: Source, task: Task, tune: Tune, seed: int) -> None:
+        super().__init__(source, task, tune, seed, IMAGE_BODIES[source.name], (3, NETWORK_SIDE, NETWORK_SIDE))
+
+    def encode(self, inputs: Inputs) -> Sample:
+        return Sample(pixels_of(inputs[0], NETWORK_SIDE, self.source.reading))
+
+    def collate(
+        self, items: Sequence[Sample], frozen: Tensor | None, view: View, random: np.random.Generator
+    ) -> Batch:
+        pixels = viewed(np.stack([item.values for item in items]), view, random, flip=self.task.flip)
+        return Batch(items, torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) / 64.0 - 2)
+
+    def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
+        settings, head = super().export(folder)
+        scale = np.array([[128], [64]], np.float32) / 255  # as in `collate`
+        settings |= {"side": NETWORK_SIDE, "reading": asdict(self.source.reading)}
+        return settings, head | {"input_scale": scale}
+
+
+class NumberNetwork(Network):
+    """The model's `input_scale` holds each channel's mean and spread."""
+
+    def __init__(self, source: Source, task: Task, tune: Tune, seed: int) -> None:
+        channels = channels_of(task)
+        shape = channels.shape
+        super().__init__(source, task, tune, seed, partial(NUMBER_BODIES[source.name], *shape), shape)
+        self._channels, self._scale = channels, np.array([[0], [1]], np.float32).repeat(shape[0], axis=1)
+
+    def encode(self, inputs: Inputs) -> Sample:
+        return Sample(self._channels.values(inputs))
+
+    def collate(
+        self, items: Sequence[Sample], frozen: Tensor | None, view: View, random: np.random.Generator
+    ) -> Batch:
+        """Weak: a little noise, and a shift in time. Strong: more noise, and a fifth of it hidden."""
+        values = scaled(np.stack([item.values for item in items]), self._scale)
+        count, columns, length = values.shape
+        if view != "none":
+            shifts = random.integers(-(length // 8), length // 8 + 1, (count, 1, 1))
+            values = np.take_along_axis(values, (np.arange(length) + shifts) % length, axis=2)
+            values += _NOISE[view] * random.standard_normal(values.shape, np.float32)
+        if view == "strong" and length > 1:
+            values *= (np.arange(length) / length + random.random((count, 1, 1))) % 1 >= _HIDDEN_SHARE
+        elif view == "strong":
+            values *= random.random((count, columns, 1)) >= _HIDDEN_SHARE
+        return Batch(items, torch.from_numpy(values).to(self.device))
+
+    def load(self, model: Arrays) -> None:
+        super().load(model)
+        self._scale = model["input_scale"]
+
+    def loaded(self) -> Arrays:
+        return super().loaded() | {"input_scale": self._scale}

@@ -1,6 +1,7 @@
 """A pretrained ViT, DINOv2 or ResNet under a new head, with its frozen layers cached."""
 
 import json
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -18,7 +19,7 @@ from fewfed.common.backends.torch.loading import load_pretrained, save_stock
 from fewfed.common.backends.torch.tuning import choose_trainable, find_layers, frozen_depth
 from fewfed.common.backends.torch.work import counted
 from fewfed.common.data.examples import Inputs
-from fewfed.common.data.pictures import noise_picture, pixels_of
+from fewfed.common.data.pictures import pixels_of
 from fewfed.common.errors import InputError
 from fewfed.common.models.declared import PROCESSOR, side_of
 from fewfed.common.models.source import Source, public_name
@@ -27,6 +28,22 @@ from fewfed.common.recipe.schema import Task, Tune, View
 
 _FAMILIES = ("dinov2", "vit", "resnet")
 _KEPT_POSITIONS = 0.5  # in a strong view of cached features
+# The kit for a TX2 has transformers 5.5, which names these families' parts differently.
+_ATTENTION = {
+    r"attention\.attention\.query": "attention.q_proj",
+    r"attention\.attention\.key": "attention.k_proj",
+    r"attention\.attention\.value": "attention.v_proj",
+    r"attention\.output\.dense": "attention.o_proj",
+}
+_RENAMED = {
+    "dinov2": _ATTENTION,
+    "vit": {
+        **_ATTENTION,
+        r"encoder\.layer\.": "layers.",
+        r"intermediate\.dense": "mlp.fc1",
+        r"output\.dense": "mlp.fc2",
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -91,9 +108,7 @@ class ImageClassifier(Classifier):
         passes = {"head": 1, "all": 3}.get(self.tune.rule, 2) if torch.is_grad_enabled() else 1
         present = tensor[0].numel() / self._frozen_shape.numel()
         self.work.flops += round(len(items) * self._tuned_flops * passes * present)
-        features = self._upper(tensor).float()
-        with torch.autocast(self.device.type, enabled=False):
-            return self.head(features), features
+        return self._under_head(self._upper(tensor))
 
     def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
         save_stock(self.model, folder)
@@ -102,8 +117,10 @@ class ImageClassifier(Classifier):
         settings = {"side": self._side, "reading": asdict(self.source.reading)}
         return settings, super().export(folder)[1] | {"input_scale": scale}
 
-    def noise(self) -> Inputs:
-        return (noise_picture(),)
+    def own_name(self, name: str) -> str:
+        for theirs, ours in _RENAMED.get(self.family, {}).items():
+            name = re.sub(theirs, ours, name)
+        return name
 
     def _pixels(self, items: Sequence[Picture]) -> np.ndarray:
         return np.stack([pixels_of(item.stored, self._side, self.source.reading) for item in items])
@@ -126,17 +143,13 @@ class ImageClassifier(Classifier):
         return torch.cat([tokens[:, 0], tokens[:, 1:].mean(dim=1)], dim=1)
 
 
-def _preprocessing(source: Source) -> tuple[int, Tensor, Tensor]:
+def _preprocessing(source: Source) -> tuple[Any, ...]:
     """The side, mean and spread that the model was trained with."""
     try:
         family = json.loads((source.folder / "config.json").read_bytes())["model_type"]
         settings: Any = json.loads((source.folder / PROCESSOR).read_bytes())
         if family in _FAMILIES:
-            return (
-                side_of(settings),
-                torch.tensor(settings["image_mean"]),
-                torch.tensor(settings["image_std"]),
-            )
+            return side_of(settings), *(torch.tensor(settings[key]) for key in ("image_mean", "image_std"))
     except (OSError, KeyError, ValueError):
         pass
     raise InputError(

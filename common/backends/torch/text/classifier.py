@@ -19,8 +19,7 @@ from fewfed.common.backends.torch.text.stock import StockLayers
 from fewfed.common.backends.torch.tuning import choose_trainable, find_layers, frozen_depth
 from fewfed.common.data.examples import Inputs
 from fewfed.common.models.source import Source
-from fewfed.common.models.tokens import TextEncoder
-from fewfed.common.models.variants import varied
+from fewfed.common.models.tokens import TextEncoder, varied
 from fewfed.common.portable.filling import Tokens
 from fewfed.common.portable.pooling import pooled
 from fewfed.common.protocol.payload import Arrays
@@ -106,9 +105,9 @@ class TextClassifier(Classifier):
         token_logits, features = self.layers.upper(
             items, tensor, self._token_ids, training and not self.in_eval_mode
         )
+        if token_logits is None:
+            return self._under_head(features)
         with torch.autocast(self.device.type, enabled=False):
-            if token_logits is None:
-                return self.head(features), features
             return (token_logits + self.word_bias) @ self._shares.T, features
 
     def training_flops(self, length: int) -> int:
@@ -129,9 +128,6 @@ class TextClassifier(Classifier):
             "transformed": self.fast,
         }
         return {**settings, **prompt}, {"weight": shares, "bias": shares @ bias}
-
-    def noise(self) -> Inputs:
-        return ("of to the and in",) * len(self.task.columns)
 
     def variants(self, examples: Sequence[Inputs], count: int, random: np.random.Generator) -> list[Inputs]:
         return varied(examples, count, self.text.words, self.text.max_length, random)
