@@ -15,7 +15,7 @@ from fewfed.client.storage.labels import Labels
 from fewfed.client.storage.local_data import LocalData
 from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import Example, tag_of
-from fewfed.common.models.cache import Cache, Entry
+from fewfed.common.models.cache import Entry, FeatureCache
 from fewfed.common.models.features import Features
 from fewfed.common.recipe.schema import Task
 
@@ -36,7 +36,7 @@ def clock(monkeypatch):
 def held(tmp_path, clock):
     (data := tmp_path / "owner" / "data").parent.mkdir()
     settings = DeviceSettings(name="a", folder=tmp_path, board="pi4", progress_file=tmp_path / "p", data=data)
-    with closing(Store(tmp_path / "device")) as store, closing(Cache(tmp_path / "device", 10**8)) as cache:
+    with closing(Store(tmp_path / "device")) as store, closing(FeatureCache(tmp_path / "device", 10**8)) as cache:
         yield LocalData(settings, store, cache)
 
 
@@ -67,7 +67,7 @@ def test_a_deleted_row_leaves_the_store_and_the_cache(held, tiny_model, tmp_path
     saved(held, ["fig", ""], ["a secret owl", ""])
     features = Features(classifier_of(tiny_model), [("fig",), ("a secret owl",)], cache=held.cache)
     list(features.outputs(cache_outputs=True))
-    kept, gone = (features.prepared(at).frozen for at in (0, 1))
+    kept, gone = (batches.prepared(features, at).frozen for at in (0, 1))
     epoch = held.store.epoch
     saved(held, ["fig", ""])
     on_disk = b"".join(path.read_bytes() for path in (tmp_path / "device").iterdir())
