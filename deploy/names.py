@@ -26,8 +26,5 @@ def check_device(name: str, board: str) -> None:
 def approved(model: str) -> str:
     """A folder by its whole path, so that a later kit finds it again; otherwise the name."""
     folder = located(model, Path.cwd())
-    return (
-        str(folder.resolve())
-        if model not in NETWORKS and (folder.is_dir() or model.startswith((".", "~", "/")))
-        else model
-    )
+    is_folder = model not in NETWORKS and (folder.is_dir() or model.startswith((".", "~", "/")))
+    return str(folder.resolve()) if is_folder else model

@@ -10,7 +10,6 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
-import grpc
 from flwr.supercore.constant import TaskType
 from flwr.supercore.exit.exit_handler import registered_exit_handlers
 from flwr.supercore.superexec.executor.types import ExecutionSpec, LaunchResult
@@ -69,10 +68,8 @@ def _supernode() -> None:
     def kept_alive(open_channel: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *address, options=(): open_channel(*address, options=[*options, *_KEEPALIVE])
 
-    grpc.secure_channel, grpc.insecure_channel = (
-        kept_alive(grpc.secure_channel),
-        kept_alive(grpc.insecure_channel),
-    )
+    _replace("grpc:", "secure_channel", kept_alive)
+    _replace("grpc:", "insecure_channel", kept_alive)
     _require_credentials("flwr.supernode.main", None)
     # It would open the server's app to read its settings, of which we need none.
     _replace("flwr.supernode.start_client_internal:", "get_fused_config_from_fab", lambda _: lambda *_: {})

@@ -95,9 +95,8 @@ def feed(
     from fewfed.deploy.device import feed as feeding
     from fewfed.deploy.device.folder import DeviceFolder
 
-    fed = feeding.feed(
-        DeviceFolder(folder.resolve()), STANDARD_INPUT if source == "-" else source, encoding, say
-    )
+    source = STANDARD_INPUT if source == "-" else source
+    fed = feeding.feed(DeviceFolder(folder.resolve()), source, encoding, say)
     print(json.dumps(asdict(fed)) if as_json else _fed_text(fed))
     if fed.unmatched:
         raise RunError(
@@ -121,24 +120,12 @@ def _fed_text(fed: "Fed") -> str:
 @app.command()
 def erase(folder: Folder, yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False) -> None:
     """Overwrite every row and label that the device holds, its cache and its personal model."""
-    from filelock import FileLock, Timeout
-
-    from fewfed.client.storage import erasing
-    from fewfed.common.protocol.worker_socket import calling
     from fewfed.deploy.device.folder import DeviceFolder
 
     settings = (device := DeviceFolder(folder.resolve())).read_settings()
     if not yes:
         typer.confirm(f"Erase every row and label of {settings.name}?", abort=True)
-    try:
-        with FileLock(device.lock, timeout=0):
-            erasing.erase(device.path)
-    except Timeout:
-        try:
-            with calling(device.socket, "Erase", 3600) as call:
-                call(b"")
-        except ConnectionError as error:
-            raise RunError(f"Cannot erase {folder}: {error}. Stop the device, and try again.") from None
+    device.erase()
     print(f"{settings.name} holds no rows.")
     if settings.data and settings.data.exists():
         print(f"It will read {settings.data} again. To keep those rows out, delete that too.")

@@ -76,18 +76,15 @@ def add(
     from fewfed.deploy.fleet import enrolment
 
     keyed = enrolment.add(
-        folder := opened(fleet), name, board.casefold(), out, data, encoding, model or [], offline=offline
+        opened(fleet), name, board.casefold(), out, data, encoding, model or [], offline=offline
     )
-    _tell_superlink(folder)
     kind = (
         "It holds the device's key: keep it private."
         if keyed
         else f"It upgrades {name}, and has no key. For a new key, revoke it first."
     )
-    print(
-        f"Wrote {out}. {kind}\nOn the board:\n  {shlex.join(['tar', '-xzf', out.name])}\n  sudo "
-        "fewfed-kit/install.sh"
-    )
+    unpack = shlex.join(["tar", "-xzf", out.name])
+    print(f"Wrote {out}. {kind}\nOn the board:\n  {unpack}\n  sudo fewfed-kit/install.sh")
 
 
 @app.command()
@@ -96,7 +93,6 @@ def revoke(fleet: Fleet, name: Name) -> None:
     from fewfed.deploy.fleet import enrolment
 
     enrolment.revoke(folder := opened(fleet), name)
-    _tell_superlink(folder)
     print(f"{name} is shut out{' once `fewfed fleet up` runs' if enrolment.is_pending(folder) else ''}.")
 
 
@@ -169,11 +165,3 @@ def opened(fleet: Path) -> "FleetFolder":
     from fewfed.server.fleet.folder import FleetFolder
 
     return FleetFolder.existing(fleet)
-
-
-def _tell_superlink(folder: "FleetFolder") -> None:
-    """If it is down, `fleet up` tells it on starting."""
-    from fewfed.deploy.fleet import enrolment
-
-    if folder.is_held("up") and enrolment.control_of(folder).is_up and enrolment.is_pending(folder):
-        enrolment.reconcile(folder)

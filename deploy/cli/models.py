@@ -138,9 +138,7 @@ def report(
 
 
 def export(
-    run: Run,
-    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
-    level: Level = None,
+    run: Run, out: Annotated[Path, Option(metavar="DIR", help="A new folder.")], level: Level = None
 ) -> None:
     """Write a model that stock transformers or torch loads without fewfed."""
     from fewfed.deploy.workflows.export import export as write

@@ -4,19 +4,16 @@ import csv
 import io
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from fewfed.common.data.cells import FORMULA_SIGNS
 from fewfed.common.data.pictures import is_embedded
-
-if TYPE_CHECKING:
-    from fewfed.deploy.workflows.predict import Predictions
+from fewfed.deploy.workflows.predict import Predictions
 
 _ADDED = ["prediction", "confidence"]
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 
-def predictions_csv(found: "Predictions") -> str:
+def predictions_csv(found: Predictions) -> str:
     added = {
         at: [f"{answer:.6g}", ""] if confidence is None else [str(answer), f"{confidence:.4f}"]
         for at, (answer, confidence) in found.answers.items()

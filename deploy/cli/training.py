@@ -9,13 +9,7 @@ from typer import Argument, Option
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.wording import table_text
 from fewfed.deploy.cli.fleet import opened
-from fewfed.deploy.cli.options import (
-    AsJson,
-    Authority,
-    Encoding,
-    OnFleet,
-    Overrides,
-)
+from fewfed.deploy.cli.options import AsJson, Authority, Encoding, OnFleet, Overrides
 from fewfed.deploy.cli.terminal import json_text, program
 
 if TYPE_CHECKING:
@@ -104,20 +98,18 @@ def run(
         raise InputError(
             "--wait-for and --skip-misfits need --fleet or --superlink, and --root-certificates the latter."
         )
-    where: Engine = (
-        FleetEngine(opened(fleet), wait_for, wait, skip_misfits)
-        if fleet
-        else SuperLink(Control(superlink, authority), wait_for, wait, skip_misfits)
-        if superlink
-        else engine_named(engine or "local")
-    )
+    if fleet:
+        where: Engine = FleetEngine(opened(fleet), wait_for, wait, skip_misfits)
+    elif superlink:
+        where = SuperLink(Control(superlink, authority), wait_for, wait, skip_misfits)
+    else:
+        where = engine_named(engine or "local")
     settings = read_recipe(recipe, overrides or ())
     if dry_run:
-        dataset = prepared(settings, where)
         from fewfed.deploy.cli.estimate import estimate_text
         from fewfed.deploy.workflows.estimate import estimate
 
-        figures = estimate(dataset)
+        figures = estimate(prepared(settings, where))
         print(json_text(figures) if as_json else estimate_text(figures))
         return
     if out is None:

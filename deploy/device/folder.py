@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import TypeVar
 
 import tomli_w
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from fewfed.client.settings import DeviceSettings, Limits
+from fewfed.client.storage import erasing
 from fewfed.client.storage.local_data import DEFAULT_DATA, LocalData
 from fewfed.client.storage.store import Store
-from fewfed.common.errors import DamagedError, InputError
+from fewfed.common.errors import DamagedError, InputError, RunError
 from fewfed.common.files import FORMAT, Subpath, check_format, located, reading, write_atomically
 from fewfed.common.models.cache import FeatureCache
+from fewfed.common.protocol.worker_socket import calling
 from fewfed.common.recipe.schema import Count, Section
 
 
@@ -107,6 +110,20 @@ class DeviceFolder:
             closing(FeatureCache(self.path / "cache", settings.cache_limit_bytes)) as cache,
         ):
             yield LocalData(settings, store, cache)
+
+    def erase(self) -> None:
+        """Through the worker, if the device is up."""
+        try:
+            with FileLock(self.lock, timeout=0):
+                erasing.erase(self.path)
+        except Timeout:
+            try:
+                with calling(self.socket, "Erase", 3600) as call:
+                    call(b"")
+            except ConnectionError as error:
+                raise RunError(
+                    f"Cannot erase {self.path}: {error}. Stop the device, and try again."
+                ) from None
 
     def _read(self, kind: type[Written], name: str, remedy: str) -> Written | None:
         path = self.path / name

@@ -25,7 +25,7 @@ from fewfed.deploy.doctor.damage import require_sound
 from fewfed.deploy.doctor.device import credential_damage
 from fewfed.deploy.names import check_device
 from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment, reserve_port, wait, worker_command
+from fewfed.deploy.processes.running import environment, reserve_port, worker_command
 from fewfed.deploy.processes.supervisor import Supervisor
 from fewfed.deploy.workflows.dataset import spelt_out
 
@@ -91,7 +91,7 @@ def up(
         supervisor = Supervisor(group, variables, say)
         stack.callback(supervisor.stop, "supernode")
         supervisor.start({"worker": worker_command(folder.settings, folder.socket)})
-        wait(folder.socket.exists, group, "the worker")
+        group.wait(folder.socket.exists, "the worker")
         credentials = loopback_credentials(folder.path / "loopback")
         node = flower.supernode_command(uplink.address, port, credentials, uplink.authority, uplink.key)
         supervisor.start(

@@ -29,8 +29,5 @@ def examine(folder: Path | None) -> list[Finding]:
     kit = uplink = None
     with suppress(InputError):  # it is among the findings
         kit, uplink = device.kit, device.uplink
-    return [
-        *machine_findings(folder, board=kit.board if kit else None),
-        *device_findings(device),
-        *(link_findings(uplink) if uplink else ()),
-    ]
+    machine = machine_findings(folder, board=kit.board if kit else None)
+    return [*machine, *device_findings(device), *(link_findings(uplink) if uplink else ())]

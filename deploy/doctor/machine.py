@@ -33,40 +33,24 @@ def machine_findings(folder: Path, system: Path = Path("/"), board: str | None =
     yield Finding("Python", f"{platform.python_version()} on {platform.machine()}")
     board, (library, release) = board_of(system) or board, platform.libc_ver()
     needed = (2, 17) if board == "tx2" else (2, 28)
-    modern = sys.platform != "linux" or (
-        library == "glibc" and tuple(map(int, release.split(".")[:2])) >= needed
-    )
-    yield fault_unless(
-        modern,
-        "C library",
-        f"{library} {release}".strip() or "not glibc",
-        "torch needs glibc 2.28. Use a newer system or, on a TX2, its kit.",
-    )
+    modern = library == "glibc" and tuple(map(int, release.split(".")[:2])) >= needed
+    found = f"{library} {release}".strip() or "not glibc"
+    remedy = "torch needs glibc 2.28. Use a newer system or, on a TX2, its kit."
+    yield fault_unless(modern or sys.platform != "linux", "C library", found, remedy)
     if board in ("tx2", "orin"):
         yield note("board", f"{board}: fewfed runs on its CPU, since its GPU's torch is for an older Python")
     yield torch_finding([sys.executable, "-c", _PROBE])
     total = psutil.virtual_memory().total
-    found = f"{total / 1e9:.1f} GB" + ", too little for roberta-base at full depth" * (
-        total < _TEXT_MEMORY_BYTES
-    )
-    yield fault_unless(
-        total >= _LEAST_MEMORY_BYTES, "memory", found, "A worker and Flower need 1 GB. Use a larger board."
-    )
-    free = shutil.disk_usage(folder).free
-    yield fault_unless(
-        free >= _LEAST_DISK_BYTES,
-        "disk",
-        f"{free / 1e9:.1f} GB free",
-        "Free some room. A device's cache/ is safe to delete.",
-    )
+    caveat = ", too little for roberta-base at full depth" * (total < _TEXT_MEMORY_BYTES)
+    remedy = "A worker and Flower need 1 GB. Use a larger board."
+    yield fault_unless(total >= _LEAST_MEMORY_BYTES, "memory", f"{total / 1e9:.1f} GB{caveat}", remedy)
+    free, remedy = shutil.disk_usage(folder).free, "Free some room. A device's cache/ is safe to delete."
+    yield fault_unless(free >= _LEAST_DISK_BYTES, "disk", f"{free / 1e9:.1f} GB free", remedy)
     now = datetime.now(UTC)
     yield fault_unless(now > _EARLIEST, "clock", f"{now:%Y-%m-%d %H:%M:%S} UTC", SET_CLOCK)
     yield _sensor_finding(system)
-    health = Health.of(system)
-    if health.throttling:
-        yield note(
-            "throttling", ", ".join(health.throttling), "Use the board's own power supply, and cool it."
-        )
+    if throttling := Health.of(system).throttling:
+        yield note("throttling", ", ".join(throttling), "Use the board's own power supply, and cool it.")
 
 
 def torch_finding(command: Sequence[str]) -> Finding:
@@ -84,12 +68,8 @@ def torch_finding(command: Sequence[str]) -> Finding:
         )
         return fault("torch", "it died of an illegal instruction", remedy)
     last = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
-    return fault_unless(
-        not done.returncode,
-        "torch",
-        last or f"status {done.returncode}",
-        "Install it again, with the kit's installer or `make setup`.",
-    )
+    remedy = "Install it again, with the kit's installer or `make setup`."
+    return fault_unless(not done.returncode, "torch", last or f"status {done.returncode}", remedy)
 
 
 def _sensor_finding(system: Path) -> Finding:
@@ -105,6 +85,5 @@ def _sensor_finding(system: Path) -> Finding:
         return note(
             "sensor", f"unreadable, so energy is modelled: {error}", f"To measure it, {sensor.remedy}."
         )
-    return Finding(
-        "sensor", f"{sensor.source}, on {sensor.coverage}", "note" if sensor.doubt else "ok", sensor.doubt
-    )
+    found = f"{sensor.source}, on {sensor.coverage}"
+    return note("sensor", found, sensor.doubt) if sensor.doubt else Finding("sensor", found)

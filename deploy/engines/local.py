@@ -14,7 +14,7 @@ from fewfed.common.protocol.worker_socket import SOCKET_VARIABLE
 from fewfed.deploy.engines.engine import Engine
 from fewfed.deploy.engines.processes import follow, start_worker
 from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment, reserve_port, wait
+from fewfed.deploy.processes.running import environment, reserve_port
 from fewfed.deploy.simulation.emulated import settings_of
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.server.handover import Handover
@@ -40,9 +40,8 @@ class Local(Engine):
     def run(self, folder: RunFolder, job: Job, models: Models) -> None:
         devices = settings_of(folder, job, throttled=True)
         with ProcessGroup(folder.logs) as group, ExitStack() as reservations:
-            fleet_port, control_port, *node_ports = (
-                reserve_port(reservations) for _ in range(len(devices) + 2)
-            )
+            fleet_port, control_port = reserve_port(reservations), reserve_port(reservations)
+            node_ports = [reserve_port(reservations) for _ in devices]
             address, variables = f"{flower.LOOPBACK}:{fleet_port}", environment(group.scratch / "server")
             credentials = loopback_credentials(group.scratch / "credentials")
             control = Control(control_port, credentials / flower.AUTHORITY)
@@ -51,10 +50,10 @@ class Local(Engine):
             for settings, path in zip(devices, sockets, strict=True):
                 start_worker(group, settings, path)
 
-            wait(lambda: listening(fleet_port) and listening(control_port), group, "the SuperLink")
+            group.wait(lambda: listening(fleet_port) and listening(control_port), "the SuperLink")
             group.start("server", flower.executor_command("server", control_port, credentials), variables)
             control.submit(Handover(out=str(folder.path)).leave())
-            wait(lambda: all(path.exists() for path in sockets), group, "the workers")
+            group.wait(lambda: all(path.exists() for path in sockets), "the workers")
             for settings, path, port in zip(devices, sockets, node_ports, strict=True):
                 variables = environment(path.with_suffix("")) | {SOCKET_VARIABLE: str(path)}
                 private, public = new_node_key()
@@ -66,5 +65,5 @@ class Local(Engine):
                 }
                 for name, command in commands.items():
                     group.start(f"{name}-{settings.name}", command, variables)
-            wait(lambda: folder.server_pid.exists() and all(map(listening, node_ports)), group, "Flower")
+            group.wait(lambda: folder.server_pid.exists() and all(map(listening, node_ports)), "Flower")
             follow(folder, group, ["superlink", "server"], f"See {group.log('server')}.")

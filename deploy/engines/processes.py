@@ -7,7 +7,7 @@ from pathlib import Path
 from fewfed.client.settings import DeviceSettings
 from fewfed.common.errors import RunError
 from fewfed.deploy.processes.group import ProcessGroup, alive
-from fewfed.deploy.processes.running import environment, require_running, worker_command
+from fewfed.deploy.processes.running import environment, worker_command
 from fewfed.server.run.folder import RunFolder
 
 
@@ -15,9 +15,8 @@ def start_worker(group: ProcessGroup, settings: DeviceSettings, socket_file: Pat
     """An emulated device's, or the one for the server's labels."""
     settings_file = settings.folder / "settings.json"
     settings_file.write_text(settings.model_dump_json(), "utf-8")
-    group.start(
-        f"worker-{settings.name}", worker_command(settings_file, socket_file), environment(group.scratch)
-    )
+    command = worker_command(settings_file, socket_file)
+    group.start(f"worker-{settings.name}", command, environment(group.scratch))
 
 
 def follow(
@@ -37,6 +36,6 @@ def follow(
             raise RunError(folder.failure.read_text("utf-8"))
         if not running:
             raise RunError(f"The ServerApp died. {hint}")
-        require_running(group, vital)
+        group.require_running(vital)
         check()
         time.sleep(0.2)

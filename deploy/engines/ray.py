@@ -10,7 +10,7 @@ from fewfed.common.files import write_atomically
 from fewfed.deploy.engines.engine import Engine
 from fewfed.deploy.engines.processes import follow
 from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment, wait
+from fewfed.deploy.processes.running import environment
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
@@ -40,5 +40,5 @@ class Ray(Engine):
                 }
             command = [sys.executable, "-m", "fewfed.deploy.engines.ray_process", str(folder.path)]
             group.start("ray", command, environment(group.scratch) | private)
-            wait(folder.server_pid.exists, group, "Ray")
+            group.wait(folder.server_pid.exists, "Ray")
             follow(folder, group, [], f"See {group.log('ray')}.")

@@ -10,7 +10,6 @@ from fewfed.common.recipe.schema import Recipe
 from fewfed.deploy.engines.engine import Engine
 from fewfed.deploy.engines.processes import follow, start_worker
 from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import wait
 from fewfed.deploy.simulation.emulated import settings_of
 from fewfed.deploy.workflows.dataset import Dataset, fleet_dataset
 from fewfed.server.handover import Handover
@@ -56,12 +55,12 @@ class SuperLink(Engine):
             worker, socket = None, group.scratch / "server.sock"
             for settings in settings_of(folder, job):  # the server's labels, if it has any
                 start_worker(group, settings, socket)
-                wait(socket.exists, group, "the worker for the server's labels")
+                group.wait(socket.exists, "the worker for the server's labels")
                 worker = str(socket)
             run_id = self.control.submit(Handover(out=str(folder.path), worker=worker).leave())
             try:
                 needs = "which needs fewfed beside the SuperLink, the same user as this command and its /tmp,"
-                wait(folder.server_pid.exists, group, f"the ServerApp, {needs}")
+                group.wait(folder.server_pid.exists, f"the ServerApp, {needs}")
                 follow(folder, group, list(group.children), "See the SuperLink's log.", require_superlink)
             except (KeyboardInterrupt, RunError):
                 with suppress(RunError):

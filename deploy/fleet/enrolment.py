@@ -31,11 +31,8 @@ def create(folder: FleetFolder, address: str, listen: str | None, control_port: 
 def renew(folder: FleetFolder, address: str | None = None) -> None:
     settings = folder.settings
     if address:
-        moved = (
-            {"listen": _listening_for(address)} if settings.listen == _listening_for(settings.address) else {}
-        )
-        host_and_port(address)
-        settings = settings.model_copy(update={"address": address, **moved})
+        moved, follows = _listening_for(address), settings.listen == _listening_for(settings.address)
+        settings.address, settings.listen = address, moved if follows else settings.listen
         _require_two_ports(settings.listen, settings.control_port)
         folder.save(settings)
     authority.issue(folder, host_and_port(settings.address)[0])
@@ -77,6 +74,7 @@ def add(
             )
         write_kit(out, record, address, folder.authority, key, offline=offline)
         folder.save(record)
+    _tell_superlink(folder)
     return key is not None
 
 
@@ -88,6 +86,7 @@ def revoke(folder: FleetFolder, name: str) -> None:
         record.former_nodes += filter(None, [record.node])
         record.node, record.revoked = None, True
         folder.save(record)
+    _tell_superlink(folder)
 
 
 def control_of(folder: FleetFolder) -> Control:
@@ -111,6 +110,12 @@ def reconcile(folder: FleetFolder) -> None:
             if not record.revoked and record.node not in nodes:
                 record.node = control.register(record.public_key)
             folder.save(record)
+
+
+def _tell_superlink(folder: FleetFolder) -> None:
+    """If it is down, `fleet up` tells it on starting."""
+    if folder.is_held("up") and control_of(folder).is_up and is_pending(folder):
+        reconcile(folder)
 
 
 def _require_two_ports(listen: str, control_port: int) -> None:

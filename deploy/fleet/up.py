@@ -15,7 +15,7 @@ from fewfed.deploy.doctor.damage import require_sound
 from fewfed.deploy.doctor.fleet import fleet_damage
 from fewfed.deploy.fleet import authority, enrolment
 from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment, wait
+from fewfed.deploy.processes.running import environment
 from fewfed.deploy.processes.supervisor import Supervisor
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.handover import Handover
@@ -46,7 +46,7 @@ def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> No
         write_connection(folder.path / "flower", control.port, folder.authority)  # for `flwr`
         if not external:
             supervisor.start(_superlink(folder))
-            wait(lambda: control.is_up, group, "the SuperLink")
+            group.wait(lambda: control.is_up, "the SuperLink")
             supervisor.start({"executor": flower.executor_command("server", control.port, folder.path)})
         enrolment.reconcile(folder)
         say(f"The fleet is up. Devices dial {folder.settings.address}. Logs: {folder.logs}")

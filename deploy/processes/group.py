@@ -5,7 +5,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from shutil import rmtree
@@ -13,9 +13,11 @@ from typing import Self
 
 import psutil
 
+from fewfed.common.errors import RunError
+
 # The keeper leads the group. Its input closes when we die, even by SIGKILL, and it then kills the group.
 _KEEPER = ["sh", "-c", 'read -r _; rm -rf -- "$0"; kill -s KILL 0']
-_EXIT_S = 10
+_START_S, _EXIT_S = 300, 10
 
 
 class ProcessGroup:
@@ -39,6 +41,19 @@ class ProcessGroup:
                 process_group=self._keeper.pid,
             )
         return self.children[name]
+
+    def wait(self, ready: Callable[[], bool], what: str) -> None:
+        give_up = time.monotonic() + _START_S
+        while not ready():
+            self.require_running(self.children)
+            if time.monotonic() > give_up:
+                raise RunError(f"Gave up waiting for {what} to start after {_START_S} s.")
+            time.sleep(0.1)
+
+    def require_running(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (status := self.children[name].poll()) is not None:
+                raise RunError(f"The process {name} ended with status {status}. See {self.log(name)}.")
 
     def stop(self, name: str) -> None:
         """Politely at first: a SuperNode that signs off can sign on again at once."""

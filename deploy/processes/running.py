@@ -1,17 +1,11 @@
-"""What our processes start with, and the wait until they are ready."""
+"""What our processes start with."""
 
 import socket
 import sys
-import time
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from fewfed.common.errors import RunError
 from fewfed.common.flower import commands as flower
-from fewfed.deploy.processes.group import ProcessGroup
-
-_START_S = 300
 
 
 def worker_command(settings_file: Path, socket_file: Path) -> list[str]:
@@ -37,18 +31,3 @@ def reserve_port(reservations: ExitStack) -> int:
     if sys.platform != "linux":  # only Linux allows the sharing
         held.close()
     return port
-
-
-def wait(ready: Callable[[], bool], group: ProcessGroup, what: str) -> None:
-    give_up = time.monotonic() + _START_S
-    while not ready():
-        require_running(group, list(group.children))
-        if time.monotonic() > give_up:
-            raise RunError(f"Gave up waiting for {what} to start after {_START_S} s.")
-        time.sleep(0.1)
-
-
-def require_running(group: ProcessGroup, names: Sequence[str]) -> None:
-    for name in names:
-        if (status := group.children[name].poll()) is not None:
-            raise RunError(f"The process {name} ended with status {status}. See {group.log(name)}.")

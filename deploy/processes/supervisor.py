@@ -28,10 +28,6 @@ class Supervisor:
         for name, command in commands.items():
             self._group.start(name, command, self._variables)
 
-    def restart(self, team: str) -> None:
-        self.stop(team)
-        self.start(self._teams[team])
-
     def stop(self, team: str) -> None:
         for name in self._teams.get(team, ()):
             self._group.stop(name)
@@ -46,9 +42,9 @@ class Supervisor:
                         shutil.copyfile(log, log.with_suffix(".old"))
                         os.truncate(log, 0)
                 age_s = time.monotonic() - self._started[team]
-                if status is not None and age_s > (
-                    _RESTART_S if self._streaks[team] < _STREAK else _LATER_RESTART_S
-                ):
+                pause_s = _RESTART_S if self._streaks[team] < _STREAK else _LATER_RESTART_S
+                if status is not None and age_s > pause_s:
                     self._streaks[team] = self._streaks[team] + 1 if age_s < 2 * _LATER_RESTART_S else 0
                     self._say(f"The {name} ended with status {status}, and is restarted. See {log}.")
-                    self.restart(team)
+                    self.stop(team)
+                    self.start(commands)

@@ -26,32 +26,27 @@ def deal(
     Gold rows are drawn first, so they do not depend on how the rows are then dealt.
     `owners` is the column that `split.by` names, and `pick` stands in for chance in choosing gold rows.
     """
-    rows = list(range(len(examples)))
-    gold = _draw_gold(examples, rows, split, seed, pick)
+    gold = _draw_gold(examples, split, seed, pick)
     at_server = sorted(gold) if split.labels_at == "server" else []
-    rows = sorted(set(rows) - set(at_server))
-    hands = (
-        _by_owner(rows, owners, split)
-        if owners is not None
-        else _by_chance(examples, rows, gold, split, seed)
+    rows = sorted(set(range(len(examples))) - set(at_server))
+    shares = (
+        _by_chance(examples, rows, gold, split, seed) if owners is None else _by_owner(rows, owners, split)
     )
     if at_server:
-        hands[SERVER] = at_server
+        shares[SERVER] = at_server
     return {
-        name: [examples[row] if row in gold else Example(examples[row].inputs) for row in sorted(hand)]
-        for name, hand in hands.items()
+        name: [examples[row] if row in gold else Example(examples[row].inputs) for row in sorted(share)]
+        for name, share in shares.items()
     }
 
 
-def _draw_gold(
-    examples: Sequence[Example], rows: list[int], split: Split, seed: int, pick: Pick | None
-) -> set[int]:
-    labelled = [row for row in rows if examples[row].label is not None]
+def _draw_gold(examples: Sequence[Example], split: Split, seed: int, pick: Pick | None) -> set[int]:
+    labelled = [row for row, example in enumerate(examples) if example.label is not None]
     if split.labels is None:
         return set(labelled)
     if split.labels > len(labelled):
         raise InputError(
-            f"split.labels asks for {split.labels} gold labels, and the {len(rows)} rows in use have "
+            f"split.labels asks for {split.labels} gold labels, and the {len(examples)} rows in use have "
             f"{len(labelled)}. Lower split.labels, raise split.rows, or label more rows."
         )
     if pick:
@@ -85,13 +80,13 @@ def _by_owner(rows: list[int], owners: Sequence[str], split: Split) -> dict[str,
             f"The column {split.by!r} names {len(groups)} devices, and split.devices says {split.devices}. "
             "Remove split.devices or split.by."
         )
-    hands: dict[str, list[int]] = {}
+    shares: dict[str, list[int]] = {}
     for owner in sorted(groups):
         name = re.sub(r"[^\w-]+", "-", owner)[:40].strip("-") or "device"  # it becomes a folder's name
-        while name in hands or name == SERVER:
+        while name in shares or name == SERVER:
             name += "_"
-        hands[name] = groups[owner]
-    return hands
+        shares[name] = groups[owner]
+    return shares
 
 
 def _by_chance(
@@ -104,11 +99,11 @@ def _by_chance(
         )
     random = generator(seed, "deal")
     shuffled = random.permutation(rows).tolist()
-    hands: list[list[int]] = [[] for _ in range(count)]
+    shares: list[list[int]] = [[] for _ in range(count)]
     if split.label_skew is not None:
         labelled = [row for row in shuffled if row in gold]
         bounds = np.rint(np.cumsum(random.dirichlet([split.label_skew] * count)) * len(labelled)).astype(int)
-        hands = [labelled[start:end] for start, end in zip([0, *bounds[:-1]], bounds, strict=True)]
+        shares = [labelled[start:end] for start, end in zip([0, *bounds[:-1]], bounds, strict=True)]
         shuffled = [row for row in shuffled if row not in gold]
 
     piles: dict[str, list[int]] = {}
@@ -117,12 +112,12 @@ def _by_chance(
     stacks = [piles[name] for name in sorted(piles)]
     left = np.array([len(stack) for stack in stacks])
     mixes = random.dirichlet((split.class_skew or 1) * left / left.sum(), count) if stacks else np.empty(0)
-    sizes = np.array([len(hand) for hand in hands])
+    sizes = np.array([len(share) for share in shares])
     for _ in shuffled:
         device = int(sizes.argmin())
         odds = (mixes[device] + 1e-12) * (left > 0)
         pile = random.choice(len(stacks), p=odds / odds.sum()) if len(stacks) > 1 else 0
-        hands[device].append(stacks[pile].pop())
+        shares[device].append(stacks[pile].pop())
         left[pile] -= 1
         sizes[device] += 1
-    return {f"device-{at + 1:0{len(str(count))}}": hand for at, hand in enumerate(hands)}
+    return {f"device-{at + 1:0{len(str(count))}}": share for at, share in enumerate(shares)}

@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -21,12 +20,7 @@ def export(run: Path, out: Path, level: int | None = None) -> None:
     with new_folder(out) as folder:
         encoder, model = load_model(run, level)
         task, source = encoder.task, encoder.source
-        settings: dict[str, Any] = {
-            "format": FORMAT,
-            "network": None,
-            "template": None,
-            "kind": task.kind or "text",
-        }
+        settings = {"format": FORMAT, "network": None, "template": None, "kind": task.kind or "text"}
         keys = "columns", "classes", "range", "length", "scale", "categories"
         settings |= {key: getattr(task, key) for key in keys}
         own_settings, head = encoder.export(folder)

@@ -186,42 +186,37 @@ def _completed(folder: RunFolder, dataset: Dataset, observer: Observer) -> dict[
 
 
 def _check_folder(folder: RunFolder, dataset: Dataset, resume: bool) -> None:
-    path = folder.path
-    if not path.exists() or (
-        path.is_dir() and {entry.name for entry in path.iterdir()} <= {_LOCK, ".recipe.toml.draft"}
-    ):
+    path, leftovers = folder.path, {_LOCK, ".recipe.toml.draft"}
+    if not path.exists() or (path.is_dir() and {entry.name for entry in path.iterdir()} <= leftovers):
         return
     if not (folder.recipe.is_file() and (path / _LOCK).exists()) and not folder.checkpoint.exists():
         raise InputError(f"{path} exists and is not a run folder. Give --out a new or empty folder.")
     if not resume:
         state = "a finished run" if folder.summary.exists() else "a run; add --resume to continue it"
         raise InputError(f"{path} already holds {state}. To start afresh, give --out a new folder.")
-    before, now = _flat(read_recipe(folder.recipe).model_dump()), _flat(dataset.recipe.model_dump())
+    before, now = _flat(read_recipe(folder.recipe)), _flat(dataset.recipe)
     if changed := [key for key in before | now if before.get(key) != now.get(key)]:
         key = changed[0]
         raise InputError(
             f"{path} began with {key} = {before.get(key)!r}, and the recipe now says {now.get(key)!r}. "
             f"Resume with {folder.recipe}, or give --out a new folder."
         )
-    job = folder.read_job() if folder.job.exists() else None
+    if not folder.job.exists() or (job := folder.read_job()).data_digest == dataset.digest():
+        return
     # Format 1, which has no layouts, took in rows that are left out today. Its devices still hold them.
-    if (
-        job
-        and job.data_digest != dataset.digest()
-        and (job.layouts or not (dataset.skipped or dataset.notes))
-    ):
+    if job.layouts or not (dataset.skipped or dataset.notes):
         raise InputError(f"The data has changed since {path} began. Restore it, or give --out a new folder.")
 
 
-def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        section = isinstance(value, dict) and not prefix
-        flat |= (
-            _flat(value, f"{key}.")
-            if section
-            else {prefix + key: list(value.items()) if isinstance(value, dict) else value}
-        )
+def _flat(recipe: Recipe) -> dict[str, Any]:
+    """By dotted key. A table within a section becomes a list, since the order of classes matters."""
+    flat = {}
+    for name, section in recipe.model_dump().items():
+        if not isinstance(section, dict):
+            flat[name] = section
+            continue
+        for key, value in section.items():
+            flat[f"{name}.{key}"] = list(value.items()) if isinstance(value, dict) else value
     return flat
 
 

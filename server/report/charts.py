@@ -46,7 +46,7 @@ def charts_of(groups: Mapping[str, Sequence[Run]]) -> list[Chart]:
     score = next(
         (key for key in _SCORES if any(line.get(key) is not None for run in runs for line in run.lines)), None
     )
-    costs: dict[str, tuple[Cost, dict[str, float]]] = {
+    costs: dict[str, tuple[Cost, dict[str, float]]] = {  # with units, the smallest first
         "Rounds{}": (lambda line: 1, {"": 1}),
         "Elapsed time, {}": (lambda line: line["wall_s"], {"s": 1, "min": 60, "h": 3600}),
         "Traffic, {}": (
@@ -70,23 +70,15 @@ def _chart(
         if (own := [c for run in group if (c := _curve(run, score, cost)).size])
     }
     x, mean, spread = np.hstack(list(curves.values()))
-    unit = max(
-        (name for name, size in units.items() if x.max() >= 2 * size),
-        key=units.__getitem__,
-        default=next(iter(units)),
-    )
-    across, up = (
-        _ticks(0, max(x.max() / units[unit], 4 if not unit else 1e-9)),
-        _ticks((mean - spread).min(), (mean + spread).max()),
-    )
+    unit = [next(iter(units)), *(name for name, size in units.items() if x.max() >= 2 * size)][-1]
+    across = _ticks(0, max(x.max() / units[unit], 4 if not unit else 1e-9))
+    up = _ticks((mean - spread).min(), (mean + spread).max())
 
     def placed(values: np.ndarray, ticks: np.ndarray, start: float, end: float) -> list[float]:
         return np.interp(values, ticks[[0, -1]], [start, end]).round(1).tolist()
 
     def points(x: np.ndarray, y: np.ndarray) -> list[tuple[float, float]]:
-        return list(
-            zip(placed(x / units[unit], across, LEFT, RIGHT), placed(y, up, BOTTOM, TOP), strict=True)
-        )
+        return [*zip(placed(x / units[unit], across, LEFT, RIGHT), placed(y, up, BOTTOM, TOP), strict=True)]
 
     def written(pairs: list[tuple[float, float]]) -> str:
         return " ".join(f"{x},{y}" for x, y in pairs)

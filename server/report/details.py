@@ -27,18 +27,12 @@ def timeline(run: Run) -> dict[str, Any]:
             seconds = times[record["name"]]
             late = "work_done" in record or (seconds > _STRAGGLER * usual and seconds > 0.05)
             state = "out" if record["excluded"] else "slow" if late else "fine"
-            note = record["excluded"] or f"{seconds:.3g} s" + (
-                f", {record['work_done']:.0%} of its work" if "work_done" in record else ""
+            share = f", {record['work_done']:.0%} of its work" if "work_done" in record else ""
+            title = (
+                f"Round {line['round']}, {line['stage']}: {record['excluded'] or f'{seconds:.3g} s{share}'}"
             )
-            title = f"Round {line['round']}, {line['stage']}: {note}"
-            bars[record["name"]].append(
-                {
-                    "start": start,
-                    "width": width if state == "out" else seconds,
-                    "state": state,
-                    "title": title,
-                }
-            )
+            length = width if state == "out" else seconds
+            bars[record["name"]].append({"start": start, "width": length, "state": state, "title": title})
         start += width
     worst = sorted(bars, key=lambda name: -sum(bar["state"] != "fine" for bar in bars[name]))[:_MOST_DEVICES]
     reasons = Counter(each["excluded"] for line in run.lines for each in line["devices"] if each["excluded"])

@@ -26,11 +26,8 @@ class Run:
         if not (folder.summary.exists() or folder.checkpoint.exists()):
             raise InputError(f"{path} is not a run folder. Give the folder that `fewfed run --out` wrote.")
         recipe, lines, finished = folder.read_recipe(), folder.read_rounds(), folder.summary.exists()
-        summary = (
-            folder.read_summary()
-            if finished
-            else totals(lines) | {"wall_s": sum(line["wall_s"] for line in lines)}
-        )
+        wall_s = sum(line["wall_s"] for line in lines)
+        summary = folder.read_summary() if finished else totals(lines) | {"wall_s": wall_s}
         return cls(path.resolve().name, recipe, lines, summary, finished)
 
     @property
@@ -52,8 +49,7 @@ def by_recipe(runs: Sequence[Run]) -> dict[str, list[Run]]:
         alike[repr(run.recipe | {"seed": None})].append(run)
     named: dict[str, list[Run]] = {}
     for group in alike.values():
-        name = f"{group[0].name}: {group[0].recipe['method']}" + (
-            f", {len(group)} seeds" if len(group) > 1 else ""
-        )
+        seeds = f", {len(group)} seeds" if len(group) > 1 else ""
+        name = f"{group[0].name}: {group[0].recipe['method']}{seeds}"
         named[f"{name} ({len(named) + 1})" if name in named else name] = group
     return named
