@@ -96,7 +96,7 @@ def root(trained, tmp_path_factory, monkeypatch):
     with device.local_data() as local_data:
         local_data.adopt(read_task(trained))
         local_data.cache.put([Entry(b"key", b"derived" * 3000)])
-    desk_of(device).feed(json.dumps([{"tiny": 777123, "huge": at} for at in range(300)]).encode())
+    local_api_of(device).feed(json.dumps([{"tiny": 777123, "huge": at} for at in range(300)]).encode())
     Snapshots(device.path).save({"ids": np.arange(1, 99)}, 0)
     Served(device.path).switch(bundle_of(trained), find_model("mlp"), None)
     shutil.copytree(trained / "model", device.path / "personal/model")
@@ -104,7 +104,7 @@ def root(trained, tmp_path_factory, monkeypatch):
     return root
 
 
-def desk_of(device):
+def local_api_of(device):
     return LocalApi(Device(device.read_settings(), ModelCache(), None))
 
 
@@ -145,7 +145,7 @@ def test_a_deleted_file_is_named(root, name):
 
 @pytest.mark.parametrize("up", [False, True])
 def test_erasing_leaves_no_row_and_a_device_that_works(root, cli, up):
-    local_api = desk_of(device := DeviceFolder(root / "d"))
+    local_api = local_api_of(device := DeviceFolder(root / "d"))
     server = serve(device.socket, None, {"Erase": local_api.erase})
     with FileLock(device.lock if up else root / "other.lock"):
         assert cli("device", "erase", device.path, "--yes")[0] == 0
@@ -159,7 +159,7 @@ def test_erasing_leaves_no_row_and_a_device_that_works(root, cli, up):
 
 def test_feed_fails_if_it_had_to_drop_a_label(root, cli):
     device = DeviceFolder(root / "d")
-    server = serve(device.socket, None, {"Feed": desk_of(device).feed})
+    server = serve(device.socket, None, {"Feed": local_api_of(device).feed})
     (root / "labels.csv").write_text("tiny,huge,label,row_id\n1,2,a,row-999-abcdef\n")
     status, _, errors = cli("device", "feed", device.path, "--input", root / "labels.csv")
     server.stop(0).wait()

@@ -59,11 +59,11 @@ from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from fewfed.common.flower.messages import unwrap, wrap
-from fewfed.common.protocol.payload import Packet
+from fewfed.common.protocol.payload import Payload
 
 server = ServerApp()
 client = ClientApp()
-client.train()(lambda message, _: Message(wrap(Packet({"name": "sent"}).to_bytes()), reply_to=message))
+client.train()(lambda message, _: Message(wrap(Payload({"name": "sent"}).to_bytes()), reply_to=message))
 
 @server.main()
 def main(grid, context):
@@ -71,9 +71,9 @@ def main(grid, context):
     with sqlite3.connect(config["database"], timeout=60) as database:  # what nodes are told that this run is
         database.execute("UPDATE task SET type = ? WHERE fab_hash = ?", [config["kind"], grid.run.fab_hash])
     [reply] = grid.send_and_receive(
-        [Message(wrap(Packet({"verb": "describe"}).to_bytes()), int(config["node"]), "train")]
+        [Message(wrap(Payload({"verb": "describe"}).to_bytes()), int(config["node"]), "train")]
     )
-    fields = {} if reply.has_error() else Packet.from_bytes(unwrap(reply.content)).fields
+    fields = {} if reply.has_error() else Payload.from_bytes(unwrap(reply.content)).fields
     pathlib.Path(config["answer"]).write_text(fields.get("name") or reply.error.reason)
 """
 
