@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from fewfed.client.refusal import RefusalError
 from fewfed.client.settings import DeviceSettings
@@ -27,9 +26,6 @@ class ApprovedModels:
 
     def model_of(self, setup: ClientConfig) -> Source:
         return self.source_of(ModelRef.of(setup), setup)
-
-    def encoder_of(self, setup: ClientConfig) -> Source:  # SHIM
-        return self.source_of(ModelRef.of_filter(setup), setup)  # type: ignore
 
     def source_of(self, ref: ModelRef, setup: ClientConfig) -> Source:
         """The run's setup has its name, and says how it is read."""
@@ -79,16 +75,6 @@ class ApprovedModels:
         except InputError as error:
             log.warning("%s", error)
             raise RefusalError("it cannot load a model that its owner approved; its log says why") from None
-
-
-def fitting(classifier: Any, setup: ClientConfig) -> Any:
-    """The same classifier, if it can read the server's flat vectors."""
-    if setup.layouts is not None and classifier.layout not in setup.layouts:
-        raise RefusalError(
-            "its version of transformers lays the model's tensors out differently from the server's; "
-            'install the same version on both, or set tune.rule = "head"'
-        )
-    return classifier
 
 
 def _loadable(source: Source) -> Source:

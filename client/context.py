@@ -1,42 +1,63 @@
 """One request's view of a device: its examples under the server's model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from fewfed.client.keep.pool import kept_count, kept_positions
+from fewfed.client.refusal import RefusalError
 from fewfed.client.storage.labels import Labels
 from fewfed.client.storage.store import Store
-from fewfed.client.stream.live import LiveStream
-from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.data.examples import HELD_OUT_FOLDS, Inputs, fold_of
-from fewfed.common.models.cache import Cache
-from fewfed.common.models.features import Features, Precision, ProgressCallback
+from fewfed.common.errors import InputError
+from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.encoder import Encoder
+from fewfed.common.models.features import Features, ProgressCallback
+from fewfed.common.models.ref import ModelRef
+from fewfed.common.portable.head import softmax
 from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.protocol.payload import Arrays
-from fewfed.common.recipe.schema import View
+
+if TYPE_CHECKING:
+    from fewfed.client.stream.live import LiveStream
+    from fewfed.common.backends.torch.classifier import Classifier
 
 
 @dataclass
 class RequestContext:
     name: str
     setup: ClientConfig
-    fields: dict[str, Any]
-    arrays: Arrays
+    model: Arrays
     snapshot: Arrays  # replaced, never changed in place, when the device's learning state changes
-    classifier: Classifier
-    load_encoder: Callable[[], Classifier]  # the filter's own model
-    load_level: Callable[[int], Classifier]  # by its depth
+    encoder: Encoder  # which holds `model`
+    load: Callable[..., Encoder]  # another one, by its `ModelRef`
     store: Store
-    cache: Cache
+    cache: FeatureCache
     shared_cache: bool
     random: np.random.Generator
     callback: ProgressCallback
-    live: LiveStream | None = None
+    live: "LiveStream | None" = None
+    buffered: bool = True  # whether a replayed stream hides what the device would not really have
+
+    @property
+    def classifier(self) -> "Classifier":
+        """The encoder, for a handler that needs gradients."""
+        try:
+            return self.encoder.for_training()
+        except InputError:
+            raise RefusalError("its model cannot be trained by gradients; use the method moments") from None
+
+    def under(self, ref: ModelRef, model: Arrays) -> "RequestContext":
+        """The same examples under another model."""
+        encoder = self.load(ref)
+        encoder.load(model)
+        return replace(self, encoder=encoder, model=model)
+
+    def unbuffered(self) -> "RequestContext":
+        return replace(self, buffered=False)
 
     @cached_property
     def labels(self) -> Labels:
@@ -50,8 +71,7 @@ class RequestContext:
 
     @property
     def _buffer(self) -> np.ndarray | None:
-        """Under a replayed stream, the only examples that the device would really have."""
-        replayed = self.setup.stream.capacity and not self.live and self.fields["verb"] != "scale"
+        replayed = self.setup.stream.capacity and not self.live and self.buffered
         return np.unique(self.snapshot.get("stream.ids", np.empty(0, np.int64))) if replayed else None
 
     @cached_property
@@ -67,10 +87,9 @@ class RequestContext:
     def gold_folds(self) -> np.ndarray:
         return np.array([fold_of(text, self.setup.seed) for text in self._texts(self.gold_ids)], np.int64)
 
-    @property
-    def fitted(self) -> np.ndarray:
-        """Positions of the gold examples that this request may learn from."""
-        return np.flatnonzero(self.gold_folds >= (HELD_OUT_FOLDS if self.fields["hold_out"] else 0))
+    def fitted(self, hold_out: bool) -> np.ndarray:
+        """Positions of the gold examples to learn from."""
+        return np.flatnonzero(self.gold_folds >= (HELD_OUT_FOLDS if hold_out else 0))
 
     @cached_property
     def gold(self) -> Features:
@@ -94,19 +113,20 @@ class RequestContext:
         """A slow device passes over as much of it as there is time for."""
         return self.features(self.pool_ids, stop_at_deadline=True)
 
-    def logits(self, features: Features, *, cache_outputs: bool = False, view: View = "none") -> torch.Tensor:
-        """The server's model on every example: [examples, classes]."""
-        return torch.tensor(
-            features.logits(self.arrays, cache_outputs=cache_outputs, view=view, random=self.random)
-        )
+    def logits(self, features: Features, **options: Any) -> np.ndarray:
+        """The server's model on every example. The options are those of `Features.outputs`."""
+        return features.logits(self.model, random=self.random, **options)
+
+    def probabilities(self, features: Features, **options: Any) -> np.ndarray:
+        return softmax(self.logits(features, **options))
 
     def features(self, ids: np.ndarray, *, at_once: bool = False, stop_at_deadline: bool = False) -> Features:
         """`at_once` reads them now, before an arrival can evict one."""
         texts = self._texts(ids)[:] if at_once else self._texts(ids)
         return Features(
-            self.classifier,
+            self.encoder,
             texts,
-            self._precision,
+            self.setup.precision,
             self.cache,
             self.callback,
             shared_cache=self.shared_cache,
@@ -118,19 +138,14 @@ class RequestContext:
 
     def uncached(self, examples: Sequence[Inputs]) -> Features:
         """For what is made from examples: in the cache it would outlast their deletion."""
-        return Features(self.classifier, examples, self._precision, callback=self.callback)
-
-    @property
-    def _precision(self) -> str:
-        return Precision.on_device(self.setup.precision, self.classifier.device)
+        return Features(self.encoder, examples, self.setup.precision, callback=self.callback)
 
     def _texts(self, ids: np.ndarray) -> Sequence[Inputs]:
         return self.store.texts(ids, self.setup.task.columns)
 
     def _vectors(self, ids: np.ndarray) -> Iterator[np.ndarray]:
-        if self.setup.keep.encoder is None:
-            return self.classifier.vectors(self.features(ids))
-        encoder = self.load_encoder()
-        encoder.work = self.classifier.work  # so that the meter counts it
-        outputs = Features(encoder, self._texts(ids), self._precision, callback=self.callback).outputs()
+        if (ref := ModelRef.of_filter(self.setup)) is None:
+            return self.encoder.vectors(self.features(ids))
+        encoder = self.load(ref, keep=False)
+        outputs = Features(encoder, self._texts(ids), self.setup.precision, callback=self.callback).outputs()
         return (vector for block in outputs for vector in block.features)

@@ -6,8 +6,6 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-import torch
-
 from fewfed.client.device import Device
 from fewfed.client.storage.erasing import erase
 from fewfed.client.storage.intake import arrivals_in, rows_in, take_answers
@@ -15,7 +13,7 @@ from fewfed.client.storage.served import Served
 from fewfed.common.data.examples import class_finder
 from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import read_task
-from fewfed.common.models.model import Model
+from fewfed.common.models.model import TrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +23,7 @@ class LocalApi:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._loaded: dict[tuple[Path, int | None], Model] = {}
+        self._loaded: dict[tuple[Path, int | None], TrainedModel] = {}
         self._complaint = ""
 
     def feed(self, request: bytes) -> bytes:
@@ -40,10 +38,9 @@ class LocalApi:
             if not live:
                 store.add(task.columns, arrivals.examples)
             elif arrivals.examples:
-                device.use_threads()
-                classifier = device.classifier(live.setup)
+                encoder = device.encoder(live.setup)
                 with device.meter.phase("keep"):
-                    live.admit(classifier, arrivals.examples)
+                    live.admit(encoder, arrivals.examples)
             class_of = class_finder(task)
             labels = {*arrivals.answers.values(), *(each.label for each in arrivals.examples)}
             notes = {
@@ -56,12 +53,11 @@ class LocalApi:
             return json.dumps(reply | {key: value for key, value in notes.items() if value}).encode()
 
     def predict(self, request: bytes) -> bytes:
-        """With a model of its own, and leaving training's random numbers as they were."""
+        """With a model of its own, since training may hold the other."""
         served = Served(self._device.settings.folder).current()
-        with self._device.turns.taken(), torch.random.fork_rng():
-            self._device.use_threads()
+        with self._device.turns.taken():
             if served not in self._loaded:
-                self._loaded = {served: Model(*served)}
+                self._loaded = {served: TrainedModel(*served, self._device.settings.thread_count)}
             answers = self._loaded[served].predict(rows_in(request, read_task(served[0])))
         return json.dumps(
             [{key: row[key] for key in ("prediction", "confidence")} for row in answers]

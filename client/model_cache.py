@@ -1,40 +1,55 @@
-"""Keeps classifiers loaded between requests."""
+"""A device's registry: it turns a `ModelRef` into an encoder, and keeps it loaded between requests."""
 
-from fewfed.common.backends.torch.classifier import Classifier
-from fewfed.common.models.encoder import Counter
-from fewfed.common.models.kinds import build_classifier
+from fewfed.client.meters.meter import Meter
+from fewfed.client.refusal import RefusalError
+from fewfed.common.models.encoder import Counter, Encoder
+from fewfed.common.models.kinds import build_encoder, sentence_encoder
+from fewfed.common.models.ref import ModelRef
 from fewfed.common.models.source import Source
-from fewfed.common.recipe.schema import Task, Tune
+from fewfed.common.protocol.config import ClientConfig
 
 _ROOM = 2  # a device's own level and one that it leads, which is what placing it allows for
 
 
 class ModelCache:
-    """Of one run at a time: its model, at the depths last asked for.
+    """It holds one model at a time, at the depths last asked for.
 
-    Devices in one process have a `shared` shelf, which keeps every depth.
+    Devices in one process have a `shared` one, which keeps every depth.
     """
 
     def __init__(self, *, shared: bool = False) -> None:
-        self.work, self._shared = Counter(), shared
-        self._run: tuple[Source, Task, Tune] | None = None
-        self.held: dict[int | None, Classifier] = {}  # the least recently used first
+        self._work, self._shared = Counter(), shared
+        self._model: tuple[object, ...] = ()
+        self.held: dict[int | None, Encoder] = {}  # by depth, the least recently used first
 
-    def holding(self, source: Source, task: Task, tune: Tune) -> Classifier | None:
-        if self._run != (source, task, tune.at(None)) or tune.depth not in self.held:
-            return None
-        classifier = self.held[tune.depth] = self.held.pop(tune.depth)
-        return classifier
-
-    def load(self, source: Source, task: Task, tune: Tune) -> Classifier:
-        """Makes room before the next is in memory too."""
-        if self._run != (source, task, tune.at(None)):
-            self._run, self.held = (source, task, tune.at(None)), {}
-        if not self._shared and len(self.held) == _ROOM:
-            del self.held[next(iter(self.held))]
-        classifier = self.held[tune.depth] = build_classifier(source, task, tune)
-        classifier.work = self.work
-        return classifier
+    def get(
+        self, ref: ModelRef, source: Source, setup: ClientConfig, meter: Meter, *, keep: bool = True
+    ) -> Encoder:
+        """Makes room before the next is in memory too. Unless `keep`, it is built beside what is held."""
+        if not keep:
+            return self._built(ref, source, setup)
+        if self._model != (model := (ref.at(None), source, setup.task, setup.tune.at(None))):
+            self._model, self.held = model, {}
+        if (encoder := self.held.pop(ref.depth, None)) is None:
+            if not self._shared and len(self.held) == _ROOM:
+                del self.held[next(iter(self.held))]
+            with meter.phase("load"):
+                encoder = self._built(ref, source, setup)
+        self.held[ref.depth] = encoder
+        if not ref.features_only and setup.layouts is not None and encoder.layout not in setup.layouts:
+            raise RefusalError(
+                "its version of transformers lays the model's tensors out differently from the server's; "
+                'install the same version on both, or set tune.rule = "head"'
+            )
+        return encoder
 
     def flops(self) -> int:
-        return self.work.flops
+        return self._work.flops
+
+    def _built(self, ref: ModelRef, source: Source, setup: ClientConfig) -> Encoder:
+        if ref.features_only:
+            encoder = sentence_encoder(source, setup.task)
+        else:
+            encoder = build_encoder(source, setup.task, setup.tune.at(ref.depth))
+        encoder.work = self._work
+        return encoder

@@ -10,11 +10,13 @@ import safetensors.numpy
 from helpers import classifier_of, plant, write_image_model
 from torch import nn
 
-from fewfed.client.approved_models import fitting
+from fewfed.client.meters.meter import Meter
+from fewfed.client.model_cache import ModelCache
+from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.backends.torch.image import pretrained
 from fewfed.common.errors import DamagedError, InputError
 from fewfed.common.models.bundle import bundle_id, bundle_of, model_sha256, read_tensors, unbundle
-from fewfed.common.models.kinds import build_classifier
+from fewfed.common.models.ref import ModelRef
 from fewfed.common.models.saved import load_model, save_model
 from fewfed.common.models.source import find_model, weights_id
 from fewfed.common.portable.reading import Reading
@@ -53,10 +55,11 @@ def saved(run, classifier):
 
 def as_format_1(run, classifier, model):
     description = json.loads((run / "model" / "model.json").read_bytes()) | {"format": 1}
-    del description["pretrained"]["reading"]
+    del description["pretrained"]["reading"], description["pretrained"]["backend"]
     description["pretrained"]["fingerprint"] = weights_id(classifier.source.fingerprint)
     plant(run, {"model/model.json": json.dumps(description)})
-    tensors = classifier.named(model["weights"]) | {"head_bias": model["head_bias"]}
+    tensors = dict(zip(classifier.trainable, classifier.named(model["weights"]).values(), strict=True))
+    tensors["head_bias"] = model["head_bias"]
     safetensors.numpy.save_file(tensors, run / "model" / "trained.safetensors")
 
 
@@ -79,12 +82,13 @@ def test_an_unknown_layout_is_refused(tmp_path, monkeypatch):
     source = find_model(str(write_image_model(tmp_path / "base", "vit")))
     saved(tmp_path, server := build_classifier(source, TASK, Tune()))
     setup = ClientConfig.of(build_recipe({"task": {"inputs": "text"}}), "").model_copy(
-        update={"layouts": [server.layout]}
+        update={"layouts": [server.layout], "task": TASK, "tune": Tune()}
     )
-    fitting(server, setup)
+    asked = ModelRef.of(setup), source, setup, Meter(int, None)
+    ModelCache().get(*asked)
     rename_parts(monkeypatch, {"q_proj": "asking"})
     with pytest.raises(InputError, match="version of transformers"):
-        fitting(build_classifier(source, TASK, Tune()), setup)
+        ModelCache().get(*asked)
     with pytest.raises(InputError, match=r"trained\.safetensors lacks"):
         load_model(tmp_path)
 
