@@ -8,7 +8,7 @@ from benchmarks.frame import Bench, plot, print_table
 from fewfed.common.recipe.schema import Merge
 from fewfed.common.seeds import generator
 from fewfed.common.stats.posterior import posterior_delta
-from fewfed.strategies.core.merge import server_step
+from fewfed.strategies.core.merge import Momentum, server_step
 
 _WIDTH, _DEVICES, _ROWS, _BATCH = 10, 10, 500, 10
 _RATE, _ROUNDS = 0.5, 60
@@ -68,7 +68,7 @@ def _distances(problems: Problems, steps: int, posterior: bool) -> np.ndarray:
     merge = Merge(rate=5e-4 if posterior else 1.0)
     for _ in range(_ROUNDS):
         weights, _ = server_step(
-            weights, weights - problems.deltas(weights, steps, posterior, random), {}, merge
+            weights, weights - problems.deltas(weights, steps, posterior, random), Momentum(), merge
         )
     return np.linalg.norm(weights - problems.optima(), axis=1)
 
@@ -88,7 +88,7 @@ def least_squares(bench: Bench) -> None:
         Problems.drawn(bench.seeds(5)),
         {"FedAvg": (_STEPS, False), "FedPA": (_STEPS[3:], True)},
     )
-    rows, bias, variance = [], {}, {}
+    rows, bias, variance = [], Momentum(), {}
     for name, (counts, posterior) in methods.items():
         ends = {steps: _distances(problems, steps, posterior) for steps in counts}
         rows.append(

@@ -6,20 +6,19 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
+from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-import torch
+from pydantic.alias_generators import to_snake
 
-from fewfed.client.approved_models import ApprovedModels, fitting
+from fewfed.client import handlers
+from fewfed.client.approved_models import ApprovedModels
 from fewfed.client.context import RequestContext
-from fewfed.client.handlers.fedavg import adapt, label, scale, score, sums, teach, train
-from fewfed.client.handlers.fes import centre, sketch
-from fewfed.client.handlers.life import lead
-from fewfed.client.handlers.ode import foresee, listen, rehearse
-from fewfed.client.handlers.serving import assess, publish
+from fewfed.client.handlers.serving import FleetContext
 from fewfed.client.lock import FairLock
-from fewfed.client.meters.capacity import capacity, default_threads
+from fewfed.client.meters.capacity import capacity
 from fewfed.client.meters.clock import CancelledError, Clock
 from fewfed.client.meters.gauge import Gauge
 from fewfed.client.meters.health import Health, reason_to_rest, spend, watching_supply
@@ -34,38 +33,21 @@ from fewfed.client.storage.served import Served
 from fewfed.client.storage.snapshots import Snapshots
 from fewfed.client.storage.store import Store
 from fewfed.client.stream.live import LiveStream
-from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.boards import FLOWER_BYTES
 from fewfed.common.errors import DamagedError, InputError
-from fewfed.common.models.cache import Cache
+from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.coverage import SAMPLE, unreadable_share
+from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import ProgressCallback
-from fewfed.common.models.kinds import sentence_encoder
+from fewfed.common.models.ref import ModelRef
 from fewfed.common.progress import ProgressFile
 from fewfed.common.protocol.config import ClientConfig
-from fewfed.common.protocol.payload import PROTOCOL, Payload
+from fewfed.common.protocol.message import Reply, Request, RunEnvelope, read_request
+from fewfed.common.protocol.payload import PROTOCOL, Arrays, Payload
+from fewfed.common.protocol.serving import Describe, FleetRequest, Publish
 from fewfed.common.seeds import generator
 
 log = logging.getLogger(__name__)
-_RUN_VERBS = {
-    verb.__name__: verb
-    for verb in (
-        adapt,
-        centre,
-        foresee,
-        label,
-        lead,
-        listen,
-        rehearse,
-        scale,
-        score,
-        sketch,
-        sums,
-        teach,
-        train,
-    )
-}
-_FLEET_TASKS = {verb.__name__: verb for verb in (assess, publish)}
 
 
 @dataclass(frozen=True)
@@ -93,7 +75,9 @@ class Device:
         self.settings, self._model_cache, self._memory = settings, model_cache, memory
         self._approved_models, self._snapshots = ApprovedModels(settings), Snapshots(settings.folder)
         self._progress = ProgressFile(settings.progress_file)
-        self._cache = Cache(settings.cache_folder or settings.folder / "cache", settings.cache_limit_bytes)
+        self._cache = FeatureCache(
+            settings.cache_folder or settings.folder / "cache", settings.cache_limit_bytes
+        )
         sensor = find_sensor(settings.system) if settings.real else None
         self._gauge = Gauge(sensor) if sensor else None
         self.meter = self._new_meter()  # feeding is charged to the next reply
@@ -109,9 +93,9 @@ class Device:
                 with closing(self._cache):
                     reply = self._serve(Payload.from_bytes(request), wanted, left_s)
             except CancelledError as error:
-                reply = Payload({"error": str(error)})
+                reply = Payload.failure(str(error))
             except Exception as error:
-                reply = Payload({"error": self._reason(error)})
+                reply = Payload.failure(self._reason(error))
             self._progress.end()
             self.meter = self._new_meter()
             return Payload(reply.fields | self._readings(meter), reply.arrays).to_bytes()
@@ -125,17 +109,12 @@ class Device:
         settings = self.settings
         return LiveStream(settings.name, store, settings.own) if settings.own and settings.live else None
 
-    def classifier(self, setup: ClientConfig, depth: int | None = None) -> Classifier:
-        source = self._approved_models.model_of(setup)
-        wanted = source, setup.task, setup.tune.at(depth or setup.tune.depth)
-        if not (classifier := self._model_cache.holding(*wanted)):
-            with self.meter.phase("load"):
-                classifier = self._model_cache.load(*wanted)
-        return fitting(classifier, setup)
-
-    def use_threads(self) -> None:
-        """Torch keeps the number for each calling thread."""
-        torch.set_num_threads(self.settings.threads or default_threads())
+    def encoder(self, setup: ClientConfig, ref: ModelRef | None = None, *, keep: bool = True) -> Encoder:
+        ref = ref or ModelRef.of(setup)
+        source = self._approved_models.source_of(ref, setup)
+        encoder = self._model_cache.get(ref, source, setup, self.meter, keep=keep)
+        encoder.use_threads(self.settings.thread_count)
+        return encoder
 
     def _reason(self, error: Exception) -> str:
         """The one way by which an error's text reaches the server."""
@@ -145,79 +124,68 @@ class Device:
             log.error("%s: %s", self.settings.name, error, exc_info=not isinstance(error, InputError))
         return reason_for_server(error)
 
-    def _serve(self, request: Payload, wanted: Callable[[], bool], left_s: float) -> Payload:
-        self.use_threads()
-        if request.fields["verb"] == "describe":
-            return Payload(self._description(request.fields))
+    def _serve(self, payload: Payload, wanted: Callable[[], bool], left_s: float) -> Payload:
+        settings, (request, model) = self.settings, read_request(payload)
+        if isinstance(request, Describe):
+            return Payload(self._description(request))
+        run = None if isinstance(request, FleetRequest) else RunEnvelope.model_validate(payload.fields)
         with self.local_data() as local_data:
-            reply = self._work(request, local_data, wanted, left_s)
-        return Payload(self._description({})) if request.fields["verb"] == "publish" else reply
-
-    def _work(
-        self, request: Payload, local_data: LocalData, wanted: Callable[[], bool], left_s: float
-    ) -> Payload:
-        settings, verb = self.settings, request.fields["verb"]
-        if (
-            settings.real
-            and verb != "publish"
-            and (reason := reason_to_rest(Health.of(settings.system), settings.limits, local_data.store))
-        ):
-            return Payload({"error": f"it sits out, since {reason}", "absent": True})
-        clock = Clock(
-            settings,
-            self._model_cache.flops,
-            request.size_bytes,
-            request.fields.get("deadline_s", math.inf),
-            left_s,
-        )
-        callback = _Callback(self.meter, clock, self._progress, wanted, self._let_arrivals_in)
-        self._progress.begin(verb)
-        try:
-            with watching_supply(settings, local_data.store), callback.phase(verb):
-                fleet_task = _FLEET_TASKS.get(verb)
-                reply = (
-                    fleet_task(request, local_data, self._approved_models, callback)
-                    if fleet_task
-                    else self._visit(request, local_data, callback)
-                )
+            may_rest = settings.real and not isinstance(request, Publish)
+            if may_rest and (
+                reason := reason_to_rest(Health.of(settings.system), settings.limits, local_data.store)
+            ):
+                return Payload.failure(f"it sits out, since {reason}", absent=True)
+            deadline_s = run.deadline_s if run else math.inf
+            clock = Clock(settings, self._model_cache.flops, payload.size_bytes, deadline_s, left_s)
+            callback = _Callback(self.meter, clock, self._progress, wanted, self._let_arrivals_in)
+            with self._metered(request.phase or request.verb, local_data.store, callback):
+                if run:
+                    reply = self._in_run(request, model, run, local_data, callback)
+                else:
+                    reply = _handled(
+                        request, FleetContext(model, local_data, self._approved_models, callback)
+                    )
                 clock.keep_pace(wanted)
-        finally:
-            if settings.limits.daily_energy_j:
-                spend(local_data.store, self._joules(callback.meter))
-        self._require_room(callback.meter)
-        return reply
+        return Payload(self._description(Describe())) if isinstance(request, Publish) else reply.payload()
 
-    def _visit(self, request: Payload, local_data: LocalData, callback: _Callback) -> Payload:
-        settings, store, fields = self.settings, local_data.store, request.fields
-        setup = self._admitted(fields["setup"], local_data, wait=False)
-        classifier, epoch = self.classifier(setup, fields.get("level")), store.epoch
-        self._snapshots.keep_only(fields["keep"])
-        snapshot = self._snapshots.load(fields["snapshot"], epoch)
-        classifier.load(request.arrays)
+    @contextmanager
+    def _metered(self, phase: str, store: Store, callback: _Callback) -> Iterator[None]:
+        self._progress.begin(phase)
+        try:
+            with watching_supply(self.settings, store), callback.phase(phase):
+                yield
+        finally:
+            if self.settings.limits.daily_energy_j:
+                spend(store, self._joules(callback.meter))
+        self._require_room(callback.meter)
+
+    def _in_run(
+        self, request: Request, model: Arrays, run: RunEnvelope, local_data: LocalData, callback: _Callback
+    ) -> Reply:
+        settings, store = self.settings, local_data.store
+        setup = self._admitted(run.setup, local_data, wait=False)
+        encoder, epoch = self.encoder(setup, run.ref), store.epoch
+        self._snapshots.keep_only(run.keep)
+        snapshot = self._snapshots.load(run.snapshot, epoch)
+        encoder.load(model)
         context = RequestContext(
             settings.name,
             setup,
-            fields,
-            request.arrays,
+            model,
             snapshot,
-            classifier,
-            lambda: sentence_encoder(self._approved_models.encoder_of(setup), setup.task),
-            lambda depth: self.classifier(setup, depth),
+            encoder,
+            partial(self.encoder, setup),
             store,
             self._cache,
             bool(settings.cache_folder or settings.inherited or settings.real),
-            generator(setup.seed, settings.name, fields["turn"]),
+            generator(setup.seed, settings.name, run.turn),
             callback,
             self.live(store),
         )
-        reply = _RUN_VERBS[fields["verb"]](context)
-        name = (
-            fields["snapshot"]
-            if context.snapshot is snapshot
-            else self._snapshots.save(context.snapshot, epoch)
-        )
+        reply = _handled(request, context)
+        name = run.snapshot if context.snapshot is snapshot else self._snapshots.save(context.snapshot, epoch)
         counts = Labels.of(store, setup.task, setup.reserved).counts
-        return Payload({**reply.fields, **counts, "snapshot": name}, reply.arrays)
+        return reply.but(envelope=reply.envelope.but(snapshot=name, **counts))
 
     def _admitted(self, described: dict[str, Any], local_data: LocalData, *, wait: bool) -> ClientConfig:
         """A run's setup, if this device can serve it."""
@@ -234,7 +202,7 @@ class Device:
             local_data.adopt(setup.task, wait=wait)
         return setup
 
-    def _description(self, asked: dict[str, Any]) -> dict[str, Any]:
+    def _description(self, asked: Describe) -> dict[str, Any]:
         """A real device gives one even if its store is damaged, so that the server can say so."""
         settings = self.settings
         own: dict[str, Any] = {"name": settings.name, "version": version("fewfed"), "protocol": PROTOCOL}
@@ -244,8 +212,8 @@ class Device:
                 return own | _counts(local_data.store)
         health = Health.of(settings.system)
         own |= asdict(health) | {"identity": settings.identity, "served": Served(settings.folder).id}
-        run = asked.get("run")
-        if "version" in asked and (asked["version"], asked.get("protocol")) != (own["version"], PROTOCOL):
+        run = asked.run
+        if asked.version and (asked.version, asked.protocol) != (own["version"], PROTOCOL):
             run, own["misfit"] = None, "it runs another version of fewfed; install the same one on both"
         try:
             with self.local_data() as local_data:
@@ -297,8 +265,8 @@ class Device:
                 (each, each.loaded()) for each in self._model_cache.held.values() if self.settings.live
             ]
             self.turns.give_way()
-            for classifier, model in in_training:
-                classifier.load(model)
+            for encoder, model in in_training:
+                encoder.load(model)
 
     def _new_meter(self) -> Meter:
         return Meter(
@@ -317,6 +285,13 @@ class Device:
     def _joules(self, meter: Meter) -> float:
         costs = self._readings(meter)["phases"].values()
         return sum(cost.get("measured_j") or self.settings.profile.energy_j(cost["flops"]) for cost in costs)
+
+
+def _handled(request: Request, context: RequestContext | FleetContext) -> Reply:
+    """Handlers are imported when first needed, since some bring torch."""
+    kind = type(request)
+    module = import_module(f"{handlers.__name__}.{kind.__module__.rpartition('.')[2]}")
+    return getattr(module, to_snake(kind.__name__))(request, context)
 
 
 def _counts(store: Store) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Every rule by name. A new one is a file and a line here, or an entry point of another package.
+"""Every stage and rule by name. A new one is a file and a line here, or an entry point of another package.
 
 They are named as text so that a recipe can be checked without importing torch.
 """
@@ -10,8 +10,19 @@ from typing import Any
 
 from fewfed.common.errors import suggest
 
-_STREAM, _UPDATE = "fewfed.client.stream.rules", "fewfed.client.update"
+_METHOD, _STREAM, _UPDATE = "fewfed.strategies.method", "fewfed.client.stream.rules", "fewfed.client.update"
 _BUILT_IN: dict[str, dict[str, str | None]] = {  # None: its callers know it by name
+    "stage": {
+        "opening": f"{_METHOD}:opening",
+        "gold": f"{_METHOD}:gold",
+        "pseudo": f"{_METHOD}:pseudo",
+        "closing": f"{_METHOD}:closing",
+        "alternate": f"{_METHOD}:alternate",
+        "stream": f"{_METHOD}:stream",
+        "levels": None,
+        "moments": f"{_METHOD}:moments",
+        "teaching": f"{_METHOD}:teaching",
+    },
     "keep": {
         "all": f"{_STREAM}:NEWEST",
         "representative": None,
@@ -34,7 +45,7 @@ _BUILT_IN: dict[str, dict[str, str | None]] = {  # None: its callers know it by 
         "plain": f"{_UPDATE}.plain:Plain",
         "sharpness": f"{_UPDATE}.sharpness:Sharpness",
         "mixup": f"{_UPDATE}.mixup:Mixup",
-        "fedmatch": f"{_UPDATE}.fedmatch:FedMatch",
+        "fedmatch": f"{_UPDATE}.fedmatch:FedMatchLoss",
         "fedcon": f"{_UPDATE}.fedcon:FedCon",
         "maml": f"{_UPDATE}.maml:Maml",
         "protonet": f"{_UPDATE}.protonet:ProtoNet",
@@ -54,8 +65,13 @@ def built_in(kind: str) -> list[str]:
 
 def checked(kind: str, name: str) -> str:
     if name not in _BUILT_IN[kind] and name not in _known(kind):
-        raise ValueError(f"there is no rule {name!r}. {suggest(name, _known(kind)).removesuffix('.')}")
+        what, advice = "stage" if kind == "stage" else "rule", suggest(name, _known(kind))
+        raise ValueError(f"there is no {what} {name!r}. {advice.removesuffix('.')}")
     return name
+
+
+def all_checked(kind: str, names: list[str]) -> list[str]:
+    return [checked(kind, name) for name in names]
 
 
 @cache

@@ -3,18 +3,20 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from flwr.serverapp import Grid
 
 from fewfed.common.errors import RunError
 from fewfed.common.files import FORMAT
 from fewfed.common.models.bundle import model_sha256
-from fewfed.common.models.cache import Cache
+from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.saved import save_model
 from fewfed.common.progress import ProgressFile
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import LEVEL, SERVER, Arrays
 from fewfed.server.clients.manager import ClientManager
 from fewfed.server.clients.transport import Transport
@@ -25,37 +27,21 @@ from fewfed.server.run.evaluation import Evaluator
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
 from fewfed.server.run.labelling import labelling_figures
-from fewfed.server.run.models import Classifiers
-from fewfed.strategies.core.exchange import Replies
+from fewfed.server.run.models import Models
+from fewfed.server.run.summary import Results, RoundRecord, Summary
+from fewfed.strategies.core.exchange import Round
 from fewfed.strategies.core.stage import Stage
 from fewfed.strategies.core.state import State
 from fewfed.strategies.method import stages_of
 
 _RECOUNT_ROUNDS = 3
 _SCORES = ("accuracy", "macro_f1")
-_OPTIONAL = (
-    "calibration_error",
-    "confusion",
-    "matthews",
-    "f1",
-    "pearson",
-    "spearman",
-    "mean_error",
-    "estimated_accuracy",
-    "estimated_accuracy_interval",
-    "class_shares",
-    "tuning_kept",
-    "stopped_by",
-    "personal_models",
-    "unseen_owners",
-    "publication",
-)
 
 
-def begin(folder: RunFolder, classifiers: Classifiers, model: Arrays) -> None:
+def begin(folder: RunFolder, models: Models, model: Arrays) -> None:
     """Save the first model and checkpoint, so that a run has both however it ends."""
-    state = State(model)
-    save_model(folder.model, classifiers.main, state.model)
+    state = State(Parameters(model))
+    save_model(folder.model, models.main, state.model)
     Checkpoint(state).save(folder)
 
 
@@ -65,12 +51,12 @@ class Driver:
         folder: RunFolder,
         job: Job,
         grid: Grid,
-        classifiers: Classifiers,
+        models: Models,
         own_worker: Callable[[bytes, float], bytes] | None = None,
     ) -> None:
         recipe = job.recipe
-        self._folder, self._job, self._classifiers = folder, job, classifiers
-        self._untrained = classifiers.main.loaded()
+        self._folder, self._job, self._models = folder, job, models
+        self._untrained = models.main.loaded()
         transport = Transport(grid, folder.work, job.joining.window, own_worker)
         self._clients = ClientManager(
             transport,
@@ -78,18 +64,17 @@ class Driver:
             recipe.round,
             job.joining,
             folder.say,
-            lambda level: classifiers.lower.get(level or 0, classifiers.main).feature_width,
+            lambda ref: models[ref].feature_width,
         )
-        self._cache = Cache(Path(recipe.cache.folder or folder.test_cache), recipe.cache.limit_bytes)
+        self._cache = FeatureCache(Path(recipe.cache.folder or folder.test_cache), recipe.cache.limit_bytes)
         progress = ProgressFile(folder.progress / "the server")
-        self._evaluate = Evaluator(classifiers.main, job.test, self._cache, progress)
+        self._evaluate = Evaluator(models.main, job.test, self._cache, progress)
         self._evaluate_lower = {
-            depth: Evaluator(each, job.test, self._cache, progress)
-            for depth, each in classifiers.lower.items()
+            depth: Evaluator(each, job.test, self._cache, progress) for depth, each in models.lower.items()
         }
-        self._now = Checkpoint.load(folder)
+        self._now = Checkpoint.load(folder, models.ref)
         self._earlier_wall_s = self._now.wall_s
-        self._ledger = Ledger()
+        self._ledger = Ledger(by_level=bool(models.levels))
         self._test_again_at = 0.0
 
     def run(self) -> None:
@@ -100,10 +85,10 @@ class Driver:
                 self._record("zero_shot_", self._untrained)
             now.state = now.state.accepting(self._clients.gather(self._ledger))
             self._require_examples()
-            for stage in stages_of(self._job.recipe, self._classifiers.levels)[now.stage :]:
+            for stage in stages_of(self._job.recipe, self._models.levels)[now.stage :]:
                 if not now.results.get("stopped_by"):
                     self._run_stage(stage)
-            self._folder.write_summary(self._summary())
+            self._folder.write_summary(dict(self._summary()))
 
     def _run_stage(self, stage: Stage) -> None:
         now, lines = self._now, self._folder.read_rounds()
@@ -112,14 +97,13 @@ class Driver:
                 now.state, now.results["stopped_by"] = stage.best(now.state), spent
                 break
             line = self._play(stage)
-            lines.append({key: line[key] for key in ("stage", "wall_s", "modelled_s", "energy_j")})
+            lines.append({**line, "devices": []})  # which would fill memory
             self._welcome()
         else:
-            labelled = any(client.gold for client in now.state.clients.values())
-            if labelled and (baseline := stage.gold_only(now.state)):
+            if now.state.having("gold") and (baseline := stage.gold_only(now.state)):
                 self._record("gold_only_", baseline)
-        now.results |= stage.findings(now.state)
-        now.stage, now.state = now.stage + 1, now.state.but(round=0, done=False, notes={}, memory={})
+        now.results |= cast(Results, stage.findings(now.state))
+        now.stage, now.state = now.stage + 1, now.state.for_next_stage()
         self._save()
 
     def _welcome(self) -> None:
@@ -138,45 +122,40 @@ class Driver:
                 f"No device holds {wanted} example. Add some to a device's data, or set data.server."
             )
 
-    def _play(self, stage: Stage) -> dict[str, Any]:
+    def _play(self, stage: Stage) -> RoundRecord:
         before, began = self._now.state, time.monotonic()
-        if before.round == 0 and not before.notes:
+        if not before.begun:
             before = stage.begin(before)
         after = self._round(stage, before)
         line: dict[str, Any] = {"format": FORMAT, "round": self._now.lines + 1, "stage": stage.name}
         line |= {"stage_round": after.round, "most_rounds": stage.most_rounds}
-        line |= {name: after.notes.get(name) for name in ("loss", "held_out_score", "trial", "leaders")}
+        line |= asdict(after.figures)
         line |= dict.fromkeys(_SCORES)
         if after.round > before.round:
             line |= self._test(after, last=stage.finished(after))
         line |= {"wall_s": time.monotonic() - began, **self._ledger.line()}
         line |= labelling_figures(line["devices"], self._folder, self._job.hidden)
-        self._now.state, self._ledger = after, Ledger()
-        self._save(line)
-        return line
+        self._now.state, self._ledger = after, Ledger(by_level=bool(self._models.levels))
+        self._save(record := cast(RoundRecord, line))
+        return record
 
     def _wall_s(self) -> float:
         return self._earlier_wall_s + time.time() - self._job.began_at
 
     def _round(self, stage: Stage, state: State) -> State:
-        steps = stage.round(state)
+        playing, numbers = Round(stage.round(state)), count()
         made: dict[str, list[str]] = {}  # snapshots of this round, which no checkpoint names yet
 
         def keep(name: str) -> list[str]:
             return [*state.snapshots(name), *made.get(name, [])]
 
-        replies: Replies | None = None
-        numbers = count()
-        while True:
-            try:
-                exchange = next(steps) if replies is None else steps.send(replies)
-            except StopIteration as end:
-                return end.value
-            replies = self._clients.exchange(
-                exchange, [stage.name, state.round, next(numbers)], keep, self._ledger
-            )
-            for name, reply in replies.items():
-                made.setdefault(name, []).extend(filter(None, [reply.fields["snapshot"]]))
+        while playing.exchange:
+            turn = [stage.name, state.round, next(numbers)]
+            answers = self._clients.exchange(playing.exchange, turn, keep, self._ledger)
+            for name, said in (sender for answer in answers for sender in answer.senders.items()):
+                made.setdefault(name, []).extend(filter(None, [said.snapshot]))
+            playing.advance(answers)
+        return playing.result
 
     def _test(self, state: State, *, last: bool) -> dict[str, float]:
         every, began = self._job.recipe.data.test_every, time.monotonic()
@@ -189,23 +168,22 @@ class Driver:
 
     def _record(self, prefix: str, model: Arrays) -> None:
         scores = self._evaluate(model)
-        self._now.results |= {prefix + name: scores.get(name) for name in _SCORES}
+        self._now.results |= cast(Results, {prefix + name: scores.get(name) for name in _SCORES})
 
-    def _save(self, line: dict[str, Any] | None = None) -> None:
+    def _save(self, line: RoundRecord | None = None) -> None:
         self._now.wall_s = self._wall_s()
-        save_model(self._folder.model, self._classifiers.main, self._now.state.model)
+        save_model(self._folder.model, self._models.main, self._now.state.model)
         self._now.save(self._folder, line)
 
-    def _summary(self) -> dict[str, Any]:
+    def _summary(self) -> Summary:
         state, lines = self._now.state, self._folder.read_rounds()
-        unknown = [prefix + name for prefix in ("", "zero_shot_", "gold_only_") for name in _SCORES]
         contributed = {
             record["name"] for line in lines for record in line["devices"] if record["contributed"]
         }
-        return {
+        summary = {
             "format": FORMAT,
             "method": self._job.recipe.method,
-            **dict.fromkeys([*unknown, *_OPTIONAL]),
+            **dict.fromkeys(Results.__annotations__),
             **self._now.results,
             **self._evaluate(state.model),
             "test_rows": len(self._job.test),
@@ -216,13 +194,14 @@ class Driver:
             "devices_contributed": len(contributed),
             **totals(lines),
             "model_sha256": model_sha256(state.model),
-            "levels": self._levels(state.model, lines) if self._classifiers.levels else None,
+            "levels": self._levels(state.model, lines) if self._models.levels else None,
         }
+        return cast(Summary, summary)
 
     def _levels(self, model: Arrays, lines: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
         scores = {self._job.recipe.levels.trained[0]: self._evaluate(model)}
         for depth, evaluate in self._evaluate_lower.items():
-            scores[depth] = evaluate({"weights": model[f"{LEVEL}{depth}"]})
+            scores[depth] = evaluate(Parameters(weights=model[f"{LEVEL}{depth}"]))
         return {
             str(depth): dict.fromkeys(_SCORES) | own | level_totals(lines, depth)
             for depth, own in scores.items()

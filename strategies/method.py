@@ -1,18 +1,19 @@
-"""From a recipe to its stages."""
+"""From a recipe to its stages. `common/rules.py` names the function that builds each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from fewfed.common.recipe.schema import Merge, Recipe
+from fewfed.common.rules import rule
 from fewfed.strategies.auto.moments import Moments
 from fewfed.strategies.auto.teaching import Teaching
 from fewfed.strategies.core.averaging import GOLD_DEVICES, Averaging
 from fewfed.strategies.core.stage import Stage
 from fewfed.strategies.core.validation import EarlyStopping
-from fewfed.strategies.fedavg import Gold, Pseudo, WarmUp
+from fewfed.strategies.fedavg import Gold, WarmUp
 from fewfed.strategies.fes.heads import Closing, Opening
 from fewfed.strategies.fes.pacing import Pace, PaceSearch, Search
+from fewfed.strategies.fes.pseudo import Pseudo
 from fewfed.strategies.fl2.alternate import Alternate
 from fewfed.strategies.fl2.fedmatch import FedMatch
 from fewfed.strategies.life.inclusive import Inclusive
@@ -34,13 +35,21 @@ def stages_of(recipe: Recipe, levels: Sequence[Level] = ()) -> list[Stage]:
     """Numbers are scaled first. An opening corrects a prompt, and a closing ends what centring began."""
     task = recipe.task
     wanted = {"opening": task.prompted, "closing": recipe.label.centred}
-    builders = _BUILDERS | {"levels": partial(_levels, levels=levels)}
-    stages = [builders[name](recipe) for name in recipe.stages if wanted.get(name, True)]
+    names = [name for name in recipe.stages if wanted.get(name, True)]
+    stages = [_levels(recipe, levels) if name == "levels" else rule("stage", name)(recipe) for name in names]
     stages += [Personalising()] * recipe.personal.on_devices
     return [Scaling(), *stages] if task.kind == "numbers" and task.scale != "none" else stages
 
 
-def _gold(recipe: Recipe) -> Stage:
+def opening(recipe: Recipe) -> Stage:
+    return Opening(recipe.seed)
+
+
+def closing(recipe: Recipe) -> Stage:
+    return Closing(recipe.seed, recipe.round.devices or _PSEUDO_DEVICES)
+
+
+def gold(recipe: Recipe) -> Stage:
     devices = recipe.round.devices or GOLD_DEVICES
     averaging = replace(_averaging(recipe, devices, recipe.update.gold_epochs), examples="gold")
     if recipe.stages[-1] != "gold":
@@ -55,7 +64,7 @@ def _gold(recipe: Recipe) -> Stage:
     )
 
 
-def _pseudo(recipe: Recipe) -> Stage:
+def pseudo(recipe: Recipe) -> Stage:
     averaging, label = _with_pseudo_labels(recipe), recipe.label
     whole = Pseudo(recipe.rounds, averaging, label)
     if not _holds_out(recipe):
@@ -66,13 +75,13 @@ def _pseudo(recipe: Recipe) -> Stage:
     return EarlyStopping(inner, whole, recipe.stop.patience or recipe.rounds)
 
 
-def _alternate(recipe: Recipe) -> Stage:
+def alternate(recipe: Recipe) -> Stage:
     kind = FedMatch if recipe.update.loss == "fedmatch" else Alternate
     pools = replace(_with_pseudo_labels(recipe), examples="pool")
     return kind(recipe.rounds, pools, recipe.update.gold_epochs, centre=recipe.label.centred)
 
 
-def _stream(recipe: Recipe) -> Streaming:
+def stream(recipe: Recipe) -> Streaming:
     lead = max(1, (recipe.stream.period or recipe.rounds) // _LEADS_IN_A_PERIOD)
     return Streaming(
         recipe.rounds,
@@ -97,15 +106,15 @@ def _levels(recipe: Recipe, levels: Sequence[Level]) -> Stage:
         levels,
     )
     if recipe.stream.capacity:
-        return Streamed(*arguments, streaming=_stream(recipe), centre=recipe.label.centred)
+        return Streamed(*arguments, streaming=stream(recipe), centre=recipe.label.centred)
     return kind(*arguments)
 
 
-def _moments(recipe: Recipe) -> Stage:
-    return Moments(len(recipe.task.classes))
+def moments(recipe: Recipe) -> Stage:
+    return Moments(len(recipe.task.classes), prompted=recipe.task.prompted)
 
 
-def _teaching(recipe: Recipe) -> Stage:
+def teaching(recipe: Recipe) -> Stage:
     return Teaching(recipe.rounds, _with_pseudo_labels(recipe))
 
 
@@ -142,15 +151,3 @@ def _search(recipe: Recipe) -> Search | None:
         return Search.published(training_cost)
     wanted = label.search == "quick" or (label.search == "auto" and recipe.rounds >= _ROUNDS_WORTH_A_SEARCH)
     return Search.quick(Pace(*label.pace), training_cost) if wanted and label.pace else None
-
-
-_BUILDERS: dict[str, Callable[[Recipe], Stage]] = {
-    "opening": lambda recipe: Opening(recipe.seed),
-    "gold": _gold,
-    "pseudo": _pseudo,
-    "closing": lambda recipe: Closing(recipe.seed, recipe.round.devices or _PSEUDO_DEVICES),
-    "alternate": _alternate,
-    "stream": _stream,
-    "moments": _moments,
-    "teaching": _teaching,
-}

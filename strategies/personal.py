@@ -1,11 +1,18 @@
 """A last round, in which each device adapts the model to its own labels and keeps the result."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from fewfed.common.protocol.payload import SERVER
-from fewfed.strategies.core.exchange import Steps, ask
-from fewfed.strategies.core.stage import Stage
-from fewfed.strategies.core.state import State
+from fewfed.common.protocol.personal import Adapt
+from fewfed.strategies.core.exchange import Steps, ask_sum
+from fewfed.strategies.core.stage import Stage, Work, Workload
+from fewfed.strategies.core.state import State, note
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    figures: dict[str, float] | None = note()
 
 
 class Personalising(Stage):
@@ -13,18 +20,17 @@ class Personalising(Stage):
 
     name = "personal"
 
-    def __init__(self) -> None:
-        super().__init__(1)
-
     def round(self, state: State) -> Steps[State]:
-        replies = yield from ask(state, "adapt", state.clients.keys() - {SERVER})
-        trials = [reply.fields for reply in replies.values() if reply.fields["held_out"]]
-        held_out, before, after = (
-            sum(each[key] for each in trials) for key in ("held_out", "before", "after")
-        )
-        figures = {"devices": len(trials), "held_out": held_out}
-        figures |= {"accuracy": before / held_out, "personal_accuracy": after / held_out} if trials else {}
-        return state.accepting(replies).but(round=1).noting(figures=figures if trials else None)
+        total = yield from ask_sum(state, Adapt(), state.clients.keys() - {SERVER})
+        state, sums = state.accepting(total.senders).but(round=1), total.sums
+        if not sums.held_out:
+            return state
+        counts = {"devices": round(sums.devices), "held_out": round(sums.held_out)}
+        scores = {"accuracy": sums.before / sums.held_out, "personal_accuracy": sums.after / sums.held_out}
+        return state.keeping(_Outcome(counts | scores))
 
     def findings(self, state: State) -> dict[str, Any]:
-        return {"personal_models": state.notes.get("figures")}
+        return {"personal_models": state.recall(_Outcome).figures}
+
+    def estimate(self, device: Workload) -> Work:
+        return Work(device.gold, trained=4 * device.gold * device.recipe.personal.epochs, down=device.weights)

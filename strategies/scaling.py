@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from fewfed.common.stats.spread import pooled
-from fewfed.strategies.core.exchange import Steps, ask
-from fewfed.strategies.core.stage import Stage
+from fewfed.common.protocol.scaling import Scale
+from fewfed.common.stats.spread import mean_and_spread
+from fewfed.strategies.core.exchange import Steps, ask_sum
+from fewfed.strategies.core.stage import Stage, Work, Workload
 from fewfed.strategies.core.state import State
 
 _ROUNDING = 2.0**-24  # of the float32 in which values are read
@@ -13,20 +14,15 @@ _ROUNDING = 2.0**-24  # of the float32 in which values are read
 class Scaling(Stage):
     name = "scale"
 
-    def __init__(self) -> None:
-        super().__init__(1)
-
     def round(self, state: State) -> Steps[State]:
-        shape = 3, state.model["input_scale"].shape[1]
-        replies = yield from ask(state, "scale", state.clients, shapes={"sums": shape})
-        count, mean, squares = pooled(
-            [np.zeros(shape), *(reply.arrays["sums"] for reply in replies.values())]
-        )
-        spread = np.sqrt(squares / np.maximum(count, 1))
+        total = yield from ask_sum(state, Scale(), state.clients)
+        state, sums = state.accepting(total.senders).but(round=1), total.sums
+        if sums.counts.max(initial=0) < 2:  # as when a stream has yet to begin
+            return state
+        mean, spread = mean_and_spread(sums.counts, sums.sums, sums.squares)
         # A constant channel's weights are never trained, so it gets a spread of 0, which mutes it.
         scale = np.stack([mean, np.where(spread > _ROUNDING * abs(mean), spread, 0)])
-        if count.max() < 2:  # as when a stream has yet to begin
-            scale = state.model["input_scale"]
-        return state.accepting(replies).but(
-            model=state.model | {"input_scale": scale.astype(np.float32)}, round=1
-        )
+        return state.but(model=state.model.but(input_scale=scale.astype(np.float32)))
+
+    def estimate(self, device: Workload) -> Work:
+        return Work()

@@ -11,8 +11,11 @@ from PIL import Image
 
 from fewfed.common.backends.torch.text.classifier import TextClassifier
 from fewfed.common.models.source import find_model
+from fewfed.common.protocol.message import Envelope
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.recipe.schema import Task, Tune
 from fewfed.deploy.simulation.tiny import TOPICS
+from fewfed.strategies.core.exchange import Each, Round, Total
 
 FEWFED = str(Path(sys.executable).with_name("fewfed"))
 ROOT = Path(__file__).parent.parent
@@ -29,15 +32,33 @@ def lines_of(run):
 
 
 def play(steps, answer):
-    """Run a stage's round, with `answer(exchange, name)` standing in for each device."""
-    exchanges, replies = [], None
-    while True:
-        try:
-            exchanges.append(steps.send(replies))
-        except StopIteration as end:
-            return end.value, exchanges
-        answers = {name: answer(exchanges[-1], name) for name in exchanges[-1].snapshots}
-        replies = {name: reply for name, reply in answers.items() if reply is not None}
+    """Run a stage's round, with `answer(query, name)` standing in for each device. Gives the queries too."""
+    playing, queries = Round(steps), []
+    while exchange := playing.exchange:
+        answers = []
+        for query in exchange.queries:
+            replies = {name: own for name in query.snapshots if (own := answer(query, name)) is not None}
+            senders, parts = (
+                {name: own.envelope for name, own in replies.items()},
+                [own.arrays() for own in replies.values()],
+            )
+            layout = {key: array.shape for part in parts for key, array in part.items()}
+            answers.append(
+                Total(senders, query.request.reply.total(parts, layout))
+                if exchange.summed
+                else Each(senders, replies)
+            )
+        queries += exchange.queries
+        playing.advance(answers)
+    return playing.result, queries
+
+
+def update_to(query, weights, count=1, loss=1.0, status=None, statistics=(), **more):
+    """The reply of a device that ended its training there."""
+    trained = Parameters(weights=np.asarray(weights), statistics=np.asarray(statistics))
+    return query.request.reply.of(
+        query.request, query.model, trained, count, loss, envelope=Envelope(status=status), **more
+    )
 
 
 def write_pictures(folder, count, seed=0):

@@ -1,1 +1,1 @@
-"""What a device can be asked to do. Only numbers come back."""
+"""A function for each request, in a module named like the request's own. Only numbers come back."""

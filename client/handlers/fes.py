@@ -1,52 +1,76 @@
-"""The sums behind `strategies.fes.centring`. Both verbs, and `label`, share one pass over the examples."""
+"""Pseudo labels, and the sums behind `strategies.fes.centring`. All share one pass over the examples."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from fewfed.client.context import RequestContext
+from fewfed.client.label.threshold import learning_status, passing
 from fewfed.common.models.features import Outputs
-from fewfed.common.portable.head import apply_head
-from fewfed.common.protocol.payload import Payload
+from fewfed.common.portable.head import apply_head, softmax
+from fewfed.common.protocol.fes import Centre, CentreSums, PseudoLabel, Sketch, SketchSum
+from fewfed.common.protocol.message import Envelope, Reply
+from fewfed.common.rules import rule
 from fewfed.common.stats.sketch import sketch_of
 
 Sorted = Iterator[tuple[Outputs, np.ndarray]]  # blocks of examples, each with its share in every class
 
 
-def centre(context: RequestContext) -> Payload:
-    """The sums that `strategies.fes.centring.head_of` describes."""
-    classes, width = len(context.setup.task.classes), context.classifier.feature_width
-    shapes = {"counts": classes, "logits": (classes, classes), "features": (classes, width), "squares": width}
-    shapes |= {"gold_counts": classes, "gold_features": (classes, width)}
-    sums = {name: np.zeros(shape) for name, shape in shapes.items()}
-    gold = list(_gold(context))
-    for block, posteriors in _pool(context) if context.fields["pools"] else gold:
-        features = block.features.double().numpy()
-        sums["counts"] += posteriors.sum(axis=0)
-        sums["logits"] += posteriors.T @ block.logits.numpy()
-        sums["features"] += posteriors.T @ features
-        sums["squares"] += (features**2).sum(axis=0)
+def pseudo_label(request: PseudoLabel, context: RequestContext) -> Reply:
+    return Reply(envelope=relabel(context, request.percent))
+
+
+def relabel(context: RequestContext, percent: int | None = None, *, cache_outputs: bool = False) -> Envelope:
+    settings, cache_outputs = context.setup.label, cache_outputs or context.setup.label.centred
+    view = "none" if cache_outputs or context.setup.update.view == "none" else "weak"
+    predicted = context.probabilities(context.pool, cache_outputs=cache_outputs, view=view)
+    if not len(predicted):
+        return Envelope(pseudo=0)
+    count = settings.count if percent is None else math.floor(len(predicted) * percent / 100)
+    chosen, labels = (
+        passing(predicted, settings.threshold)
+        if settings.rule == "fixed-threshold"
+        else rule("label", settings.rule)(predicted, count)
+    )
+    context.snapshot = context.snapshot | {
+        "pseudo_ids": context.pool_ids[chosen],
+        "pseudo_labels": labels,
+        "pseudo_sure": predicted[chosen].max(axis=1) >= settings.threshold,
+    }
+    return Envelope(pseudo=len(chosen), status=learning_status(predicted))
+
+
+def centre(request: Centre, context: RequestContext) -> CentreSums:
+    classes, width = len(context.setup.task.classes), context.encoder.feature_width
+    sums = CentreSums.total([], CentreSums.layout({"classes": classes, "width": width}))
+    gold = list(_gold(request, context))
+    for block, posteriors in _pool(request, context) if request.pools else gold:
+        features = block.features.astype(float)
+        sums.counts[:] += posteriors.sum(axis=0)
+        sums.logits[:] += posteriors.T @ block.logits
+        sums.features[:] += posteriors.T @ features
+        sums.squares[:] += (features**2).sum(axis=0)
     for block, truth in gold:
-        sums["gold_counts"] += truth.sum(axis=0)
-        sums["gold_features"] += truth.T @ block.features.numpy()
-    return Payload({}, {name: array.astype(np.float32) for name, array in sums.items()})
+        sums.gold_counts[:] += truth.sum(axis=0)
+        sums.gold_features[:] += truth.T @ block.features
+    return sums
 
 
-def sketch(context: RequestContext) -> Payload:
-    """Of the same examples' scatter about the classes' `means`, in units of `scale`."""
-    means, scale = context.arrays["means"], context.arrays["scale"]
-    total = sketch_of(means[:0])
-    for block, posteriors in _pool(context) if context.fields["pools"] else _gold(context):
-        total += sketch_of((block.features.numpy() - posteriors @ means) / scale)
-    return Payload({}, {"sketch": total.astype(np.float32)})
+def sketch(request: Sketch, context: RequestContext) -> SketchSum:
+    total = sketch_of(request.means[:0])
+    for block, posteriors in (_pool if request.pools else _gold)(request, context):
+        total += sketch_of((block.features - posteriors @ request.means) / request.scale)
+    return SketchSum(sketch=total)
 
 
-def _pool(context: RequestContext) -> Sorted:
-    for block in context.pool.outputs(cache_outputs=True) if context.name in context.fields["pools"] else []:
-        yield block, apply_head(context.arrays, block.logits, block.features).softmax(dim=1).numpy()
+def _pool(request: Centre | Sketch, context: RequestContext) -> Sorted:
+    for block in context.pool.outputs(cache_outputs=True) if context.name in request.pools else []:
+        yield block, softmax(apply_head(context.model, block.logits, block.features))
 
 
-def _gold(context: RequestContext) -> Sorted:
-    truth = context.gold_labels[context.fitted, None] == np.arange(len(context.setup.task.classes))
-    for block in context.features(context.gold_ids[context.fitted]).outputs(cache_outputs=True):
+def _gold(request: Centre | Sketch, context: RequestContext) -> Sorted:
+    fitted = context.fitted(request.hold_out)
+    truth = context.gold_labels[fitted, None] == np.arange(len(context.setup.task.classes))
+    for block in context.features(context.gold_ids[fitted]).outputs(cache_outputs=True):
         yield block, truth[block.start : block.start + len(block.features)].astype(float)

@@ -1,6 +1,7 @@
-"""The verbs that belong to no run: score a finished model, and serve one."""
+"""The requests that belong to no run: score a finished model, and serve one."""
 
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,40 +15,46 @@ from fewfed.common.models.bundle import unbundle
 from fewfed.common.models.features import ProgressCallback
 from fewfed.common.models.model import Predictor
 from fewfed.common.models.source import Source
-from fewfed.common.protocol.payload import Payload
-from fewfed.common.recipe.schema import Task
-from fewfed.common.stats.confusion import confusion_of
+from fewfed.common.protocol.message import Envelope, Reply
+from fewfed.common.protocol.payload import Arrays
+from fewfed.common.protocol.serving import Assess, Confusions, FleetRequest, Publish
+from fewfed.common.stats.measures import confusion_of
 
 
-def publish(
-    request: Payload, local_data: LocalData, approved_models: ApprovedModels, callback: ProgressCallback
-) -> Payload:
+@dataclass(frozen=True)
+class FleetContext:
+    tensors: Arrays  # of the request's model
+    local_data: LocalData
+    approved_models: ApprovedModels
+    callback: ProgressCallback
+
+
+def publish(request: Publish, context: FleetContext) -> Reply:
     """A model that would not load, or could not read the rows, is refused, and the one in service stays."""
-    if reason := local_data.unreadable_by(Task.model_validate(request.fields["model"]["task"])):
+    if reason := context.local_data.unreadable_by(request.trained_task):
         raise RefusalError(reason)
-    source, level = approved_models.under(request), request.fields["level"]
-    _loaded(request, source, level)
-    Served(local_data.settings.folder).switch(request, source, level)
-    return Payload()
+    source = context.approved_models.under(bundle := request.bundle(context.tensors))
+    _loaded(request, context, source)
+    Served(context.local_data.settings.folder).switch(bundle, source, request.level)
+    return Reply()
 
 
-def assess(
-    request: Payload, local_data: LocalData, approved_models: ApprovedModels, callback: ProgressCallback
-) -> Payload:
-    """Tallies under the request's `task`: of the gold labels that runs may fit, and of the reserved ones."""
-    task = Task.model_validate(request.fields["task"])
+def assess(request: Assess, context: FleetContext) -> Confusions:
+    task, local_data = request.task, context.local_data
     local_data.admit(task)
-    labels = Labels.of(local_data.store, task, request.fields["reserved"])
-    model = _loaded(request, approved_models.under(request), request.fields["level"])
-    confusions = {}
-    for side, own in {"fitted": labels.gold, "reserved": labels.reserved}.items():
+    labels = Labels.of(local_data.store, task, request.reserved)
+    model = _loaded(request, context, context.approved_models.under(request.bundle(context.tensors)))
+
+    def confusion(own: dict[int, str]) -> np.ndarray:
         texts = local_data.store.texts(np.array(list(own)), task.columns)
-        predictions = [name for name, _ in model.classify(texts, callback, local_data.cache)]
-        confusions[side] = confusion_of(task, list(own.values()), predictions)
-    return Payload({"unknown": labels.unknown}, confusions)
+        predictions = [name for name, _ in model.classify(texts, context.callback, local_data.cache)]
+        return confusion_of(task, list(own.values()), predictions)
+
+    said = Envelope(unknown=labels.unknown)
+    return Confusions(fitted=confusion(labels.gold), reserved=confusion(labels.reserved), envelope=said)
 
 
-def _loaded(bundle: Payload, source: Source, level: int | None) -> Predictor:
+def _loaded(request: FleetRequest, context: FleetContext, source: Source) -> Predictor:
     with tempfile.TemporaryDirectory(prefix="fewfed-") as scratch:
-        unbundle(bundle, source, Path(scratch))
-        return Predictor(Path(scratch), level)
+        unbundle(request.bundle(context.tensors), source, Path(scratch))
+        return Predictor(Path(scratch), request.level, threads=context.local_data.settings.thread_count)

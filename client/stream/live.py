@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
 from fewfed.client.refusal import RefusalError
 from fewfed.client.storage.store import Store
-from fewfed.client.stream.policy import BufferPolicy, Stream
-from fewfed.common.backends.torch.classifier import Classifier
-from fewfed.common.backends.torch.scratch import Sample
+from fewfed.client.stream.policy import BufferPolicy, StreamState
 from fewfed.common.data.examples import Example, class_finder
 from fewfed.common.data.numbers import channels_of
-from fewfed.common.models.features import Features, Precision
+from fewfed.common.models.encoder import Encoder
+from fewfed.common.models.features import Features
 from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.ode import Arrivals
 from fewfed.common.protocol.payload import Arrays, Payload
 from fewfed.common.recipe.schema import Task
 from fewfed.common.stats.spread import pooled, spread_sums
@@ -27,32 +26,37 @@ class LiveStream:
 
     def __init__(self, name: str, store: Store, own: ClientConfig) -> None:
         self._name, self._store, self._own = name, store, own
-        state, news = (Payload.from_bytes(note) if note else Payload() for note in map(store.note, _NOTES))
-        self.setup = self._within_capacity(ClientConfig.model_validate(news.fields) if news.fields else own)
-        self.stream = replace(Stream.among(state.arrays), news=news.arrays)
+        state, received = (
+            Payload.from_bytes(note) if note else Payload() for note in map(store.note, _NOTES)
+        )
+        self.setup = self._within_capacity(
+            ClientConfig.model_validate(received.fields) if received.fields else own
+        )
+        self.stream = replace(StreamState.among(state.arrays), received=received.arrays)
         self._spread = state.arrays.get("spread", _no_spread(self.setup.task))
 
-    def admit(self, classifier: Classifier, examples: Sequence[Example]) -> None:
+    def admit(self, encoder: Encoder, examples: Sequence[Example]) -> None:
         """When this returns, they have been judged, and those that stay are on disk."""
         task, before = self.setup.task, self.stream
-        examples, strangers = self._by_class(examples)
-        waiting = self._newest([*self._store.waiting(task.columns), *strangers]) if strangers else None
+        examples, unknown = self._by_class(examples)
+        waiting = self._newest([*self._store.waiting(task.columns), *unknown]) if unknown else None
         if not examples:
             self._save(before, {}, False, waiting)
             return
         ids = before.seen + 1 + np.arange(len(examples))
         given = self._given(examples)
-        precision = Precision.on_device(self.setup.precision, classifier.device)
-        features = Features(classifier, [example.inputs for example in examples], precision)
+        features = Features(encoder, [example.inputs for example in examples], self.setup.precision)
         stream = before
         if (np.bincount(given[given >= 0], minlength=len(task.classes)) * (before.counts == 0)).any():
             # The plan knows nothing of this class, and no run may be there to renew it.
-            stream = replace(before, news={key: each for key, each in before.news.items() if key != "quotas"})
-        self.stream = BufferPolicy(self._name, self.setup, classifier, lambda _: features).admit(
+            stream = replace(
+                before, received={key: each for key, each in before.received.items() if key != "quotas"}
+            )
+        self.stream = BufferPolicy(self._name, self.setup, encoder, lambda _: features).admit(
             stream, ids, given
         )
         if task.kind == "numbers":
-            values = np.hstack([cast(Sample, features.item(at)).values for at in range(len(features))])
+            values = np.hstack([channels_of(task).values(example.inputs) for example in examples])
             self._spread = pooled([self._spread, spread_sums(values)])
         stayed = np.intersect1d(ids, self.stream.ids).tolist()
         self._save(
@@ -65,8 +69,8 @@ class LiveStream:
         self._save(self.stream, {}, False)
         return taken if _same_channels(task, self.setup.task) else _no_spread(task)
 
-    def hear(self, policy: BufferPolicy, news: Arrays, clock: int) -> Arrays:
-        """Take in the server's setup and news, and report. A backlog counts as this run's arrivals."""
+    def hear(self, policy: BufferPolicy, received: Arrays, clock: int) -> Arrivals:
+        """Take in the server's setup and model, and report. A backlog counts as this run's arrivals."""
         setup = self._within_capacity(policy.setup)
         if not _same_channels(setup.task, self.setup.task):
             self._spread = _no_spread(setup.task)
@@ -75,9 +79,9 @@ class LiveStream:
         before = stream = self.stream
         if setup != self.setup or clock < stream.clock:  # another run, with its own model and clock
             stream = replace(stream, gradient=0.0, summed=0, recent=np.empty(0), clock=0, rounds=0.0)
-        if stream.news and setup.keep.rule != self.setup.keep.rule:
+        if stream.received and setup.keep.rule != self.setup.keep.rule:
             stream = replace(stream, scores=policy.keys(stream, len(stream.ids)))
-        stream = replace(policy, setup=setup).inform(stream, news)
+        stream = replace(policy, setup=setup).inform(stream, received)
         self.setup, (self.stream, report) = setup, stream.reported(clock, len(setup.task.classes))
         self._save(before, {}, True)
         return report
@@ -87,11 +91,11 @@ class LiveStream:
         before, columns, labels = self.stream, policy.setup.task.columns, self._store.gold()
         held = [Example(self._store.inputs(at, columns), labels.get(at)) for at in before.ids.tolist()]
         self.setup = policy.setup
-        examples, strangers = self._by_class([*held, *self._store.waiting(columns)])
+        examples, unknown = self._by_class([*held, *self._store.waiting(columns)])
         ids = before.seen + 1 + np.arange(len(examples))
-        self.stream = policy.admit(Stream(seen=before.seen), ids, self._given(examples))
+        self.stream = policy.admit(StreamState(seen=before.seen), ids, self._given(examples))
         stayed = {at: examples[at - before.seen - 1] for at in self.stream.ids.tolist()}
-        self._save(before, stayed, True, self._newest(strangers))
+        self._save(before, stayed, True, self._newest(unknown))
 
     def _by_class(self, examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
         """Those that the task can use, and those of classes that it lacks."""
@@ -118,14 +122,16 @@ class LiveStream:
 
     def _save(
         self,
-        before: Stream,
+        before: StreamState,
         new: Mapping[int, Example],
-        with_news: bool,
+        with_model: bool,
         waiting: list[Example] | None = None,
     ) -> None:
-        news = Payload(self.setup.model_dump(exclude_none=True), self.stream.news) if with_news else None
-        arrays = replace(self.stream, news={}).arrays() | {"spread": self._spread}
-        payloads = zip(_NOTES, [Payload({}, arrays), news], strict=True)
+        received = (
+            Payload(self.setup.model_dump(exclude_none=True), self.stream.received) if with_model else None
+        )
+        arrays = replace(self.stream, received={}).arrays() | {"spread": self._spread}
+        payloads = zip(_NOTES, [Payload({}, arrays), received], strict=True)
         notes = {name: payload.to_bytes() for name, payload in payloads if payload}
         gone = np.setdiff1d(before.ids, self.stream.ids).tolist()
         self._store.swap(self.setup.task.columns, new, gone, notes, waiting)

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fewfed.client.stream.scoring import SampleScores
+if TYPE_CHECKING:
+    from fewfed.client.stream.scoring import SampleScores
 
 WINDOW = 50  # arrivals that an outlier is judged against
 
 
 @dataclass(frozen=True)
 class Rule:
-    score: Callable[[SampleScores], np.ndarray] | None = (
-        None  # renewed with each model; None: it needs no model
-    )
+    score: Callable[["SampleScores"], np.ndarray] | None = None  # None: it needs no model
     random: bool = False  # the highest of uniform keys are a uniform sample
     outlier_quantile: float | None = None
 

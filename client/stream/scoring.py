@@ -9,8 +9,9 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fewfed.common.backends.torch import batches
 from fewfed.common.backends.torch.classifier import Batch, Classifier
-from fewfed.common.models.features import MOST_TOKEN_LAYERS, Features, in_parts
+from fewfed.common.models.features import Features
 from fewfed.common.portable.head import apply_head
 from fewfed.common.protocol.payload import Arrays
 
@@ -23,7 +24,7 @@ class SampleScores:
     losses: np.ndarray
     norms: np.ndarray  # of each gradient at the last layer
     values: np.ndarray  # each gradient's dot product with the direction; zeros without one
-    chances: np.ndarray  # [examples, classes]
+    probabilities: np.ndarray  # [examples, classes]
     gradient: np.ndarray  # summed over the labelled examples, if asked for
 
 
@@ -41,15 +42,19 @@ class SampleScorer:
 
     def __call__(self, examples: Features, given: np.ndarray, *, summed: bool = False) -> SampleScores:
         """`given` has each example's class, or -1."""
-        most_tokens, parts = MOST_TOKEN_LAYERS // self.classifier.tuned_depth, []
+        most_tokens, parts = batches.MOST_TOKEN_LAYERS // self.classifier.tuned_depth, []
         with self.classifier.eval_mode():
             for start in range(0, len(examples), _AT_ONCE):
-                prepared = list(map(examples.prepared, range(len(examples))[start : start + _AT_ONCE]))
-                for span in in_parts([each.item for each in prepared], most_tokens):
-                    parts.append(self._part(examples.batch(prepared[span]), given[start:][span], summed))
+                prepared = [
+                    batches.prepared(examples, at) for at in range(len(examples))[start : start + _AT_ONCE]
+                ]
+                for span in batches.in_parts([each.item for each in prepared], most_tokens):
+                    parts.append(
+                        self._part(batches.batch(examples, prepared[span]), given[start:][span], summed)
+                    )
         *columns, gradients = zip(*parts, strict=True)
-        labels, losses, norms, values, chances = map(np.concatenate, columns)
-        return SampleScores(labels, losses, norms, values, chances, np.sum(gradients, axis=0))
+        labels, losses, norms, values, probabilities = map(np.concatenate, columns)
+        return SampleScores(labels, losses, norms, values, probabilities, np.sum(gradients, axis=0))
 
     @property
     def _closed_form(self) -> bool:
@@ -59,15 +64,15 @@ class SampleScorer:
         with torch.set_grad_enabled(summed and not self._closed_form):
             raw, features = self.classifier(*batch)
             logits = apply_head(self.model, raw, features).float()
-        chances = logits.detach().softmax(dim=1)
-        confidence, guesses = chances.max(dim=1)
-        needed = torch.tensor(self.threshold).to(chances).expand(chances.shape[1])[guesses]
+        probabilities = logits.detach().softmax(dim=1)
+        confidence, guesses = probabilities.max(dim=1)
+        needed = torch.tensor(self.threshold).to(probabilities).expand(probabilities.shape[1])[guesses]
         known = torch.tensor(given, device=logits.device)
         labels = torch.where(known >= 0, known, torch.where(confidence >= needed, guesses, -1))
         losses = functional.cross_entropy(logits, labels, reduction="none", ignore_index=-1)
         truth = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
         errors, features = (
-            (chances - truth.float()) * truth.any(1, True),
+            (probabilities - truth.float()) * truth.any(1, True),
             features.detach(),
         )
 
@@ -81,7 +86,9 @@ class SampleScorer:
             gradient = torch.cat([tensor.flatten() for tensor in each])
         norms = errors.norm(dim=1) * (features.square().sum(dim=1) + 1).sqrt()
         values = (errors * self._movement(batch, features)).sum(dim=1)
-        return [each.detach().cpu().numpy() for each in (labels, losses, norms, values, chances, gradient)]
+        return [
+            each.detach().cpu().numpy() for each in (labels, losses, norms, values, probabilities, gradient)
+        ]
 
     @torch.no_grad()
     def _movement(self, batch: Batch, features: Tensor) -> Tensor | float:

@@ -39,6 +39,22 @@ class Payload:
     def from_arrays(cls, arrays: Arrays) -> "Payload":
         return cls(json.loads(arrays.pop(_FIELDS).tobytes()), dict(sorted(arrays.items())))
 
+    @classmethod
+    def failure(cls, reason: str, *, absent: bool = False) -> "Payload":
+        return cls({"error": reason, "absent": absent})
+
+    @property
+    def error(self) -> str | None:
+        """Why there is no reply, fit to print."""
+        if "error" not in self.fields:
+            return None
+        return "".join(filter(str.isprintable, str(self.fields["error"])[:300])) or "it gave no reason"
+
+    @property
+    def absent(self) -> bool:
+        """After a failure: the device may well answer if it is asked again."""
+        return self.fields.get("absent") is True
+
     @property
     def size_bytes(self) -> int:
         return len(self._json()) + sum(array.nbytes for array in self.arrays.values())

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fewfed.common.portable.template import Template
-from fewfed.common.rules import checked
+from fewfed.common.rules import all_checked, checked
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
@@ -24,9 +24,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Kind = Literal["text", "image", "numbers"]
 View = Literal["none", "weak", "strong"]
-StageName = Literal[
-    "opening", "gold", "pseudo", "closing", "alternate", "stream", "levels", "moments", "teaching"
-]
+Stages = Annotated[list[str], Field(min_length=1), AfterValidator(partial(all_checked, "stage"))]
 
 MOST_CLASSES = 1000
 NETWORKS: dict[str, Kind] = {  # built in
@@ -445,7 +443,7 @@ class Publish(Section):
 class Recipe(Section):
     method: str = "auto"
     """The preset that every other key overrides."""
-    stages: Annotated[list[StageName], Field(min_length=1)]
+    stages: Stages
     """What runs, in order. Set by the preset."""
     model: str = ""
     """A Hub name, a folder, or a [built-in network](data.md#models). Default: as the task suggests."""

@@ -1,24 +1,19 @@
-"""The device half of the moment head: sums over examples, and nothing else.
+"""The device half of the moment head: sums over examples, in memory that does not grow with their number.
 
-A request without ``projection`` asks for the moments of the raw features. One with it asks for class sums of
-the projected features, and for held-out scores if it also has ``candidates``. Each reply is complete in
-itself, so a device keeps nothing between requests.
-
-Shapes: d raw features, k projected features, C classes, G groups of folds, S = G + 1 splits. Split s < G
-hides the gold labels of group s, and the last split hides none. A *row* is ``[f, z, 1]``, so a weighted sum
-of rows carries the features, the prompt's logits (zeros without a prompt) and the total weight.
+Shapes are as in `common.protocol.auto`. A bad block raises ValueError.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from fewfed.common.data.examples import FOLDS, HELD_OUT_FOLDS
-from fewfed.common.protocol.payload import Arrays
+from fewfed.common.data.examples import FOLDS
+from fewfed.common.portable.head import softmax
+from fewfed.common.protocol.auto import GROUPS, SPLITS, ClassSums, MomentSums, SumClasses
 
-GROUPS = FOLDS // HELD_OUT_FOLDS  # Group 0 is the validation fold.
-SPLITS = GROUPS + 1
 _CHUNK_ROWS = 256
 # A held-out label is taken to be random this often, so that one wrong label cannot veto a candidate.
 _LABEL_NOISE = 0.02
@@ -34,20 +29,46 @@ class Block:
     fold: np.ndarray  # [n] in 0..7, the same for a row wherever it is held
 
 
-def sums(request: Arrays, blocks: Iterable[Block]) -> Arrays:
-    """Answer a request in one pass over ``blocks``, in memory that does not grow with their number.
+def feature_moments(blocks: Iterable[Block], classes: int) -> MomentSums:
+    total: dict[str, Any] = defaultdict(float)
+    for chunk in _chunks(blocks, classes):
+        x = chunk.x
+        _add(total, count=len(x), labelled=(chunk.gold >= 0).sum(), sum=x.sum(axis=0), scatter=x.T @ x)
+        if chunk.z is not None:
+            _add(total, z=chunk.z.sum(axis=0))
+    return MomentSums(devices=1, scatter=pack(total.pop("scatter")), **total) if total else MomentSums()
 
-    A device without examples replies with a ``count`` of zero alone. Raises ValueError on a bad block.
-    """
-    chunks = _chunks(blocks, classes=int(request["classes"][0]))
-    reply = _class_sums(request, chunks) if "projection" in request else _moments(chunks)
-    return reply or {"count": np.zeros(1)}
 
+def class_sums(request: SumClasses, blocks: Iterable[Block]) -> ClassSums:
+    classes, projection = request.teacher.shape[-1], request.projection.astype(np.float64)
+    total: dict[str, Any] = defaultdict(float)
+    for chunk in _chunks(blocks, classes):
+        if chunk.x.shape[1] != len(projection):
+            raise ValueError(f"Got {chunk.x.shape[1]} features, not {len(projection)}; use the same model.")
+        f = (chunk.x - request.centre) @ projection
+        f = unit_rows(f) if request.unit else f
+        z = np.zeros((len(f), classes)) if chunk.z is None else chunk.z
+        ones = np.ones((len(f), 1))
+        rows, inputs = np.hstack([f, z, ones]), np.hstack([f, ones])
+        group = np.where(chunk.gold >= 0, chunk.fold // (FOLDS // GROUPS), -1)
 
-def softmax(logits: np.ndarray) -> np.ndarray:
-    """Softmax over the last axis."""
-    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return odds / odds.sum(axis=-1, keepdims=True)
+        labels = softmax(inputs @ request.teacher + request.teacher_prompt_weight * z)
+        for split in range(SPLITS):
+            # Hidden gold rows keep their soft label, so all splits share the one scatter matrix.
+            shown = (group >= 0) & (group != split)
+            labels[split, shown] = np.eye(classes)[chunk.gold[shown]]
+        _add(total, count=len(f), scatter=pack(f.T @ f), soft=labels.swapaxes(1, 2) @ rows)
+
+        if (known := group >= 0).any():
+            gold = np.zeros((GROUPS, classes, rows.shape[1]))
+            np.add.at(gold, (group[known], chunk.gold[known]), rows[known])
+            scatters = [pack(f[group == each].T @ f[group == each]) for each in range(GROUPS)]
+            _add(total, gold=gold, gold_scatter=np.stack(scatters))
+        for held_out in np.unique(group[known]) if request.candidates.size else ():
+            mine = group == held_out
+            log_likelihood, hits = _scores(request, held_out, inputs[mine], z[mine], chunk.gold[mine])
+            _add(total, scored=mine.sum(), log_likelihood=log_likelihood, hits=hits)
+    return ClassSums(**total)
 
 
 def unit_rows(vectors: np.ndarray) -> np.ndarray:
@@ -87,90 +108,22 @@ def _chunks(blocks: Iterable[Block], classes: int) -> Iterator[Block]:
             yield Block(x, None if z is None else z - z.mean(axis=1, keepdims=True), gold, fold)
 
 
-def _moments(chunks: Iterable[Block]) -> Arrays:
-    """``count`` and ``labelled`` [1], ``sum`` [d], and the packed ``scatter`` about zero, all in float64.
-
-    With a prompt there is also ``z`` [C], the sum of its logits. Different devices' replies add up.
-    """
-    total: Arrays = {}
-    for chunk in chunks:
-        x = chunk.x
-        _add(total, {"count": np.array([float(len(x))]), "sum": x.sum(axis=0), "scatter": x.T @ x})
-        _add(total, {"labelled": np.array([float((chunk.gold >= 0).sum())])})
-        if chunk.z is not None:
-            _add(total, {"z": chunk.z.sum(axis=0)})
-    return total and total | {"scatter": pack(total["scatter"])}
-
-
-def _class_sums(request: Arrays, chunks: Iterable[Block]) -> Arrays:
-    """``count`` [1], packed ``scatter`` of f, and ``soft`` [S, C, k + C + 1]: rows summed by soft label.
-
-    A device with gold labels adds `_gold_sums`, and `_scores` if there are candidates.
-    """
-    classes = int(request["classes"][0])
-    projection = request["projection"].astype(np.float64)
-    total: Arrays = {}
-    for chunk in chunks:
-        if chunk.x.shape[1] != len(projection):
-            raise ValueError(f"Got {chunk.x.shape[1]} features, not {len(projection)}; use the same model.")
-        f = (chunk.x - request["centre"]) @ projection
-        f = unit_rows(f) if "unit" in request else f
-        z = np.zeros((len(f), classes)) if chunk.z is None else chunk.z
-        ones = np.ones((len(f), 1))
-        rows, inputs = np.hstack([f, z, ones]), np.hstack([f, ones])
-        group = np.where(chunk.gold >= 0, chunk.fold // (FOLDS // GROUPS), -1)
-
-        labels = softmax(inputs @ request["teacher"] + request["teacher_prompt_weight"] * z)
-        for split in range(SPLITS):
-            # Hidden gold rows keep their soft label, so all splits share the one scatter matrix.
-            shown = (group >= 0) & (group != split)
-            labels[split, shown] = np.eye(classes)[chunk.gold[shown]]
-        _add(
-            total, {"count": ones.sum(axis=0), "scatter": pack(f.T @ f), "soft": labels.swapaxes(1, 2) @ rows}
-        )
-
-        if (group >= 0).any():
-            _add(total, _gold_sums(rows, chunk.gold, group, classes))
-        if "candidates" in request:
-            for held_out in np.unique(group[group >= 0]):
-                mine = group == held_out
-                _add(total, _scores(request, held_out, inputs[mine], z[mine], chunk.gold[mine]))
-    return {name: np.ascontiguousarray(array, dtype=np.float32) for name, array in total.items()}
-
-
-def _gold_sums(rows: np.ndarray, gold: np.ndarray, group: np.ndarray, classes: int) -> Arrays:
-    """Per group: ``gold`` [G, C, k + C + 1], rows summed by label, and the packed ``gold_scatter`` of f."""
-    by_class = np.zeros((GROUPS, classes, rows.shape[1]))
-    known = group >= 0
-    np.add.at(by_class, (group[known], gold[known]), rows[known])
-    features = [rows[group == g, : -classes - 1] for g in range(GROUPS)]
-    return {"gold": by_class, "gold_scatter": np.stack([pack(f.T @ f) for f in features])}
-
-
-def _scores(request: Arrays, split: int, inputs: np.ndarray, z: np.ndarray, gold: np.ndarray) -> Arrays:
-    """Summed ``log_likelihood`` and ``hits``, each [M, A, B], of gold rows that ``split`` has not seen.
-
-    Entry (m, a, b) has logits ``scales[a] * candidate m + prompt_weights[b] * (z - offset) + log shares``.
-    """
+def _scores(
+    request: SumClasses, split: int, inputs: np.ndarray, z: np.ndarray, gold: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The summed log likelihood and hits of gold rows that ``split`` has not seen."""
     count, classes = z.shape
-    prompt = request["prompt_weights"][:, None, None] * (z - request["prompt_offset"][split])
-    rest = prompt + request["log_shares"][split]
+    prompt = request.prompt_weights[:, None, None] * (z - request.prompt_offset[split])
+    rest = prompt + request.log_shares[split]
     log_likelihood, hits = [], []
-    for candidate in request["candidates"][:, split]:
-        probabilities = softmax(request["scales"][:, None, None, None] * (inputs @ candidate) + rest)
+    for candidate in request.candidates[:, split]:
+        probabilities = softmax(request.scales[:, None, None, None] * (inputs @ candidate) + rest)
         of_truth = probabilities[..., np.arange(count), gold]
         log_likelihood.append(np.log((1 - _LABEL_NOISE) * of_truth + _LABEL_NOISE / classes).sum(axis=-1))
         hits.append((probabilities.argmax(axis=-1) == gold).sum(axis=-1, dtype=np.float64))
-    return {
-        "scored": np.array([float(count)]),
-        "log_likelihood": np.stack(log_likelihood),
-        "hits": np.stack(hits),
-    }
+    return np.stack(log_likelihood), np.stack(hits)
 
 
-def _add(total: Arrays, part: Arrays) -> None:
-    for name, array in part.items():
-        if name in total:
-            total[name] += array
-        else:
-            total[name] = array
+def _add(total: dict[str, Any], **parts: Any) -> None:
+    for name, part in parts.items():
+        total[name] += part

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+BASE, DIGITS = 2**40, 8  # room for a billion of the largest float32
+_ONE = 2**160  # finer than the smallest
+
 
 def spread_sums(values: np.ndarray) -> np.ndarray:
     """[3, columns] of count, mean and summed squared deviation, from [columns, values]. NaN is left out."""
@@ -16,3 +19,31 @@ def pooled(parts: Sequence[np.ndarray]) -> np.ndarray:
     counts, means, squares = np.stack(parts, axis=1)
     mean = (counts * means).sum(axis=0) / np.maximum(counts.sum(axis=0), 1)
     return np.stack([counts.sum(axis=0), mean, (squares + counts * (means - mean) ** 2).sum(axis=0)])
+
+
+def exact_sums(spread: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """From `spread_sums`, each column's count, sum and sum of squares, which add up across devices.
+
+    The sums are fixed-point integers in DIGITS and 2 * DIGITS digits, since floats would lose a timestamp's
+    spread beside its mean. Float64 adds the digits of 8,192 devices exactly.
+    """
+    counts, means, squares = (
+        np.array([round(value * unit) for value in row.tolist()], object)
+        for row, unit in zip(spread, (1, _ONE, _ONE**2), strict=True)
+    )
+    return spread[0], _digits(counts * means, DIGITS), _digits(squares + counts * means**2, 2 * DIGITS)
+
+
+def mean_and_spread(counts: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """[2, columns], from the total of `exact_sums`."""
+    count, first, second = _number(np.maximum(counts, 1)[None]), _number(sums), _number(squares)
+    variance = np.maximum(count * second - first**2, 0) / (count * _ONE) ** 2
+    return np.stack([(first / (count * _ONE)).astype(float), np.sqrt(variance.astype(float))])
+
+
+def _digits(numbers: np.ndarray, count: int) -> np.ndarray:
+    return np.array([np.sign(numbers) * (abs(numbers) // BASE**at % BASE) for at in range(count)], float)
+
+
+def _number(digits: np.ndarray) -> np.ndarray:
+    return np.sum([np.array(list(map(int, row)), object) * BASE**at for at, row in enumerate(digits)], axis=0)

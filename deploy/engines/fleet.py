@@ -10,20 +10,20 @@ from filelock import Timeout
 
 from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import bundle_id, bundle_of, read_description, read_task
-from fewfed.common.protocol.payload import Arrays, Payload
-from fewfed.common.stats.confusion import confusion_of, kappa_of
+from fewfed.common.protocol.payload import Payload
+from fewfed.common.stats.measures import kappa_of
 from fewfed.deploy.engines.superlink import SuperLink
 from fewfed.deploy.fleet import enrolment
 from fewfed.deploy.simulation.emulated import settings_of
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.fleet.publishing import delivery_text, levels_in, publish, verdict
-from fewfed.server.fleet.tasks import SIDES, ask_devices, assessment, confusions_in, require_up
+from fewfed.server.fleet.tasks import ask_devices, assessment, confusions_in, require_up
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job, Joining
 
 if TYPE_CHECKING:
-    from fewfed.server.run.models import Classifiers
+    from fewfed.server.run.models import Models
 
 
 class FleetEngine(SuperLink):
@@ -31,7 +31,7 @@ class FleetEngine(SuperLink):
         super().__init__(enrolment.control_of(folder), awaited, wait_s, skip_misfits)
         self._fleet = folder
 
-    def check(self, dataset: Dataset, classifiers: "Classifiers") -> None:
+    def check(self, dataset: Dataset, classifiers: "Models") -> None:
         if all(each.revoked for each in self._fleet.enrolled().values()):
             raise InputError(f"{self._fleet.path} has no devices. Add one with `fewfed fleet add`.")
         require_up(self._fleet)
@@ -74,26 +74,23 @@ class FleetEngine(SuperLink):
         """Whether to publish, why, and the model's skill on all gold labels."""
         task, current = job.recipe.task, self._fleet.published()
 
-        def summed(confusions: dict[str, Arrays], names: set[str]) -> Arrays:
-            return {
-                side: sum((confusions[name][side] for name in names), confusion_of(task, [], []))
-                for side in SIDES
-            }
-
-        new = self._confusions(folder.path, levels_in(folder), folder, job)
-        total = summed(new, set(new))
-        skill = kappa_of(total["fitted"] + total["reserved"])
+        new = self._assessed(folder.path, levels_in(folder), folder, job)
+        total = confusions_in(new, task, folder.say)
+        skill = kappa_of(total.sums.fitted + total.sums.reserved)
         if current is None or current.id == bundle_id(bundle_of(folder.path)):
             return True, "the fleet had no other model", skill
         if read_task(self._fleet.model(current.id)).shape != task.shape:
             return False, "the current model reads other columns, so the two cannot be compared", skill
-        old = self._confusions(self._fleet.model(current.id), current.levels, folder, job)
-        both = new.keys() & old.keys()
-        return *verdict(summed(new, both), summed(old, both), current.skill), skill
+        old = self._assessed(self._fleet.model(current.id), current.levels, folder, job)
+        both = total.senders.keys() & confusions_in(old, task, folder.say).senders.keys()
+        ours, theirs = (
+            confusions_in({name: own[name] for name in both}, task, folder.say) for own in (new, old)
+        )
+        return *verdict(ours.sums, theirs.sums, current.skill), skill
 
-    def _confusions(
+    def _assessed(
         self, model: Path, levels: dict[str, int], folder: RunFolder, job: Job
-    ) -> dict[str, Arrays]:
+    ) -> dict[str, Payload]:
         from fewfed.client.device import Device
         from fewfed.client.model_cache import ModelCache
 
@@ -102,4 +99,4 @@ class FleetEngine(SuperLink):
         for settings in settings_of(folder, job):  # the server's labels
             own = settings.model_copy(update={"approved": [read_description(model)["pretrained"]["name"]]})
             replies[own.name] = Payload.from_bytes(Device(own, ModelCache(), None).answer(request.to_bytes()))
-        return confusions_in(replies, job.recipe.task, folder.say)
+        return replies

@@ -13,7 +13,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
-from fewfed.common.flower.commands import MESSAGE_TYPE, unwrap, wrap
+from fewfed.common.flower.messages import MESSAGE_TYPE, unwrap, wrap
 from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES, Arrays, Payload
 
 OWN_NODE = 0  # stands for the worker that holds the server's labels, where it has no SuperNode
@@ -41,7 +41,7 @@ class Transport:
     def send(
         self, requests: Mapping[int, Payload], deadline_s: float, spare: Collection[int] = (), enough: int = 0
     ) -> dict[int, Payload]:
-        """Of the `spare` nodes, only `enough` need answer. Every node gets a reply or a `failure`."""
+        """Of the `spare` nodes, only `enough` need answer. Every node gets a reply or a failure."""
         unsent, replies, spill = (
             sorted(requests, reverse=True, key=bool),
             dict[int, Payload](),
@@ -56,7 +56,7 @@ class Transport:
                 if node == OWN_NODE and self._own:
                     replies[node] = _opened(self._own(requests[node].to_bytes(), deadline_s))
                     continue
-                replies[node] = failure(f"no reply within {deadline_s:g} s", absent=True)
+                replies[node] = Payload.failure(f"no reply within {deadline_s:g} s", absent=True)
                 message = Message(wrap(requests[node].to_bytes()), node, MESSAGE_TYPE, ttl=deadline_s)
                 waiting |= {
                     sent: (node, time.monotonic() + deadline_s)
@@ -67,11 +67,11 @@ class Transport:
             for sent, reply in self._pull(waiting):
                 node, _ = waiting.pop(sent)
                 replies[node] = spill.held(reply)
-                answered += node in spare and "error" not in reply.fields
+                answered += node in spare and not reply.error
             for sent, (node, due) in list(waiting.items()):
                 unneeded = node in spare and answered >= enough
                 if unneeded or now >= due:
-                    replies[node] = failure(UNNEEDED) if unneeded else replies[node]
+                    replies[node] = Payload.failure(UNNEEDED) if unneeded else replies[node]
                     self._late[sent] = waiting.pop(sent)[1] + _LINGER_S
             if waiting and len(waiting) == before:
                 time.sleep(min(_POLL_S + (now - began) / 10, _SLOWEST_POLL_S))
@@ -87,29 +87,24 @@ class Transport:
                 yield sent, _unwrapped(message)
 
 
-def failure(reason: str, *, absent: bool = False) -> Payload:
-    """`absent`: the device may well answer if it is asked again."""
-    return Payload({"error": reason, "absent": absent})
-
-
 def _unwrapped(message: Message) -> Payload:
     if message.has_error():
         reason = (message.error.reason or "")[:200]
-        return failure(f"Flower reported error {message.error.code}: {reason}", absent=True)
+        return Payload.failure(f"Flower reported error {message.error.code}: {reason}", absent=True)
     try:
         return _opened(unwrap(message.content))
     except KeyError:
-        return failure("its reply was unreadable")
+        return Payload.failure("its reply was unreadable")
 
 
 def _opened(content: bytes) -> Payload:
     if len(content) > MOST_MESSAGE_BYTES:
-        return failure("its reply was too large")
+        return Payload.failure("its reply was too large")
     try:
         reply = Payload.from_bytes(content)
     except (KeyError, ValueError, RecursionError, SafetensorError):
-        return failure("its reply was unreadable")
-    return reply if isinstance(reply.fields, dict) else failure("its reply was unreadable")
+        return Payload.failure("its reply was unreadable")
+    return reply if isinstance(reply.fields, dict) else Payload.failure("its reply was unreadable")
 
 
 class _SpillFile:

@@ -3,20 +3,17 @@
 import math
 import shutil
 import time
-from collections.abc import Mapping
 from pathlib import Path
-
-import numpy as np
 
 from fewfed.common.errors import DamagedError
 from fewfed.common.files import new_folder
 from fewfed.common.models.bundle import bundle_id, bundle_of
-from fewfed.common.stats.confusion import count_of, error_of, kappa_of
+from fewfed.common.protocol.serving import Confusions
+from fewfed.common.stats.measures import count_of, error_of, kappa_of
 from fewfed.server.fleet.folder import FleetFolder, Publication
 from fewfed.server.fleet.tasks import waited
 from fewfed.server.run.folder import RunFolder
 
-Confusions = Mapping[str, np.ndarray]  # by side: "fitted" and "reserved"
 _DELIVERY_S = 120
 _CLEARLY = 2.5  # standard errors
 _PRESUMED_KAPPA = 0.6  # of a model that was published without being scored on the fleet
@@ -29,10 +26,10 @@ def verdict(new: Confusions, current: Confusions, kappa_then: float | None) -> t
     Spoilt labels are no judge, since both models do badly on them. They show in the current model's having
     lost most of the skill that it had on all labels when it was published.
     """
-    if not (count := count_of(new["reserved"])):
+    if not (count := count_of(new.reserved)):
         return False, "no gold label is held out to compare the two models on"
-    errors, current_errors = error_of(new["reserved"]), error_of(current["reserved"])
-    classes = new["reserved"].ndim == 2
+    errors, current_errors = error_of(new.reserved), error_of(current.reserved)
+    classes = new.reserved.ndim == 2
     scores = (
         f"it gets {count - errors:.0f} of {count} held-out labels right, "
         f"and the current model {count - current_errors:.0f}"
@@ -42,7 +39,7 @@ def verdict(new: Confusions, current: Confusions, kappa_then: float | None) -> t
     )
     if errors > current_errors:
         return False, scores
-    everything = current["fitted"] + current["reserved"]
+    everything = current.fitted + current.reserved
     known = (
         everything * (everything.sum(axis=0) > 0)[:, None] if classes else everything
     )  # classes that it predicts
@@ -61,7 +58,7 @@ def verdict(new: Confusions, current: Confusions, kappa_then: float | None) -> t
 
 
 def levels_in(run: RunFolder) -> dict[str, int]:
-    """Each holder's, if the run had levels."""
+    """Each client's, if the run had levels."""
     records = (each for line in run.read_rounds() for each in line["devices"])
     return {each["name"]: each["level"] for each in records if "level" in each}
 

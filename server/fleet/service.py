@@ -13,7 +13,8 @@ from flwr.serverapp import Grid
 from fewfed.common.errors import DamagedError
 from fewfed.common.protocol.description import Description
 from fewfed.common.protocol.payload import Payload
-from fewfed.server.clients.transport import Transport, failure
+from fewfed.common.protocol.serving import Describe, Publish
+from fewfed.server.clients.transport import Transport
 from fewfed.server.fleet.folder import FleetFolder, Report, Reports
 
 TASK_S = 1800
@@ -65,7 +66,9 @@ class FleetService:
     def _send(
         self, requests: Mapping[int, Payload], names: Mapping[int, str], limit_s: float
     ) -> dict[int, Payload]:
-        held = {node: failure(reason) for node in requests if (reason := self._hindrance(names[node]))}
+        held = {
+            node: Payload.failure(reason) for node in requests if (reason := self._hindrance(names[node]))
+        }
         return held | self._transport.send(
             {node: requests[node] for node in requests if node not in held}, limit_s
         )
@@ -73,7 +76,7 @@ class FleetService:
     def _ask(self, online: Mapping[int, str]) -> None:
         due = [node for node, name in online.items() if time.time() >= self._due.get(name, 0)]
         for node, reply in self._transport.send(
-            dict.fromkeys(due, Payload({"verb": "describe"})), _DESCRIBE_S
+            dict.fromkeys(due, Describe().payload()), _DESCRIBE_S
         ).items():
             report, said = self._reports.devices[online[node]], Description.of(reply)
             self._due[online[node]] = time.time() + (_ASK_EVERY_S if said else _ASK_AGAIN_S)
@@ -102,9 +105,9 @@ class FleetService:
         try:
             bundle = self._folder.bundle(published.id)
         except DamagedError as error:
-            replies = dict.fromkeys(behind, failure(str(error)))
+            replies = dict.fromkeys(behind, Payload.failure(str(error)))
         else:
-            request = Payload({**bundle.fields, "verb": "publish", "level": None}, bundle.arrays)
+            request = Publish(**bundle.fields).payload(bundle.arrays)
             requests = {node: _at_level(request, published.levels, online[node]) for node in behind}
             replies = self._send(requests, online, _PUBLISH_S)
         for node, reply in replies.items():
@@ -112,10 +115,8 @@ class FleetService:
             report.said, report.asked_at = said or report.said, time.time() if said else report.asked_at
             taken = said and said.served == published.id
             report.refused = None if taken else published.id
-            report.fault = (
-                None if taken else "".join(filter(str.isprintable, str(reply.fields.get("error"))[:300]))
-            )
-            if reply.fields.get("absent"):
+            report.fault = None if taken else reply.error or "it serves another model"
+            if reply.absent:
                 self._due[online[node]] = time.time() + _ASK_AGAIN_S
         self._save()
 

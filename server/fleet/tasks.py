@@ -5,16 +5,17 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import numpy as np
-
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import write_atomically
 from fewfed.common.models.bundle import bundle_of
-from fewfed.common.protocol.payload import Arrays, Payload
+from fewfed.common.protocol.payload import Payload
+from fewfed.common.protocol.serving import Assess, Confusions
 from fewfed.common.recipe.schema import Task
-from fewfed.common.stats.confusion import confusion_of
+from fewfed.server.clients.aggregator import total_of
+from fewfed.server.clients.checks import IMPOSSIBLE, malformed
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.fleet.service import TASK_S
+from fewfed.strategies.core.exchange import Total
 
 SIDES = ("fitted", "reserved")
 _STARTING_S = 90
@@ -39,10 +40,7 @@ def require_up(folder: FleetFolder) -> None:
 def assessment(run: Path, task: Task, reserved: float, level: int | None = None) -> Payload:
     """The request to score `run`'s model on labels as `task` reads them."""
     bundle = bundle_of(run)
-    return Payload(
-        bundle.fields | {"verb": "assess", "task": task.model_dump(), "reserved": reserved, "level": level},
-        bundle.arrays,
-    )
+    return Assess(**bundle.fields, task=task, reserved=reserved, level=level).payload(bundle.arrays)
 
 
 def ask_devices(
@@ -62,15 +60,15 @@ def ask_devices(
         }
 
 
-def confusions_in(replies: dict[str, Payload], task: Task, say: Callable[[str], None]) -> dict[str, Arrays]:
-    """By holder, of the sound replies."""
-    shape, sound = confusion_of(task, [], []).shape, {}
+def confusions_in(
+    replies: Mapping[str, Payload], task: Task, say: Callable[[str], None]
+) -> Total[Confusions]:
+    """The sum of the sound replies."""
+    layout, sound = Confusions.layout_for(task), {}
     for name, reply in replies.items():
-        confusions = {side: reply.arrays.get(side, np.empty(0)) for side in SIDES}
-        if reply.finite and all(
-            each.shape == shape and (task.range or each.min() >= 0) for each in confusions.values()
-        ):
-            sound[name] = confusions
+        fault = malformed(Confusions, layout, reply)
+        if fault or not (task.range or all(each.min() >= 0 for each in reply.arrays.values())):
+            say(f"{name} did not score the model: {fault or IMPOSSIBLE!r}")
         else:
-            say(f"{name} did not score the model: {reply.fields.get('error', 'its reply was unreadable')!r}")
-    return sound
+            sound[name] = reply
+    return total_of(Confusions, layout, sound)

@@ -3,11 +3,12 @@
 import json
 import os
 from dataclasses import dataclass, field, fields
-from typing import Any
 
 from fewfed.common.files import FORMAT, write_arrays
+from fewfed.common.models.ref import ModelRef
 from fewfed.common.protocol.payload import Payload
 from fewfed.server.run.folder import RunFolder
+from fewfed.server.run.summary import Results, RoundRecord
 from fewfed.strategies.core.state import State
 
 
@@ -17,9 +18,9 @@ class Checkpoint:
     stage: int = 0  # its position in the recipe's stages
     lines: int = 0  # of rounds.jsonl
     wall_s: float = 0.0
-    results: dict[str, Any] = field(default_factory=dict)  # the summary's figures that are known so far
+    results: Results = field(default_factory=Results)  # the summary's figures that are known so far
 
-    def save(self, folder: RunFolder, line: dict[str, Any] | None = None) -> None:
+    def save(self, folder: RunFolder, line: RoundRecord | None = None) -> None:
         """The line goes first: one that no checkpoint vouches for is dropped."""
         if line is not None:
             with folder.rounds.open("a") as rounds:
@@ -33,6 +34,7 @@ class Checkpoint:
         write_arrays(folder.checkpoint, stored.to_arrays())
 
     @classmethod
-    def load(cls, folder: RunFolder) -> "Checkpoint":
+    def load(cls, folder: RunFolder, ref: ModelRef) -> "Checkpoint":
+        """`ref` is of the run's model, which its job records."""
         stored = folder.read_checkpoint()
-        return cls(State.unpacked(stored.fields.pop("state"), stored.arrays), **stored.fields)
+        return cls(State.unpacked(stored.fields.pop("state"), stored.arrays, ref), **stored.fields)

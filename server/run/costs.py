@@ -7,7 +7,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from fewfed.common.boards import BOARDS
+from fewfed.common.models.ref import ModelRef
 from fewfed.common.protocol.description import Description, Line
+from fewfed.common.protocol.message import Envelope
 from fewfed.common.protocol.payload import SERVER, Payload
 from fewfed.common.recipe.schema import Amount, Whole
 
@@ -48,11 +50,12 @@ def _add(first: Mapping[str, Any], second: Mapping[str, Any]) -> Cost:
 class Ledger:
     """One round's costs. `modelled_s`, and energy that no sensor measured, come from counted work."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, by_level: bool = False) -> None:
+        self._by_level = by_level
         self._records: dict[str, dict[str, Any]] = {}
         self._modelled_s = self._slowest_s = 0.0
 
-    def note(self, name: str, device: Description, verb: str, request: Payload, reply: Payload) -> None:
+    def note(self, name: str, device: Description, phase: str, request: Payload, reply: Payload) -> None:
         """Takes the meter's readings out of the reply, since their length varies with the clock."""
         readings = _Readings.taken_from(reply)
         phases = readings.model_dump(exclude_unset=True).get("phases", {})
@@ -60,15 +63,15 @@ class Ledger:
             "bytes_down": request.size_bytes,
             "bytes_up": reply.size_bytes if readings.model_fields_set else 0,
         }
-        phases[verb] = phases.get(verb, {}) | traffic
+        phases[phase] = phases.get(phase, {}) | traffic
         record, board, device_s = self._record(name), BOARDS[device.board], 0.0
         board = replace(board, flops_per_s=device.flops_per_s or board.flops_per_s)
         source, coverage = readings.sensor or (MODELLED, "the board")
-        for phase, cost in phases.items():
+        for each, cost in phases.items():
             work = cost.get("flops", 0), cost.get("bytes_up", 0) + cost.get("bytes_down", 0)
             joules = (cost.get("measured_j") or 0) if readings.sensor else board.energy_j(*work)
-            record["phases"][phase] = _add(
-                record["phases"].get(phase, {}),
+            record["phases"][each] = _add(
+                record["phases"].get(each, {}),
                 {**cost, "modelled_s": board.time_s(*work), "energy_j": joules},
             )
             device_s += board.time_s(*work)
@@ -83,15 +86,16 @@ class Ledger:
         """It lasts as long as its slowest device."""
         self._modelled_s, self._slowest_s = self._modelled_s + self._slowest_s, 0.0
 
-    def accept(self, name: str, figures: Mapping[str, Any]) -> None:
+    def accept(self, name: str, said: Envelope) -> None:
         """A reply to a labelling also says how it went."""
         record = self._record(name)
         record["contributed"] = True
-        keys = ["work_done", *(["status", "pseudo", "pool", "snapshot"] if "status" in figures else [])]
-        record |= {key: figures[key] for key in keys if key in figures}
+        keys = {"work_done", *(["status", "pseudo", "pool", "snapshot"] if said.status is not None else [])}
+        record |= said.model_dump(include=keys, exclude_none=True)
 
-    def place(self, name: str, level: int) -> None:
-        self._record(name)["level"] = level
+    def place(self, name: str, ref: ModelRef) -> None:
+        if self._by_level:
+            self._record(name)["level"] = ref.depth
 
     def exclude(self, name: str, reason: str) -> None:
         self._record(name)["excluded"] = reason

@@ -16,8 +16,8 @@ def labelling_figures(
     labellers = [record for record in records if "status" in record and "pseudo" in record]
     hits: list[bool] = []
     for record in labellers:
-        path = folder.device(record["name"]) / "snapshots" / str(record["snapshot"])
-        if record["name"] in hidden and path.name == record["snapshot"] and path.is_file():
+        path = folder.device(record["name"]) / "snapshots" / str(record.get("snapshot"))
+        if record["name"] in hidden and path.name == record.get("snapshot") and path.is_file():
             snapshot = Payload.from_bytes(path.read_bytes()).arrays
             truth = np.array(hidden[record["name"]])[snapshot["pseudo_ids"] - 1]  # a store's ids start at 1
             hits += (truth == snapshot["pseudo_labels"])[truth >= 0].tolist()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fewfed.common.protocol.payload import Arrays
+from fewfed.common.protocol.auto import MomentSums
 from fewfed.common.stats.moments import unpack
 
 _MIN_COMPONENTS = 96
@@ -14,8 +14,8 @@ _MANY_DEVICES = 1024
 _EMPTY = 1e-9  # A component with this share of the first one's variance holds no example.
 
 
-def fit_basis(total: Arrays, devices: int, classes: int, *, prompted: bool) -> Arrays:
-    """From summed moments, ``centre`` [d] and ``projection`` [d, k]: f = (x - centre) @ projection.
+def fit_basis(total: MomentSums, classes: int, *, prompted: bool) -> tuple[np.ndarray, np.ndarray, bool]:
+    """``centre`` [d], ``projection`` [d, k] and ``unit``: f = (x - centre) @ projection.
 
     Constant features get no weight. The components keep their variances, so that shrinking toward the
     identity later damps the minor ones most.
@@ -23,12 +23,12 @@ def fit_basis(total: Arrays, devices: int, classes: int, *, prompted: bool) -> A
     With no prompt, an encoder's wide features do better with fewer components, and with f scaled to ``unit``
     length: its direction tells the class, and its length only how typical the example is.
     """
-    [rows] = total["count"]
-    centre = total["sum"] / rows
-    covariance = unpack(total["scatter"]) / rows - np.outer(centre, centre)
+    rows = total.count
+    centre = total.sum / rows
+    covariance = unpack(total.scatter) / rows - np.outer(centre, centre)
 
     # Each device adds a step of error. Allowing for the most there could be keeps the split out of it.
-    floor = max(devices, min(rows, _MANY_DEVICES)) * _STEP * (1 + 2 * abs(centre)) / rows
+    floor = max(total.devices, min(rows, _MANY_DEVICES)) * _STEP * (1 + 2 * abs(centre)) / rows
     variance = covariance.diagonal()
     live = variance > np.maximum(floor, (_ROUNDING * centre) ** 2)
     scale = live / np.sqrt(np.where(live, variance, 1))
@@ -37,5 +37,4 @@ def fit_basis(total: Arrays, devices: int, classes: int, *, prompted: bool) -> A
     unit = not prompted and len(centre) > _MAX_COMPONENTS
     components = min(max(2 * classes, _MIN_UNIT_COMPONENTS if unit else _MIN_COMPONENTS), _MAX_COMPONENTS)
     projection = scale[:, None] * directions[:, ::-1][:, :components]
-    basis = {"centre": centre, "projection": np.ascontiguousarray(projection, dtype=np.float32)}
-    return basis | ({"unit": np.ones(1)} if unit else {})
+    return centre, np.ascontiguousarray(projection, dtype=np.float32), unit

@@ -1,6 +1,6 @@
 """Linear discriminants and class shares from class sums, for all splits at once.
 
-Shapes are as in `common.moments`. A discriminant is [S, k + 1, C]: ``[f, 1] @ discriminant[s]`` is each
+Shapes are as in `common.protocol.auto`. A discriminant is [S, k + 1, C]: ``[f, 1] @ discriminant[s]`` is each
 class's Gaussian log-likelihood, up to a constant. Class shares are left out, so scaling leaves them alone.
 """
 
@@ -8,7 +8,8 @@ import math
 
 import numpy as np
 
-from fewfed.common.stats.moments import softmax, unpack
+from fewfed.common.portable.head import softmax
+from fewfed.common.stats.moments import unpack
 
 # Each pair offers one choice for plentiful labels and one for scarce ones.
 GOLD_SHRINKAGES = (0.9, 0.3)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fewfed.common.stats.confusion import wilson
-from fewfed.common.stats.moments import softmax
+from fewfed.common.portable.head import softmax
+from fewfed.common.stats.measures import wilson
 
 SCALES = np.array([0.0, 0.06, 0.12, 0.2, 0.3, 0.45, 0.65, 1.0, 1.5, 2.3])
 PROMPT_WEIGHTS = np.array([0.0, 0.2, 0.4, 0.7, 1.0, 1.5, 2.2])

@@ -1,54 +1,51 @@
-"""The moment head as a stage: each round is one exchange of sums with every holder."""
+"""The moment head as a stage: each round is one exchange of sums with every client."""
 
 from typing import Any
 
-import numpy as np
-
+from fewfed.common.protocol.auto import FeatureMoments
 from fewfed.common.protocol.payload import Arrays
 from fewfed.strategies.auto import fit
-from fewfed.strategies.core.exchange import Steps, ask
-from fewfed.strategies.core.stage import Stage
+from fewfed.strategies.core.exchange import Steps, ask_sum
+from fewfed.strategies.core.stage import Stage, Work, Workload
 from fewfed.strategies.core.state import State
+
+_USUAL_COMPONENTS = 96
 
 
 class Moments(Stage):
-    """Hands on, as the fork "unfitted", a head that has not seen the validation fold."""
+    """Hands on, as `unfitted`, a head that has not seen the validation fold."""
 
-    name = "moments"
+    name, most_rounds = "moments", fit.MAX_EXCHANGES
 
-    def __init__(self, classes: int) -> None:
-        super().__init__(fit.MAX_EXCHANGES)
-        self._classes = classes
+    def __init__(self, classes: int, *, prompted: bool) -> None:
+        self._classes, self._prompted = classes, prompted
 
     def round(self, state: State) -> Steps[State]:
-        memory = state.memory or fit.start(self._classes)
-        replies = yield from ask(state.with_head({}), "sums", state.clients, arrays=fit.request(memory))
-        memory = fit.absorb(memory, {name: reply.arrays for name, reply in replies.items()})
-        state = state.accepting(replies).but(memory=memory, round=state.round + 1, done=fit.finished(memory))
-        unfitted = state.bare().but(model=_with_head(state, fit.held_out_head(memory)))
-        return state.but(model=_with_head(state, fit.head(memory)), forks={"unfitted": unfitted})
+        state, known = state.with_head({}), state.recall(fit.Fit)
+        if known.projection.size:
+            total = yield from ask_sum(state, fit.request(known, self._classes), state.clients)
+            state, known = state.accepting(total.senders), fit.refitted(known, total.sums)
+        else:
+            raw = yield from ask_sum(state, FeatureMoments(), state.clients)
+            state = state.accepting(raw.senders)
+            known = fit.with_basis(known, raw.sums, self._classes, prompted=self._prompted)
+        unfitted = state.model.with_head(fit.held_out_head(known))
+        state = state.keeping(known).with_head(fit.head(known))
+        return state.but(round=state.round + 1, done=fit.finished(known), unfitted=unfitted)
 
     def gold_only(self, state: State) -> Arrays | None:
-        head = fit.gold_only_head(state.memory) if state.memory else None
-        return _with_head(state, head) if head else None
+        head = fit.gold_only_head(state.recall(fit.Fit))
+        return state.model.with_head(head) if head else None
 
     def findings(self, state: State) -> dict[str, Any]:
-        estimate, shares = fit.estimate(state.memory), fit.class_shares(state.memory)
+        estimate = fit.estimate(known := state.recall(fit.Fit))
         return {
             "estimated_accuracy": estimate and estimate.accuracy,
             "estimated_accuracy_interval": estimate and [estimate.low, estimate.high],
-            "class_shares": None if shares is None else shares.tolist(),
+            "class_shares": known.shares.tolist() or None,
         }
 
-
-def _with_head(state: State, head: fit.Head | None) -> Arrays:
-    model = state.with_head({}).model
-    if head is None:
-        return model
-    if head.basis:
-        model = model | {"head_centre": head.basis[0], "head_projection": head.basis[1]}
-    return model | {
-        "head_weight": head.weight,
-        "head_bias": head.bias,
-        "prompt_weight": np.array([head.prompt_weight]),
-    }
+    def estimate(self, device: Workload) -> Work:
+        rows, rounds = device.gold + device.pool, self.most_rounds
+        up = device.width**2 + rounds * _USUAL_COMPONENTS**2  # the first is a triangle in float64
+        return Work(rows, rows, 0, up, rounds * (device.weights + device.width * _USUAL_COMPONENTS))

@@ -1,19 +1,19 @@
-"""The exchange at the heart of every training round: sampled holders train, and their weights are merged."""
+"""The exchange at the heart of every training round: sampled clients train, and their updates are merged."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-import numpy as np
-
-from fewfed.common.protocol.payload import SERVER, Arrays
+from fewfed.common.protocol.fedavg import Train, Training
+from fewfed.common.protocol.payload import SERVER
 from fewfed.common.recipe.schema import Merge
 from fewfed.common.seeds import generator
-from fewfed.strategies.core.exchange import Replies, Steps, ask, sample
-from fewfed.strategies.core.merge import combined, server_step, shares_of, weighted_mean
+from fewfed.strategies.core.exchange import Query, Steps, ask_each, ask_sums, sample
+from fewfed.strategies.core.merge import Merged, Momentum, server_step
 from fewfed.strategies.core.state import State
 
 GOLD_DEVICES = 32  # gold labels are so few that all who hold some can take part in each round
+Kind = TypeVar("Kind", bound=Training)
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,7 @@ class Averaging:
 
     def step(self, state: State, stage: str) -> Steps[State]:
         """A whole round."""
-        replies = yield from self.ask(state, self.trainers(state, stage))
-        return self.merged(state, replies).but(round=state.round + 1)
+        return (yield from self.train(state, self.trainers(state, stage))).but(round=state.round + 1)
 
     def trainers(self, state: State, stage: str) -> list[str]:
         def able(name: str) -> int:
@@ -46,52 +45,33 @@ class Averaging:
             generator(self.seed, stage, state.round, "train"),
         )
 
-    def ask(
-        self,
-        state: State,
-        trainers: Iterable[str],
-        arrays: Arrays | None = None,
-        personal: Mapping[str, Arrays] | None = None,
-        verb: str = "train",
-        more: Mapping[str, int] | None = None,
-    ) -> Steps[Replies]:
-        shapes = {name: state.model[name].shape for name in self._merged_names(state)}
-        return ask(
-            state,
-            verb,
-            trainers,
-            {**self.fields(state), **(more or {})},
-            arrays,
-            shapes,
-            personal,
-            self.devices,
+    def train(self, state: State, trainers: Iterable[str]) -> Steps[State]:
+        [merged] = yield from self.merged(
+            [Query.of(state, self.request(Train, state), trainers)], self.devices
         )
+        return self.stepped(state, merged)
 
-    def fields(self, state: State) -> dict[str, Any]:
-        """Of a request to train."""
+    def request(self, kind: type[Kind], state: State, **more: Any) -> Kind:
         fields = {name: getattr(self, name) for name in ("epochs", "examples", "hold_out", "gold_weight")}
+        fields |= {"progress": min(1.0, state.round / max(1, self.rounds)), "weighting": self.merge.weights}
         if self.posterior_from is not None and state.round >= self.posterior_from:
             fields["delta"] = "posterior"
-        return fields | {"progress": min(1.0, state.round / max(1, self.rounds))}
+        return kind(**fields | more)
 
-    def merged(self, state: State, replies: Replies) -> State:
-        """Notes the holders' mean `loss`. With no sound reply the model is unchanged."""
-        state = state.accepting(replies)
-        updates = [reply for reply in replies.values() if reply.fields["count"] > 0]
-        if not updates:
-            return state.noting(loss=None)
-        figures = [reply.fields for reply in updates]
-        shares = shares_of(figures, self.merge.weights)
-        model = {name: combined(updates, name, self.merge) for name in self._merged_names(state)}
-        if "statistics" in model:  # the variance of a mixture includes that of its parts' means
-            means = np.stack([reply.arrays["statistics"][0] for reply in updates])
-            model["statistics"][1] += weighted_mean(list((means - model["statistics"][0]) ** 2), shares)
-        model["weights"], memory = server_step(
-            state.model["weights"], model["weights"], state.memory, self.merge
-        )
-        loss = sum(each.get("loss", 0) * each["count"] for each in figures) / sum(shares_of(figures, "count"))
-        return state.but(model=state.model | model, memory=state.memory | memory).noting(loss=loss)
+    def merged(self, queries: Sequence[Query], enough: int) -> Steps[list[Merged]]:
+        """Only the mean can be had from a sum."""
+        if self.merge.rule == "mean":
+            return list(map(Merged.of_total, queries, (yield from ask_sums(queries, enough))))
+        answers = yield from ask_each(queries, enough)
+        return [Merged.of_each(*pair, self.merge) for pair in zip(queries, answers, strict=True)]
 
-    def _merged_names(self, state: State) -> list[str]:
+    def stepped(self, state: State, merged: Merged) -> State:
         """Batch norm's statistics are averaged, but are no business of the server's optimiser."""
-        return ["weights", *["statistics"] * ("statistics" in state.model and self.examples != "pool")]
+        state = state.accepting(merged.senders)
+        if not merged.count:
+            return state.reporting(loss=None)
+        weights, memory = server_step(
+            state.model.weights, merged.model.weights, state.recall(Momentum), self.merge
+        )
+        model = state.model.but(**merged.model.but(weights=weights))
+        return state.but(model=model).keeping(memory).reporting(loss=merged.loss / merged.count)

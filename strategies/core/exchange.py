@@ -1,57 +1,106 @@
-"""One verb sent to named holders, and what a stage gets back."""
+"""How a stage asks its clients: for the sum of their replies or, if that will not do, for each one's own."""
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
-from fewfed.common.protocol.payload import SERVER, Arrays, Payload
+from fewfed.common.models.ref import ModelRef
+from fewfed.common.protocol.message import Envelope, R, Request
+from fewfed.common.protocol.model import Parameters
+from fewfed.common.protocol.payload import SERVER
 from fewfed.strategies.core.state import State
 
 
 @dataclass(frozen=True)
-class Exchange:
-    verb: str
+class Query(Generic[R]):
+    """One request about one model."""
+
+    request: Request[R]
+    ref: ModelRef
+    model: Parameters
     snapshots: dict[str, str | None]  # who is asked, and the snapshot that each starts from
-    request: Payload
-    shapes: Mapping[str, tuple[int, ...]]  # of the arrays that a reply must have
-    personal: Mapping[str, Arrays]  # further arrays, by the holder that they are for
-    personal_fields: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    trains: str | None = None  # the array sent whose shape a reply's weights must have, where holders' differ
+    personal: Mapping[str, Request[R]] = field(default_factory=dict)  # the request, as some clients get it
+
+    @classmethod
+    def of(
+        cls,
+        state: State,
+        request: Request[R],
+        names: Iterable[str],
+        personal: Mapping[str, Any] | None = None,
+    ) -> "Query[R]":
+        snapshots = {name: state.clients[name].snapshot for name in sorted(names)}
+        return cls(request, state.ref, state.model, snapshots, personal or {})
+
+    def request_for(self, name: str) -> Request[R]:
+        return self.personal.get(name, self.request)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Queries sent together, to different clients. Each gets a `Total` if `summed`, else an `Each`."""
+
+    queries: Sequence[Query]
+    summed: bool
     enough: int | None = None  # of a round of updates: the devices whose replies end it
 
-    def arrays_for(self, name: str) -> Arrays:
-        return self.request.arrays | self.personal.get(name, {})
-
-    def fields_for(self, name: str) -> dict[str, Any]:
-        return {**self.request.fields, **self.personal_fields.get(name, {}), "verb": self.verb}
-
-    def shapes_for(self, name: str) -> Mapping[str, tuple[int, ...]]:
-        return {"weights": self.arrays_for(name)[self.trains].shape} if self.trains else self.shapes
+    @property
+    def asked(self) -> dict[str, Query]:
+        return dict(sorted((name, query) for query in self.queries for name in query.snapshots))
 
 
-Replies = dict[str, Payload]  # the sound ones, in name order
+@dataclass(frozen=True)
+class Total(Generic[R]):
+    senders: dict[str, Envelope]  # of the sound replies, in name order
+    sums: R
+
+
+@dataclass(frozen=True)
+class Each(Generic[R]):
+    senders: dict[str, Envelope]
+    replies: Mapping[str, R]  # each may be read from disk when it is looked up
+
+
 Result = TypeVar("Result")
-Steps = Generator[Exchange, Replies, Result]
+Steps = Generator[Exchange, Any, Result]
 
 
-def ask(
-    state: State,
-    verb: str,
-    names: Iterable[str],
-    fields: Mapping[str, Any] | None = None,
-    arrays: Arrays | None = None,
-    shapes: Mapping[str, tuple[int, ...]] | None = None,
-    personal: Mapping[str, Arrays] | None = None,
-    enough: int | None = None,
-) -> Steps[Replies]:
-    """Send the state's model, and `arrays` beside it. With nobody to ask, there is no exchange."""
-    snapshots = {name: state.clients[name].snapshot for name in sorted(names)}
-    if not snapshots:
-        return {}
-    request = Payload(dict(fields or {}), state.model | (arrays or {}))
-    return (yield Exchange(verb, snapshots, request, shapes or {}, personal or {}, enough=enough))
+def ask_sum(state: State, request: Request[R], names: Iterable[str]) -> Steps[Total[R]]:
+    """About the state's model."""
+    return (yield from ask_sums([Query.of(state, request, names)]))[0]
+
+
+def ask_sums(queries: Sequence[Query[R]], enough: int | None = None) -> Steps[list[Total[R]]]:
+    """With nobody to ask, there is no exchange."""
+    if any(query.snapshots for query in queries):
+        return (yield Exchange(queries, True, enough))
+    return [Total({}, cast(R, query.request.reply())) for query in queries]
+
+
+def ask_each(queries: Sequence[Query[R]], enough: int | None = None) -> Steps[list[Each[R]]]:
+    """The only way in which a stage sees one device's numbers."""
+    if any(query.snapshots for query in queries):
+        return (yield Exchange(queries, False, enough))
+    return [Each({}, {}) for _ in queries]
+
+
+class Round:
+    """While there is an `exchange`, give its answers to `advance`. Then there is a `result`."""
+
+    exchange: Exchange | None
+    result: State
+
+    def __init__(self, steps: Steps[State]) -> None:
+        self._steps = steps
+        self.advance(None)
+
+    def advance(self, answers: Sequence[Total | Each] | None) -> None:
+        try:
+            self.exchange = self._steps.send(answers)
+        except StopIteration as end:
+            self.exchange, self.result = None, end.value
 
 
 def sample(names: Iterable[str], count: int, random: np.random.Generator) -> list[str]:

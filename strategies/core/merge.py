@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from fewfed.common.lazy import LazyMap
-from fewfed.common.protocol.payload import Arrays, Payload
+from fewfed.common.protocol.fedavg import Training, Update
+from fewfed.common.protocol.message import Envelope
+from fewfed.common.protocol.model import NONE, Parameters
 from fewfed.common.recipe.schema import Merge
 from fewfed.common.rules import rule
+from fewfed.strategies.core.exchange import Each, Query, Total
+from fewfed.strategies.core.state import array
 
 _ADAPTIVITY = 1e-3
 
@@ -33,33 +37,67 @@ def trimmed_mean(vectors: Sequence[np.ndarray], shares: Sequence[float]) -> np.n
     return np.sort(list(vectors), axis=0)[cut : len(vectors) - cut].mean(axis=0)
 
 
-def combined(replies: Sequence[Payload], name: str, merge: Merge) -> np.ndarray:
-    """One array of these replies, under the recipe's rule and shares."""
-    shares = shares_of([reply.fields for reply in replies], merge.weights)
-    vectors = LazyMap(lambda reply: reply.arrays[name], replies)
-    return np.asarray(rule("merge", merge.rule)(vectors, shares), vectors[0].dtype)
+@dataclass(frozen=True)
+class Merged:
+    """The updates that one query brought."""
+
+    senders: Mapping[str, Envelope]
+    model: Parameters = field(default_factory=Parameters)  # what they trained; empty if none had examples
+    count: float = 0
+    loss: float = 0  # count * the mean loss
+    trainers: Sequence[str] = ()  # the senders, less any that are known to have had no examples
+
+    @classmethod
+    def of_total(cls, query: Query, total: Total[Update]) -> "Merged":
+        assert isinstance(query.request, Training)
+        if not total.sums.count:
+            return cls(total.senders)
+        model = total.sums.trained(query.request, query.model)
+        return cls(total.senders, model, total.sums.count, total.sums.loss, list(total.senders))
+
+    @classmethod
+    def of_each(cls, query: Query, each: Each, merge: Merge) -> "Merged":
+        """Under the recipe's rule, which reads one update at a time."""
+        request, combine = query.request, rule("merge", merge.rule)
+        assert isinstance(request, Training)
+        figures = {name: (own.share, own.count, own.loss) for name, own in each.replies.items() if own.count}
+        if not figures:
+            return cls(each.senders)
+        shares, counts, losses = map(list, zip(*figures.values(), strict=True))
+        models = LazyMap(lambda name: each.replies[name].trained(request, query.model), list(figures))
+        weights = combine(LazyMap(lambda at: models[at].weights, range(len(models))), shares)
+        model = Parameters(weights=np.asarray(weights, models[0].weights.dtype))
+        if request.measures(query.model):  # the variance of a mixture includes that of its parts' means
+            parts = [own.statistics for own in models]
+            model = model.but(statistics=np.array(combine(parts, shares), parts[0].dtype))
+            model.statistics[1] += weighted_mean(
+                [(own[0] - model.statistics[0]) ** 2 for own in parts], shares
+            )
+        return cls(each.senders, model, sum(counts), sum(losses), list(figures))
 
 
-def shares_of(figures: Sequence[Mapping[str, Any]], weights: str) -> list[float]:
-    """Not normalised. By `status`, a device where the model is unsure counts more, whatever its size."""
-    if weights == "count":
-        return [each["count"] for each in figures]
-    doubts: list[float] = [max(0.0, 1 - each.get("status", 1)) for each in figures]
-    return doubts if weights == "status" and any(doubts) else [1.0] * len(figures)
+@dataclass(frozen=True)
+class Momentum:
+    """The server optimiser's memory."""
+
+    velocity: np.ndarray = array()
+    squares: np.ndarray = array()
 
 
 def server_step(
-    weights: np.ndarray, target: np.ndarray, memory: Arrays, merge: Merge
-) -> tuple[np.ndarray, Arrays]:
+    weights: np.ndarray, target: np.ndarray, memory: Momentum, merge: Merge
+) -> tuple[np.ndarray, Momentum]:
     """New weights and the optimiser's new memory, treating `weights - target` as a gradient."""
     if (merge.optimiser, merge.rate, merge.momentum) == ("sgd", 1, 0):
-        return target, {}
-    delta, velocity, squares = weights - target, memory.get("velocity", 0), memory.get("squares", 0)
+        return target, memory
+    delta = weights - target
+    velocity, squares = (each if each.size else 0 for each in (memory.velocity, memory.squares))
     if merge.optimiser == "sgd":
-        kept = {"velocity": merge.momentum * velocity + delta}
+        memory = Momentum(merge.momentum * velocity + delta)
     elif merge.optimiser == "adam":  # with no bias correction, as in Reddi et al. (ICLR 2021)
-        kept = {"velocity": 0.9 * velocity + 0.1 * delta, "squares": 0.99 * squares + 0.01 * delta**2}
+        memory = Momentum(0.9 * velocity + 0.1 * delta, 0.99 * squares + 0.01 * delta**2)
     else:
-        kept = {"squares": squares + delta**2}
-    step = kept.get("velocity", delta) / (np.sqrt(kept["squares"]) + _ADAPTIVITY if "squares" in kept else 1)
-    return (weights - merge.rate * step).astype(weights.dtype), kept
+        memory = Momentum(NONE, squares + delta**2)
+    step = memory.velocity if memory.velocity.size else delta
+    step = step / (np.sqrt(memory.squares) + _ADAPTIVITY) if memory.squares.size else step
+    return (weights - merge.rate * step).astype(weights.dtype), memory

@@ -1,41 +1,47 @@
 """Scores on gold labels that training leaves out, computed where they lie, and early stopping on them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fewfed.common.protocol.payload import Arrays
-from fewfed.strategies.core.exchange import Steps, ask
-from fewfed.strategies.core.stage import Stage
-from fewfed.strategies.core.state import State
+from fewfed.common.protocol.validation import Score
+from fewfed.strategies.core.exchange import Steps, ask_sum
+from fewfed.strategies.core.stage import Stage, Work, Workload
+from fewfed.strategies.core.state import State, fork, note
 
 
 @dataclass(frozen=True)
-class Score:
+class MeanScore:
     mean: float
     error: float  # standard
-    count: int
+    count: float
 
 
-def held_out_score(state: State) -> Steps[Score | None]:
+def held_out_score(state: State) -> Steps[MeanScore | None]:
     """The mean probability of the right class. Accuracy itself would move in steps of several points."""
-    return _mean(state, "chance")
+    return _mean(state, Score(measure="probability"))
 
 
-def held_out_gain(state: State) -> Steps[Score | None]:
+def held_out_gain(state: State) -> Steps[MeanScore | None]:
     """How much lower the Brier score is than the teacher's, which mere confidence cannot achieve."""
-    return _mean(state, "gain")
+    return _mean(state, Score(measure="gain"))
 
 
-def _mean(state: State, measure: str) -> Steps[Score | None]:
+def _mean(state: State, request: Score) -> Steps[MeanScore | None]:
     """None where fewer than two labels are held out."""
-    labelled_clients = [name for name, client in state.clients.items() if client.gold]
-    replies = yield from ask(state, "score", labelled_clients, {"measure": measure})
-    count, total, squares = (
-        sum(reply.fields[key] for reply in replies.values()) for key in ("count", "sum", "squares")
-    )
-    if count < 2:
+    sums = (yield from ask_sum(state, request, state.having("gold"))).sums
+    if (count := sums.count) < 2:
         return None
-    return Score(total / count, math.sqrt(max(0, squares - total**2 / count) / (count - 1) / count), count)
+    variance = max(0, sums.squares - sums.sum**2 / count) / (count - 1)
+    return MeanScore(sums.sum / count, math.sqrt(variance / count), count)
+
+
+@dataclass(frozen=True)
+class _Record:
+    best: State | None = fork()
+    best_score: float = note(0.0)
+    worse: bool = note(False)  # the latest model is clearly so
+    stalled: bool | None = note()  # None before the first score
 
 
 class EarlyStopping(Stage):
@@ -46,9 +52,11 @@ class EarlyStopping(Stage):
     """
 
     def __init__(self, inner: Stage, refit: Stage, patience: int) -> None:
-        super().__init__(inner.most_rounds + 1)
-        self.name = inner.name
+        self.name, self.most_rounds = inner.name, inner.most_rounds + 1
         self._inner, self._refit, self._patience = inner, refit, patience
+
+    def estimate(self, device: Workload) -> Work:
+        return self._refit.estimate(device)
 
     def begin(self, state: State) -> State:
         return self._inner.begin(state)
@@ -60,27 +68,32 @@ class EarlyStopping(Stage):
         return self._inner.gold_only(state)
 
     def best(self, state: State) -> State:
-        if "best" not in state.forks or not state.notes.get("worse"):
+        record = state.recall(_Record)
+        if not (record.best and record.worse):
             return state
-        return state.but(model=state.forks["best"].model, clients=state.clients | state.forks["best"].clients)
+        return state.but(model=record.best.model, clients=state.clients | record.best.clients)
 
     def round(self, state: State) -> Steps[State]:
-        if state.notes.get("stalled") or self._inner.finished(state):
-            refitted = yield from self._refit.round(self.best(state).noting(trial=None, held_out_score=None))
-            return refitted.but(done=True, forks={})
-        if "stalled" not in state.notes:
+        record = state.recall(_Record)
+        if record.stalled or self._inner.finished(state):
+            refitted = yield from self._refit.round(
+                self.best(state).reporting(trial=None, held_out_score=None)
+            )
+            return refitted.keeping(record, best=None).but(done=True, unfitted=None)
+        if record.stalled is None:
             state = yield from self._judged(state)
         after = yield from self._inner.round(state)
         return after if after.round == state.round else (yield from self._judged(after))
 
     def _judged(self, state: State) -> Steps[State]:
-        score = yield from held_out_score(state)
+        score, record = (yield from held_out_score(state)), state.recall(_Record)
         if score is None:
-            return state.noting(stalled=False)
-        if "best" not in state.forks or score.mean > state.notes["best_score"]:
-            state = state.noting(best_score=score.mean).but(forks=state.forks | {"best": state.bare()})
-        return state.noting(
-            held_out_score=score.mean,
-            worse=score.mean < state.notes["best_score"] - score.error,
-            stalled=state.round - state.forks["best"].round >= self._patience,
+            return state.keeping(record, stalled=False)
+        best = record.best
+        if best is None or score.mean > record.best_score:
+            record = replace(record, best=(best := state.bare()), best_score=score.mean)
+        worse, stalled = (
+            score.mean < record.best_score - score.error,
+            state.round - best.round >= self._patience,
         )
+        return state.keeping(record, worse=worse, stalled=stalled).reporting(held_out_score=score.mean)

@@ -5,13 +5,14 @@ labelling starts by centring the logits, and by adding each text's nearness to t
 """
 
 from collections.abc import Sequence
-from functools import reduce
 
 import numpy as np
 
+from fewfed.common.protocol.fes import Centre, CentreSums, Sketch
+from fewfed.common.protocol.model import NONE
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.stats.sketch import whitened
-from fewfed.strategies.core.exchange import Replies, Steps, ask
+from fewfed.strategies.core.exchange import Steps, ask_sum
 from fewfed.strategies.core.state import State
 
 _PROTOTYPE_WEIGHT = 1.5  # how far they separate the classes, where the prompt's separation is 1
@@ -28,31 +29,31 @@ def centred(
     hold_out: bool = False,
     whiten: bool = False,
 ) -> Steps[State]:
-    """The gold labels of `judges` say how far to trust the sums of `pools`, or stand in for them.
+    """The gold labels of `labelled_clients` say how far to trust the sums of `pools`, or stand in for them.
 
     `whiten` spends a second exchange on discounting the directions in which a class's texts differ most.
     """
-    fields = {"pools": list(pools), "hold_out": hold_out}
-    replies = yield from ask(state, "centre", {*pools, *labelled_clients}, fields)
-    state, heard = state.accepting(replies), replies.keys() & set(pools or labelled_clients)
+    request = Centre(pools=list(pools), hold_out=hold_out)
+    total = yield from ask_sum(state, request, {*pools, *labelled_clients})
+    state, heard = state.accepting(total.senders), total.senders.keys() & set(pools or labelled_clients)
     if not heard:
         return state
-    sums = _total(replies)
+    sketch = NONE
     if whiten:
-        means, variance = _class_spread(sums)
-        replies = yield from ask(state, "sketch", heard, fields, {"means": means, "scale": variance**0.5})
-        state, sums = state.accepting(replies), sums | _total(replies)
-    return state.with_head({name: array.astype(np.float32) for name, array in head_of(sums).items()})
+        means, variance = _class_spread(total.sums)
+        sketched = yield from ask_sum(state, Sketch(means=means, scale=variance**0.5, **dict(request)), heard)
+        state, sketch = state.accepting(sketched.senders), sketched.sums.sketch if sketched.senders else NONE
+    return state.with_head(
+        {name: each.astype(np.float32) for name, each in head_of(total.sums, sketch).items()}
+    )
 
 
-def head_of(sums: Arrays) -> Arrays:
-    """From the pools' `counts` [classes], `logits` [classes, classes], `features` [classes, width] and
-    `squares` [width], by predicted class, and from `gold_counts` and `gold_features` by true class.
-    A `sketch` of the standardised scatter within classes is optional.
+def head_of(sums: CentreSums, sketch: np.ndarray = NONE) -> Arrays:
+    """The `sketch` is of the standardised scatter within classes.
 
     Means are taken within each class first, so a skewed sample of devices hardly moves the result.
     """
-    logits, seen = sums["logits"] / np.maximum(sums["counts"], 1e-9)[:, None], sums["counts"] > 0
+    logits, seen = sums.logits / np.maximum(sums.counts, 1e-9)[:, None], sums.counts > 0
     means, variance = _class_spread(sums)
     if seen.sum() < 2:
         return {}
@@ -60,16 +61,14 @@ def head_of(sums: Arrays) -> Arrays:
     logits[~seen], means[~seen] = centre, means[seen].mean(axis=0)  # such a class is left to the prompt
     spread = means - means.mean(axis=0)
     weight, reach = spread / variance, _PROTOTYPE_WEIGHT
-    if "sketch" in sums:
-        scale, sketch = variance**0.5, sums["sketch"] / sums["counts"].sum()
+    if sketch.size:
+        scale, sketch = variance**0.5, sketch / sums.counts.sum()
         weight, reach = whitened(spread / scale, sketch, _RIDGE) / scale, _WHITENED_WEIGHT
     separation = max((weight * spread).sum(axis=1).mean(), 1e-12)
 
     # The share of that separation which the true classes show: near 0 if the clusters are something else.
-    gold = max(sums["gold_counts"].sum(), 1)
-    gold_spread = sums["gold_features"] - np.outer(
-        sums["gold_counts"], sums["gold_features"].sum(axis=0) / gold
-    )
+    gold = max(sums.gold_counts.sum(), 1)
+    gold_spread = sums.gold_features - np.outer(sums.gold_counts, sums.gold_features.sum(axis=0) / gold)
     trust = np.clip((weight * gold_spread).sum() / gold / separation, 0, 1)
 
     weight *= reach * trust**2 * max(np.diag(logits - centre).mean(), 0) / separation
@@ -77,17 +76,9 @@ def head_of(sums: Arrays) -> Arrays:
     return {"head_weight": weight, "head_bias": -centre - (weight * midpoints).sum(axis=1)}
 
 
-def _class_spread(sums: Arrays) -> tuple[np.ndarray, np.ndarray]:
+def _class_spread(sums: CentreSums) -> tuple[np.ndarray, np.ndarray]:
     """Each class's mean features, and each feature's variance about them."""
-    counts = np.maximum(sums["counts"], 1e-9)[:, None]
-    means = sums["features"] / counts
-    variance = np.maximum(sums["squares"] - (counts * means**2).sum(axis=0), 0) / counts.sum()
+    counts = np.maximum(sums.counts, 1e-9)[:, None]
+    means = sums.features / counts
+    variance = np.maximum(sums.squares - (counts * means**2).sum(axis=0), 0) / counts.sum()
     return means, variance + _VARIANCE_FLOOR * variance.mean() + 1e-12
-
-
-def _total(replies: Replies) -> Arrays:
-    names = {name for reply in replies.values() for name in reply.arrays}
-    return {
-        name: reduce(np.add, (reply.arrays[name].astype(float) for reply in replies.values()))
-        for name in names
-    }

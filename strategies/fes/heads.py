@@ -1,13 +1,14 @@
 """The stages of one round that open and close FeS, each with a head in closed form."""
 
 from fewfed.common.seeds import generator
+from fewfed.common.stats.sketch import RANK
 from fewfed.strategies.core.averaging import GOLD_DEVICES
 from fewfed.strategies.core.exchange import Steps, sample
-from fewfed.strategies.core.stage import Stage
+from fewfed.strategies.core.stage import Stage, Work, Workload
 from fewfed.strategies.core.state import State
 from fewfed.strategies.fes.centring import centred
 
-CLOSING_FITS = 3  # a closing's head gains from each of these, and then drifts from the true classes
+_CLOSING_FITS = 3  # a closing's head gains from each of these, and then drifts from the true classes
 _ROUNDS_OF_POOLS = 4  # a closing reads no more pools than so many rounds would
 
 
@@ -17,15 +18,17 @@ class Opening(Stage):
     name = "opening"
 
     def __init__(self, seed: int) -> None:
-        super().__init__(1)
         self._seed = seed
 
     def finished(self, state: State) -> bool:
-        return super().finished(state) or not any(client.gold for client in state.clients.values())
+        return super().finished(state) or not state.having("gold")
 
     def round(self, state: State) -> Steps[State]:
         labelled_clients = _sampled(state, "gold", GOLD_DEVICES, self._seed)
         return (yield from centred(state, [], labelled_clients, whiten=True)).but(round=1)
+
+    def estimate(self, device: Workload) -> Work:
+        return _work(device, device.gold, 1)
 
 
 class Closing(Stage):
@@ -35,17 +38,19 @@ class Closing(Stage):
 
     def __init__(self, seed: int, devices: int, *, brief: bool = False) -> None:
         """A `brief` one asks only as many `devices` as a round does, and for one sketch each."""
-        super().__init__(1)
         self._seed, self._devices, self._brief = seed, devices, brief
 
     def round(self, state: State) -> Steps[State]:
         labelled_clients, pools = _sampled(state, "gold", GOLD_DEVICES, self._seed), self._pools(state)
-        fits = [[], *[pools] * (2 if self._brief else CLOSING_FITS)] if pools else [[]]
+        fits = [[], *[pools] * (2 if self._brief else _CLOSING_FITS)] if pools else [[]]
         for number, sources in enumerate(fits, 1):
             # A head that is not whitened can drift from the true classes, and later fits do not undo that.
             whiten = not self._brief or number == len(fits)
             state = yield from centred(state, sources, labelled_clients, whiten=whiten)
         return state.but(round=1)
+
+    def estimate(self, device: Workload) -> Work:
+        return _work(device, device.gold + device.kept, bool(device.gold) + _CLOSING_FITS)
 
     def _pools(self, state: State) -> list[str]:
         """Devices that have labelled are preferred: they have the frozen layers' output in their caches."""
@@ -56,5 +61,9 @@ class Closing(Stage):
 
 
 def _sampled(state: State, held: str, count: int, seed: int) -> list[str]:
-    clients = [name for name, client in state.clients.items() if getattr(client, held)]
-    return sample(clients, count, generator(seed, "head", held))
+    return sample(state.having(held), count, generator(seed, "head", held))
+
+
+def _work(device: Workload, rows: int, fits: int) -> Work:
+    sums = 2 * device.width * device.recipe.task.outputs
+    return Work(rows, rows, 0, fits * (2 * sums + RANK * device.width), fits * 3 * (device.weights + sums))

@@ -1,13 +1,14 @@
 """FeS's curriculum: how fast pseudo labels are added, and the search for that pace by AUG-E."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
 from fewfed.strategies.core.exchange import Steps
-from fewfed.strategies.core.stage import Stage
-from fewfed.strategies.core.state import State
+from fewfed.strategies.core.merge import Momentum
+from fewfed.strategies.core.stage import Stage, Work, Workload
+from fewfed.strategies.core.state import State, forks, note
 from fewfed.strategies.core.validation import held_out_score
 
 
@@ -61,69 +62,84 @@ class Search:
         return [pace for pace, _ in sorted(gains, key=merit, reverse=True)]
 
 
+@dataclass(frozen=True)
+class Curriculum:
+    pace: Sequence[int] | None = note()  # in place of the recipe's
+    percent: int = note(0)  # of a pool, that was last labelled
+
+
+@dataclass(frozen=True)
+class _Trials:
+    window: int | None = note()  # the round in which it opened
+    baseline: float = note(1)  # the score then
+    waiting: Sequence[Sequence[int]] = note(())  # paces yet to run in this heat
+    heat: int = note(0)
+    gains: Sequence[tuple[Sequence[int], float]] = note(())
+    shortlist: Sequence[Sequence[int]] = note(())
+    states: dict[str, State] = forks("Pace*")  # by `_key`
+
+
 class PaceSearch(Stage):
-    """Runs `inner`, which reads the note `pace`, on copies of the state, and goes on from the best copy.
+    """Runs `inner`, which follows the `Curriculum`, on copies of the state, and goes on from the best copy.
 
     A trial's round is metered like any other but leaves `State.round` alone. Once a window of ordinary rounds
     gains nothing, the search is repeated on the shortlist.
     """
 
     def __init__(self, inner: Stage, search: Search) -> None:
-        super().__init__(inner.most_rounds)
-        self.name, self._inner, self._search = inner.name, inner, search
+        self.name, self.most_rounds, self._inner, self._search = inner.name, inner.most_rounds, inner, search
 
     def begin(self, state: State) -> State:
         return self._inner.begin(state)
 
+    def estimate(self, device: Workload) -> Work:
+        return self._inner.estimate(device)
+
     def round(self, state: State) -> Steps[State]:
-        if "window" not in state.notes:
+        if state.recall(_Trials).window is None:
             state = yield from self._open_window(state, self._search.candidates)
-        if state.notes.get("waiting"):
-            return (yield from self._trial_round(state))
-        state = yield from self._inner.round(state.noting(trial=None))
-        if state.round - state.notes["window"] >= self._search.window:
-            state = yield from self._open_window(state, state.notes.get("shortlist", []))
+        if (trials := state.recall(_Trials)).waiting:
+            return (yield from self._trial_round(state, trials))
+        state = yield from self._inner.round(state.reporting(trial=None))
+        if state.round - (trials.window or 0) >= self._search.window:
+            state = yield from self._open_window(state, trials.shortlist)
         return state
 
-    def _open_window(self, state: State, candidates: Sequence[Pace]) -> Steps[State]:
-        score = yield from held_out_score(state)
-        stalled = score is not None and score.mean <= state.notes.get("baseline", 1)
-        fits = state.round + self._search.window <= self.most_rounds
-        state = state.noting(window=state.round, baseline=score.mean if score else 1)
-        return state.noting(waiting=list(candidates), heat=0, gains=[]) if stalled and fits else state
+    def _open_window(self, state: State, candidates: Sequence[Sequence[int]]) -> Steps[State]:
+        score, trials = (yield from held_out_score(state)), state.recall(_Trials)
+        stalled = score is not None and score.mean <= trials.baseline
+        if stalled and state.round + self._search.window <= self.most_rounds:
+            trials = replace(trials, waiting=list(candidates), heat=0, gains=[])
+        return state.keeping(trials, window=state.round, baseline=score.mean if score else 1)
 
-    def _trial_round(self, state: State) -> Steps[State]:
-        first, *others = state.notes["waiting"]
-        pace, (length, survivors) = Pace(*first), self._search.heats[state.notes["heat"]]
-        trial = state.forks.get(str(pace)) or state.bare().noting(pace=pace)
+    def _trial_round(self, state: State, trials: _Trials) -> Steps[State]:
+        first, *others = trials.waiting
+        pace, (length, survivors) = Pace(*first), self._search.heats[trials.heat]
+        trial = trials.states.get(_key(pace)) or state.bare().keeping(state.recall(Curriculum), pace=pace)
         trial = yield from self._inner.round(trial)
-        state = state.but(forks=state.forks | {str(pace): trial}).noting(trial=pace, loss=trial.notes["loss"])
+        states, state = (
+            trials.states | {_key(pace): trial},
+            state.reporting(trial=pace, loss=trial.figures.loss),
+        )
         if trial.round - state.round < length:
-            return state
+            return state.keeping(trials, states=states)
 
         score = yield from held_out_score(trial)
-        gains = [(Pace(*earlier), gain) for earlier, gain in state.notes["gains"]]
-        gains.append((pace, score.mean - state.notes["baseline"] if score else -1))
+        gains = [(Pace(*earlier), gain) for earlier, gain in trials.gains]
+        gains.append((pace, score.mean - trials.baseline if score else -1))
         ranked = self._search.ranked(gains)
-        state = _without(state, ranked[survivors:]).noting(waiting=others, gains=gains)
+        kept = {key: states[key] for key in states if key not in map(_key, ranked[survivors:])}
+        trials = replace(trials, states=kept, waiting=others, gains=gains)
         if others:
-            return state
-        state = state.noting(shortlist=state.notes.get("shortlist", ranked[: self._search.shortlist]))
-        if state.notes["heat"] + 1 < len(self._search.heats):
-            return state.noting(waiting=ranked[:survivors], heat=state.notes["heat"] + 1, gains=[])
-        winner = state.forks[str(ranked[0])]
-        adopted = _without(state, ranked).but(
-            model=winner.model,
-            memory=winner.memory,
-            clients=state.clients | winner.clients,
-            round=winner.round,
-        )
-        baseline = state.notes["baseline"] + dict(gains)[ranked[0]]
-        return adopted.noting(
-            pace=ranked[0], percent=winner.notes.get("percent", 0), window=winner.round, baseline=baseline
-        )
+            return state.keeping(trials)
+        trials = replace(trials, shortlist=trials.shortlist or ranked[: self._search.shortlist])
+        if trials.heat + 1 < len(self._search.heats):
+            return state.keeping(trials, waiting=ranked[:survivors], heat=trials.heat + 1, gains=[])
+        winner, baseline = states[_key(ranked[0])], trials.baseline + dict(gains)[ranked[0]]
+        adopted = state.but(model=winner.model, clients=state.clients | winner.clients, round=winner.round)
+        adopted = adopted.keeping(winner.recall(Momentum)).keeping(winner.recall(Curriculum))
+        return adopted.keeping(trials, states={}, window=winner.round, baseline=baseline)
 
 
-def _without(state: State, paces: Sequence[Pace]) -> State:
-    dropped = set(map(str, paces))
-    return state.but(forks={name: fork for name, fork in state.forks.items() if name not in dropped})
+def _key(pace: Pace) -> str:
+    return str(pace).removeprefix("Pace")

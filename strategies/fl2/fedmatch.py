@@ -1,14 +1,34 @@
 """FedMatch's server, reconstructed: it splits the weights in two, and gives each device its nearest peers."""
 
+from dataclasses import dataclass, replace
+
 import numpy as np
 
-from fewfed.strategies.core.exchange import Steps
-from fewfed.strategies.core.state import State
+from fewfed.common.protocol.fl2 import TrainWithPeers
+from fewfed.strategies.core.exchange import Query, Steps, ask_each
+from fewfed.strategies.core.merge import Merged
+from fewfed.strategies.core.state import State, array, arrays, note
 from fewfed.strategies.fl2.alternate import Alternate
 
 _PEERS = 2
 _REFRESH_ROUNDS = 10
 _FIRST_PSI = 0.2  # times sigma
+
+
+@dataclass(frozen=True)
+class _Peers:
+    psi: np.ndarray = array()
+    latest: dict[str, np.ndarray] = arrays("signature.*")  # by device
+    names: list[str] = note([], "helpers")  # of those whose models serve as peers
+    weights: np.ndarray = array("helpers")
+    signatures: np.ndarray = array()
+
+    def nearest(self, name: str) -> np.ndarray:
+        """A device that has not trained yet is taken to be like the mean."""
+        distances = np.linalg.norm(self.signatures - self.latest.get(name, self.signatures.mean(0)), axis=1)
+        return self.weights[
+            [at for at in distances.argsort(kind="stable") if self.names[at] != name][:_PEERS]
+        ]
 
 
 class FedMatch(Alternate):
@@ -18,25 +38,18 @@ class FedMatch(Alternate):
     """
 
     def _learn_from_pools(self, state: State, trainers: list[str]) -> Steps[State]:
-        weights, memory = state.model["weights"], state.memory
-        sigma = weights - memory.get("psi", weights * (_FIRST_PSI / (1 + _FIRST_PSI)))
-        peers = {name: {"peers": self._peers_of(name, state)} for name in trainers if "helpers" in memory}
-        replies = yield from self._pools.ask(state, trainers, {"sigma": sigma}, peers)
-        state = self._pools.merged(state, replies)
-        trained = {name: reply.arrays for name, reply in replies.items() if "signature" in reply.arrays}
-        memory = state.memory | {"psi": state.model["weights"] - sigma}
-        memory |= {f"signature.{name}": arrays["signature"] for name, arrays in trained.items()}
-        if trained and ("helpers" not in memory or state.round % _REFRESH_ROUNDS == 0):
-            memory["helpers"] = np.stack([arrays["weights"] for arrays in trained.values()])
-            memory["signatures"] = np.stack([arrays["signature"] for arrays in trained.values()])
-            state = state.noting(helpers=list(trained))
-        return state.but(memory=memory)
-
-    def _peers_of(self, name: str, state: State) -> np.ndarray:
-        """A device that has not trained yet is taken to be like the mean."""
-        signatures = state.memory["signatures"]
-        distances = np.linalg.norm(
-            signatures - state.memory.get(f"signature.{name}", signatures.mean(0)), axis=1
-        )
-        others = [at for at in distances.argsort(kind="stable") if state.notes["helpers"][at] != name]
-        return state.memory["helpers"][others[:_PEERS]]
+        weights, peers = state.model.weights, state.recall(_Peers)
+        sigma = weights - (peers.psi if peers.psi.size else weights * (_FIRST_PSI / (1 + _FIRST_PSI)))
+        request = self._pools.request(TrainWithPeers, state, sigma=sigma)
+        personal = {name: request.but(peers=peers.nearest(name)) for name in trainers if peers.names}
+        query = Query.of(state, request, trainers, personal)
+        [each] = yield from ask_each([query], self._pools.devices)
+        state = self._pools.stepped(state, Merged.of_each(query, each, self._pools.merge))
+        trained = {name: reply for name, reply in each.replies.items() if reply.count}
+        signatures = {name: reply.signature for name, reply in trained.items()}
+        if trained and (not peers.names or state.round % _REFRESH_ROUNDS == 0):
+            models = np.stack([reply.trained(request, query.model).weights for reply in trained.values()])
+            peers = replace(
+                peers, names=list(trained), weights=models, signatures=np.stack([*signatures.values()])
+            )
+        return state.keeping(peers, psi=state.model.weights - sigma, latest=peers.latest | signatures)

@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message
-from flwr.serverapp import Grid
 
 from fewfed.common.recipe.schema import Merge, Update
 from fewfed.common.stats.posterior import posterior_delta
 from fewfed.strategies.core.averaging import Averaging
 from fewfed.strategies.fedavg import Gold
+from fewfed.strategies.flower.adapter import StageStrategy
 from fewfed.strategies.flower.nodes import WAIT_S, Nodes
 
 Weights = Sequence[np.ndarray]
 
 
-class FedPA(Gold):
+class FedPA(StageStrategy):
     """Federated posterior averaging. Each node answers with `posterior_update`, and its `num-examples`.
 
     The arguments mean what the recipe's keys do: `round.devices`, `update.gold_epochs`, those of `[update]`,
@@ -40,22 +39,17 @@ class FedPA(Gold):
         wait_s: float = WAIT_S,
         fraction_evaluate: float = 1.0,
     ) -> None:
-        self.nodes = Nodes(min_available_nodes, wait_s, fraction_evaluate)
         if epochs <= burn_in_epochs:
             raise ValueError(f"{epochs} epochs leave none to sample. Raise epochs above burn_in_epochs.")
         merge = Merge.model_validate(
             {"optimiser": optimiser, "momentum": momentum} | ({"rate": rate} if rate else {})
         )
-        super().__init__(
-            2**31, Averaging(devices, epochs, seed, merge, "gold", posterior_from=burn_in_rounds)
-        )
         update = Update(burn_in_epochs=burn_in_epochs, shrinkage=shrinkage, shrinkage_unit=shrinkage_unit)
-        self._settings = update.model_dump(include={"burn_in_epochs", "shrinkage", "shrinkage_unit"})
-
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        return super().configure_train(server_round, arrays, ConfigRecord({**config, **self._settings}), grid)
+        super().__init__(
+            Gold(2**31, Averaging(devices, epochs, seed, merge, "gold", posterior_from=burn_in_rounds)),
+            Nodes(min_available_nodes, wait_s, fraction_evaluate),
+            update.model_dump(include={"burn_in_epochs", "shrinkage", "shrinkage_unit"}),
+        )
 
 
 def posterior_update(

@@ -4,16 +4,21 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from flwr.app import ArrayRecord
+from flwr.app import Array, ArrayRecord
 
+from fewfed.common.protocol.life import Distil
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.recipe.schema import Levels
 from fewfed.strategies.core.averaging import Averaging
+from fewfed.strategies.core.exchange import Query
+from fewfed.strategies.flower.adapter import StageStrategy, flat, shaped
 from fewfed.strategies.flower.nodes import WAIT_S, Nodes
 from fewfed.strategies.life import life
 from fewfed.strategies.life.layers import Level
+from fewfed.strategies.life.stage import Places
 
 
-class Life(life.Life):
+class Life(StageStrategy):
     """Leader-driven aggregation of `models`, given by depth. Start it from its `initial_arrays`.
 
     Tensors of one name are shared between levels if the name has a layer's number between dots, counted from
@@ -39,7 +44,6 @@ class Life(life.Life):
         wait_s: float = WAIT_S,
         fraction_evaluate: float = 1.0,
     ) -> None:
-        self.nodes = Nodes(min_available_nodes, wait_s, fraction_evaluate)
         depths = sorted(models, reverse=True)
         settings = Levels(
             depths=depths, ratios=list(ratios or [1] * len(depths)), share=share, period=period, order=order
@@ -48,7 +52,9 @@ class Life(life.Life):
             Level(depth, {name: math.prod(each.shape) for name, each in models[depth].items()})
             for depth in depths
         ]
-        super().__init__(2**31, Averaging(devices, 1, seed, examples="gold"), settings, levels)
+        self._life = life.Life(2**31, Averaging(devices, 1, seed, examples="gold"), settings, levels)
+        self._names = {level.depth: list(level.sizes) for level in levels}
+        super().__init__(self._life, Nodes(min_available_nodes, wait_s, fraction_evaluate))
         self.initial_arrays = ArrayRecord(
             {f"{depth}/{name}": each for depth in depths for name, each in models[depth].items()}
         )
@@ -59,4 +65,33 @@ class Life(life.Life):
         prefix = f"{depth}/"
         return ArrayRecord(
             {name.removeprefix(prefix): each for name, each in arrays.items() if name.startswith(prefix)}
+        )
+
+    def _layout_of(self, depth: int | None) -> dict[str, Array]:
+        return {name: self._layout[f"{depth}/{name}"] for name in self._names[depth or 0]}
+
+    def _model_in(self, arrays: ArrayRecord) -> Parameters:
+        return self._life.parameters({depth: flat(self._layout_of(depth)) for depth in self._names})
+
+    def _arrays_of(self, model: Parameters) -> ArrayRecord:
+        parts = {
+            depth: shaped(own, self._layout_of(depth)) for depth, own in self._life.models(model).items()
+        }
+        return ArrayRecord(
+            {f"{depth}/{name}": each for depth in parts for name, each in parts[depth].items()}
+        )
+
+    def _to_evaluate(self, arrays: ArrayRecord, name: str) -> tuple[ArrayRecord, dict[str, int]]:
+        depth = self._state.recall(Places).depths[name]
+        return self.level_of(arrays, depth), {"level": depth}
+
+    def _content(self, query: Query) -> tuple[dict[str, ArrayRecord], dict[str, int]]:
+        records = {"arrays": shaped(query.model.weights, self._layout_of(query.ref.depth))}
+        if isinstance(query.request, Distil):
+            records["student"] = shaped(query.request.student, self._to_train(query))
+        return records, {"level": query.ref.depth or 0}
+
+    def _to_train(self, query: Query) -> Mapping[str, Array]:
+        return self._layout_of(
+            query.request.student_level if isinstance(query.request, Distil) else query.ref.depth
         )

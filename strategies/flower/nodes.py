@@ -4,21 +4,21 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord
+from flwr.app import Array, Error, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from fewfed.common.errors import RunError
 from fewfed.common.protocol.payload import Payload
 
 log = logging.getLogger("flwr")
-OTHERS = "others"
 WAIT_S = 600
 _COUNT = "num-examples"
 _NO_HANDLER = "No evaluate function registered"
 _POLL_S = 1
+Read = TypeVar("Read")
 
 
 @dataclass(frozen=True)
@@ -66,18 +66,18 @@ def cannot_evaluate(reply: Message) -> bool:
     return reply.has_error() and _NO_HANDLER in (reply.error.reason or "")
 
 
-def sound(replies: Iterable[Message], read: Callable[[str, Message], Payload]) -> dict[str, Payload]:
+def sound(replies: Iterable[Message], read: Callable[[str, Message], Read]) -> dict[str, Read]:
     """By node, in order. Any other is left out and named in the log."""
-    payloads = {}
+    contents = {}
     for reply in replies:
         name = str(reply.metadata.src_node_id)
         try:
             if reply.has_error():
                 raise ValueError(reply.error.reason)
-            payloads[name] = read(name, reply)
+            contents[name] = read(name, reply)
         except (EOFError, TypeError, ValueError) as error:  # the first two are from an undecodable array
             log.warning("The reply of node %s is left out: %s", name, error)
-    return dict(sorted(payloads.items()))
+    return dict(sorted(contents.items()))
 
 
 def metrics_in(reply: Message) -> dict[str, Any]:
@@ -90,19 +90,27 @@ def metrics_in(reply: Message) -> dict[str, Any]:
     return metrics
 
 
-def update_in(reply: Message, sent: Mapping[str, Array] | None) -> Payload:
-    """`sent` has the arrays that it was to train, if any. Its other metrics are under the field `metrics`."""
-    metrics, records = metrics_in(reply), dict(reply.content.array_records)
-    arrays = {name: array.numpy() for name, array in records.pop(OTHERS, ArrayRecord()).items()}
-    if sent is not None:
-        if len(records) != 1:
-            raise ValueError(f"it has {len(records)} records of weights, not one")
-        arrays["weights"] = _weights(*records.values(), sent=sent)
+@dataclass(frozen=True)
+class NodeUpdate:
+    weights: np.ndarray
+    count: float
+    loss: float
+    status: float
+    metrics: dict[str, Any]
+
+
+def update_in(reply: Message, sent: Mapping[str, Array]) -> NodeUpdate:
+    """`sent` has the arrays that it was to train."""
+    metrics, records = metrics_in(reply), reply.content.array_records.values()
+    if len(records) != 1:
+        raise ValueError(f"it has {len(records)} records of weights, not one")
+    weights = _weights(*records, sent=sent)
     figures = {key: value for key, value in metrics.items() if not isinstance(value, list)}
-    if not Payload(figures, arrays).finite:
+    if not Payload(figures, {"weights": weights}).finite:
         raise ValueError("it is not finite")
-    fields = {"count": metrics[_COUNT], "loss": figures.get("loss", 0), "metrics": metrics}
-    return Payload(fields | {"status": max(0, figures.get("status", 1))}, arrays)
+    return NodeUpdate(
+        weights, metrics[_COUNT], figures.get("loss", 0), max(0, figures.get("status", 1)), metrics
+    )
 
 
 def mean_metrics(metrics: Iterable[Mapping[str, Any]]) -> MetricRecord | None:

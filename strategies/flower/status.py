@@ -3,10 +3,11 @@
 from fewfed.common.recipe.schema import Merge
 from fewfed.strategies.core.averaging import Averaging
 from fewfed.strategies.fedavg import Gold
+from fewfed.strategies.flower.adapter import StageStrategy
 from fewfed.strategies.flower.nodes import WAIT_S, Nodes
 
 
-class StatusAware(Gold):
+class StatusAware(StageStrategy):
     """Learning-status-aware aggregation: a node on whose data the model is unsure counts more.
 
     Each node adds the metric `status` to its reply: the received model's mean confidence on its examples,
@@ -24,7 +25,5 @@ class StatusAware(Gold):
         wait_s: float = WAIT_S,
         fraction_evaluate: float = 1.0,
     ) -> None:
-        self.nodes = Nodes(min_available_nodes, wait_s, fraction_evaluate)
-        super().__init__(
-            2**31, Averaging(devices, epochs, seed, Merge(weights="status", momentum=momentum), "gold")
-        )
+        averaging = Averaging(devices, epochs, seed, Merge(weights="status", momentum=momentum), "gold")
+        super().__init__(Gold(2**31, averaging), Nodes(min_available_nodes, wait_s, fraction_evaluate))

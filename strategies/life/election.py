@@ -1,4 +1,4 @@
-"""Which level each device gets, who leads, and who follows whom."""
+"""Which level each device gets, and who leads."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -49,8 +49,3 @@ def ranked(candidates: Iterable[str], clients: Mapping[str, ClientInfo], alive: 
         candidates,
         key=lambda name: (name not in alive, -max(clients[name].flops_per_s, 1) * clients[name].gold, name),
     )
-
-
-def groups_of(members: Sequence[str], leaders: int) -> list[list[str]]:
-    """Dealt out in turn."""
-    return [list(members[start::leaders]) for start in range(min(leaders, len(members)))]

@@ -1,21 +1,22 @@
 """A round over levels: each device trains its own level's model, and each level takes its own step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
 
 from fewfed.common.errors import RunError
-from fewfed.common.protocol.payload import HEAD, LEVEL, SERVER, Arrays, Payload
+from fewfed.common.protocol.fedavg import Train
+from fewfed.common.protocol.model import NONE, Parameters
+from fewfed.common.protocol.payload import LEVEL, SERVER
 from fewfed.common.recipe.schema import Levels
 from fewfed.common.seeds import generator
 from fewfed.strategies.core.averaging import Averaging
-from fewfed.strategies.core.exchange import Exchange, Replies, Steps, sample
-from fewfed.strategies.core.merge import combined, server_step, shares_of
-from fewfed.strategies.core.stage import Stage, flat, shaped
-from fewfed.strategies.core.state import ClientInfo, State
+from fewfed.strategies.core.exchange import Query, Steps, sample
+from fewfed.strategies.core.merge import Merged, Momentum, server_step
+from fewfed.strategies.core.stage import Stage, Work, Workload
+from fewfed.strategies.core.state import ClientInfo, State, arrays, note
+from fewfed.strategies.fedavg import Gold
 from fewfed.strategies.life.election import apportioned, by_ratios, deepest_fit
 from fewfed.strategies.life.layers import Level, Models
 
@@ -24,22 +25,33 @@ from fewfed.strategies.life.layers import Level, Models
 class Trained:
     """A round's updates, by level."""
 
-    replies: dict[int, Replies]
+    merged: dict[int, Merged]
     asked: list[str]
 
     @property
     def counts(self) -> dict[int, float]:
-        return {
-            depth: sum(each.fields["count"] for each in own.values()) for depth, own in self.replies.items()
-        }
+        return {depth: own.count for depth, own in self.merged.items()}
+
+    @property
+    def means(self) -> Models:
+        return {depth: own.model.weights for depth, own in self.merged.items() if own.count}
+
+
+@dataclass(frozen=True)
+class Places:
+    depths: dict[str, int] = note({}, "places")  # by client
+
+
+@dataclass(frozen=True)
+class _Momenta:
+    """Each level has its own server optimiser."""
+
+    velocities: dict[str, np.ndarray] = arrays("*.velocity")
+    squares: dict[str, np.ndarray] = arrays("*.squares")
 
 
 class Levelled(Stage):
-    """Levels that learn apart. Subclasses say how they learn from each other.
-
-    Under stock `Strategy.start`, the arrays' keys are "DEPTH/NAME". A node is sent its own `level`'s arrays,
-    by their names alone.
-    """
+    """Levels that learn apart. Subclasses say how they learn from each other."""
 
     name = "levels"
 
@@ -47,15 +59,15 @@ class Levelled(Stage):
         self, most_rounds: int, averaging: Averaging, settings: Levels, levels: Sequence[Level]
     ) -> None:
         """`levels` has one for each of the settings' depths, whether it is trained or not."""
-        super().__init__(most_rounds)
+        self.most_rounds = most_rounds
         self._averaging, self._settings, self._every_level = averaging, settings, levels
         self._levels = [level for level in levels if level.depth in settings.trained]
 
     def finished(self, state: State) -> bool:
-        return super().finished(state) or not any(client.gold for client in state.clients.values())
+        return super().finished(state) or not state.having("gold")
 
     def round(self, state: State) -> Steps[State]:
-        state = state.noting(places=self._places(state))
+        state = state.keeping(Places(self._places(state)))
         if not self._members(state, deepest := self._levels[0].depth):
             raise RunError(
                 f"No device with labels is at level {deepest}, so that model would learn nothing. In a new "
@@ -65,9 +77,12 @@ class Levelled(Stage):
         state = yield from self._combine(state, trained)
         return state.but(round=state.round + 1)
 
+    def estimate(self, device: Workload) -> Work:
+        return Gold(self.most_rounds, self._averaging).estimate(device)
+
     def _combine(self, state: State, trained: Trained) -> Steps[State]:
         yield from ()
-        return self._stepped(state, {depth: self._mean(own) for depth, own in trained.replies.items() if own})
+        return self._stepped(state, trained.means)
 
     def _places(self, state: State) -> dict[str, int]:
         """The server's own worker is at the deepest level, and takes no device's seat."""
@@ -78,7 +93,7 @@ class Levelled(Stage):
         if settings.rule in ("small", "large"):
             return dict.fromkeys(state.clients, settings.trained[0])
         if settings.ratios:
-            placed = {name: depth for name, depth in state.notes.get("places", {}).items() if name in devices}
+            placed = {name: depth for name, depth in state.recall(Places).depths.items() if name in devices}
             places = by_ratios(devices, placed, settings.depths, settings.ratios)
         else:
             places = {
@@ -88,16 +103,15 @@ class Levelled(Stage):
         return places | dict.fromkeys(state.clients.keys() & {SERVER}, settings.depths[0])
 
     def _members(self, state: State, depth: int) -> list[str]:
+        depths = state.recall(Places).depths
         return [
-            name
-            for name, each in state.clients.items()
-            if self._can_train(each) and state.notes["places"][name] == depth
+            name for name, each in state.clients.items() if self._can_train(each) and depths[name] == depth
         ]
 
     def _can_train(self, client: ClientInfo) -> bool:
         return bool(client.gold)
 
-    def _sampled(self, state: State) -> list[str]:
+    def _sampled(self, state: State) -> dict[int, list[str]]:
         """Every level that has devices is sampled in every round."""
         members = {level.depth: own for level in self._levels if (own := self._members(state, level.depth))}
         seats = apportioned(
@@ -105,98 +119,52 @@ class Levelled(Stage):
             list(map(len, members.values())),
         )
         random = generator(self._averaging.seed, self.name, state.round)
-        return [
-            name
-            for own, count in zip(members.values(), seats, strict=True)
-            for name in sample(own, count, random)
-        ]
+        drawn = {
+            depth: sample(members[depth], count, random) for depth, count in zip(members, seats, strict=True)
+        }
+        return {level.depth: drawn.get(level.depth, []) for level in self._levels}
 
     def _train(self, state: State) -> Steps[tuple[State, Trained]]:
-        asked = self._sampled(state)
-        arrays = {name: self._model_at(state, state.notes["places"][name]) for name in asked}
-        return self._trained(state, asked, (yield from self._ask(state, "train", arrays, "weights")))
+        request, trainers = self._averaging.request(Train, state), self._sampled(state)
+        queries = [Query.of(self._at(state, depth), request, names) for depth, names in trainers.items()]
+        return self._trained(state, trainers, (yield from self._averaging.merged(queries, self._enough)))
 
-    def _trained(self, state: State, asked: list[str], replies: Replies) -> tuple[State, Trained]:
-        places = state.notes["places"]
-        by_level = {
-            depth: {
-                name: each for name, each in replies.items() if places[name] == depth and each.fields["count"]
-            }
-            for depth in self._models(state)
-        }
-        trained = Trained(by_level, asked)
-        losses = sum(each.fields.get("loss", 0) * each.fields["count"] for each in replies.values())
-        total = sum(trained.counts.values())
-        return state.accepting(replies).noting(loss=losses / total if total else None), trained
+    def _trained(
+        self, state: State, trainers: dict[int, list[str]], merged: list[Merged]
+    ) -> tuple[State, Trained]:
+        count, loss = sum(own.count for own in merged), sum(own.loss for own in merged)
+        state = state.accepting({name: said for own in merged for name, said in own.senders.items()})
+        asked = [name for names in trainers.values() for name in names]
+        trained = Trained(dict(zip(trainers, merged, strict=True)), asked)
+        return state.reporting(loss=loss / count if count else None), trained
 
-    def _ask(
-        self, state: State, verb: str, arrays: Mapping[str, Arrays], trains: str, **more: Any
-    ) -> Steps[Replies]:
-        if not arrays:
-            return {}
-        snapshots = {name: state.clients[name].snapshot for name in sorted(arrays)}
-        levels = {name: {"level": state.notes["places"][name]} for name in arrays}
-        request = Payload(self._averaging.fields(state) | more)
-        enough = max(self._averaging.devices, len(self._levels)) if trains == "weights" else None
-        return (yield Exchange(verb, snapshots, request, {}, arrays, levels, trains, enough))
-
-    def _shares(self, replies: Replies) -> list[float]:
-        return shares_of([each.fields for each in replies.values()], self._averaging.merge.weights)
-
-    def _mean(self, replies: Replies) -> np.ndarray:
-        return combined(list(replies.values()), "weights", self._averaging.merge)
+    @property
+    def _enough(self) -> int:
+        return max(self._averaging.devices, len(self._levels))
 
     def _stepped(self, state: State, targets: Models) -> State:
-        """Each level has its own server optimiser."""
-        models, memory = self._models(state), dict(state.memory)
+        models, momenta = self.models(state.model), state.recall(_Momenta)
         for depth, target in targets.items():
-            prefix = f"{depth}."
-            own = {key.removeprefix(prefix): array for key, array in memory.items() if key.startswith(prefix)}
+            own = Momentum(momenta.velocities.get(key := str(depth), NONE), momenta.squares.get(key, NONE))
             models[depth], own = server_step(models[depth], target, own, self._averaging.merge)
-            memory |= {prefix + key: array for key, array in own.items()}
-        return self._with(state, models).but(memory=memory)
+            momenta = _Momenta(momenta.velocities | {key: own.velocity}, momenta.squares | {key: own.squares})
+        return self._with(state, models).keeping(momenta)
+
+    def models(self, model: Parameters) -> Models:
+        return {level.depth: model[self._key(level.depth)] for level in self._levels}
+
+    def parameters(self, models: Models) -> Parameters:
+        return Parameters({self._key(depth): weights for depth, weights in models.items()})
 
     def _key(self, depth: int) -> str:
         return "weights" if depth == self._levels[0].depth else f"{LEVEL}{depth}"
 
-    def _models(self, state: State) -> Models:
-        return {level.depth: state.model[self._key(level.depth)] for level in self._levels}
-
-    def _model_at(self, state: State, depth: int) -> Arrays:
-        """Any head in closed form is the deepest level's."""
-        head = {
-            name: state.model[name] for name in HEAD if name in state.model and self._key(depth) == "weights"
-        }
-        return {"weights": state.model[self._key(depth)], **head}
-
-    def _with(self, state: State, models: Models) -> State:
-        return state.but(model=state.model | {self._key(depth): weights for depth, weights in models.items()})
-
-    def _layout_of(self, depth: int) -> dict[str, Array]:
-        level = next(level for level in self._levels if level.depth == depth)
-        return {name: self._layout[f"{depth}/{name}"] for name in level.sizes}
-
-    def _model_in(self, arrays: ArrayRecord) -> Arrays:
-        return {self._key(level.depth): flat(self._layout_of(level.depth)) for level in self._levels}
-
-    def _arrays_of(self, model: Arrays) -> ArrayRecord:
-        parts = {
-            each.depth: shaped(model[self._key(each.depth)], self._layout_of(each.depth))
-            for each in self._levels
-        }
-        return ArrayRecord(
-            {f"{depth}/{name}": array for depth, own in parts.items() for name, array in own.items()}
+    def _at(self, state: State, depth: int) -> State:
+        """With one level's model alone. Any head in closed form is the deepest level's."""
+        head = state.model.head if depth == self._levels[0].depth else {}
+        return state.but(
+            model=Parameters(head, weights=self.models(state.model)[depth]), ref=state.ref.at(depth)
         )
 
-    def _to_evaluate(self, arrays: ArrayRecord, name: str) -> tuple[ArrayRecord, dict[str, int]]:
-        depth = self._state.notes["places"][name]
-        return ArrayRecord({key: arrays[f"{depth}/{key}"] for key in self._layout_of(depth)}), {
-            "level": depth
-        }
-
-    def _records(self, exchange: Exchange, name: str) -> dict[str, ArrayRecord]:
-        arrays, fields = exchange.arrays_for(name), exchange.fields_for(name)
-        records = {"arrays": shaped(arrays["weights"], self._layout_of(fields["level"]))}
-        if "student" in arrays:
-            records["student"] = shaped(arrays["student"], self._layout_of(fields["student_level"]))
-        return records
+    def _with(self, state: State, models: Models) -> State:
+        return state.but(model=state.model.but(**self.parameters(models)))

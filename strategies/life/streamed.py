@@ -1,16 +1,23 @@
 """LIFE on streams. Each level has an ODE server of its own, since its gradients fit no other level."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
-from fewfed.common.protocol.payload import HEAD, LEVEL, Arrays
-from fewfed.strategies.core.exchange import Replies, Steps
-from fewfed.strategies.core.state import ClientInfo, State
+from fewfed.common.protocol.model import Parameters
+from fewfed.strategies.core.exchange import Steps, ask_each
+from fewfed.strategies.core.merge import Merged
+from fewfed.strategies.core.stage import Work, Workload
+from fewfed.strategies.core.state import ClientInfo, State, forks
 from fewfed.strategies.fes.centring import centred
 from fewfed.strategies.fes.heads import Closing
 from fewfed.strategies.life.life import Life
 from fewfed.strategies.life.stage import Trained
-from fewfed.strategies.ode.streaming import Streaming
+from fewfed.strategies.ode.streaming import Reports, Streaming
+
+
+@dataclass(frozen=True)
+class _Servers:
+    states: dict[str, State] = forks("level.*")  # each with only its level's `Reports`
 
 
 class Streamed(Life):
@@ -24,55 +31,42 @@ class Streamed(Life):
         state, deepest = (yield from super().round(state)), self._levels[0].depth
         if self._centre and state.round == self.most_rounds:
             closing = Closing(self._averaging.seed, self._averaging.devices, brief=True)
-            steps = _at_level(closing.round(self._own(state, deepest)), deepest)
-            state = self._rejoined(state, deepest, (yield from steps))
+            state = self._rejoined(state, deepest, (yield from closing.round(self._own(state, deepest))))
         return state
+
+    def estimate(self, device: Workload) -> Work:
+        return self._streaming.estimate(device, self._averaging)
 
     def _can_train(self, client: ClientInfo) -> bool:
         return bool(client.gold or client.pool)
 
     def _train(self, state: State) -> Steps[tuple[State, Trained]]:
-        asked, arrays = self._sampled(state), dict[str, Arrays]()
-        names = {
-            depth: [name for name in asked if state.notes["places"][name] == depth]
-            for depth in self._models(state)
-        }
-        for depth, trainers in names.items():
-            own = yield from _at_level(self._streaming.welcomed(self._own(state, depth)), depth)
+        trainers, queries = self._sampled(state), []
+        for depth, names in trainers.items():
+            own = yield from self._streaming.welcomed(self._own(state, depth))
             if self._centre and depth == self._levels[0].depth:
-                own = yield from _at_level(centred(own, trainers, trainers), depth)
-            shared, personal = self._streaming.news(own, trainers)
-            arrays |= {name: own.model | shared | personal.get(name, {}) for name in trainers}
+                own = yield from centred(own, names, names)
+            queries.append(self._streaming.training(own, names, self._averaging))
             state = self._rejoined(state, depth, own)
-        replies = yield from self._ask(state, "rehearse", arrays, "weights", **self._streaming.fields(state))
-        for depth, trainers in names.items():
-            answers = {name: replies[name] for name in trainers if name in replies}
-            state = self._rejoined(
-                state, depth, self._streaming.heard(self._own(state, depth), trainers, answers)
-            )
-        return self._trained(state, asked, replies)
+        answers, merged = (yield from ask_each(queries, self._enough)), []
+        for (depth, names), query, each in zip(trainers.items(), queries, answers, strict=True):
+            state = self._rejoined(state, depth, self._streaming.heard(self._own(state, depth), names, each))
+            merged.append(Merged.of_each(query, each, self._averaging.merge))
+        return self._trained(state, trainers, merged)
 
     def _own(self, state: State, depth: int) -> State:
         """One level, as if it were the whole federation."""
-        clients = {name: state.clients[name] for name in self._members(state, depth)}
-        kept = state.forks.get(f"{LEVEL}{depth}", State({}))
-        return kept.but(model=self._model_at(state, depth), clients=clients, round=state.round)
+        clients, level = (
+            {name: state.clients[name] for name in self._members(state, depth)},
+            self._at(state, depth),
+        )
+        kept = state.recall(_Servers).states.get(str(depth), State(Parameters()))
+        return kept.but(model=level.model, ref=level.ref, clients=clients, round=state.round)
 
     def _rejoined(self, state: State, depth: int, own: State) -> State:
-        kept = {f"{LEVEL}{depth}": State({}, notes=own.notes, memory=own.memory)}
+        states = state.recall(_Servers).states | {
+            str(depth): State(Parameters()).keeping(own.recall(Reports))
+        }
         if depth == self._levels[0].depth:
-            state = state.with_head({name: own.model[name] for name in HEAD if name in own.model})
-        return state.but(clients=state.clients | own.clients, forks=state.forks | kept)
-
-
-def _at_level(steps: Steps[State], depth: int) -> Steps[State]:
-    """The same exchanges, each naming the level."""
-    replies: Replies | None = None
-    while True:
-        try:
-            exchange = next(steps) if replies is None else steps.send(replies)
-        except StopIteration as end:
-            return end.value
-        replies = yield replace(
-            exchange, personal_fields={name: {"level": depth} for name in exchange.snapshots}
-        )
+            state = state.with_head(own.model.head)
+        return state.but(clients=state.clients | own.clients).keeping(_Servers(states))

@@ -3,9 +3,7 @@
 import numpy as np
 
 
-def quotas_of(
-    velocities: np.ndarray, capacity: int, holders: int, most_classes: int, top_up: bool = True
-) -> np.ndarray:
+def quotas_of(velocities: np.ndarray, capacity: int, holders: int, most_classes: int) -> np.ndarray:
     """[devices, classes], from arrivals per round of the same shape.
 
     Rarest first, each class goes to the `holders` devices that see it fastest. Devices with room for more
@@ -20,7 +18,7 @@ def quotas_of(
     quotas = np.zeros(velocities.shape, np.int64)
     for device, own in enumerate(np.argsort(-velocities, axis=1, kind="stable")):
         spare = own[seen[device, own] & ~assigned[device, own]]
-        assigned[device, spare[: top_up * (room - assigned[device].sum())]] = True
+        assigned[device, spare[: room - assigned[device].sum()]] = True
         if len(labels := own[assigned[device, own]]):
             quotas[device, labels] = capacity // len(labels) + (
                 np.arange(len(labels)) < capacity % len(labels)

@@ -1,17 +1,19 @@
 """ODE's server: rounds on devices' buffers, the global gradient that they value by, and the storage plan."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fewfed.common.protocol.payload import Arrays
+from fewfed.common.protocol.model import NONE
+from fewfed.common.protocol.ode import ExactGradient, StreamReport, StreamRequest, StreamTrain
 from fewfed.common.recipe.schema import Keep, Label
 from fewfed.common.seeds import generator
 from fewfed.strategies.core.averaging import Averaging
-from fewfed.strategies.core.exchange import Replies, Steps, ask, sample
-from fewfed.strategies.core.merge import weighted_mean
-from fewfed.strategies.core.stage import Stage
-from fewfed.strategies.core.state import State
+from fewfed.strategies.core.exchange import Each, Query, Steps, ask_each, ask_sum, sample
+from fewfed.strategies.core.merge import Merged, weighted_mean
+from fewfed.strategies.core.stage import Stage, Work, Workload
+from fewfed.strategies.core.state import State, array, arrays, note
 from fewfed.strategies.ode.storage import class_weights_of, quotas_of
 
 _DRIFT = 0.1  # of all arrivals, at which the plan is renewed
@@ -19,8 +21,22 @@ _MISSES = 2  # in a row, after which a device is taken to have left
 _EXACT_DEVICES = 10
 
 
+@dataclass(frozen=True)
+class Reports:
+    """What each device last said of its arrivals, and what follows from that."""
+
+    misses: dict[str, int] = note({})
+    velocities: dict[str, np.ndarray] = arrays("velocities.*")
+    gradients: dict[str, np.ndarray] = arrays("gradient.*")
+    direction: np.ndarray = array()
+    planned: list[str] = note([])  # the devices of the plan, in the order of the next two's rows
+    planned_velocities: np.ndarray = array("planned")
+    quotas: np.ndarray = array()
+    class_weights: np.ndarray = array()
+
+
 class Streaming(Stage):
-    """Its memory has each device's last `velocities` and `gradient`, and the plan made from them."""
+    """It plans by each device's own velocities, so it cannot work from sums."""
 
     name = "stream"
 
@@ -34,100 +50,97 @@ class Streaming(Stage):
         label: Label | None = None,
     ) -> None:
         """Streams run for `lead` rounds before training starts, so that there are velocities to plan by."""
-        super().__init__(most_rounds)
         self._averaging, self._keep, self._capacity, self._lead = averaging, keep, capacity, lead
-        self._label = label or Label()
+        self.most_rounds, self._label = most_rounds, label or Label()
 
-    def fields(self, state: State) -> dict[str, int]:
-        """The streams' clock and, under a pace, the share of pseudo labels that this round uses."""
-        clock = {"clock": self._lead + state.round}
-        if not self._label.pace:
-            return clock
-        every, _, step = self._label.pace
-        return clock | {"percent": min(self._label.most_percent, step * (state.round // every + 1))}
+    def round(self, state: State) -> Steps[State]:
+        state, averaging = (yield from self.welcomed(state)), self._averaging
+        random = generator(averaging.seed, self.name, state.round)
+        trainers = sample(state.clients, averaging.devices + averaging.extra, random)
+        direction = (yield from self._exact_direction(state)) if self._keep.gradient == "exact" else NONE
+        query = self.training(state, trainers, averaging, direction)
+        [each] = yield from ask_each([query], averaging.devices)
+        state = averaging.stepped(state, Merged.of_each(query, each, averaging.merge))
+        return self.heard(state, trainers, each).but(round=state.round + 1)
+
+    def estimate(self, device: Workload, averaging: Averaging | None = None) -> Work:
+        averaging, rounds, rows = averaging or self._averaging, self.most_rounds, device.gold + device.pool
+        turns, held = device.turns(rounds, averaging.devices), min(rows, self._capacity or rows)
+        arrivals, valuing = (
+            rows * rounds / (device.recipe.stream.period or rounds or 1),
+            self._keep.rule == "valuable",
+        )
+        blind = self._keep.rule in ("reservoir", "fifo", "all") and not device.pool
+        trained = valuing * arrivals + turns * held * averaging.epochs * device.passes
+        sent = (1 + valuing) * (turns + 1) * device.weights
+        return Work(rows, 0 if blind else arrivals + turns * held, trained, sent, sent)
 
     def welcomed(self, state: State) -> Steps[State]:
         """Hear from devices that are new, and tell them what follows from that."""
-        clock = self.fields(state)
-        if newcomers := [name for name in state.clients if name not in state.notes.get("misses", {})]:
-            state = self.heard(state, newcomers, (yield from ask(state, "listen", newcomers, clock)))
+        request, known = StreamReport(clock=self._lead + state.round), state.recall(Reports).misses
+        if newcomers := [name for name in state.clients if name not in known]:
+            [each] = yield from ask_each([Query.of(state, request, newcomers)])
+            state = self.heard(state, newcomers, each)
             if self._keep.plan or self._keep.rule == "valuable":
-                shared, personal = self.news(state, newcomers)
-                replies = yield from ask(state, "listen", newcomers, clock, shared, personal=personal)
-                state = state.accepting(replies)
+                [each] = yield from ask_each([_informing(state, request, newcomers)])
+                state = state.accepting(each.senders)
         return state
 
-    def round(self, state: State) -> Steps[State]:
-        state = yield from self.welcomed(state)
-        trainers = sample(
-            state.clients,
-            self._averaging.devices + self._averaging.extra,
-            generator(self._averaging.seed, self.name, state.round),
-        )
-        shared, personal = self.news(state, trainers)
-        if self._keep.gradient == "exact":
-            shared |= yield from self._exact_direction(state)
-        replies = yield from self._averaging.ask(
-            state, trainers, shared, personal, "rehearse", self.fields(state)
-        )
-        return self.heard(self._averaging.merged(state, replies), trainers, replies).but(
-            round=state.round + 1
-        )
+    def training(
+        self, state: State, trainers: list[str], averaging: Averaging, direction: np.ndarray = NONE
+    ) -> Query:
+        """Under a pace, a round uses only a share of the pseudo labels."""
+        request = averaging.request(StreamTrain, state, clock=self._lead + state.round, direction=direction)
+        if self._label.pace:
+            every, _, step = self._label.pace
+            request = request.but(percent=min(self._label.most_percent, step * (state.round // every + 1)))
+        return _informing(state, request, trainers)
 
-    def news(self, state: State, names: Iterable[str]) -> tuple[Arrays, dict[str, Arrays]]:
-        """A device that the plan gives nothing, since it has seen nothing yet, stores what it likes."""
-        shared: Arrays = {
-            name: state.memory[name] for name in ("direction", "class_weights") if name in state.memory
-        }
-        quotas = dict(zip(state.notes.get("planned", []), state.memory.get("quotas", []), strict=True))
-        return shared, {
-            name: {"quotas": quotas[name]} for name in names if name in quotas and quotas[name].any()
-        }
-
-    def _exact_direction(self, state: State) -> Steps[Arrays]:
-        random = generator(self._averaging.seed, self.name, state.round, "exact")
-        replies = (yield from ask(state, "foresee", sample(state.clients, _EXACT_DEVICES, random))).values()
-        gradients, counts = (
-            [reply.arrays["gradient"] for reply in replies],
-            [reply.fields["count"] for reply in replies],
-        )
-        return {"direction": weighted_mean(gradients, counts)} if replies else {}
-
-    def heard(self, state: State, asked: Iterable[str], replies: Replies) -> State:
+    def heard(self, state: State, asked: Iterable[str], each: Each) -> State:
         """With no new arrivals, a device's last gradient stands."""
-        misses = state.notes.get("misses", {})
-        misses = misses | {name: 0 if name in replies else misses.get(name, 0) + 1 for name in asked}
-        memory = dict(state.memory)
-        for name, reply in replies.items():
-            memory |= {
-                f"{key}.{name}": reply.arrays[key]
-                for key in ("velocities", "gradient")
-                if key in reply.arrays
-            }
-        present = [
-            name for name in sorted(misses) if misses[name] < _MISSES and f"velocities.{name}" in memory
-        ]
-        speeds = {
-            name: memory[f"velocities.{name}"].sum() for name in present if f"gradient.{name}" in memory
+        known = state.recall(Reports)
+        misses = known.misses | {
+            name: 0 if name in each.senders else known.misses.get(name, 0) + 1 for name in asked
         }
+        velocities, gradients = dict(known.velocities), dict(known.gradients)
+        for name, reply in each.replies.items():
+            velocities[name] = reply.velocities
+            gradients |= {name: reply.gradient} if reply.gradient.any() else {}
+        present = [name for name in sorted(misses) if misses[name] < _MISSES and name in velocities]
+        known = replace(known, misses=misses, velocities=velocities, gradients=gradients)
+        speeds = {name: velocities[name].sum() for name in present if name in gradients}
         if sum(speeds.values()):
-            memory["direction"] = weighted_mean(
-                [memory[f"gradient.{name}"] for name in speeds], list(speeds.values())
+            known = replace(
+                known, direction=weighted_mean([gradients[name] for name in speeds], [*speeds.values()])
             )
-        state = state.accepting(replies).but(memory=memory).noting(misses=misses)
-        return self._planned(state, present) if self._keep.plan and present else state
+        known = self._planned(known, present) if self._keep.plan and present else known
+        return state.accepting(each.senders).keeping(known)
 
-    def _planned(self, state: State, present: list[str]) -> State:
-        velocities = np.stack([state.memory[f"velocities.{name}"] for name in present])
-        if present == state.notes.get("planned"):
-            planned = state.memory["planned"]
+    def _exact_direction(self, state: State) -> Steps[np.ndarray]:
+        random = generator(self._averaging.seed, self.name, state.round, "exact")
+        sums = (
+            yield from ask_sum(state, ExactGradient(), sample(state.clients, _EXACT_DEVICES, random))
+        ).sums
+        return (sums.gradient / sums.count).astype(np.float32) if sums.count else NONE
+
+    def _planned(self, known: Reports, present: list[str]) -> Reports:
+        velocities, planned = np.stack([known.velocities[name] for name in present]), known.planned_velocities
+        if present == known.planned:
             new_class = (velocities > 0) & (planned == 0)  # however rare, it would otherwise never be stored
             if not new_class.any() and abs(velocities - planned).sum() <= _DRIFT * velocities.sum():
-                return state
+                return known
         quotas = quotas_of(velocities, self._capacity, self._keep.holders, self._keep.classes)
-        plan = {
-            "planned": velocities,
-            "quotas": quotas,
-            "class_weights": class_weights_of(velocities, quotas),
-        }
-        return state.but(memory=state.memory | plan).noting(planned=present)
+        weights = class_weights_of(velocities, quotas)
+        return replace(
+            known, planned=present, planned_velocities=velocities, quotas=quotas, class_weights=weights
+        )
+
+
+def _informing(state: State, request: StreamRequest, names: list[str]) -> Query:
+    """A device that the plan gives nothing, since it has seen nothing yet, stores what it likes."""
+    known = state.recall(Reports)
+    direction = request.direction if request.direction.size else known.direction
+    request = request.but(direction=direction, class_weights=known.class_weights)
+    quotas = zip(known.planned, known.quotas, strict=True)
+    personal = {name: request.but(quotas=own) for name, own in quotas if name in names and own.any()}
+    return Query.of(state, request, names, personal)

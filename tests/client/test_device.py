@@ -57,22 +57,22 @@ def ask(tiny_model, tmp_path):
 
 
 def test_a_repeated_request_gives_the_same_reply_and_another_turn_does_not(ask):
-    first, again, other = (ask("train", turn=turn).arrays["weights"] for turn in (0, 0, 1))
+    first, again, other = (ask("train", turn=turn).arrays["delta"] for turn in (0, 0, 1))
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
 
 
 def test_pseudo_labels_count_only_once_their_snapshot_is_named(ask, tmp_path):
     snapshot = ask("label", percent=70).fields["snapshot"]
-    assert ask("train", snapshot=snapshot, keep=[snapshot]).fields["count"] == 6
-    assert ask("train").fields["count"] == 2
+    assert ask("train", snapshot=snapshot, keep=[snapshot]).arrays["count"] == 6
+    assert ask("train").arrays["count"] == 2
     assert list((tmp_path / "snapshots").iterdir()) == []
 
 
 def test_new_pseudo_labels_replace_the_old(ask):
     snapshot = ask("label", percent=100).fields["snapshot"]
     snapshot = ask("label", percent=20, snapshot=snapshot, keep=[snapshot]).fields["snapshot"]
-    assert ask("train", snapshot=snapshot, keep=[snapshot]).fields["count"] == 3
+    assert ask("train", snapshot=snapshot, keep=[snapshot]).arrays["count"] == 3
 
 
 def test_the_model_is_loaded_once_and_that_is_metered(ask):
@@ -90,9 +90,9 @@ def test_failures_become_replies(ask):
 
 @pytest.mark.parametrize("kind", [InputError, OSError, KeyError])
 def test_an_error_that_was_not_written_for_the_server_stays_in_the_log(ask, monkeypatch, caplog, kind):
-    def load(*_):
+    def load(*_, **__):
         raise kind("/home/owner/a secret")
 
-    monkeypatch.setattr(ModelCache, "load", load)
+    monkeypatch.setattr(ModelCache, "get", load)
     assert ask("train").fields["error"] == f"{kind.__name__}; see the device's log"
     assert "/home/owner/a secret" in caplog.text

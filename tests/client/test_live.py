@@ -23,6 +23,7 @@ from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.protocol.worker_socket import serve
 from fewfed.common.recipe.reading import build_recipe
+from fewfed.common.stats.spread import mean_and_spread
 from fewfed.deploy.device.feed import feed
 from fewfed.deploy.device.folder import DeviceFolder
 from fewfed.deploy.device.up import settings_for
@@ -40,6 +41,11 @@ TRAINING = {"epochs": 5, "hold_out": False, "examples": "all", "gold_weight": 1,
 
 def rows(values, label="a"):
     return [{"x": value, "y": 1, "label": label} for value in values]
+
+
+def count_and_mean(board):
+    sums = board.ask("scale").arrays
+    return sums["counts"][0], mean_and_spread(**sums)[0, 0]
 
 
 class Board:
@@ -97,8 +103,8 @@ def test_before_any_run_it_samples_and_measures_the_scale_of_every_arrival(board
     for start in range(0, 400, 100):
         board.feed(rows(range(start, start + 100)))
     assert len(board.stored()) == 4 and min(board.stored()) < 300
-    assert board.ask("scale").arrays["sums"][:2, 0] == pytest.approx([404, 199.5], abs=2)
-    assert board.ask("scale").arrays["sums"][:2, 0] == pytest.approx([4, np.mean(board.stored())])
+    assert count_and_mean(board) == pytest.approx([404, 199.5], abs=2)
+    assert count_and_mean(board) == pytest.approx([4, np.mean(board.stored())])
 
 
 def test_a_queue_forgets_the_first_sample(board):
@@ -168,7 +174,7 @@ def test_arrivals_are_judged_during_training_and_leave_it_undisturbed(board):
 
     fed = board.ask("rehearse", "keep.rule=fifo", "keep.plan=false", wanted=wanted)
     assert replies == [{"judged": 8, "stored": 4}] and board.stored() == [1, 2, 3, 4]
-    assert np.array_equal(fed.arrays["weights"], alone.arrays["weights"])
+    assert np.array_equal(fed.arrays["delta"], alone.arrays["delta"])
     assert not np.array_equal(fed.arrays["weights"], board.model["weights"])
 
 
@@ -179,14 +185,14 @@ def test_unlabelled_texts_fill_only_the_room_that_gold_leaves(tiny_model, board)
     board.ask("listen", "tune.layers=2", direction=np.ones_like(board.model["weights"]))
     board.feed([{"text": "fig", "label": "fruit"}, *({"text": word} for word in TOPICS["animal"])])
     reply = board.ask("rehearse", "tune.layers=2").fields
-    assert (reply["gold"], reply["pool"], reply["stored"]) == (1, 3, 4)
+    assert (reply["gold"], reply["pool"]) == (1, 3)
 
 
 def test_without_a_stream_every_row_is_stored(board):
     table = {key: value for key, value in RECIPE.items() if key != "stream"} | {"method": "fedavg"}
     board = Board(board.folder.path, table)
     assert board.feed(rows(range(9)) + rows([9], ""))["stored"] == 10
-    assert board.ask("train").fields["count"] == 9
+    assert board.ask("train").arrays["count"] == 9
     assert "has no stream" in board.ask("listen", "method=ode").fields["error"]
 
 
@@ -246,7 +252,7 @@ def test_a_stream_of_words_serves_a_run_with_more_words(board):
     table = RECIPE | {"task": RECIPE["task"] | {"categories": {"x": ["eco", "boost"]}}}
     board = Board(board.folder.path / "words", table)
     board.feed(rows(["ECO", "boost", "turbo", "turbo"]))
-    assert board.ask("scale").arrays["sums"][1].tolist() == [0.5, 0.5, 1]
+    assert mean_and_spread(**board.ask("scale").arrays)[0].tolist() == [0.5, 0.5, 1]
     more = 'task.categories.x=["eco", "boost", "turbo"]'
     later = board.settings.own.task.model_copy(update={"categories": {"x": ["eco", "boost", "turbo"]}})
     board.model = build_classifier(board.settings.model, later, board.settings.own.tune).loaded()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from fewfed.client.stream.buffer import survivors
-from fewfed.client.stream.policy import BufferPolicy, Stream
+from fewfed.client.stream.policy import BufferPolicy, StreamState
 from fewfed.client.stream.replay import arrivals
 from fewfed.client.stream.rules import outliers
 from fewfed.client.stream.scoring import SampleScorer
@@ -83,7 +83,7 @@ def judge_of(*overrides):
         classifier,
         lambda ids: Features(classifier, [SERIES[at] for at in ids]),
     )
-    return policy, Stream(news=classifier.loaded())
+    return policy, StreamState(received=classifier.loaded())
 
 
 def test_a_reservoir_is_uniform_and_a_queue_keeps_the_latest():
@@ -100,14 +100,14 @@ def test_a_reservoir_is_uniform_and_a_queue_keeps_the_latest():
 
 def test_discarded_arrivals_count_toward_the_gradient_and_velocities():
     policy, stream = judge_of("keep.rule=valuable")
-    stream = policy.inform(stream, stream.news | {"quotas": np.array([2, 0, 0])})
+    stream = policy.inform(stream, stream.received | {"quotas": np.array([2, 0, 0])})
     ids = np.arange(30)
-    stream = Stream.among(policy.admit(stream, ids, ids % 3).arrays())
+    stream = StreamState.among(policy.admit(stream, ids, ids % 3).arrays())
     stream, report = stream.reported(5, 3)
     expected = policy.scorer(stream)(policy.examples(ids), ids % 3, summed=True).gradient / 30
-    assert stream.labels.tolist() == [0, 0] and report["velocities"].tolist() == [2, 2, 2]
-    assert report["gradient"] == pytest.approx(expected)
-    assert "gradient" not in stream.reported(6, 3)[1]
+    assert stream.labels.tolist() == [0, 0] and report.velocities.tolist() == [2, 2, 2]
+    assert report.gradient == pytest.approx(expected)
+    assert not stream.reported(6, 3)[1].gradient.any()
 
 
 def test_an_unlabelled_arrival_needs_a_sure_prediction():

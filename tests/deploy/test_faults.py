@@ -46,7 +46,8 @@ def test_two_of_ten_devices_sending_garbage_cost_under_two_points(tmp_path, monk
             reply = Payload.from_bytes(answer(self, *request))
             bad = self.settings.name in ("device-03", "device-07") and "sums" not in reply.arrays
             return Payload(
-                reply.fields, {key: spoil(each) if bad else each for key, each in reply.arrays.items()}
+                reply.fields,
+                {key: np.asarray(spoil(each)) if bad else each for key, each in reply.arrays.items()},
             ).to_bytes()
 
         monkeypatch.setattr(Device, "answer", spoilt)

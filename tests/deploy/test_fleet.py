@@ -16,18 +16,21 @@ from fewfed.client.local_api import LocalApi
 from fewfed.client.model_cache import ModelCache
 from fewfed.client.settings import DeviceSettings, Limits
 from fewfed.client.storage.served import Served
+from fewfed.common.flower.grid import InlineGrid
 from fewfed.common.models.bundle import bundle_of
 from fewfed.common.protocol.payload import Payload
+from fewfed.common.protocol.serving import Confusions
 from fewfed.common.recipe.reading import build_recipe
-from fewfed.deploy.cli.display import Display
-from fewfed.deploy.doctor.examination import fleet_findings
+from fewfed.deploy.cli.fleet import status_text
+from fewfed.deploy.cli.scores import scores_text
+from fewfed.deploy.doctor.fleet import fleet_findings
 from fewfed.deploy.engines.fleet import FleetEngine
-from fewfed.deploy.engines.inline import InlineGrid, node_of
+from fewfed.deploy.engines.inline import node_of
 from fewfed.deploy.fleet import enrolment
-from fewfed.deploy.fleet.status import status_of, status_text
+from fewfed.deploy.fleet.status import status_of
 from fewfed.deploy.simulation.emulated import settings_of
 from fewfed.deploy.simulation.tiny import write_model, write_texts
-from fewfed.deploy.workflows.evaluate import on_fleet, scores_text
+from fewfed.deploy.workflows.evaluate import on_fleet
 from fewfed.deploy.workflows.run import launch
 from fewfed.server.driver import Driver
 from fewfed.server.fleet import publishing
@@ -93,7 +96,6 @@ class Site(FleetEngine):
             self.path / out,
             self,
             resume=True,
-            display=Display(quiet=True),
             earlier=earlier and self.path / earlier,
         )
 
@@ -109,7 +111,7 @@ class Site(FleetEngine):
 @pytest.fixture
 def site(tmp_path, tiny_model, monkeypatch):
     monkeypatch.setattr("fewfed.client.storage.local_data.RUN_SETTLE_S", 0.01, raising=False)
-    monkeypatch.setattr("fewfed.deploy.doctor.examination.link_findings", lambda _: [])
+    monkeypatch.setattr("fewfed.deploy.doctor.fleet.link_findings", lambda _: [])
     site, over = Site(tmp_path, tiny_model), threading.Event()
 
     def look_after():
@@ -162,8 +164,8 @@ def test_only_counts_come_back_and_held_out_labels_are_never_fitted(site):
     site.add("a", labelled=30), site.add("b", labelled=20)
     site.train("run", "method=fedavg", "rounds=1")
     scores = on_fleet(site.path / "run", site.fleet)
-    replies = [each.fields for each in map(Payload.from_bytes, site.traffic) if "count" in each.fields]
-    assert sum(reply["count"] for reply in replies) + scores["held_out"]["rows"] == scores["rows"] == 50
+    replies = [each.arrays for each in map(Payload.from_bytes, site.traffic) if "count" in each.arrays]
+    assert sum(reply["count"] for reply in replies) + scores.held_out.rows == scores.scores.rows == 50
     assert "from 2 devices" in scores_text(scores)
     assert not [
         secret
@@ -224,7 +226,7 @@ def test_a_mixed_fleet_finishes_with_each_devices_own_source_of_energy(site, cap
     assert site.train("run")["energy_source"] == "ina219+modelled"
     measured, none, unreadable = lines_of(site.path / "run")[-1]["devices"]
     assert (measured["energy_coverage"], none["energy_source"], unreadable["energy_source"]) == (
-        "the supply line",
+        "the supply line, for a shunt of 0.01 ohm",
         "modelled",
         "modelled",
     )
@@ -309,7 +311,7 @@ def test_a_missing_data_file_is_reported_while_its_rows_go_on_training(site):
     data.unlink()
     site.train("second")
     assert "a has a fault: its data file is missing" in (site.path / "second/logs/notices.txt").read_text()
-    assert site.reported("its data file is missing") and status_of(site.fleet)["devices"][0]["gold"] == 20
+    assert site.reported("its data file is missing") and status_of(site.fleet).devices[0].gold == 20
     assert [each.state for each in fleet_findings(site.fleet)] == ["fault"]
     assert bytes(site.path) not in b"".join(site.traffic)
 
@@ -340,7 +342,8 @@ def test_a_model_that_was_never_scored_on_the_fleet_is_not_replaced_on_spoilt_la
     chance = {"fitted": np.array([[13, 12], [13, 13]]), "reserved": np.array([[3, 3], [4, 3]])}
     sound = {"fitted": np.array([[22, 3], [4, 22]]), "reserved": np.array([[5, 1], [1, 6]])}
     confusions = [
-        {side: np.pad(confusion, (0, 1)) for side, confusion in each.items()} for each in (chance, sound)
+        Confusions(**{side: np.pad(confusion, (0, 1)) for side, confusion in each.items()})
+        for each in (chance, sound)
     ]
     assert [publishing.verdict(each, each, None)[0] for each in confusions] == [False, True]
 

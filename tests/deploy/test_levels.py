@@ -16,9 +16,10 @@ from fewfed.common.models.cache import Cache
 from fewfed.common.models.features import Features
 from fewfed.common.models.saved import load_model
 from fewfed.common.recipe.schema import Update
-from fewfed.common.stats.measures import glue_scores, number_scores
+from fewfed.deploy.cli.progress import Terminal
+from fewfed.deploy.cli.tables import predictions_csv
 from fewfed.deploy.simulation.tiny import TOPICS, write_project
-from fewfed.deploy.workflows.predict import predict_csv
+from fewfed.deploy.workflows.predict import predict as classify
 
 
 @pytest.fixture
@@ -81,7 +82,9 @@ def test_a_level_is_the_bottom_of_the_model_and_holds_no_more(tiny_model):
     assert not any(".layer.2." in name for name, _ in cut.named_parameters())
     plain = classifier_of(tiny_model, {"layers": 1}, prompt=False)
     [block] = Features(cut, TEXTS).outputs()
-    assert plain.cut == 2 and np.allclose(block.features, list(Features(plain, TEXTS).vectors()), atol=1e-5)
+    assert plain.cut == 2 and np.allclose(
+        block.features, list(plain.vectors(Features(plain, TEXTS))), atol=1e-5
+    )
 
 
 def test_mistakes(run, tmp_path):
@@ -108,21 +111,13 @@ def test_the_label_of_a_variant_does_not_count(tiny_model):
     classifier = classifier_of(tiny_model, prompt=False)
 
     def gradient(label, weight):
-        example = Labelled(Features(classifier, TEXTS), 0, label, weight, taught=torch.tensor([3.0, 0, 0]))
+        example = Labelled(Features(classifier, TEXTS), 0, label, weight, taught=np.array([3.0, 0, 0]))
         training = TrainContext(classifier, [example], Update(), np.random.default_rng(0))
         classifier.zero_grad()
         Distillation(training, 0.5, 2).backward([example])
         return classifier.head.bias.grad.tolist()
 
     assert gradient(0, 0) == gradient(1, 0) and gradient(0, 1) != gradient(1, 1)
-
-
-def test_glues_measures():
-    scores = glue_scores(np.array([0, 0, 0, 1, 1, 0]), np.array([0, 0, 1, 1, 1, 0]), 2)
-    assert scores == pytest.approx({"matthews": 6 / 72**0.5, "f1": 6 / 7})
-    assert glue_scores(np.zeros(3, int), np.arange(3), 3) == {"matthews": 0, "f1": None}
-    scores = number_scores(np.array([1.0, 2, 2, 7]), np.array([1.0, 2, 3, 4]))
-    assert scores == pytest.approx({"pearson": 9 / 110**0.5, "spearman": 0.9**0.5, "mean_error": 1})
 
 
 def test_a_pair_of_texts_predicts_a_number(recipe, run, tmp_path):
@@ -141,7 +136,13 @@ def test_a_pair_of_texts_predicts_a_number(recipe, run, tmp_path):
     summary = run()
     assert summary["accuracy"] is None and min(level["pearson"] for level in summary["levels"].values()) > 0.7
     rows = list(
-        csv.DictReader(io.StringIO(predict_csv(tmp_path / "run", str(tmp_path / "test.csv"), "utf-8")))
+        csv.DictReader(
+            io.StringIO(
+                predictions_csv(
+                    classify(tmp_path / "run", str(tmp_path / "test.csv"), "utf-8", observer=Terminal())
+                )
+            )
+        )
     )
     errors = [abs(float(row["prediction"]) - float(row["label"].replace(",", "."))) for row in rows]
     assert np.mean(errors) == pytest.approx(summary["mean_error"], abs=0.01) and not rows[0]["confidence"]

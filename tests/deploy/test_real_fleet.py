@@ -9,11 +9,11 @@ from fewfed import InputError, RunError
 from fewfed.client.device import Device
 from fewfed.client.local_api import LocalApi
 from fewfed.client.model_cache import ModelCache
+from fewfed.common.flower.grid import InlineGrid
 from fewfed.common.recipe.reading import build_recipe
-from fewfed.deploy.cli.display import Display
 from fewfed.deploy.device.folder import DeviceFolder
 from fewfed.deploy.device.up import settings_for
-from fewfed.deploy.engines.inline import InlineGrid, node_of
+from fewfed.deploy.engines.inline import node_of
 from fewfed.deploy.engines.superlink import SuperLink
 from fewfed.deploy.workflows.run import launch
 from fewfed.server.driver import Driver
@@ -52,9 +52,7 @@ def device(tmp_path_factory):
 @pytest.fixture
 def train(tmp_path):
     def train(*nodes, table=TABLE):
-        return launch(
-            build_recipe(table), tmp_path / "run", Link(nodes), resume=True, display=Display(quiet=True)
-        )
+        return launch(build_recipe(table), tmp_path / "run", Link(nodes), resume=True)
 
     return train
 

@@ -9,27 +9,38 @@ import pytest
 from flwr.app import Error, Message
 
 from fewfed.common.errors import RunError
-from fewfed.common.flower.commands import unwrap, wrap
+from fewfed.common.flower.grid import InlineGrid
+from fewfed.common.flower.messages import unwrap, wrap
+from fewfed.common.models.ref import ModelRef
 from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.fedavg import Train
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import PROTOCOL, Payload
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.recipe.schema import Merge, Round
-from fewfed.deploy.engines.inline import InlineGrid
 from fewfed.server.clients import transport as transport
 from fewfed.server.clients.manager import ClientManager
 from fewfed.server.clients.transport import Transport
 from fewfed.server.run.costs import Ledger
 from fewfed.server.run.job import Joining
-from fewfed.strategies.core.exchange import Exchange
-from fewfed.strategies.core.merge import combined
+from fewfed.strategies.core.exchange import Exchange, Query
+from fewfed.strategies.core.merge import Merged
 
 SETUP = ClientConfig.of(build_recipe({"task": {"inputs": "text"}, "data": {"train": "-"}}), "f")
 PHASES = {"train": {"cpu_s": 2.0, "flops": 48 * 10**9, "peak_rss_bytes": None}}
 
 
-def update(weights=(1.0, 1.1), arrays=None, **fields):
-    sound = {"phases": PHASES, "gold": 5, "pool": 5, "count": 5, "snapshot": None}
-    return Payload(sound | fields, {"weights": np.array(weights), **(arrays or {})})
+REQUEST = Train(epochs=1, examples="gold", hold_out=False, gold_weight=1, progress=0)
+
+
+def query_of(names):
+    return Query(REQUEST, ModelRef.of(SETUP), Parameters(weights=np.ones(2)), dict.fromkeys(names))
+
+
+def update(weights=(1.0, 1.1), count=5, arrays=None, **fields):
+    sound = {"phases": PHASES, "gold": 5, "pool": 5, "zeros": ["loss", "statistics"]}
+    figures = dict.fromkeys(["count", "share"], np.array(float(count)))
+    return Payload(sound | fields, {"delta": count * (np.array(weights) - 1), **figures, **(arrays or {})})
 
 
 def node(name, reply, **described):
@@ -60,12 +71,10 @@ class Rig:
         )
         self.joined = self.fleet.gather(Ledger())
 
-    def train(self, asked=None, enough=None):
-        request, ledger = Payload({}, {"weights": np.ones(2)}), Ledger()
-        exchange = Exchange(
-            "train", dict.fromkeys(asked or self.joined), request, {"weights": (2,)}, {}, enough=enough
-        )
-        return self.fleet.exchange(exchange, [], lambda _: [], ledger), ledger.line()
+    def train(self, asked=None, enough=None, summed=False):
+        exchange, ledger = Exchange([query_of(asked or self.joined)], summed, enough), Ledger()
+        [self.answer] = self.fleet.exchange(exchange, [], lambda _: [], ledger)
+        return self.answer.senders, ledger.line()
 
 
 def train(asked=None, **nodes):
@@ -85,10 +94,12 @@ def train(asked=None, **nodes):
         (update(count=10**6), "counts were impossible"),
         (update(count=-1), "counts were impossible"),
         (update(count=10**12, gold=10**12), "counts were impossible"),
-        (update(count="many"), "unreadable"),
+        (update(gold="many"), "unreadable"),
+        (update(arrays={"share": np.array(500.0)}), "counts were impossible"),
+        (update(zeros=["statistics"]), "wrong shape"),
         (update(snapshot="a" * 300), "unreadable"),
-        (update(flops_per_s=-1), "counts were impossible"),
-        (update(np.ones(2, np.float16)), "wrong shape"),
+        (update(flops_per_s=1), "unreadable"),
+        (update(arrays={"delta": np.ones(2, np.float16)}), "wrong shape"),
         (update(status=1.5), "status was impossible"),
         (update(arrays={"extra": np.zeros(10**6)}), "too large"),
     ],
@@ -177,22 +188,28 @@ def test_a_late_reply_is_collected_and_never_used():
     rig.grid._replies[late[-1].metadata.message_id] = Message(
         wrap(update([1.0, 0.9]).to_bytes()), reply_to=late[-1]
     )
-    assert rig.train()[0]["b"].arrays["weights"][1] == 1.2 and not rig.grid._replies
+    assert rig.train() and rig.answer.replies["b"].delta[1] == pytest.approx(1) and not rig.grid._replies
 
 
-def test_replies_that_wait_on_disk_merge_to_the_same_bits(monkeypatch):
-    nodes = {f"d{at}": update([1 + at / 70, 1.1], count=at + 1) for at in range(6)}
-    held = train(**nodes)[0]
-    monkeypatch.setattr(transport, "_HELD_BYTES", 20)
-    shelved = train(**nodes)[0]
-    assert sum(isinstance(reply.arrays, dict) for reply in shelved.values()) == 1
-    assert np.array_equal(*(combined(list(each.values()), "weights", Merge()) for each in (held, shelved)))
+@pytest.mark.parametrize("held_bytes", [40, 10**6])
+def test_a_sum_is_of_the_sound_replies_whether_or_not_they_wait_on_disk(monkeypatch, held_bytes):
+    monkeypatch.setattr(transport, "_HELD_BYTES", held_bytes)
+    rig = Rig(
+        [
+            node("bad", update([0, np.inf])),
+            *(node(f"d{at}", update([1 + at / 64, 1], at)) for at in (1, 2, 3)),
+        ]
+    )
+    assert list(rig.train(summed=True)[0]) == ["d1", "d2", "d3"] and not hasattr(rig.answer, "replies")
+    assert (rig.answer.sums.count, rig.answer.sums.delta.tolist()) == (6, [14 / 64, 0])
 
 
 @pytest.mark.parametrize(("rule", "merged"), [("mean", 206), ("median", 10), ("trimmed", 29 / 3)])
 def test_merge_rules(rule, merged):
-    replies = [update([value]) for value in (1000.0, 1.0, 10.0, 17.0, 2.0)]
-    assert combined(replies, "weights", Merge(rule=rule)) == pytest.approx([merged])
+    rig = Rig([node(str(value), update([1, 1 + value / 1e4])) for value in (1000, 1, 10, 17, 2)])
+    rig.train()
+    weights = Merged.of_each(query_of([]), rig.answer, Merge(rule=rule)).model.weights
+    assert 1e4 * (weights[1] - 1) == pytest.approx(merged)
 
 
 def test_costs_sum_over_devices_and_leave_the_server_out():

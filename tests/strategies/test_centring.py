@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from helpers import play
 
-from fewfed.common.protocol.payload import Payload
+from fewfed.common.protocol.fes import CentreSums, SketchSum
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.stats.sketch import sketch_of, whitened
 from fewfed.strategies.core.state import ClientInfo, State
 from fewfed.strategies.fes.centring import head_of
@@ -16,14 +17,16 @@ MEANS = np.array([[101.0, 5.0], [99.0, 5.0]])  # the first feature tells the pre
 def head(gold_means, counts=(90.0, 10.0)):
     counts = np.array(counts)[:, None]
     return head_of(
-        {
-            "counts": counts[:, 0],
-            "logits": np.array([[7.0, 0.0], [3.0, 4.0]]) * counts,  # class 0 is favoured by 3
-            "features": MEANS * counts,
-            "squares": (counts * (MEANS**2 + 1)).sum(axis=0),
-            "gold_counts": np.array([8.0, 8.0]),
-            "gold_features": 8 * gold_means,
-        }
+        CentreSums(
+            **{
+                "counts": counts[:, 0],
+                "logits": np.array([[7.0, 0.0], [3.0, 4.0]]) * counts,  # class 0 is favoured by 3
+                "features": MEANS * counts,
+                "squares": (counts * (MEANS**2 + 1)).sum(axis=0),
+                "gold_counts": np.array([8.0, 8.0]),
+                "gold_features": 8 * gold_means,
+            }
+        )
     )
 
 
@@ -69,40 +72,42 @@ def test_a_sketch_lets_the_head_ignore_what_varies_within_classes():
             np.arange(400), (features @ fitted["head_weight"].T + fitted["head_bias"]).argmax(1)
         ].mean()
 
-    sketched = sums | {"sketch": sketch_of(residuals / (1.1 * residuals.var(axis=0)) ** 0.5)}
-    assert accuracy(head_of(sums)) < 0.7 < 0.95 < accuracy(head_of(sketched))
+    sums, sketch = CentreSums(**sums), sketch_of(residuals / (1.1 * residuals.var(axis=0)) ** 0.5)
+    assert accuracy(head_of(sums)) < 0.7 < 0.95 < accuracy(head_of(sums, sketch))
 
 
 @pytest.mark.parametrize(("labellers", "read"), [(0, 2), (1, 2), (6, 6), (12, 8)])
 def test_the_closing_prefers_pools_that_have_been_labelled(labellers, read):
     clients = {f"d{at}": ClientInfo(pool=9, pseudo=int(at < labellers)) for at in range(20)}
-    state = State({"weights": np.zeros(1)}, clients)
-    pools = next(Closing(0, devices=2).round(state)).request.fields["pools"]
+    state = State(Parameters({"weights": np.zeros(1)}), clients)
+    pools = next(Closing(0, devices=2).round(state)).queries[0].request.pools
     assert len(pools) == read and (labellers < 2 or all(clients[name].pseudo for name in pools))
 
 
 def closing_exchanges(*, brief=False, pool=9):
-    def answer(exchange, name):
-        if exchange.verb == "sketch":
-            return Payload({}, {"sketch": sketch_of(np.eye(2))})
+    def answer(query, name):
+        if query.request.verb == "sketch":
+            return SketchSum(sketch=sketch_of(np.eye(2)))
         favoured = np.array([[next(calls) + 5.0, 0.0], [0.0, 4.0]])  # so that no two heads are alike
         sums = {"counts": np.ones(2), "logits": favoured, "features": MEANS, "squares": (MEANS**2 + 1).sum(0)}
-        return Payload({}, sums | {"gold_counts": np.ones(2), "gold_features": MEANS})
+        return CentreSums(**sums, gold_counts=np.ones(2), gold_features=MEANS)
 
     calls = count()
     clients = {f"d{at}": ClientInfo(pool=pool, pseudo=pool, gold=int(at == 0)) for at in range(4)}
-    return play(Closing(0, 2, brief=brief).round(State({"weights": np.zeros(1)}, clients)), answer)[1]
+    return play(
+        Closing(0, 2, brief=brief).round(State(Parameters({"weights": np.zeros(1)}), clients)), answer
+    )[1]
 
 
 @pytest.mark.parametrize(("brief", "senders"), [(False, [1, 4, 4, 4]), (True, [2])])
 def test_each_fit_of_the_closing_sorts_the_pools_by_the_head_before(brief, senders):
-    sketched = [each for each in closing_exchanges(brief=brief) if each.verb == "sketch"]
+    sketched = [each for each in closing_exchanges(brief=brief) if each.request.verb == "sketch"]
     assert [len(each.snapshots) for each in sketched] == senders
-    assert len({str(each.request.arrays.get("head_bias")) for each in sketched}) == len(senders)
+    assert len({str(each.model.get("head_bias")) for each in sketched}) == len(senders)
 
 
 @pytest.mark.parametrize(("pool", "fits"), [(9, 4), (0, 1)])
 def test_the_closing_begins_with_the_gold_examples_and_whitens_every_head(pool, fits):
     exchanges = closing_exchanges(pool=pool)
-    assert [each.verb for each in exchanges] == ["centre", "sketch"] * fits
-    assert [bool(each.request.fields["pools"]) for each in exchanges[::2]] == [False] + [True] * (fits - 1)
+    assert [each.request.verb for each in exchanges] == ["centre", "sketch"] * fits
+    assert [bool(each.request.pools) for each in exchanges[::2]] == [False] + [True] * (fits - 1)

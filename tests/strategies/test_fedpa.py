@@ -5,10 +5,10 @@ import pytest
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
+from fewfed.common.flower.grid import InlineGrid
 from fewfed.common.recipe.schema import Merge
-from fewfed.deploy.engines.inline import InlineGrid
 from fewfed.flower import FedPA, posterior_update
-from fewfed.strategies.core.merge import server_step
+from fewfed.strategies.core.merge import Momentum, server_step
 
 QUADRATICS = {2: (1, 0), 3: (4, 1)}  # each node's curvature and optimum; together their optimum is 0.8
 
@@ -68,7 +68,7 @@ def test_it_needs_an_epoch_to_sample():
     [("adam", [0.3 / 0.301, 0.67 / (0.2491**0.5 + 0.001)]), ("adagrad", [3 / 3.001, 4 / 5.001])],
 )
 def test_adaptive_steps_along_deltas_of_three_and_four(optimiser, steps):
-    weights, memory = np.zeros(1), {}
+    weights, memory = np.zeros(1), Momentum()
     for delta in (3, 4):
         weights, memory = server_step(weights, weights - delta, memory, Merge(optimiser=optimiser))
     assert weights == pytest.approx([-0.01 * sum(steps)])

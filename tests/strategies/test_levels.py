@@ -2,19 +2,21 @@ import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from helpers import play
+from helpers import play, update_to
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fewfed.common.protocol.payload import Payload
+from fewfed import flower
+from fewfed.common.flower.grid import InlineGrid
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.recipe.schema import Levels
-from fewfed.deploy.engines.inline import InlineGrid
 from fewfed.strategies.core.averaging import Averaging
 from fewfed.strategies.core.state import ClientInfo, State
 from fewfed.strategies.life.election import apportioned, by_ratios, deepest_fit
 from fewfed.strategies.life.inclusive import Inclusive
 from fewfed.strategies.life.layers import Level, averaged, layer_of
 from fewfed.strategies.life.life import Life
+from fewfed.strategies.life.stage import Places
 
 DEPTHS = [12, 8, 4]
 # A value per layer, then the head. Only the order of the names' numbers tells layer 1 from layer 11.
@@ -28,7 +30,9 @@ def state_of(values, devices=3):
     model = {
         key: np.full(depth + 1, float(value)) for key, depth, value in zip(KEYS, DEPTHS, values, strict=True)
     }
-    return State(model, {f"d{at}": ClientInfo(gold=5, flops_per_s=99 - at) for at in range(devices)})
+    return State(
+        Parameters(model), {f"d{at}": ClientInfo(gold=5, flops_per_s=99 - at) for at in range(devices)}
+    )
 
 
 def stage_of(kind=Life, devices=9, **settings):
@@ -36,8 +40,8 @@ def stage_of(kind=Life, devices=9, **settings):
     return kind(9, Averaging(devices), Levels(**settings), LEVELS)
 
 
-def unchanged(exchange, name):
-    return Payload({"count": 5}, {"weights": exchange.arrays_for(name)[exchange.trains]})
+def unchanged(query, name):
+    return update_to(query, query.request.start(query.model), 5)
 
 
 @pytest.mark.parametrize(
@@ -69,21 +73,20 @@ def test_layers_are_matched_by_their_whole_number():
     assert list(map(layer_of, names)) == [11, 1, None, None]
 
 
-@pytest.mark.parametrize("group", [1, 2, 9])
-def test_without_leading_or_mixing_each_level_is_plain_fedavg(group):
-    def answer(exchange, name):
+def test_without_leading_or_mixing_each_level_is_plain_fedavg():
+    def answer(query, name):
         number = int(name[1:])
-        return Payload({"count": number + 1}, {"weights": exchange.arrays_for(name)["weights"] + number})
+        return update_to(query, query.model.weights + number, number + 1)
 
-    state, exchanges = play(stage_of(period=0, group=group).round(state_of([0, 0, 0], devices=9)), answer)
+    state, exchanges = play(stage_of(period=0).round(state_of([0, 0, 0], devices=9)), answer)
     expected = [np.average(range(at, at + 3), weights=range(at + 1, at + 4)) for at in (0, 3, 6)]
-    assert [state.model[key][0] for key in KEYS] == pytest.approx(expected) and len(exchanges) == 1
+    assert [state.model[key][0] for key in KEYS] == pytest.approx(expected) and len(exchanges) == 3
 
 
 def test_inclusivefl_hands_the_mean_of_the_upper_layers_update_down():
-    def answer(exchange, name):
-        weights = exchange.arrays_for(name)["weights"]
-        return Payload({"count": 5}, {"weights": weights + np.arange(len(weights))})
+    def answer(query, name):
+        weights = query.model.weights
+        return update_to(query, weights + np.arange(len(weights)), 5)
 
     stage, state = stage_of(Inclusive), state_of([0, 0, 0])
     for _ in range(2):
@@ -93,30 +96,30 @@ def test_inclusivefl_hands_the_mean_of_the_upper_layers_update_down():
 
 
 def test_a_leader_that_drops_out_is_replaced_within_the_round():
-    def answer(exchange, name):
-        if exchange.verb == "train":
-            return unchanged(exchange, name)
-        teacher, student = (exchange.arrays_for(name)[key] for key in ("weights", "student"))
-        return None if name == "d0" else Payload({"count": 2}, {"weights": 0 * student + teacher[0] + 1})
+    def answer(query, name):
+        if query.request.verb == "train":
+            return unchanged(query, name)
+        teacher, student = query.model.weights, query.request.student
+        return None if name == "d0" else update_to(query, 0 * student + teacher[0] + 1, 2)
 
     state, exchanges = play(stage_of(share=0.3, period=0).round(state_of([10, 0, 0], devices=6)), answer)
-    assert [list(each.snapshots) for each in exchanges[1:]] == [["d0"], ["d1"], ["d2"]]
-    assert state.notes["leaders"] == {"8": ["d1"], "4": ["d2"]}
+    assert [list(each.snapshots) for each in exchanges[3:]] == [["d0"], ["d1"], ["d2"]]
+    assert state.figures.leaders == {"8": ["d1"], "4": ["d2"]}
     assert [state.model[key][0] for key in KEYS] == [10, 11, 12]  # the second pair sees the first's result
 
 
 def test_after_the_last_round_leaders_teach_the_shallowest_level_in_turn():
-    def answer(exchange, name):
-        if "variants" not in exchange.request.fields:
-            return unchanged(exchange, name)
-        student = exchange.arrays_for(name)["student"]
-        return None if name == "d6" else Payload({"count": 2}, {"weights": 10 * student + int(name[1:])})
+    def answer(query, name):
+        if "variants" not in query.request.settings():
+            return unchanged(query, name)
+        student = query.request.student
+        return None if name == "d6" else update_to(query, 10 * student + int(name[1:]), 2)
 
     def smallest(round, **settings):
         state = state_of([0, 0, 0], devices=15).but(round=round)
         state, exchanges = play(stage_of(devices=15, **{"share": 0.3} | settings).round(state), answer)
         assert not state.model["level.8"].any()
-        turns = [each.request.fields["progress"] for each in exchanges if "variants" in each.request.fields]
+        turns = [each.request.progress for each in exchanges if "variants" in each.request.settings()]
         return state.model["level.4"][0], turns
 
     # d5 and d6 have 8 layers, d0 and d1 have 12, and d6 fails.
@@ -126,9 +129,10 @@ def test_after_the_last_round_leaders_teach_the_shallowest_level_in_turn():
 
 def test_every_level_is_sampled_in_every_round():
     assert apportioned(26, [1, 6, 19]) == [1, 6, 19]
-    state, [exchange] = play(stage_of(devices=4, ratios=[1, 6, 19]).round(state_of([0, 0, 0], 26)), unchanged)
-    assert [state.notes["places"][name] for name in exchange.snapshots].count(12) == 1
-    assert {exchange.fields_for(name)["level"] for name in exchange.snapshots} == set(DEPTHS)
+    state, queries = play(stage_of(devices=4, ratios=[1, 6, 19]).round(state_of([0, 0, 0], 26)), unchanged)
+    places = state.recall(Places).depths
+    assert [[places[name] for name in each.snapshots] for each in queries] == [[12], [8], [4, 4]]
+    assert [each.ref.depth for each in queries] == DEPTHS
 
 
 def test_a_newcomer_moves_nobody():
@@ -165,8 +169,9 @@ def test_life_under_stock_start_with_an_ordinary_client():
     grid = InlineGrid(
         [lambda sent: app(sent, Context(1, sent.metadata.dst_node_id, {}, RecordDict(), {}))] * 3
     )
-    start = ArrayRecord(
-        {f"{each.depth}/{name}": Array(np.zeros(1)) for each in LEVELS for name in each.sizes}
+    life = flower.Life(
+        {each.depth: ArrayRecord({name: Array(np.zeros(1)) for name in each.sizes}) for each in LEVELS},
+        period=0,
     )
-    arrays = stage_of(share=0.3, period=0).start(grid, start, num_rounds=6).arrays  # three exchanges a round
+    arrays = life.start(grid, life.initial_arrays, num_rounds=6).arrays  # three exchanges a round
     assert [arrays[f"{depth}/head"].numpy()[0] for depth in DEPTHS] == [2, 22, 22]

@@ -5,12 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from safetensors.numpy import load, save
+from helpers import play
 
-from fewfed.common.stats.moments import Arrays, Block, pack, softmax, sums, unpack
+from fewfed.common.portable.head import apply_head, softmax
+from fewfed.common.protocol.auto import SumClasses
+from fewfed.common.protocol.model import Parameters
+from fewfed.common.protocol.payload import Arrays, Payload
+from fewfed.common.stats.moments import Block, class_sums, feature_moments, pack, unpack
 from fewfed.strategies.auto import discriminant, fit
+from fewfed.strategies.auto.moments import Moments
+from fewfed.strategies.core.state import ClientInfo, State
 
-ClientManager = dict[str, list[Block]]
+Fleet = dict[str, list[Block]]
 
 
 def world(
@@ -38,22 +44,37 @@ def take(block: Block, rows: np.ndarray | slice) -> Block:
     )
 
 
-def run(fleet: Block | Callable[[int], ClientManager], classes: int = 3, resume: bool = False) -> Arrays:
-    memory = fit.start(classes)
-    while not fit.finished(memory):
-        present = {"only": [fleet]} if isinstance(fleet, Block) else fleet(int(memory["exchanges"][0]))
-        asked = fit.request(memory)
-        memory = fit.absorb(memory, {name: sums(asked, blocks) for name, blocks in present.items()})
-        memory = load(save(memory)) if resume else memory
-    return memory
+def sums(request, blocks: list[Block], classes: int = 3):
+    return (
+        class_sums(request, blocks) if isinstance(request, SumClasses) else feature_moments(blocks, classes)
+    )
 
 
-def logits(head: fit.Head | None, block: Block) -> np.ndarray:
-    assert head is not None
-    return head.logits(block.x, block.z)
+def run(fleet: Block | Callable[[int], Fleet], classes: int = 3, resume: bool = False, sent=None) -> fit.Fit:
+    present = (lambda _: {"only": [fleet]}) if isinstance(fleet, Block) else fleet
+    prompted = any(block.z is not None for blocks in present(0).values() for block in blocks)
+    stage, state = Moments(classes, prompted=prompted), State(Parameters())
+
+    def answer(query, name):
+        payload = (reply := sums(query.request, here[name], classes)).payload()
+        (sent if sent is not None else []).append(payload.size_bytes)
+        return reply.from_arrays(payload.arrays, {key: each.shape for key, each in reply.arrays().items()})
+
+    while not stage.finished(state):
+        here = present(state.round)
+        state, _ = play(stage.round(state.but(clients=dict.fromkeys(here, ClientInfo()))), answer)
+        packed = Payload.from_bytes(state.packed().to_bytes())
+        state = State.unpacked(packed.fields, packed.arrays, state.ref) if resume else state
+    return state.recall(fit.Fit)
 
 
-def accuracy(head: fit.Head | None, block: Block, truth: np.ndarray) -> float:
+def logits(head: Arrays, block: Block) -> np.ndarray:
+    return apply_head(
+        head, np.zeros((len(block.x), len(head["head_bias"]))) if block.z is None else block.z, block.x
+    )
+
+
+def accuracy(head: Arrays, block: Block, truth: np.ndarray) -> float:
     return float((logits(head, block).argmax(axis=1) == truth).mean())
 
 
@@ -72,8 +93,8 @@ def test_discriminant_matches_a_central_oracle() -> None:
     shrinkage = discriminant.TAUGHT_SHRINKAGES[-1]
     precision = np.linalg.inv((1 - shrinkage) * within + shrinkage * np.trace(within) / 6 * np.eye(6))
     expected = np.array([[-(row - m) @ precision @ (row - m) / 2 for m in means] for row in f])
-    linear = memory["candidates"][-1, -1]
-    found = (block.x - memory["centre"]) @ memory["projection"] @ linear[:-1] + linear[-1]
+    linear = memory.candidates[-1, -1]
+    found = (block.x - memory.centre) @ memory.projection @ linear[:-1] + linear[-1]
     np.testing.assert_allclose(softmax(found), softmax(expected), atol=1e-4)
 
 
@@ -84,14 +105,14 @@ def test_self_training_beats_gold_only(prompt: float | None) -> None:
     assert (
         accuracy(fit.head(memory), block, truth) > accuracy(fit.gold_only_head(memory), block, truth) + 0.03
     )
-    assert memory["exchanges"][0] == 6
+    assert memory.exchanges == 6
 
 
 def test_guard_drops_a_misleading_prompt() -> None:
     block, truth = world(labels=64, prompt=-3.0)
     memory = run(block)
     head = fit.head(memory)
-    assert head is not None and head.prompt_weight < 0.1
+    assert head["prompt_weight"] < 0.1
     assert accuracy(head, block, truth) > accuracy(fit.gold_only_head(memory), block, truth) - 0.02
 
 
@@ -118,7 +139,7 @@ def test_offsets_and_constant_features_change_nothing() -> None:
     moved = replace(block, x=np.hstack([block.x + 1e5, np.full((900, 2), [0, 1e6 / 3])]).astype(np.float32))
     memory = run(moved)
     assert accuracy(fit.head(memory), moved, logits(fit.head(run(block)), block).argmax(axis=1)) > 0.99
-    assert not memory["projection"][-2:].any()
+    assert not memory.projection[-2:].any()
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -134,7 +155,7 @@ def test_no_split_changes_the_head_whatever_the_features_scales(seed: int) -> No
     def probabilities(devices: int) -> np.ndarray:
         parts = np.array_split(rng.permutation(rows), devices)
         memory = run(lambda _: {str(at): [take(block, part)] for at, part in enumerate(parts)})
-        assert memory["projection"].any(axis=1).tolist() == [False] * 9 + [True] * (width - 9)
+        assert memory.projection.any(axis=1).tolist() == [False] * 9 + [True] * (width - 9)
         return softmax(logits(fit.head(memory), block))
 
     alone = probabilities(1)
@@ -145,9 +166,9 @@ def test_no_split_changes_the_head_whatever_the_features_scales(seed: int) -> No
 def test_devices_moments_add_up() -> None:
     block, _ = world(rows=50)
     whole, first, rest = (
-        sums(fit.request(fit.start(3)), [take(block, slice(*ends))]) for ends in [(50,), (7,), (7, 50)]
+        feature_moments([take(block, slice(*ends))], 3).arrays() for ends in [(50,), (7,), (7, 50)]
     )
-    for name in whole:
+    for name in whole.keys() - {"devices"}:
         np.testing.assert_allclose(first[name] + rest[name], whole[name], rtol=1e-10)
 
 
@@ -158,8 +179,7 @@ def test_more_features_than_examples() -> None:
 
 def test_shares_are_estimated() -> None:
     block, truth = world(labels=64, shares=(0.8, 0.15, 0.05))
-    shares = fit.class_shares(run(block))
-    assert shares is not None
+    shares = run(block).shares
     np.testing.assert_allclose(shares, np.bincount(truth) / len(truth), atol=0.04)
 
 
@@ -176,9 +196,9 @@ def test_no_gold_labels() -> None:
     memory = run(block)
     assert block.z is not None
     assert accuracy(fit.head(memory), block, truth) >= (block.z.argmax(axis=1) == truth).mean()
-    assert fit.estimate(memory) is None and fit.gold_only_head(memory) is None
-    assert fit.head(run(replace(block, z=None))) is None
-    assert fit.head(run(lambda _: {"empty": []})) is None
+    assert fit.estimate(memory) is None and not fit.gold_only_head(memory)
+    assert not fit.head(run(replace(block, z=None)))
+    assert not fit.head(run(lambda _: {"empty": []}))
 
 
 @pytest.mark.parametrize("prompt", [1.5, None])
@@ -198,9 +218,9 @@ def test_rows_gained_later_are_folded_in() -> None:
     block, truth = world()
     early = take(block, truth < 2)
     memory = run(lambda step: {"a": [early if step < 3 else block]})
-    shares = fit.class_shares(memory)
-    assert shares is not None and shares[2] == pytest.approx((truth == 2).mean(), abs=0.05)
-    assert memory["gold"][-1, :, -1].sum() == 40
+    shares = memory.shares
+    assert shares[2] == pytest.approx((truth == 2).mean(), abs=0.05)
+    assert memory.gold[-1, :, -1].sum() == 40
 
 
 def test_resumed_equals_uninterrupted() -> None:
@@ -234,12 +254,8 @@ def test_interval_covers_and_confidence_is_calibrated() -> None:
 @pytest.mark.parametrize(("classes", "width", "limit_bytes"), [(4, 1536, 11e6), (100, 256, 8e6)])
 def test_upload_is_bounded(classes: int, width: int, limit_bytes: float) -> None:
     block, truth = world(400, 200, (1 / classes,) * classes, width, gap=8.0)
-    memory, sent_bytes = fit.start(classes), 0
-    while not fit.finished(memory):
-        reply = sums(fit.request(memory), [block])
-        sent_bytes += len(save(reply))
-        memory = fit.absorb(memory, {"only": reply})
-    assert sent_bytes < limit_bytes
+    memory = run(block, classes, sent=(sent := []))
+    assert sum(sent) < limit_bytes
     assert accuracy(fit.head(memory), block, truth) > 0.75
 
 
@@ -252,4 +268,11 @@ def test_bad_blocks_are_refused() -> None:
         (replace(block, z=block.x), "Logits"),
     ]:
         with pytest.raises(ValueError, match=message):
-            sums(fit.request(fit.start(3)), [bad])
+            feature_moments([bad], 3)
+
+
+@pytest.mark.parametrize("width", [5, 300])
+def test_the_head_ignores_the_length_of_wide_features(width: int) -> None:
+    block, _ = world(rows=60, labels=60, width=width, prompt=None)
+    head, stretched = fit.head(run(block)), replace(block, x=2 * block.x - block.x.mean(axis=0))
+    assert np.allclose(logits(head, block), logits(head, stretched), atol=1e-3) == (width == 300)

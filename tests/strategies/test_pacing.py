@@ -2,15 +2,18 @@
 
 import numpy as np
 import pytest
-from helpers import play
+from helpers import play, update_to
 
+from fewfed.common.protocol.message import Envelope, Reply
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Payload
+from fewfed.common.protocol.validation import ScoreSums
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.strategies.core.state import ClientInfo, State
-from fewfed.strategies.fes.pacing import Pace, Search, aug_e
+from fewfed.strategies.fes.pacing import Curriculum, Pace, Search, aug_e
 from fewfed.strategies.method import stages_of
 
-START = State({"weights": np.zeros(1)}, {name: ClientInfo(gold=4, pool=120) for name in "abcd"})
+START = State(Parameters({"weights": np.zeros(1)}), {name: ClientInfo(gold=4, pool=120) for name in "abcd"})
 
 
 def run(*settings, step=lambda percent: 0.01, stage=-1):
@@ -18,27 +21,31 @@ def run(*settings, step=lambda percent: 0.01, stage=-1):
     table = {"method": "fes", "task": {"inputs": "text"}, "data": {"train": "-"}, "label": {"centred": False}}
     stage = stages_of(build_recipe(table, settings))[stage]
 
-    def answer(exchange, name):
-        value = float(exchange.request.arrays["weights"][0])
-        if exchange.verb == "label":
-            return Payload({"pseudo": 1, "snapshot": str(exchange.request.fields["percent"])})
-        if exchange.verb == "score":
-            return Payload({"count": 1, "sum": 0.5 + value, "squares": (0.5 + value) ** 2})
-        percent = max(int(snapshot or 0) for snapshot in exchange.snapshots.values())
-        return Payload({"count": 1, "loss": 1.0}, {"weights": np.array([value + step(percent)])})
+    def answer(query, name):
+        value = float(query.model.weights[0])
+        if query.request.verb == "label":
+            return Reply(envelope=Envelope(pseudo=1, snapshot=str(query.request.percent)))
+        if query.request.verb == "score":
+            return ScoreSums(count=1, sum=0.5 + value, squares=(0.5 + value) ** 2)
+        percent = max(int(snapshot or 0) for snapshot in query.snapshots.values())
+        return update_to(query, [value + step(percent)])
 
     state, rounds = START, []
     while not stage.finished(state):
         packed = Payload.from_bytes(state.packed().to_bytes())  # as after a resume
-        state, exchanges = play(stage.round(State.unpacked(packed.fields, packed.arrays)), answer)
-        rounds.append((state, {exchange.verb: exchange for exchange in exchanges}))
+        state, exchanges = play(stage.round(State.unpacked(packed.fields, packed.arrays, state.ref)), answer)
+        rounds.append((state, {query.request.verb: query for query in exchanges}))
     return state, rounds
+
+
+def forks_of(state):
+    return state.packed().fields["forks"]
 
 
 def test_the_pace_sets_when_who_and_how_many():
     _, rounds = run("rounds=6", "stop.patience=0", "label.pace=[2, 3, 30]", "label.most_percent=80")
     events = [exchanges.get("label") for _, exchanges in rounds]
-    assert [event and event.request.fields["percent"] for event in events] == [30, None, 60, None, 80, None]
+    assert [event and event.request.percent for event in events] == [30, None, 60, None, 80, None]
     assert len(events[0].snapshots) == 3
 
 
@@ -59,9 +66,9 @@ def test_the_quick_search_drops_poor_paces_early_and_goes_on_from_the_winner():
         "label.pace=[1, 4, 10]",
         step=lambda percent: 0.01 * (percent % 10 == 5),
     )
-    trials = [each.notes["trial"] for each, _ in rounds]
+    trials = [each.figures.trial for each, _ in rounds]
     assert len(list(filter(None, trials))) == 5 + 2 * 2
-    assert tuple(state.notes["pace"]) == (1, 4, 5)
+    assert tuple(state.recall(Curriculum).pace) == (1, 4, 5)
     assert all(each.model["weights"] == 0 for each, _ in rounds[:8])  # trials leave the model alone
     assert (state.round, len(rounds)) == (6, 9 + 3)
     assert state.model["weights"] == pytest.approx(0.03)  # at 5, 15 and 25 percent
@@ -69,30 +76,32 @@ def test_the_quick_search_drops_poor_paces_early_and_goes_on_from_the_winner():
 
 def test_the_published_search_tries_27_paces_then_its_shortlist_of_8_when_progress_stalls():
     _, rounds = run("rounds=16", "label.search=published", "stop.patience=0", step=lambda percent: 0)
-    trials = [each.notes["trial"] for each, _ in rounds]
+    trials = [each.figures.trial for each, _ in rounds]
     assert [bool(trial) for trial in trials] == [True] * 27 * 5 + [False] * 5 + [True] * 8 * 5 + [False]
-    assert max(len(each.forks) for each, _ in rounds) <= 3  # the best so far, the trial and early stopping's
+    assert (
+        max(len(forks_of(each)) for each, _ in rounds) <= 3
+    )  # the best so far, the trial and early stopping's
 
 
 def test_steady_progress_starts_no_second_search():
     _, rounds = run("rounds=12", "label.search=quick")
-    assert sum(bool(each.notes["trial"]) for each, _ in rounds) == 9
+    assert sum(bool(each.figures.trial) for each, _ in rounds) == 9
 
 
 @pytest.mark.parametrize(("rounds", "searches"), [(20, False), (60, True)])
 def test_the_preset_searches_only_in_long_runs(rounds, searches):
-    assert any(each.notes.get("trial") for each, _ in run(f"rounds={rounds}")[1]) == searches
+    assert any(each.figures.trial for each, _ in run(f"rounds={rounds}")[1]) == searches
 
 
 def test_a_plateau_ends_the_stage_restores_the_best_model_and_refits_on_every_label():
     steps = {20: 0.1, 40: -0.02, 60: -0.02, 80: 0.001}
     state, rounds = run("rounds=20", "stop.patience=2", step=steps.get)
-    assert [exchanges["train"].request.fields["hold_out"] for _, exchanges in rounds] == [True] * 3 + [False]
-    assert rounds[-1][1]["train"].request.arrays["weights"] == pytest.approx(0.1)
-    assert state.forks == {}
+    assert [exchanges["train"].request.hold_out for _, exchanges in rounds] == [True] * 3 + [False]
+    assert rounds[-1][1]["train"].model.weights == pytest.approx(0.1)
+    assert forks_of(state) == {}
 
 
 def test_the_gold_baseline_fits_every_label_and_hands_on_a_model_that_has_not():
     state, rounds = run("rounds=20", "round.gold_rounds=3", stage=0)
-    assert [exchanges["train"].request.fields["hold_out"] for _, exchanges in rounds] == [True, True, False]
-    assert (state.model["weights"], state.forks["unfitted"].model["weights"]) == pytest.approx((0.03, 0.02))
+    assert [exchanges["train"].request.hold_out for _, exchanges in rounds] == [True, True, False]
+    assert (state.model["weights"], state.unfitted.weights) == pytest.approx((0.03, 0.02))

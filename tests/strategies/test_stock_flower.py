@@ -1,87 +1,30 @@
-"""Stages under stock `Strategy.start`, with an ordinary ClientApp on nodes 2 and 3."""
+"""The public strategies under stock `Strategy.start`, with ordinary nodes."""
 
 import time
 
 import numpy as np
 import pytest
-import torch
 from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 from fewfed import RunError
-from fewfed.common.portable.head import apply_head
-from fewfed.common.recipe.schema import Keep, Merge
-from fewfed.common.stats.moments import Block, sums
-from fewfed.deploy.engines.inline import InlineGrid
+from fewfed.common.flower.grid import InlineGrid
 from fewfed.flower import FedPA, Life, StatusAware
-from fewfed.strategies.auto.moments import Moments
-from fewfed.strategies.core.averaging import Averaging
-from fewfed.strategies.fedavg import Gold
-from fewfed.strategies.fl2.alternate import Alternate
-from fewfed.strategies.ode.streaming import Streaming
 
 
-def start(stage, rounds, answer):
-    """`answer(node, others)` gives a node's metrics and other arrays. Each adds its id to the weights."""
-    app = ClientApp()
+@pytest.mark.parametrize(("strategy", "mean"), [(FedPA(), 3200 / 1100), (StatusAware(momentum=0), 9 / 4)])
+def test_nodes_are_weighed_by_count_or_by_status(strategy, mean):
+    def adding_its_id(message):
+        at, sent = message.metadata.dst_node_id, message.content["arrays"].to_numpy_ndarrays()
+        metrics = MetricRecord({"num-examples": 10**at, "status": {2: 0.7, 3: 0.9}[at]})
+        return Message(
+            RecordDict({"arrays": ArrayRecord([each + at for each in sent]), "metrics": metrics}),
+            reply_to=message,
+        )
 
-    @app.train()
-    def train(message, context):
-        others = {name: array.numpy() for name, array in message.content.get("others", {}).items()}
-        metrics, others = answer(context.node_id, others)
-        content = {
-            "arrays": ArrayRecord(
-                [each + context.node_id for each in message.content["arrays"].to_numpy_ndarrays()]
-            ),
-            "others": ArrayRecord({name: Array(array) for name, array in others.items()}),
-            "metrics": MetricRecord(metrics),
-        }
-        return Message(RecordDict(content), reply_to=message)
-
-    grid = InlineGrid(
-        [lambda sent: app(sent, Context(1, sent.metadata.dst_node_id, {}, RecordDict(), {}))] * 2
-    )
-    result = stage.start(grid, ArrayRecord([np.zeros((2, 2)), np.ones(1)]), num_rounds=rounds)
-    return result.arrays
-
-
-def test_gold_weighs_by_count():
-    arrays = start(Gold(2, Averaging()), 2, lambda node, _: ({"num-examples": 3 if node == 3 else 1}, {}))
-    assert [each.tolist() for each in arrays.to_numpy_ndarrays()] == [[[5.5] * 2] * 2, [6.5]]
-
-
-def test_alternate_weighs_by_status():
-    stage = Alternate(1, Averaging(merge=Merge(weights="status"), examples="pool"), 1)
-    arrays = start(
-        stage, 1, lambda node, _: ({"num-examples": 10**node, "status": {2: 0.7, 3: 0.9}[node]}, {})
-    )
-    assert arrays.to_numpy_ndarrays()[1] == pytest.approx([1 + (3 * 2 + 3) / 4])
-
-
-def test_streaming_sends_each_node_its_quotas():
-    quotas = {}
-
-    def answer(node, others):
-        quotas[node] = others.get("quotas", np.empty(0)).tolist()
-        return {"num-examples": 1}, {"velocities": np.eye(2)[node - 2]}
-
-    arrays = start(Streaming(1, Averaging(), Keep(rule="reservoir", plan=True), 4), 3, answer)
-    assert (quotas, arrays.to_numpy_ndarrays()[1].tolist()) == ({2: [4, 0], 3: [0, 4]}, [3.5])
-
-
-@pytest.mark.parametrize("width", [5, 300])
-def test_moments_leave_a_head_that_ignores_the_length_of_wide_features(width):
-    labels, random = np.arange(40) % 2, np.random.default_rng(0)
-    features = (6 * labels[:, None] + random.standard_normal((40, width))).astype(np.float32)
-    block, stage = Block(features, None, labels, np.arange(40) // 5), Moments(2)
-    start(stage, stage.most_rounds, lambda _, request: ({}, sums(request, [block])))
-    logits, stretched = (
-        apply_head(stage.model, torch.zeros(40, 2), torch.tensor(each))
-        for each in (features, 2 * features - features.mean(axis=0))
-    )
-    assert logits.argmax(dim=1).tolist() == labels.tolist()
-    assert torch.allclose(logits, stretched, atol=1e-3) == (width == 300)
+    arrays = strategy.start(InlineGrid([adding_its_id] * 2), ArrayRecord([np.ones(1)]), num_rounds=1).arrays
+    assert arrays.to_numpy_ndarrays()[0] == pytest.approx(1 + mean)
 
 
 def model_of(depth):

@@ -1,24 +1,26 @@
 import numpy as np
 import pytest
-from helpers import play
+from helpers import play, update_to
 
-from fewfed.common.protocol.payload import Payload
+from fewfed.common.protocol.message import Reply
+from fewfed.common.protocol.model import Parameters
+from fewfed.common.protocol.validation import ScoreSums
 from fewfed.strategies.auto.teaching import Teaching
 from fewfed.strategies.core.averaging import Averaging
 from fewfed.strategies.core.state import ClientInfo, State
 
-HEAD, UNFITTED_HEAD = ({"weights": np.zeros(1), "head_bias": np.array([bias])} for bias in (1.0, 2.0))
+HEAD, UNFITTED_HEAD = (Parameters(weights=np.zeros(1), head_bias=np.array([bias])) for bias in (1.0, 2.0))
 
 
 def teach(gains, gold=64):
     """Each round of training adds 1 to the weights. The held-out labels show these gains."""
-    state = State(HEAD, {"a": ClientInfo(gold=gold, pool=100)}, forks={"unfitted": State(UNFITTED_HEAD)})
+    state = State(HEAD, {"a": ClientInfo(gold=gold, pool=100)}, unfitted=UNFITTED_HEAD)
     stage, gains, asked = Teaching(3, Averaging()), np.array(gains), []
 
-    def answer(exchange, name):
-        if exchange.verb == "score":
-            return Payload({"count": len(gains), "sum": gains.sum(), "squares": gains @ gains})
-        return Payload({"count": 1}, {"weights": exchange.request.arrays["weights"] + 1})
+    def answer(query, name):
+        if query.request.verb == "score":
+            return ScoreSums(count=len(gains), sum=gains.sum(), squares=gains @ gains)
+        return Reply() if query.request.verb == "teach" else update_to(query, query.model.weights + 1)
 
     while not stage.finished(state):
         state, exchanges = play(stage.round(state), answer)
@@ -29,8 +31,8 @@ def teach(gains, gold=64):
 def test_a_clearly_better_student_fits_every_label_and_is_kept():
     state, kept, asked = teach([0.1, 0.3] * 8)
     assert (kept, state.model["weights"]) == (True, 4)
-    assert [each.request.fields["hold_out"] for each in asked if each.verb == "train"] == [True] * 3 + [False]
-    assert {each.request.arrays["head_bias"][0] for each in asked} == {2}  # never the head that saw the fold
+    assert [each.request.hold_out for each in asked if each.request.verb == "train"] == [True] * 3 + [False]
+    assert {each.model["head_bias"][0] for each in asked} == {2}  # never the head that saw the fold
 
 
 @pytest.mark.parametrize(("gains", "rounds"), [([0.5, -0.4] * 8, 3), ([-0.1, 0.05] * 8, 1), ([0.3] * 4, 1)])

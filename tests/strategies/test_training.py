@@ -1,27 +1,28 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
-from helpers import play
+from helpers import play, update_to
 
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.schema import Merge
 from fewfed.strategies.core.averaging import Averaging
-from fewfed.strategies.core.state import ClientInfo, State
+from fewfed.strategies.core.state import ClientInfo, State, array, arrays, fork, note, number
 from fewfed.strategies.fedavg import Gold, WarmUp
 
 STATE = State(
-    {"weights": np.zeros(1, np.float32)},
+    Parameters({"weights": np.zeros(1, np.float32)}),
     {"a": ClientInfo(gold=1), "b": ClientInfo(gold=3), "c": ClientInfo(pool=9)},
 )
-
-
-def update(value, count, loss=1.0):
-    return Payload({"count": count, "loss": loss}, {"weights": np.float32([value])})
 
 
 @pytest.mark.parametrize(("weights", "expected"), [("count", 7), ("uniform", 6)])
 def test_holders_of_labels_are_averaged(weights, expected):
     stage = Gold(1, Averaging(merge=Merge(weights=weights)))
-    state, _ = play(stage.round(STATE), lambda _, name: {"a": update(4, 1), "b": update(8, 3)}[name])
+    state, _ = play(
+        stage.round(STATE), lambda query, name: update_to(query, *{"a": ([4], 1), "b": ([8], 3)}[name])
+    )
     assert state.model["weights"] == [expected]
 
 
@@ -32,7 +33,7 @@ def test_a_round_with_no_reply_changes_nothing():
 
 def test_the_servers_labels_always_train_and_take_no_devices_place():
     state = STATE.but(clients=STATE.clients | {"server": ClientInfo(gold=2)})
-    _, [exchange] = play(Gold(1, Averaging(devices=1)).round(state), lambda *_: update(0, 1))
+    _, [exchange] = play(Gold(1, Averaging(devices=1)).round(state), lambda query, _: update_to(query, [0]))
     assert len(exchange.snapshots) == 2 and "server" in exchange.snapshots
 
 
@@ -40,23 +41,37 @@ def test_the_servers_labels_always_train_and_take_no_devices_place():
 def test_a_warm_up_ends_at_its_plateau(losses, rounds):
     stage, state = WarmUp(20, Averaging()), STATE
     while not stage.finished(state):
-        state, _ = play(stage.round(state), lambda *_: update(0, 1, losses[state.round]))  # noqa: B023
+        state, _ = play(
+            stage.round(state), lambda query, _, at=state.round: update_to(query, [0], 1, losses[at])
+        )
     assert state.round == rounds
 
 
+@dataclass(frozen=True)
+class Memory:
+    names: list[str] = note([], "same")
+    values: np.ndarray = array("same")
+    passes: int = number()
+    by_device: dict[str, np.ndarray] = arrays("own.*")
+    best: State | None = fork()
+
+
 def test_a_state_survives_packing():
-    fork = STATE.but(model={"weights": np.ones(1)}, clients={"a": ClientInfo(snapshot="s1")})
-    packed = Payload.from_bytes(STATE.but(round=2, forks={"best": fork}).noting(x=[1]).packed().to_bytes())
-    state = State.unpacked(packed.fields, packed.arrays)
-    assert (state.round, state.notes, state.clients) == (2, {"x": [1]}, STATE.clients)
-    assert (state.model["weights"], state.forks["best"].model["weights"]) == (0, 1)
-    assert list(state.snapshots("a")) == ["s1"]
+    best = State(Parameters(weights=np.ones(1)), {"a": ClientInfo(snapshot="s1")})
+    state = STATE.but(round=2, unfitted=best.model).keeping(Memory(by_device={"gone": np.ones(1)}))
+    memory = Memory(["x"], np.ones(1), 3, {"a.b": np.ones(1)}, best)
+    packed = Payload.from_bytes(state.keeping(memory).packed().to_bytes())
+    state = State.unpacked(packed.fields, packed.arrays, STATE.ref)
+    assert (state.round, state.recall(Memory), state.clients) == (2, memory, STATE.clients)
+    assert (state.model.weights, state.unfitted.weights, list(state.snapshots("a"))) == (0, 1, ["s1"])
+    assert (state.for_next_stage().recall(Memory).passes, state.for_next_stage().unfitted.weights) == (0, 1)
 
 
-def test_batch_norms_variance_includes_that_between_devices():
-    state = STATE.but(model=STATE.model | {"statistics": np.zeros((2, 1))})
-    replies = {
-        name: Payload({"count": 1}, {"weights": np.zeros(1), "statistics": np.array([[mean], [1.0]])})
-        for name, mean in {"a": 0, "b": 4}.items()
-    }
-    assert Averaging().merged(state, replies).model["statistics"].tolist() == [[2], [5]]
+@pytest.mark.parametrize("rule", ["mean", "median"])
+def test_batch_norms_variance_includes_that_between_devices(rule):
+    state = STATE.but(model=STATE.model.but(statistics=np.full((2, 1), 7.0)))
+    steps = Averaging(merge=Merge(rule=rule)).step(state, "gold")
+    state, _ = play(
+        steps, lambda query, name: update_to(query, [0], statistics=[[{"a": 0, "b": 4}[name]], [1]])
+    )
+    assert state.model.statistics.tolist() == [[2], [5]]
