@@ -14,6 +14,7 @@ from fewfed.client.storage.intake import row_id, take_answers
 from fewfed.client.storage.labels import Labels
 from fewfed.client.storage.local_data import LocalData
 from fewfed.client.storage.store import Store
+from fewfed.common.backends.torch import batches
 from fewfed.common.data.examples import Example, tag_of
 from fewfed.common.models.cache import Entry, FeatureCache
 from fewfed.common.models.features import Features
@@ -36,7 +37,10 @@ def clock(monkeypatch):
 def held(tmp_path, clock):
     (data := tmp_path / "owner" / "data").parent.mkdir()
     settings = DeviceSettings(name="a", folder=tmp_path, board="pi4", progress_file=tmp_path / "p", data=data)
-    with closing(Store(tmp_path / "device")) as store, closing(FeatureCache(tmp_path / "device", 10**8)) as cache:
+    with (
+        closing(Store(tmp_path / "device")) as store,
+        closing(FeatureCache(tmp_path / "device", 10**8)) as cache,
+    ):
         yield LocalData(settings, store, cache)
 
 
