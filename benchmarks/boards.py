@@ -15,8 +15,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-
 from fewfed.client.settings import DeviceSettings
 from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.models.source import find_model
@@ -142,13 +140,14 @@ def train_a_round(board: str, out: Path, scratch: Path) -> None:
         )
         until(lambda: socket.exists() or worker.poll() is not None, 1800)
         reply = Payload.from_bytes(relayed(socket, Payload(fields, {"weights": weights}).to_bytes(), 1800))
-    if "error" in reply.fields or not reply.finite or np.array_equal(reply.arrays["weights"], weights):
+    if "error" in reply.fields or not reply.finite or "delta" not in reply.arrays:
         raise SystemExit(
             f"{board}: {reply.fields.get('error', 'the weights did not move')}. See {group.log(board)}."
         )
+    count = reply.arrays["count"]
     print(
-        f"{board}: a {PROCESSORS[board]} trained on {reply.fields['count']} examples, "
-        f"to a loss of {reply.fields['loss']:.3f}, in {time.monotonic() - began:.0f} s",
+        f"{board}: a {PROCESSORS[board]} trained on {count:g} examples, "
+        f"to a loss of {reply.arrays['loss'] / count:.3f}, in {time.monotonic() - began:.0f} s",
         flush=True,
     )
 

@@ -6,8 +6,6 @@ import sysconfig
 from pathlib import Path
 from typing import Literal
 
-from fewfed.common.flower.messages import MESSAGE_TYPE, unwrap, wrap  # noqa: F401
-
 # A reply is dropped once 180 s pass with no piece finished, and two go at once. So these need 12 kB/s.
 SMALL_PIECES = {"FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE": str(2**20)}
 CLIENT_APP = "fewfed.client.app:app"

@@ -18,7 +18,7 @@ from fewfed.common.stats.measures import class_scores, confusion_of, count_of, e
 from fewfed.common.wording import counted
 from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.server.fleet.folder import FleetFolder
-from fewfed.server.fleet.tasks import SIDES, ask_devices, assessment, confusions_in, require_up
+from fewfed.server.fleet.tasks import ask_devices, assessment, confusions_in, require_up
 from fewfed.server.run.folder import RunFolder
 
 
@@ -94,21 +94,16 @@ def on_fleet(
     task, folder = read_task(run), RunFolder(run)
     share = Publish(**folder.read_recipe()["publish"] if folder.recipe.exists() else {}).held_out
     require_up(fleet)
-    replies = ask_devices(fleet, assessment(run, task, share, level))
-    confusions = confusions_in(replies, task, observer.say)
+    total = confusions_in(ask_devices(fleet, assessment(run, task, share, level)), task, observer.say)
+    senders, fitted, reserved = total.senders, total.sums.fitted, total.sums.reserved
     enrolled = [name for name, record in fleet.enrolled().items() if not record.revoked]
-    if unknown := [name for name in confusions if replies[name].fields.get("unknown")]:
+    if unknown := [name for name, said in senders.items() if said.unknown]:
         observer.say(f"Left out: labels of classes that the model lacks, on {listed(unknown)}.")
-    fitted, reserved = (
-        sum((each[side] for each in confusions.values()), confusion_of(task, [], [])) for side in SIDES
-    )
     if not count_of(fitted + reserved):
-        raise RunError(
-            f"{counted(len(confusions), 'device')} answered, and none has a gold label. Use --input."
-        )
+        raise RunError(f"{counted(len(senders), 'device')} answered, and none has a gold label. Use --input.")
     held_out = _scores(reserved, task) if count_of(reserved) else None
-    left_out = [name for name in enrolled if name not in confusions]
-    return FleetEvaluation(_scores(fitted + reserved, task), len(confusions), left_out, held_out)
+    left_out = [name for name in enrolled if name not in senders]
+    return FleetEvaluation(_scores(fitted + reserved, task), len(senders), left_out, held_out)
 
 
 def _scores(confusion: np.ndarray, task: Task) -> Scores:
