@@ -10,9 +10,8 @@ from pathlib import Path
 from fewfed.client.refusal import RefusalError
 from fewfed.client.settings import DeviceSettings
 from fewfed.common.errors import InputError
-from fewfed.common.models.bundle import Pretrained
 from fewfed.common.models.ref import ModelRef
-from fewfed.common.models.source import Source, find_model, locate, model_files, weights_id
+from fewfed.common.models.source import Pretrained, Source, find_model, locate, model_files, weights_id
 from fewfed.common.protocol.config import COMMIT, ClientConfig, Needed
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.schema import NETWORKS

@@ -15,9 +15,10 @@ from fewfed.common.data.examples import HELD_OUT_FOLDS, Inputs, fold_of
 from fewfed.common.errors import InputError
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.encoder import Encoder
-from fewfed.common.models.features import Features, ProgressCallback
+from fewfed.common.models.features import Features
 from fewfed.common.models.ref import ModelRef
 from fewfed.common.portable.head import softmax
+from fewfed.common.progress import ProgressCallback
 from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.protocol.payload import Arrays
 

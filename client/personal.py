@@ -14,8 +14,9 @@ from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.data.examples import Example
 from fewfed.common.models.cache import FeatureCache
-from fewfed.common.models.features import Features, ProgressCallback
+from fewfed.common.models.features import Features
 from fewfed.common.models.saved import logits_of
+from fewfed.common.progress import ProgressCallback
 from fewfed.common.protocol.payload import HEAD, Arrays
 from fewfed.common.recipe.schema import Personal, Tune, Update
 from fewfed.common.seeds import generator
@@ -149,6 +150,3 @@ class Personaliser:
 
     def _labels(self, examples: Sequence[Example]) -> list[int]:
         return [self.classifier.task.classes.index(str(example.label)) for example in examples]
-
-
-Trial = Comparison  # SHIM

@@ -52,6 +52,3 @@ class FedMatchLoss(Plain):
         classifier = self.training.classifier
         [block] = Features(classifier, [classifier.noise()]).outputs()
         return {"signature": block.logits[0]}
-
-
-FedMatch = FedMatchLoss  # SHIM

@@ -10,7 +10,7 @@ from fewfed.client.update.context import TrainContext
 from fewfed.client.update.optimiser import momentum_of, optimiser_for
 from fewfed.client.update.plain import Plain
 from fewfed.client.update.sampler import Sampler
-from fewfed.common.models.features import ProgressCallback
+from fewfed.common.progress import ProgressCallback
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.rules import rule
 

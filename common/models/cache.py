@@ -158,6 +158,3 @@ def _is_sound(entry: Entry, checksum: int | None) -> bool:
     if tuple(map(type, entry)) != (bytes, bytes, int):
         return False
     return _ZEROED not in entry.value if checksum is None else checksum == entry.checksum
-
-
-Cache = FeatureCache  # SHIM

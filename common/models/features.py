@@ -84,7 +84,7 @@ class Features:
             stored = self._cached(keys, block, score, urgent=True) if space else score(block)
             rows = np.frombuffer(bytearray().join(stored), np.float32).reshape(len(block), -1)
             self.callback.advance(block.stop, len(self))
-            yield _shimmed(Outputs(block.start, rows[:, :classes], rows[:, classes:]))
+            yield Outputs(block.start, rows[:, :classes], rows[:, classes:])
             if self._stop_at_deadline and self.callback.time_spent() > _PASS_TIME:
                 return
 
@@ -131,46 +131,6 @@ class Features:
             found |= {key: entry.value for key, entry in fresh.items()}
         return [found[key] for key in keys]
 
-    def prepared(self, at):  # type: ignore  # SHIM
-        return _batches().prepared(self, at)
-
-    def batch(self, *given):  # type: ignore  # SHIM
-        return _batches().batch(self, *given)
-
 
 def _key(space: str, example: object) -> bytes:
     return hashlib.blake2b(f"{space} {example}".encode(), digest_size=16).digest()
-
-
-# SHIM from here on, for callers that have not moved yet.
-MOST_TOKEN_LAYERS = 2048
-
-
-def _batches() -> Any:
-    return __import__("importlib").import_module("fewfed.common.backends.torch.batches")
-
-
-def in_parts(*given: Any) -> Any:
-    return _batches().in_parts(*given)
-
-
-class Precision:
-    @staticmethod
-    def on_device(setting: str, _: Any) -> str:
-        return setting
-
-
-class _Old(np.ndarray):
-    def numpy(self) -> np.ndarray:
-        return np.asarray(self)
-
-    def double(self) -> Any:
-        return self.astype(float)
-
-    def softmax(self, dim: int) -> Any:
-        values = np.exp(self - self.max(axis=1, keepdims=True))
-        return values / values.sum(axis=1, keepdims=True)
-
-
-def _shimmed(block: Outputs) -> Any:
-    return Outputs(block.start, block.logits.view(_Old), block.features.view(_Old))

@@ -24,7 +24,3 @@ def build_encoder(source: Source, task: Task, tune: Tune, seed: int = 0) -> Enco
 def sentence_encoder(source: Source, task: Task) -> Encoder:
     """A model whose features are one vector for the task's columns."""
     return build_encoder(source, task.model_copy(update={"prompt": False}), Tune(rule="head"))
-
-
-def build_classifier(source, task, tune, seed=0):  # type: ignore  # SHIM
-    return build_encoder(source, task, tune, seed)

@@ -11,10 +11,11 @@ from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import table_of_records
 from fewfed.common.errors import InputError
 from fewfed.common.models.cache import FeatureCache
-from fewfed.common.models.features import EXACT, Features, ProgressCallback
+from fewfed.common.models.features import EXACT, Features
 from fewfed.common.models.saved import load_model, logits_of
 from fewfed.common.portable.head import softmax
 from fewfed.common.portable.values import is_blank, typed
+from fewfed.common.progress import ProgressCallback
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +91,3 @@ class TrainedModel:
         for fault in faults:
             log.warning("Skipped %s", fault)
         return usable
-
-
-Model = TrainedModel  # SHIM

@@ -109,7 +109,3 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     """Ties share their mean rank."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[places]
-
-
-def glue_scores(predicted: np.ndarray, truth: np.ndarray, classes: int) -> dict[str, Any]:  # SHIM
-    return {key: scores(np.eye(classes)[predicted], truth)[key] for key in ("matthews", "f1")}

@@ -23,14 +23,9 @@ class Models:
 
     @classmethod
     def of(cls, source: Source, recipe: Recipe) -> "Models":
-        return cls.around(build_encoder(source, recipe.task, recipe.tune, recipe.seed), recipe)
-
-    @classmethod
-    def around(cls, main: Encoder, recipe: Recipe) -> "Models":
+        main = build_encoder(source, recipe.task, recipe.tune, recipe.seed)
         each = {
-            depth: main
-            if depth == main.tune.depth
-            else build_encoder(main.source, main.task, main.tune.at(depth))
+            depth: main if depth == main.tune.depth else build_encoder(source, main.task, main.tune.at(depth))
             for depth in recipe.levels.depths
         }
         led = dict(pairwise(each)) if recipe.levels.rule == "life" else {}
@@ -54,6 +49,3 @@ def _level(classifier: Any, led: Encoder | None, batch: int) -> Level:
     sizes = {name: tensor.numel() for name, tensor in classifier.trainable.items()}
     needed = classifier.worker_bytes(batch) + (led.frozen_bytes + led.weights().nbytes if led else 0)
     return Level(classifier.tune.depth, sizes, needed, classifier.training_flops(_TYPICAL_TOKENS))
-
-
-Classifiers = Models  # SHIM

@@ -1,7 +1,13 @@
 """An encoder with no torch and no weights serves everything but training by gradients."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
+from helpers import write_rows
 from word_counts import BACKEND, WordCounts, on_word_counts
 
 import fewfed
@@ -45,3 +51,35 @@ def test_a_saved_model_names_its_back_end(encoder, tmp_path, monkeypatch):
     answers = fewfed.load(tmp_path).predict([{"text": "right"}, {"text": "left"}])
     assert [row["prediction"] for row in answers] == ["b", "a"]
     assert answers[0]["confidence"] == pytest.approx(np.e / (1 + np.e))
+
+
+_WITHOUT_TORCH = """
+import json, sys
+sys.modules.update(torch=None, transformers=None)  # importing either fails
+
+import fewfed, word_counts
+import fewfed.client.worker, fewfed.deploy.workflows.sources as sources
+from fewfed.common.models.kinds import BACKENDS
+from fewfed.deploy.cli.main import main
+
+BACKENDS[word_counts.BACKEND] = "word_counts:WordCounts"
+sources.find_model = word_counts.on_word_counts
+recipe, out, test = sys.argv[1:]
+overrides = ["method=moments", "task.prompt=false"]
+summary = fewfed.run(recipe, out, engine="inline", overrides=overrides, quiet=True)
+[answer] = fewfed.load(out).predict([{"text": "apple pear"}])
+print(json.dumps([summary["accuracy"], summary["devices_contributed"], answer["prediction"]]))
+sys.argv = ["fewfed", "suggest", out, "--input", test, "--count", "3"]
+main()
+"""
+
+
+def test_devices_the_server_and_serving_need_no_torch(recipe, tmp_path):
+    rows = write_rows(tmp_path / "rows.csv", [["text"], *ROWS])
+    command = [sys.executable, "-c", _WITHOUT_TORCH, recipe, tmp_path / "run", rows]
+    figures, *suggested = subprocess.check_output(
+        command, cwd=Path(__file__).parents[1], text=True
+    ).splitlines()
+    accuracy, devices, prediction = json.loads(figures)
+    assert accuracy > 0.9 and devices == 2 and prediction == "fruit"
+    assert len(suggested) == 1 + 3

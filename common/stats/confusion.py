@@ -1,3 +1,0 @@
-"""SHIM."""
-
-from fewfed.common.stats.measures import *  # noqa: F403
