@@ -18,7 +18,7 @@ from fewfed.client.device import Device
 from fewfed.client.local_api import LocalApi
 from fewfed.client.model_cache import ModelCache
 from fewfed.client.storage.store import Store
-from fewfed.common.models.kinds import build_classifier
+from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.protocol.worker_socket import serve

@@ -11,8 +11,9 @@ from fewfed.client.stream.policy import BufferPolicy, StreamState
 from fewfed.client.stream.replay import arrivals
 from fewfed.client.stream.rules import outliers
 from fewfed.client.stream.scoring import SampleScorer
+from fewfed.common.backends.torch import batches
+from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.models.features import Features
-from fewfed.common.models.kinds import build_classifier
 from fewfed.common.models.source import find_model
 from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.recipe import schema
@@ -63,7 +64,7 @@ def test_values_and_the_summed_gradient_are_autograds(tiny_model, name, head_onl
     classifier.in_eval_mode, gradients = True, []
     for at, label in enumerate(labels):
         loss = functional.cross_entropy(
-            classifier(*features.batch([features.prepared(at)]))[0], torch.tensor([label])
+            classifier(*batches.batch(features, [batches.prepared(features, at)]))[0], torch.tensor([label])
         )
         gradients.append(torch.cat([each.flatten() for each in torch.autograd.grad(loss, valued)]).numpy())
     assert ours.values == pytest.approx(np.array(gradients) @ direction, abs=1e-4)

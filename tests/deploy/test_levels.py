@@ -12,7 +12,7 @@ from helpers import TEXTS, classifier_of, lines_of
 import fewfed
 from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.distillation import Distillation, disagreement
-from fewfed.common.models.cache import Cache
+from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.features import Features
 from fewfed.common.models.saved import load_model
 from fewfed.common.recipe.schema import Update
@@ -61,7 +61,7 @@ def test_leading_leaves_the_teacher_alone(run, tmp_path):
 
 def test_variants_are_learnt_from_and_never_cached(run, tmp_path):
     def cached(count):
-        with closing(Cache(tmp_path / f"cache-{count}", 10**9)) as cache:
+        with closing(FeatureCache(tmp_path / f"cache-{count}", 10**9)) as cache:
             return cache.size_bytes
 
     for count in "02":
