@@ -175,7 +175,7 @@ def test_arrivals_are_judged_during_training_and_leave_it_undisturbed(board):
     fed = board.ask("rehearse", "keep.rule=fifo", "keep.plan=false", wanted=wanted)
     assert replies == [{"judged": 8, "stored": 4}] and board.stored() == [1, 2, 3, 4]
     assert np.array_equal(fed.arrays["delta"], alone.arrays["delta"])
-    assert not np.array_equal(fed.arrays["weights"], board.model["weights"])
+    assert fed.arrays["delta"].any()
 
 
 def test_unlabelled_texts_fill_only_the_room_that_gold_leaves(tiny_model, board):
@@ -256,7 +256,7 @@ def test_a_stream_of_words_serves_a_run_with_more_words(board):
     more = 'task.categories.x=["eco", "boost", "turbo"]'
     later = board.settings.own.task.model_copy(update={"categories": {"x": ["eco", "boost", "turbo"]}})
     board.model = build_classifier(board.settings.model, later, board.settings.own.tune).loaded()
-    assert board.ask("scale", more).arrays["sums"][1].tolist() == [0.25, 0.25, 0.5, 1]
+    assert mean_and_spread(**board.ask("scale", more).arrays)[0].tolist() == [0.25, 0.25, 0.5, 1]
     assert "error" not in board.ask("listen", more).fields
     assert board.feed(rows(["turbo"]))["judged"] == 1
 
