@@ -20,9 +20,8 @@ from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import LEVEL, SERVER, Arrays
 from fewfed.server.clients.manager import ClientManager
 from fewfed.server.clients.transport import Transport
-from fewfed.server.run.budget import exhausted
 from fewfed.server.run.checkpoint import Checkpoint
-from fewfed.server.run.costs import Ledger, level_totals, totals
+from fewfed.server.run.costs import Ledger, exhausted, level_totals, totals
 from fewfed.server.run.evaluation import Evaluator
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job

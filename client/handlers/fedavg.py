@@ -28,10 +28,8 @@ class Learnt:
         self, request: Training[U], context: RequestContext, count: float, said: Envelope, **more: Any
     ) -> U:
         """`count` is of the examples, each by its weight, had there been time for all."""
-        kind, envelope = (
-            cast(type[U], request.reply),
-            said.but(work_done=self.done if self.done < 1 else None),
-        )
+        kind = cast(type[U], request.reply)
+        envelope = said.but(work_done=self.done if self.done < 1 else None)
         shared = {
             name: self.model[name] for name in self.model.keys() & kind.declared().keys() - {"statistics"}
         }

@@ -71,10 +71,8 @@ class SampleScorer:
         labels = torch.where(known >= 0, known, torch.where(confidence >= needed, guesses, -1))
         losses = functional.cross_entropy(logits, labels, reduction="none", ignore_index=-1)
         truth = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
-        errors, features = (
-            (probabilities - truth.float()) * truth.any(1, True),
-            features.detach(),
-        )
+        errors = (probabilities - truth.float()) * truth.any(1, True)
+        features = features.detach()
 
         gradient = torch.empty(0)
         if summed and self._closed_form:

@@ -1,5 +1,6 @@
 """The mean and spread of numeric inputs."""
 
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -8,17 +9,15 @@ from fewfed.common.protocol.message import Array, Reply, Request, Scope, Sizes
 from fewfed.common.protocol.model import NONE
 from fewfed.common.stats.spread import BASE, DIGITS
 
+_Column = partial(Array, dtype=np.float64, compared=False)  # sensors' ranges may differ vastly
+
 
 class ChannelSums(Reply):
-    """Of the values that are not missing, as `exact_sums` gives them. Sensors' ranges may differ vastly."""
+    """Of the values that are not missing, as `exact_sums` gives them."""
 
-    counts: Annotated[np.ndarray, Array("channels", dtype=np.float64, least=0, compared=False)] = NONE
-    sums: Annotated[
-        np.ndarray, Array(DIGITS, "channels", dtype=np.float64, least=-BASE, most=BASE, compared=False)
-    ] = NONE
-    squares: Annotated[
-        np.ndarray, Array(2 * DIGITS, "channels", dtype=np.float64, least=0, most=BASE, compared=False)
-    ] = NONE
+    counts: Annotated[np.ndarray, _Column("channels", least=0)] = NONE
+    sums: Annotated[np.ndarray, _Column(DIGITS, "channels", least=-BASE, most=BASE)] = NONE
+    squares: Annotated[np.ndarray, _Column(2 * DIGITS, "channels", least=0, most=BASE)] = NONE
 
 
 class Scale(Request[ChannelSums]):

@@ -1,9 +1,10 @@
 """The one place where the server adds devices' replies, or hands them on one by one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from fewfed.common.protocol.message import Envelope, Layout, R, envelope_of
 from fewfed.common.protocol.payload import Payload
+from fewfed.server.clients.transport import LazyDict
 from fewfed.strategies.core.exchange import Each, Total
 
 
@@ -13,24 +14,9 @@ def total_of(kind: type[R], layout: Layout, replies: Mapping[str, Payload]) -> T
 
 
 def each_of(kind: type[R], layout: Layout, replies: Mapping[str, Payload]) -> Each[R]:
-    return Each(_senders(replies), _Decoded(kind, layout, replies))
+    replies = dict(sorted(replies.items()))
+    return Each(_senders(replies), LazyDict(lambda reply: kind.from_arrays(reply.arrays, layout), replies))
 
 
 def _senders(replies: Mapping[str, Payload]) -> dict[str, Envelope]:
     return {name: envelope_of(replies[name]) for name in sorted(replies)}
-
-
-class _Decoded(Mapping[str, R]):
-    """Each when it is looked up, since large replies wait on disk."""
-
-    def __init__(self, kind: type[R], layout: Layout, replies: Mapping[str, Payload]) -> None:
-        self._kind, self._layout, self._replies = kind, layout, replies
-
-    def __getitem__(self, name: str) -> R:
-        return self._kind.from_arrays(self._replies[name].arrays, self._layout)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self._replies))
-
-    def __len__(self) -> int:
-        return len(self._replies)

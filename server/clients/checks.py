@@ -70,11 +70,8 @@ def _impossible(query: Query, layout: Layout, payload: Payload) -> str | None:
         return IMPOSSIBLE
     reply = query.request.reply.from_arrays(payload.arrays, layout)
     counts = [np.sum(getattr(reply, name)) for name, array in reply.declared().items() if array.counts_rows]
-    return (
-        None
-        if max(counts, default=0) <= 1.01 * rows + 1 and query.request.possible(reply, rows)
-        else IMPOSSIBLE
-    )
+    possible = max(counts, default=0) <= 1.01 * rows + 1 and query.request.possible(reply, rows)
+    return None if possible else IMPOSSIBLE
 
 
 def _absurd_sums(kind: type[Reply], peers: Mapping[str, Payload]) -> dict[str, str]:

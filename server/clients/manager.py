@@ -42,7 +42,6 @@ class ClientManager:
         self._config, self._width_of = setup, width_of
         self._transport, self._rules, self._joining, self._say = transport, rules, joining, say
         self._setup = setup.model_dump(exclude_none=True)
-        self._model, self._prompted = setup.model or "the model", setup.task.prompted
         self._nodes: dict[str, int] = {}
         self._members: dict[str, Description] = {}
         self._met: set[int] = set()  # a restarted device's old node lingers for a minute
@@ -85,17 +84,10 @@ class ClientManager:
         self, exchange: Exchange, turn: list[Any], keep: Callable[[str], Iterable[str]], ledger: Ledger
     ) -> Sequence[Total | Each]:
         """`turn` seeds the devices; `keep` gives the snapshots that a device must not delete."""
-        requests, deadline_s = {}, self._rules.deadline_s
+        requests = {}
+        usual = RunEnvelope(setup=self._setup, turn=turn, keep=[], deadline_s=self._rules.deadline_s)
         for name, query in exchange.asked.items():
-            kept = sorted(set(keep(name)))
-            envelope = RunEnvelope(
-                setup=self._setup,
-                ref=query.ref,
-                turn=turn,
-                snapshot=query.snapshots[name],
-                keep=kept,
-                deadline_s=deadline_s,
-            )
+            envelope = usual.but(ref=query.ref, snapshot=query.snapshots[name], keep=sorted(set(keep(name))))
             requests[name] = query.request_for(name).payload(query.model, envelope)
         replies = self._quorate(exchange, self._insisting(exchange, requests, ledger), ledger)
         for name, reply in replies.items():
@@ -187,7 +179,9 @@ class ClientManager:
         if taken or (node not in self._joining.roster and name in self._joining.roster.values()):
             return f"Two devices are called {name}. Restart one with another --name."
         if said.unreadable > MOST_UNREADABLE:
-            why = refusal(self._model, said.unreadable, prompted=self._prompted)
+            why = refusal(
+                self._config.model or "the model", said.unreadable, prompted=self._config.task.prompted
+            )
             return f"{name} does not fit this run: {why}"
         return said.misfit and f"{name} does not fit this run: {said.misfit}."
 
@@ -203,8 +197,7 @@ class ClientManager:
         )
         replies = {name: Payload.failure("it is offline", absent=True) for name in requests}
         for node, name in asked.items():
-            replies[name] = answers[node]
-            request = queries[name].request
+            replies[name], request = answers[node], queries[name].request
             ledger.note(
                 name, self._members[name], request.phase or request.verb, requests[name], answers[node]
             )
@@ -222,10 +215,8 @@ class ClientManager:
         return {name: reply for name, reply in replies.items() if name not in found}
 
     def _quorate(self, exchange: Exchange, replies: Replies, ledger: Ledger) -> Replies:
-        quorum, wanted = (
-            self._rules.quorum,
-            min(exchange.enough or 0, len(exchange.asked.keys() - {SERVER})),
-        )
+        quorum = self._rules.quorum
+        wanted = min(exchange.enough or 0, len(exchange.asked.keys() - {SERVER}))
         if not (quorum and wanted):
             return replies
         needed = min(wanted, quorum if isinstance(quorum, int) else math.ceil(quorum * wanted))

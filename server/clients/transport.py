@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, TypeVar, cast
 
 import numpy as np
 from flwr.app import Message
@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from fewfed.common.flower.messages import MESSAGE_TYPE, unwrap, wrap
 from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES, Arrays, Payload
 
+Value = TypeVar("Value")
 OWN_NODE = 0  # stands for the worker that holds the server's labels, where it has no SuperNode
 UNNEEDED = "the round had enough replies without it"
 _POLL_S, _SLOWEST_POLL_S = 0.2, 2  # each poll costs the SuperLink a query, so a long wait polls less
@@ -42,12 +43,9 @@ class Transport:
         self, requests: Mapping[int, Payload], deadline_s: float, spare: Collection[int] = (), enough: int = 0
     ) -> dict[int, Payload]:
         """Of the `spare` nodes, only `enough` need answer. Every node gets a reply or a failure."""
-        unsent, replies, spill = (
-            sorted(requests, reverse=True, key=bool),
-            dict[int, Payload](),
-            _SpillFile(self._scratch),
-        )
-        unsent.reverse()  # popped from the end, with our own worker last, since calling it blocks
+        # Popped from the end, with our own worker last, since calling it blocks.
+        unsent = sorted(reversed(list(requests)), key=bool)
+        replies, spill = dict[int, Payload](), _SpillFile(self._scratch)
         waiting: dict[str, tuple[int, float]] = {}
         spare, answered, began = set(spare), 0, time.monotonic()
         while unsent or waiting:
@@ -128,22 +126,24 @@ class _SpillFile:
             places[name] = self._file.tell(), array.nbytes, array.dtype, array.shape
             self._file.write(array.tobytes())
         self._file.flush()
-        return Payload(reply.fields, cast(Arrays, _Spilled(self, places)))
+        return Payload(reply.fields, cast(Arrays, LazyDict(lambda place: self._read(*place), places)))
 
-    def read(self, offset: int, size: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    def _read(self, offset: int, size: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         assert self._file is not None
         return np.frombuffer(os.pread(self._file.fileno(), size, offset), dtype).reshape(shape)
 
 
-class _Spilled(Mapping[str, np.ndarray]):
-    def __init__(self, spill: _SpillFile, places: Mapping[str, tuple]) -> None:
-        self._spill, self._places = spill, places
+class LazyDict(Mapping[str, Value]):
+    """Each value is made when it is looked up, so that they need not all be in memory."""
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._spill.read(*self._places[name])
+    def __init__(self, fetch: Callable[[Any], Value], sources: Mapping[str, Any]) -> None:
+        self._fetch, self._sources = fetch, sources
+
+    def __getitem__(self, name: str) -> Value:
+        return self._fetch(self._sources[name])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self._sources)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._sources)

@@ -17,7 +17,6 @@ from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.fleet.service import TASK_S
 from fewfed.strategies.core.exchange import Total
 
-SIDES = ("fitted", "reserved")
 _STARTING_S = 90
 
 

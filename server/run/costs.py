@@ -1,6 +1,6 @@
-"""Costs per device and phase, and their sums over a round and a run."""
+"""Costs per device and phase, and their sums over a round and a run, against its budget."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ from fewfed.common.models.ref import ModelRef
 from fewfed.common.protocol.description import Description, Line
 from fewfed.common.protocol.message import Envelope
 from fewfed.common.protocol.payload import SERVER, Payload
-from fewfed.common.recipe.schema import Amount, Whole
+from fewfed.common.recipe.schema import Amount, Recipe, Whole
 
 Cost = dict[str, Any]
 MODELLED = "modelled"
@@ -140,3 +140,22 @@ def level_totals(lines: Iterable[Mapping[str, Any]], level: int) -> Cost:
     )
     del total["modelled_s"]  # devices work side by side
     return {"devices": len({record["name"] for record in records}), **total}
+
+
+def exhausted(recipe: Recipe, lines: Sequence[Mapping[str, Any]], wall_s: float, stage: str) -> str | None:
+    """The budget that one more round like the last would break.
+
+    Time is the boards' modelled time where the recipe names a board, and the clock's where it does not.
+    """
+    budget = recipe.budget
+    like_next = lines[-1] if lines and lines[-1]["stage"] == stage else {}
+    clock = "modelled_s" if recipe.split.board else "wall_s"
+    spent_s = sum(line["modelled_s"] for line in lines) if recipe.split.board else wall_s
+    if budget.time_s and spent_s + like_next.get(clock, 0) > budget.time_s:
+        return "time budget"
+    if (
+        budget.energy_j
+        and sum(line["energy_j"] for line in lines) + like_next.get("energy_j", 0) > budget.energy_j
+    ):
+        return "energy budget"
+    return None

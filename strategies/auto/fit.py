@@ -198,11 +198,8 @@ def _guarded_head(fit: Fit, split: int) -> Arrays:
     if fit.candidates.size:
         mix = _guarded_mix(fit)
         return _unproject(fit, _combine(fit, mix)[split], mix.prompt_weight)
-    return (
-        _unproject(fit, np.zeros((fit.projection.shape[1] + 1, len(fit.prompt_centre))), 1)
-        if fit.prompted
-        else {}
-    )
+    prompt_alone = np.zeros((len(fit.projection.T) + 1, len(fit.prompt_centre)))
+    return _unproject(fit, prompt_alone, 1) if fit.prompted else {}
 
 
 def _unproject(fit: Fit, linear: np.ndarray, prompt_weight: float) -> Arrays:

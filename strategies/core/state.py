@@ -58,7 +58,7 @@ class Figures:
     loss: float | None = note()
     held_out_score: float | None = note()
     trial: tuple[int, ...] | None = note()
-    leaders: dict[str, list[str]] | None = note()
+    leaders: dict[str, list[str]] | None = note()  # noqa: RUF009 (a field)
 
 
 @dataclass(frozen=True)

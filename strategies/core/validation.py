@@ -92,8 +92,6 @@ class EarlyStopping(Stage):
         best = record.best
         if best is None or score.mean > record.best_score:
             record = replace(record, best=(best := state.bare()), best_score=score.mean)
-        worse, stalled = (
-            score.mean < record.best_score - score.error,
-            state.round - best.round >= self._patience,
-        )
+        worse = score.mean < record.best_score - score.error
+        stalled = state.round - best.round >= self._patience
         return state.keeping(record, worse=worse, stalled=stalled).reporting(held_out_score=score.mean)

@@ -117,10 +117,8 @@ class PaceSearch(Stage):
         pace, (length, survivors) = Pace(*first), self._search.heats[trials.heat]
         trial = trials.states.get(_key(pace)) or state.bare().keeping(state.recall(Curriculum), pace=pace)
         trial = yield from self._inner.round(trial)
-        states, state = (
-            trials.states | {_key(pace): trial},
-            state.reporting(trial=pace, loss=trial.figures.loss),
-        )
+        states = trials.states | {_key(pace): trial}
+        state = state.reporting(trial=pace, loss=trial.figures.loss)
         if trial.round - state.round < length:
             return state.keeping(trials, states=states)
 

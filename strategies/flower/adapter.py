@@ -2,33 +2,73 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any, cast
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from fewfed.common.errors import RunError
 from fewfed.common.protocol.fedavg import Training, Update
 from fewfed.common.protocol.message import Envelope
 from fewfed.common.protocol.model import Parameters
+from fewfed.common.protocol.payload import Payload
 from fewfed.common.seeds import generator
 from fewfed.strategies.core.exchange import Each, Query, Round, Total, sample
 from fewfed.strategies.core.stage import Stage
 from fewfed.strategies.core.state import ClientInfo, State
-from fewfed.strategies.flower.nodes import (
-    Nodes,
-    NodeUpdate,
-    TolerantGrid,
-    cannot_evaluate,
-    mean_metrics,
-    metrics_in,
-    sound,
-    update_in,
-)
 
 log = logging.getLogger("flwr")
+WAIT_S = 600
+_COUNT = "num-examples"
+_NO_HANDLER = "No evaluate function registered"
+_POLL_S = 1
+Read = TypeVar("Read")
+
+
+@dataclass(frozen=True)
+class Nodes:
+    min_available_nodes: int = 1
+    wait_s: float = WAIT_S
+    fraction_evaluate: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.min_available_nodes < 1 or not 0 <= self.fraction_evaluate <= 1:
+            raise ValueError("Give a min_available_nodes of 1 or more, and a fraction_evaluate from 0 to 1.")
+
+    def awaited(self, grid: Grid) -> list[int]:
+        give_up, wanted = time.monotonic() + self.wait_s, self.min_available_nodes
+        while len(online := list(grid.get_node_ids())) < wanted:
+            if time.monotonic() >= give_up:
+                raise RunError(
+                    f"{len(online)} of {wanted} nodes connected within {self.wait_s:g} s. "
+                    "Start more SuperNodes, lower min_available_nodes, or raise wait_s."
+                )
+            log.info("Waiting for nodes: %d of %d are connected.", len(online), wanted)
+            time.sleep(_POLL_S)
+        return online
+
+
+class _TolerantGrid:
+    """A grid that calls its ClientApp in this process raises where a SuperNode would reply with an error."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._grid, name)
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        try:
+            return list(self._grid.send_and_receive(sent := list(messages), timeout=timeout))
+        except ValueError as error:
+            if _NO_HANDLER not in str(error):
+                raise
+            return [Message(Error(0, str(error)), reply_to=message) for message in sent]
 
 
 class StageStrategy(Strategy):
@@ -47,7 +87,7 @@ class StageStrategy(Strategy):
 
     def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
         self._cannot_evaluate = set()
-        result = super().start(cast(Grid, TolerantGrid(grid)), *arguments, **options)
+        result = super().start(cast(Grid, _TolerantGrid(grid)), *arguments, **options)
         if self._round:
             log.warning(
                 "num_rounds ended inside a round of %r, whose work is dropped. Raise it.", self._stage.name
@@ -85,17 +125,17 @@ class StageStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         assert self._round
-        updates: dict[str, NodeUpdate] = {}
+        updates: dict[str, _NodeUpdate] = {}
         if exchange := self._round.exchange:
             asked = exchange.asked
-            updates = sound(replies, lambda name, reply: update_in(reply, self._to_train(asked[name])))
+            updates = _sound(replies, lambda name, reply: _update_in(reply, self._to_train(asked[name])))
             self._round.advance(
                 [_answer(query, updates, summed=exchange.summed) for query in exchange.queries]
             )
         if not self._round.exchange:
             self._state, self._round = self._round.result, None
         arrays = self._layout if self._round else self._arrays_of(self._state.model)
-        return arrays, mean_metrics(each.metrics for each in updates.values())
+        return arrays, _mean_metrics(each.metrics for each in updates.values())
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -115,14 +155,14 @@ class StageStrategy(Strategy):
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         answers = []
         for reply in replies:
-            if cannot_evaluate(reply):
+            if reply.has_error() and _NO_HANDLER in (reply.error.reason or ""):
                 log.info(
                     "Node %d has no evaluate handler, and is not asked again.", reply.metadata.src_node_id
                 )
                 self._cannot_evaluate.add(str(reply.metadata.src_node_id))
             else:
                 answers.append(reply)
-        return mean_metrics(sound(answers, lambda _, reply: metrics_in(reply)).values())
+        return _mean_metrics(_sound(answers, lambda _, reply: _metrics_in(reply)).values())
 
     def _to_evaluate(self, arrays: ArrayRecord, name: str) -> tuple[ArrayRecord, dict[str, int]]:
         """A node's model, and what its config should say of it."""
@@ -143,7 +183,7 @@ class StageStrategy(Strategy):
         return shaped(model.weights, self._layout)
 
 
-def _answer(query: Query, updates: Mapping[str, NodeUpdate], *, summed: bool) -> Total | Each:
+def _answer(query: Query, updates: Mapping[str, _NodeUpdate], *, summed: bool) -> Total | Each:
     """An ordinary node sends its weights, so the weighting that a device would do is done here."""
     request = cast(Training, query.request)
 
@@ -169,3 +209,76 @@ def shaped(weights: np.ndarray, layout: Mapping[str, Array]) -> ArrayRecord:
 
 def flat(arrays: Mapping[str, Array]) -> np.ndarray:
     return np.concatenate([array.numpy().ravel() for array in arrays.values()])
+
+
+def _sound(replies: Iterable[Message], read: Callable[[str, Message], Read]) -> dict[str, Read]:
+    """By node, in order. Any other is left out and named in the log."""
+    contents = {}
+    for reply in replies:
+        name = str(reply.metadata.src_node_id)
+        try:
+            if reply.has_error():
+                raise ValueError(reply.error.reason)
+            contents[name] = read(name, reply)
+        except (EOFError, TypeError, ValueError) as error:  # the first two are from an undecodable array
+            log.warning("The reply of node %s is left out: %s", name, error)
+    return dict(sorted(contents.items()))
+
+
+def _metrics_in(reply: Message) -> dict[str, Any]:
+    records = reply.content.metric_records.values()
+    metrics: dict[str, Any] = {_COUNT: 1} | {
+        key: value for record in records for key, value in record.items()
+    }
+    if isinstance(metrics[_COUNT], list) or not 0 <= metrics[_COUNT] < 1e18:
+        raise ValueError(f"its {_COUNT} is not a count")
+    return metrics
+
+
+@dataclass(frozen=True)
+class _NodeUpdate:
+    weights: np.ndarray
+    count: float
+    loss: float
+    status: float
+    metrics: dict[str, Any]
+
+
+def _update_in(reply: Message, sent: Mapping[str, Array]) -> _NodeUpdate:
+    """`sent` has the arrays that it was to train."""
+    metrics, records = _metrics_in(reply), reply.content.array_records.values()
+    if len(records) != 1:
+        raise ValueError(f"it has {len(records)} records of weights, not one")
+    weights = _weights(*records, sent=sent)
+    figures = {key: value for key, value in metrics.items() if not isinstance(value, list)}
+    if not Payload(figures, {"weights": weights}).finite:
+        raise ValueError("it is not finite")
+    return _NodeUpdate(
+        weights, metrics[_COUNT], figures.get("loss", 0), max(0, figures.get("status", 1)), metrics
+    )
+
+
+def _mean_metrics(metrics: Iterable[Mapping[str, Any]]) -> MetricRecord | None:
+    """Weighted by `num-examples`, each over the nodes that report it; a list, in its commonest length."""
+    reports: dict[str, dict[tuple[int, ...], list[tuple[Any, float]]]] = {}
+    for own in metrics:
+        for key, value in own.items():
+            if key != _COUNT and own[_COUNT]:
+                reports.setdefault(key, {}).setdefault(np.shape(value), []).append((value, own[_COUNT]))
+    means = MetricRecord()
+    for key, by_shape in reports.items():
+        values, counts = zip(*max(by_shape.values(), key=len), strict=True)
+        means[key] = np.average(np.array(values, float), axis=0, weights=counts).tolist()
+    return means or None
+
+
+def _weights(record: Mapping[str, Array], *, sent: Mapping[str, Array]) -> np.ndarray:
+    """Matched by name if it has the names that were sent, and otherwise by position."""
+    arrays = [record[name].numpy() for name in (sent if record.keys() == sent.keys() else record)]
+    shapes = [tuple(size for size in like.shape if size != 1) for like in sent.values()]
+    if [array.squeeze().shape for array in arrays] != shapes or any(
+        a.dtype.kind not in "biuf" for a in arrays
+    ):
+        raise ValueError("its arrays are not numbers in the shapes that were sent")
+    dtype = np.result_type(np.float32, *(like.dtype for like in sent.values()))
+    return np.concatenate([array.ravel() for array in arrays], dtype=dtype)

@@ -9,8 +9,7 @@ from fewfed.common.recipe.schema import Merge, Update
 from fewfed.common.stats.posterior import posterior_delta
 from fewfed.strategies.core.averaging import Averaging
 from fewfed.strategies.fedavg import Gold
-from fewfed.strategies.flower.adapter import StageStrategy
-from fewfed.strategies.flower.nodes import WAIT_S, Nodes
+from fewfed.strategies.flower.adapter import WAIT_S, Nodes, StageStrategy
 
 Weights = Sequence[np.ndarray]
 

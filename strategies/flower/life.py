@@ -11,8 +11,7 @@ from fewfed.common.protocol.model import Parameters
 from fewfed.common.recipe.schema import Levels
 from fewfed.strategies.core.averaging import Averaging
 from fewfed.strategies.core.exchange import Query
-from fewfed.strategies.flower.adapter import StageStrategy, flat, shaped
-from fewfed.strategies.flower.nodes import WAIT_S, Nodes
+from fewfed.strategies.flower.adapter import WAIT_S, Nodes, StageStrategy, flat, shaped
 from fewfed.strategies.life import life
 from fewfed.strategies.life.layers import Level
 from fewfed.strategies.life.stage import Places

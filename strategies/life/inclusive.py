@@ -19,11 +19,9 @@ class _Handed:
 class Inclusive(Levelled):
     def _combine(self, state: State, trained: Trained) -> Steps[State]:
         yield from ()
-        models, beta, handed = (
-            self.models(state.model),
-            self._settings.momentum,
-            state.recall(_Handed).momenta,
-        )
+        models = self.models(state.model)
+        beta = self._settings.momentum
+        handed = state.recall(_Handed).momenta
         updates = {depth: models[depth] - mean for depth, mean in trained.means.items()}
         for upper, lower in pairwise(self._levels):
             key = str(lower.depth)

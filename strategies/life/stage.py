@@ -86,10 +86,8 @@ class Levelled(Stage):
 
     def _places(self, state: State) -> dict[str, int]:
         """The server's own worker is at the deepest level, and takes no device's seat."""
-        settings, devices = (
-            self._settings,
-            {name: each for name, each in state.clients.items() if name != SERVER},
-        )
+        settings = self._settings
+        devices = {name: each for name, each in state.clients.items() if name != SERVER}
         if settings.rule in ("small", "large"):
             return dict.fromkeys(state.clients, settings.trained[0])
         if settings.ratios:

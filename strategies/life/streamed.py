@@ -56,10 +56,8 @@ class Streamed(Life):
 
     def _own(self, state: State, depth: int) -> State:
         """One level, as if it were the whole federation."""
-        clients, level = (
-            {name: state.clients[name] for name in self._members(state, depth)},
-            self._at(state, depth),
-        )
+        clients = {name: state.clients[name] for name in self._members(state, depth)}
+        level = self._at(state, depth)
         kept = state.recall(_Servers).states.get(str(depth), State(Parameters()))
         return kept.but(model=level.model, ref=level.ref, clients=clients, round=state.round)
 

@@ -66,10 +66,8 @@ class Streaming(Stage):
     def estimate(self, device: Workload, averaging: Averaging | None = None) -> Work:
         averaging, rounds, rows = averaging or self._averaging, self.most_rounds, device.gold + device.pool
         turns, held = device.turns(rounds, averaging.devices), min(rows, self._capacity or rows)
-        arrivals, valuing = (
-            rows * rounds / (device.recipe.stream.period or rounds or 1),
-            self._keep.rule == "valuable",
-        )
+        arrivals = rows * rounds / (device.recipe.stream.period or rounds or 1)
+        valuing = self._keep.rule == "valuable"
         blind = self._keep.rule in ("reservoir", "fifo", "all") and not device.pool
         trained = valuing * arrivals + turns * held * averaging.epochs * device.passes
         sent = (1 + valuing) * (turns + 1) * device.weights
