@@ -44,7 +44,7 @@ class Transport:
     ) -> dict[int, Payload]:
         """Of the `spare` nodes, only `enough` need answer. Every node gets a reply or a failure."""
         # Popped from the end, with our own worker last, since calling it blocks.
-        unsent = sorted(reversed(list(requests)), key=bool)
+        unsent = sorted(requests, reverse=True, key=bool)[::-1]
         replies, spill = dict[int, Payload](), _SpillFile(self._scratch)
         waiting: dict[str, tuple[int, float]] = {}
         spare, answered, began = set(spare), 0, time.monotonic()

@@ -15,6 +15,7 @@ from fewfed.server.clients.aggregator import total_of
 from fewfed.server.clients.checks import IMPOSSIBLE, malformed
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.fleet.service import TASK_S
+from fewfed.server.run.costs import Readings
 from fewfed.strategies.core.exchange import Total
 
 _STARTING_S = 90
@@ -65,6 +66,7 @@ def confusions_in(
     """The sum of the sound replies."""
     layout, sound = Confusions.layout_for(task), {}
     for name, reply in replies.items():
+        Readings.taken_from(reply)  # no run is charged for this
         fault = malformed(Confusions, layout, reply)
         if fault or not (task.range or all(each.min() >= 0 for each in reply.arrays.values())):
             say(f"{name} did not score the model: {fault or IMPOSSIBLE!r}")

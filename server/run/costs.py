@@ -26,12 +26,12 @@ class _Phase(BaseModel):
     measured_j: Amount | None = None
 
 
-class _Readings(BaseModel):
+class Readings(BaseModel):
     phases: Annotated[dict[Line, _Phase], Field(max_length=20)] = {}
     sensor: tuple[Line, Line] | None = None  # its source and coverage
 
     @classmethod
-    def taken_from(cls, reply: Payload) -> "_Readings":
+    def taken_from(cls, reply: Payload) -> "Readings":
         try:
             return cls(**{key: reply.fields.pop(key) for key in cls.model_fields if key in reply.fields})
         except ValidationError:
@@ -57,7 +57,7 @@ class Ledger:
 
     def note(self, name: str, device: Description, phase: str, request: Payload, reply: Payload) -> None:
         """Takes the meter's readings out of the reply, since their length varies with the clock."""
-        readings = _Readings.taken_from(reply)
+        readings = Readings.taken_from(reply)
         phases = readings.model_dump(exclude_unset=True).get("phases", {})
         traffic = {
             "bytes_down": request.size_bytes,

@@ -53,6 +53,15 @@ class Nodes:
         return online
 
 
+@dataclass(frozen=True)
+class _NodeUpdate:
+    weights: np.ndarray
+    count: float
+    loss: float
+    status: float
+    metrics: dict[str, Any]
+
+
 class _TolerantGrid:
     """A grid that calls its ClientApp in this process raises where a SuperNode would reply with an error."""
 
@@ -233,15 +242,6 @@ def _metrics_in(reply: Message) -> dict[str, Any]:
     if isinstance(metrics[_COUNT], list) or not 0 <= metrics[_COUNT] < 1e18:
         raise ValueError(f"its {_COUNT} is not a count")
     return metrics
-
-
-@dataclass(frozen=True)
-class _NodeUpdate:
-    weights: np.ndarray
-    count: float
-    loss: float
-    status: float
-    metrics: dict[str, Any]
 
 
 def _update_in(reply: Message, sent: Mapping[str, Array]) -> _NodeUpdate:
