@@ -68,7 +68,7 @@ class Display(Terminal):
                 for notice in notices.new_lines():
                     self.say(notice)
                 for line in rounds.new_lines():
-                    self.say(round_text(json.loads(line)))
+                    self.say(_round_text(json.loads(line)))
                     idle, quiet_since = "waiting for devices", time.monotonic()
                 activity = _activity(folder) or idle
                 idle = idle if activity == idle else "waiting for devices"
@@ -91,7 +91,7 @@ def _activity(folder: RunFolder) -> str | None:
     return f"{name}: {doing} {step.done:,} of {step.total:,}{left}{others}"
 
 
-def round_text(line: Mapping[str, Any]) -> str:
+def _round_text(line: Mapping[str, Any]) -> str:
     rounds_left = line["most_rounds"] - line["stage_round"]
     parts = [
         f"round {line['round']:>2}",
@@ -107,12 +107,8 @@ def round_text(line: Mapping[str, Any]) -> str:
         duration(line["wall_s"]),
         f"(up to {duration(rounds_left * line['wall_s'])} left in this stage)" if rounds_left > 0 else "",
     ]
-    records = filter(None, [*line["devices"], line["server"]])
-    faults = [
-        f"\n  {record['name']} did not count: {record['excluded']}"
-        for record in records
-        if record["excluded"]
-    ]
+    excluded = [each for each in [*line["devices"], line["server"]] if each and each["excluded"]]
+    faults = [f"\n  {each['name']} did not count: {each['excluded']}" for each in excluded]
     faults[_FAULTS_SHOWN:] = [f"\n  and {len(faults) - _FAULTS_SHOWN:,} more"] * (len(faults) > _FAULTS_SHOWN)
     return "  ".join(filter(None, parts)) + "".join(faults)
 

@@ -86,9 +86,11 @@ def run(
     from fewfed.common.flower.control import Control
     from fewfed.common.recipe.reading import read_recipe
     from fewfed.deploy.cli.display import Display, result_text
+    from fewfed.deploy.cli.estimate import estimate_text
     from fewfed.deploy.engines.engine import Engine, engine_named
     from fewfed.deploy.engines.fleet import FleetEngine
     from fewfed.deploy.engines.superlink import SuperLink
+    from fewfed.deploy.workflows.estimate import estimate
     from fewfed.deploy.workflows.run import launch, prepared
     from fewfed.server.run.folder import RunFolder
 
@@ -106,9 +108,6 @@ def run(
         where = engine_named(engine or "local")
     settings = read_recipe(recipe, overrides or ())
     if dry_run:
-        from fewfed.deploy.cli.estimate import estimate_text
-        from fewfed.deploy.workflows.estimate import estimate
-
         figures = estimate(prepared(settings, where))
         print(json_text(figures) if as_json else estimate_text(figures))
         return

@@ -1,6 +1,5 @@
 """Real devices, behind a SuperLink that runs on this machine."""
 
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,8 +15,6 @@ from fewfed.server.handover import Handover
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job, Joining
 from fewfed.server.run.models import Models
-
-_OUTAGE_S = 90  # Flower fails a run after one of about a minute
 
 
 @dataclass
@@ -43,14 +40,6 @@ class SuperLink(Engine):
         )
 
     def run(self, folder: RunFolder, job: Job, models: Models) -> None:
-        heard_at = time.monotonic()
-
-        def require_superlink() -> None:
-            nonlocal heard_at
-            heard_at = time.monotonic() if self.control.is_up else heard_at
-            if time.monotonic() > heard_at + _OUTAGE_S:
-                raise RunError(f"The SuperLink has been down for {_OUTAGE_S} s. Start it again.")
-
         with ProcessGroup(folder.logs) as group:
             worker, socket = None, group.scratch / "server.sock"
             for settings in settings_of(folder, job):  # the server's labels, if it has any
@@ -61,7 +50,7 @@ class SuperLink(Engine):
             try:
                 needs = "which needs fewfed beside the SuperLink, the same user as this command and its /tmp,"
                 group.wait(folder.server_pid.exists, f"the ServerApp, {needs}")
-                follow(folder, group, list(group.children), "See the SuperLink's log.", require_superlink)
+                follow(folder, group, list(group.children), "See the SuperLink's log.", self.control)
             except (KeyboardInterrupt, RunError):
                 with suppress(RunError):
                     if self.control.is_up and not folder.failure.exists():

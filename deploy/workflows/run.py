@@ -32,6 +32,7 @@ from fewfed.deploy.workflows.earlier import inherited
 from fewfed.deploy.workflows.memory import within_budget
 from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.deploy.workflows.sources import sources_of
+from fewfed.server.driver import begin
 from fewfed.server.report.page import write_report
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
@@ -69,8 +70,6 @@ def launch(
         _require_readable(dataset, source)
     models = classifiers_of(recipe, source, encoder)
     engine.check(dataset, models)
-
-    from fewfed.server.driver import begin
 
     first_model = inherited(earlier, models, observer.say) if earlier and fresh else models.loaded()
     try:
