@@ -16,7 +16,7 @@ import transformers
 from benchmarks.frame import add_data_argument, print_table, recipe_for
 from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.loop import train
-from fewfed.common.backends.torch.batches import precision_of
+from fewfed.common.backends.torch.batches import uses_bf16
 from fewfed.common.backends.torch.text.classifier import TextClassifier
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.features import Features, ProgressCallback
@@ -116,7 +116,7 @@ def main() -> None:
         cells = [f"{1000 * mine / len(texts):.0f} ms, {theirs / mine:.1f}x" for mine, theirs in pairs]
         return [*cells, f"{(logits[0] - expected).abs().max():.1e}"]
 
-    for name in ["fp32", "bf16"][: 1 + precision_of("auto", ours.device).bf16]:
+    for name in ["fp32", "bf16"][: 1 + uses_bf16("auto", ours.device)]:
         with tempfile.TemporaryDirectory() as folder:
             rows.append([f"fewfed, {name}", *measure(name, Path(folder))])
     print_table(

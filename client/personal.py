@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
 from itertools import compress
+from operator import add
 
 import numpy as np
 import torch
@@ -36,9 +37,7 @@ class Comparison:
     changed: int = 0  # right under one of the two alone
 
     def __add__(self, other: "Comparison") -> "Comparison":
-        return Comparison(
-            *(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True))
-        )
+        return Comparison(*map(add, astuple(self), astuple(other)))
 
     @property
     def clear(self) -> bool:
@@ -116,16 +115,9 @@ class Personaliser:
     def _update(self, features: Features) -> Update:
         epochs, rate = self.settings.epochs, self.settings.rate
         if self.trained.loss == "maml":
-            plain = {"schedule": "constant", "momentum": 0.0, "decay": 0.0, "clip": self.trained.clip}
-            return Update.model_validate(
-                {
-                    "optimiser": "sgd",
-                    "rate": self.trained.inner_rate,
-                    "batch": len(features),
-                    "epochs": epochs,
-                    **plain,
-                }
-            )
+            steps = Update(optimiser="sgd", schedule="constant", momentum=0, decay=0, clip=self.trained.clip)
+            rate = self.trained.inner_rate
+            return steps.model_copy(update={"rate": rate, "batch": len(features), "epochs": epochs})
         if "head_weight" in self.model and self.classifier.tune.rule in ("bias", "plan"):
             rate = rate or (None if self.classifier.tune.full_layers else _RATE_UNDER_A_HEAD)
         if self.classifier.tune.rule == "head":  # a step moves a logit by about 1, whatever the features

@@ -11,17 +11,14 @@ class Board:
     memory_bytes: float
     link_bytes_per_s: float = 1e6
 
-    def compute_s(self, flops: float) -> float:
-        return flops / self.flops_per_s
-
     def transfer_s(self, size_bytes: float) -> float:
         return size_bytes / self.link_bytes_per_s
 
     def time_s(self, flops: float, size_bytes: float = 0) -> float:
-        return self.compute_s(flops) + self.transfer_s(size_bytes)
+        return flops / self.flops_per_s + self.transfer_s(size_bytes)
 
     def energy_j(self, flops: float, size_bytes: float = 0) -> float:
-        return self.compute_s(flops) * self.busy_w + self.transfer_s(size_bytes) * self.idle_w
+        return flops / self.flops_per_s * self.busy_w + self.transfer_s(size_bytes) * self.idle_w
 
 
 FLOWER_BYTES = 400e6  # of a device's memory: a SuperNode, its SuperExec and a ClientApp

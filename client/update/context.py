@@ -1,5 +1,6 @@
 """One spell of local training, as a loss sees it."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -86,3 +87,16 @@ class TrainContext:
 
     def precision(self) -> AbstractContextManager[object]:
         return self.classifier.autocast(self.examples[0].features.precision)
+
+
+def episode_of(examples: Sequence[Labelled], shots: int) -> tuple[list[Labelled], list[Labelled]]:
+    """Support and query. The support has up to `shots` of each class, and at most half of its examples."""
+    room = {
+        label: min(shots, count // 2) for label, count in Counter(each.label for each in examples).items()
+    }
+    support: list[Labelled] = []
+    query: list[Labelled] = []
+    for example in examples:
+        (support if room[example.label] > 0 else query).append(example)
+        room[example.label] -= 1
+    return support, query

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import nn
 
 from fewfed.client.update.context import TrainContext
-from fewfed.client.update.optimiser import momentum_of, optimiser_for
 from fewfed.client.update.plain import Plain
 from fewfed.client.update.sampler import Sampler
 from fewfed.common.progress import ProgressCallback
@@ -15,6 +15,8 @@ from fewfed.common.protocol.payload import Arrays
 from fewfed.common.rules import rule
 
 _TRAINING_TIME = 0.7  # of what a request allows; the rest is for the reply to travel
+_DECAY = {"adamw": 0.01, "sgd": 5e-4}
+_SGD_RATE = 0.03
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def train(
     kind: type[Plain] = rule("loss", update.loss)
     loss = loss or (Plain if training.gold and not kind.applies_to_gold else kind)(training)
     rate_factor = (1 + math.cos(math.pi * progress)) / 2 if update.schedule == "cosine" else 1
-    optimiser = optimiser_for(training, loss.private, rate_factor)
+    optimiser = _optimiser(training, loss.private, rate_factor)
     steps_per_epoch = math.ceil(len(examples) / update.batch)
     steps = steps_per_epoch * update.epochs
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -65,7 +67,48 @@ def train(
             break
     weights = (sampler or classifier).weights()
     keeps_momentum = update.keep_momentum and update.optimiser == "sgd"
-    memory = loss.local_state() | ({"momentum": momentum_of(optimiser, training)} if keeps_momentum else {})
+    memory = loss.local_state() | ({"momentum": _momentum(optimiser, training)} if keeps_momentum else {})
     return Outcome(
         first_epoch_loss / first_epoch_examples, {"weights": weights, **loss.shared()}, memory, step / steps
     )
+
+
+def _optimiser(
+    training: TrainContext, private: list[nn.Parameter], rate_factor: float
+) -> torch.optim.Optimizer:
+    update, trainable = training.update, training.classifier.trainable
+    decay = _DECAY[update.optimiser] if update.decay is None else update.decay
+    members: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, tensor in [*trainable.items(), *(("head.private", tensor) for tensor in private)]:
+        rate = rate_factor * training.rate_factor * (update.rate or _default_rate(training, name))
+        members.setdefault((rate, decay if tensor.ndim > 1 else 0), []).append(tensor)
+    groups = [{"params": group, "lr": lr, "weight_decay": decay} for (lr, decay), group in members.items()]
+    if update.optimiser == "adamw":
+        return torch.optim.AdamW(groups)
+    optimiser = torch.optim.SGD(groups, momentum=update.momentum, nesterov=update.momentum > 0, foreach=True)
+    if "momentum" in training.memory:
+        for name, values in training.classifier.tensors(training.memory["momentum"]).items():
+            optimiser.state[trainable[name]]["momentum_buffer"] = values
+    return optimiser
+
+
+def _momentum(optimiser: torch.optim.Optimizer, training: TrainContext) -> np.ndarray:
+    buffers = [
+        optimiser.state[tensor].get("momentum_buffer", torch.zeros_like(tensor)).flatten()
+        for tensor in training.classifier.trainable.values()
+    ]
+    return torch.cat(buffers).cpu().numpy()
+
+
+def _default_rate(training: TrainContext, name: str) -> float:
+    classifier = training.classifier
+    if training.update.optimiser == "sgd":
+        return _SGD_RATE
+    if classifier.tune.depth and classifier.tune.rule == "bias" and not classifier.task.prompted:
+        return 1e-2 / classifier.tuned_depth**0.5  # fewer layers must each move further
+    if name.startswith("head.") or "lora_" in name or not classifier.source.pretrained:
+        return 1e-3
+    whole_module = (
+        classifier.tune.rule == "all" or name.removesuffix("bias") + "weight" in classifier.trainable
+    )
+    return 2e-5 if whole_module else 2e-3

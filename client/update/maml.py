@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fewfed.client.update.context import Labelled, Part, Weights
-from fewfed.client.update.episode import episode_of
+from fewfed.client.update.context import Labelled, Part, Weights, episode_of
 from fewfed.client.update.plain import Plain
 
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fewfed.client.update.context import Labelled
-from fewfed.client.update.episode import episode_of
+from fewfed.client.update.context import Labelled, episode_of
 from fewfed.client.update.plain import Plain
 
 

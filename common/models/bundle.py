@@ -24,10 +24,6 @@ def read_task(run: Path) -> Task:
     return Task.model_validate(read_description(run)["task"])
 
 
-def read_pretrained(run: Path) -> Pretrained:
-    return Pretrained.model_validate(read_description(run)["pretrained"])
-
-
 def read_description(run: Path) -> dict[str, Any]:
     path = run / "model" / DESCRIPTION
     if not path.exists() and not path.with_name(TENSORS).exists():
@@ -72,9 +68,8 @@ def bundle_of(run: Path) -> Payload:
 
 
 def bundle_id(bundle: Payload) -> str:
-    return hashlib.sha256(Payload({"model": bundle.fields["model"]}, bundle.arrays).to_bytes()).hexdigest()[
-        :12
-    ]
+    content = Payload({"model": bundle.fields["model"]}, bundle.arrays).to_bytes()
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 def unbundle(bundle: Payload, source: Source, run: Path) -> None:

@@ -43,15 +43,12 @@ class Predictor:
         return [(task.classes[row.argmax()], float(row.max())) for row in softmax(logits)]
 
 
-class TrainedModel:
+class TrainedModel(Predictor):
     """As `fewfed.load` returns it."""
-
-    def __init__(self, run: Path, level: int | None = None, threads: int | None = None) -> None:
-        self._predictor = Predictor(run, level, threads)
 
     @property
     def classes(self) -> list[str]:
-        return self._predictor.task.classes
+        return self.task.classes
 
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Each row's own keys, then `prediction`, a class name, and `confidence`, its probability.
@@ -65,14 +62,14 @@ class TrainedModel:
         if not rows:
             return []
         usable = self._stored(rows)
-        answers = dict(zip(usable, self._predictor.classify(list(usable.values())), strict=True))
+        answers = dict(zip(usable, self.classify(list(usable.values())), strict=True))
         return [
             {**row, **dict(zip(("prediction", "confidence"), answers.get(at, (None, None)), strict=True))}
             for at, row in enumerate(rows)
         ]
 
     def _stored(self, rows: Sequence[Mapping[str, Any]]) -> dict[int, Inputs]:
-        task = self._predictor.task
+        task = self.task
         wanted = set(map(spelling, task.columns))
         numeric = wanted - set(map(spelling, task.categories)) if task.kind == "numbers" else set()
         records = []

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from fewfed.common.errors import InputError
-from fewfed.common.models.bundle import read_pretrained
-from fewfed.common.models.source import Source, find_model, find_recorded
+from fewfed.common.models.bundle import read_description
+from fewfed.common.models.source import Pretrained, Source, find_model, find_recorded
 from fewfed.common.recipe.schema import Recipe
 from fewfed.server.run.job import Job
 
@@ -24,7 +24,7 @@ def _again(before: Source) -> Source:
 
 
 def _under(run: Path, recipe: Recipe) -> Source:
-    before = read_pretrained(run)
+    before = Pretrained.model_validate(read_description(run)["pretrained"])
     revision = recipe.revision or (before.revision if before.name == recipe.model else None)
     if source := find_recorded(before.model_copy(update={"name": recipe.model, "revision": revision})):
         return source

@@ -43,7 +43,5 @@ class Evaluator:
     def _scores(self, logits: np.ndarray) -> dict[str, Any]:
         task = self._features.encoder.task
         if task.range:
-            return number_scores(
-                *(np.vectorize(task.number, [float])(each) for each in (logits[:, 0], self._truth))
-            )
+            return number_scores(*np.vectorize(task.number, [float])([logits[:, 0], self._truth]))
         return scores(softmax(logits), self._truth)

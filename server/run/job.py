@@ -37,18 +37,14 @@ class Job(BaseModel, frozen=True):
 
     @property
     def setup(self) -> ClientConfig:
-        setup = ClientConfig.of(
-            self.recipe, self.source.fingerprint, self.encoder.fingerprint if self.encoder else None
-        )
-        needs = {"needs": _needed(self.source), "encoder_needs": self.encoder and _needed(self.encoder)}
-        setup = setup.model_copy(update={**needs, "layouts": self.layouts})
-        if not self.joining.real:
-            return setup
-        names = {
-            "model": public_name(self.source.name),
-            "encoder": self.encoder and public_name(self.encoder.name),
-        }
-        return setup.model_copy(update={**names, "reserved": self.joining.reserved})
+        source, encoder = self.source, self.encoder
+        known: dict[str, object] = {"layouts": self.layouts}
+        known |= {"needs": _needed(source), "encoder_needs": encoder and _needed(encoder)}
+        if self.joining.real:
+            known |= {"model": public_name(source.name), "encoder": encoder and public_name(encoder.name)}
+            known |= {"reserved": self.joining.reserved}
+        setup = ClientConfig.of(self.recipe, source.fingerprint, encoder.fingerprint if encoder else None)
+        return setup.model_copy(update=known)
 
 
 def _needed(source: Source) -> Needed:

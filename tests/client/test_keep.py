@@ -3,8 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from fewfed.client.keep.pool import kept_count, kept_positions
-from fewfed.client.keep.representative import nearest, representatives, votes
+from fewfed.client.keep.pool import kept_count, kept_positions, nearest, representatives, votes
 from fewfed.common.recipe.schema import Keep
 
 

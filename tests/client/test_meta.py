@@ -3,8 +3,7 @@ import pytest
 import torch
 from helpers import TEXTS, classifier_of
 
-from fewfed.client.update.context import Labelled, TrainContext
-from fewfed.client.update.episode import episode_of
+from fewfed.client.update.context import Labelled, TrainContext, episode_of
 from fewfed.client.update.loop import train
 from fewfed.client.update.maml import descended
 from fewfed.client.update.protonet import prototype_head

@@ -1,6 +1,6 @@
 """An encoder that gradients can train: rows become batches, in a view, and batches become logits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from fewfed.common.backends.torch import batches
-from fewfed.common.backends.torch.batches import SCORING_TOKENS, Batch, in_parts, precision_of
+from fewfed.common.backends.torch.batches import SCORING_TOKENS, Batch, in_parts, stored_type, uses_bf16
 from fewfed.common.data.examples import Inputs
 from fewfed.common.models.encoder import Embedded, Encoder
 from fewfed.common.models.features import NO_CHANCE, Features
@@ -76,15 +77,16 @@ class Classifier(Encoder, nn.Module):
             return
         for block in rows.blocks():
             for row in batches.prepared_block(rows, block):
-                yield batches.frozen_values(rows, [row]).mean(0, np.float32)
+                values = np.frombuffer(row.frozen, stored_type(rows.precision))
+                yield values.reshape(-1, self.frozen_width).mean(0, np.float32)
             rows.callback.advance(block.stop, len(rows))
 
     def cache_space(self, precision: str) -> str:
-        source = self.source
-        return f"{source.fingerprint} {source.reading} {self.cut} {precision_of(precision, self.device)}"
+        rounding = f"Precision(bf16={uses_bf16(precision, self.device)}, stored={stored_type(precision)})"
+        return f"{self.source.fingerprint} {self.source.reading} {self.cut} {rounding}"  # as in format 1
 
     def autocast(self, precision: str) -> AbstractContextManager[object]:
-        return precision_of(precision, self.device).applied(self.device)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=uses_bf16(precision, self.device))
 
     def for_training(self) -> "Classifier":
         return self
@@ -165,3 +167,10 @@ class Classifier(Encoder, nn.Module):
         self.to(self.device)
         ordered = sorted(self.named_parameters(), key=lambda named: self.own_name(named[0]))
         self.trainable = {name: tensor for name, tensor in ordered if tensor.requires_grad}
+
+
+@torch.no_grad()
+def counted(function: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[Tensor, int]:
+    """The function's output, and the operations of its matrix products and convolutions."""
+    with FlopCounterMode(display=False) as counter:
+        return function(inputs), counter.get_total_flops()

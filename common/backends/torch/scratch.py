@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fewfed.common.backends.torch.batches import Batch
-from fewfed.common.backends.torch.classifier import Classifier
+from fewfed.common.backends.torch.classifier import Classifier, counted
 from fewfed.common.backends.torch.image.views import viewed
-from fewfed.common.backends.torch.work import counted
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.numbers import channels_of
 from fewfed.common.data.pictures import pixels_of
@@ -45,12 +44,11 @@ class Network(Classifier):
         self, source: Source, task: Task, tune: Tune, seed: int, body: Body, shape: Sequence[int]
     ) -> None:
         super().__init__(source, task, tune)
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed if tune.rule == "all" else 0)  # a frozen body is rebuilt, never sent
-            self.body = body().requires_grad_(tune.rule == "all")
-            features, body_flops = counted(self.body, torch.zeros(1, *shape))
-            self.feature_width = features.shape[1]
-            self.head = nn.Linear(self.feature_width, task.outputs)
+        torch.manual_seed(seed if tune.rule == "all" else 0)  # a frozen body is rebuilt, never sent
+        self.body = body().requires_grad_(tune.rule == "all")
+        features, body_flops = counted(self.body, torch.zeros(1, *shape))
+        self.feature_width = features.shape[1]
+        self.head = nn.Linear(self.feature_width, task.outputs)
         self._flops = body_flops + 2 * self.head.weight.numel()
         self._norms = [module for module in self.body.modules() if isinstance(module, StaticNorm)]
         self._settle()

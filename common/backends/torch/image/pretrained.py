@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from fewfed.common.backends.torch.batches import Batch
-from fewfed.common.backends.torch.classifier import Classifier
+from fewfed.common.backends.torch.classifier import Classifier, counted
 from fewfed.common.backends.torch.image.views import viewed
 from fewfed.common.backends.torch.loading import load_pretrained, save_stock
 from fewfed.common.backends.torch.tuning import choose_trainable, find_layers, frozen_depth
-from fewfed.common.backends.torch.work import counted
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.pictures import pixels_of
 from fewfed.common.errors import InputError

@@ -10,12 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fewfed.common.backends.torch import work
 from fewfed.common.backends.torch.batches import MOST_TOKEN_LAYERS, SCORING_TOKENS, Batch
 from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.backends.torch.loading import load_dense, load_pretrained, load_tokenizer, save_stock
-from fewfed.common.backends.torch.text.packed import PackedLayers, family_of
-from fewfed.common.backends.torch.text.stock import StockLayers
+from fewfed.common.backends.torch.text.packed import PackedLayers, StockLayers, family_of
 from fewfed.common.backends.torch.tuning import choose_trainable, find_layers, frozen_depth
 from fewfed.common.data.examples import Inputs
 from fewfed.common.models.source import Source
@@ -40,21 +38,16 @@ class TextClassifier(Classifier):
         self._dense = {name: tensor.to(self.device) for name, tensor in load_dense(source).items()}
         choose_trainable(self.model, layers, tune)
         self.frozen_width = config.hidden_size
-        self.feature_width = (
-            2 * config.hidden_size
-            if task.prompted
-            else self._pool([torch.ones(1, config.hidden_size, device=self.device)]).shape[1]
-        )
-
         self._token_ids: Tensor | None = None
         if task.prompted:
-            verbalizer = self.text.verbalizer()
+            self.feature_width, verbalizer = 2 * config.hidden_size, self.text.verbalizer()
             self.label_tokens = verbalizer.token_ids
             self._token_ids = torch.tensor(verbalizer.token_ids, device=self.device)
             self._shares = torch.tensor(verbalizer.shares, device=self.device)
             # What training adds to the label words' output bias; the rest of the vocabulary stays home.
             self.word_bias = nn.Parameter(torch.zeros(len(verbalizer.token_ids)))
         else:
+            self.feature_width = self._pool([torch.ones(1, config.hidden_size, device=self.device)]).shape[1]
             self._add_head()
         self._settle()
 
@@ -65,7 +58,12 @@ class TextClassifier(Classifier):
             else StockLayers(self.model, self._pool)
         )
         self.fast, self.cut, self.tuned_depth = family is not None, self.layers.cut, len(layers) - frozen
-        self._layer_work = [work.LayerWork.of(layer, config.hidden_size) for layer in layers]
+        # Of each layer: the values in its matrices, and those of them that are trained.
+        matrices = [[tensor for tensor in layer.parameters() if tensor.ndim == 2] for layer in layers]
+        self._sizes = [
+            (sum(each.numel() for each in own), sum(each.numel() for each in own if each.requires_grad))
+            for own in matrices
+        ]
 
     def encode(self, inputs: Inputs) -> Tokens:
         return self.text.encode(inputs)
@@ -74,9 +72,7 @@ class TextClassifier(Classifier):
     def frozen(self, items: Sequence[Tokens]) -> list[Tensor]:
         assert isinstance(self.layers, PackedLayers)
         lengths = [text.length for text in items]
-        self.work.flops += work.flops(
-            self._layer_work[: self.cut], lengths, backward=False, ends_at_mask=False
-        )
+        self.work.flops += sum(self._flops(self._sizes[: self.cut], length) for length in lengths)
         return list(self.layers.lower(items).split(lengths))
 
     def collate(
@@ -95,13 +91,9 @@ class TextClassifier(Classifier):
         return Batch(texts, None if frozen is None else frozen[torch.from_numpy(np.concatenate(masks))])
 
     def forward(self, items: Sequence[Tokens], tensor: Tensor | None) -> tuple[Tensor, Tensor]:
-        training = torch.is_grad_enabled()
-        self.work.flops += work.flops(
-            self._layer_work[self.cut :],
-            [text.length for text in items],
-            backward=training,
-            ends_at_mask=self.fast and self.task.prompted,
-        )
+        training, tuned = torch.is_grad_enabled(), self._sizes[self.cut :]
+        at_mask = self.fast and self.task.prompted
+        self.work.flops += sum(self._flops(tuned, text.length, training, at_mask) for text in items)
         token_logits, features = self.layers.upper(
             items, tensor, self._token_ids, training and not self.in_eval_mode
         )
@@ -112,7 +104,7 @@ class TextClassifier(Classifier):
 
     def training_flops(self, length: int) -> int:
         """Of one text, once the frozen layers are cached."""
-        return work.flops(self._layer_work[self.cut :], [length], backward=True, ends_at_mask=False)
+        return self._flops(self._sizes[self.cut :], length, backward=True)
 
     def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
         save_stock(self.model, folder)
@@ -131,6 +123,23 @@ class TextClassifier(Classifier):
 
     def variants(self, examples: Sequence[Inputs], count: int, random: np.random.Generator) -> list[Inputs]:
         return varied(examples, count, self.text.words, self.text.max_length, random)
+
+    def _flops(
+        self, sizes: list[tuple[int, int]], length: int, backward: bool = False, at_mask: bool = False
+    ) -> int:
+        """Of one text. Embeddings and heads, under a hundredth of the whole, are left out.
+
+        With `at_mask`, the last layer needs a key and a value for every token, and the rest for one.
+        """
+        total, keys_and_values = 0, 2 * self.frozen_width**2
+        for at, (values, trained) in enumerate(sizes, 1):
+            queries = 1 if at_mask and at == len(sizes) else length
+            products = 2 * (length * keys_and_values + queries * (values - keys_and_values))
+            attention = 4 * queries * length * self.frozen_width
+            total += (
+                products + attention + backward * (products + products * trained // values + 2 * attention)
+            )
+        return total
 
     def _activation_bytes(self, batch: int) -> int:
         """For the longest texts."""
