@@ -8,13 +8,14 @@ from typing import Any
 from fewfed.common.data.cells import require, spelling
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.inputs import stored_inputs
+from fewfed.common.data.numbers import channels_of
 from fewfed.common.data.table import table_of_records
 from fewfed.common.errors import InputError
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.features import EXACT, Features
 from fewfed.common.models.saved import load_model, logits_of
 from fewfed.common.portable.head import softmax
-from fewfed.common.portable.values import is_blank, typed
+from fewfed.common.portable.values import has_input, is_blank, typed
 from fewfed.common.progress import ProgressCallback
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,13 @@ class Predictor:
     def __init__(self, run: Path, level: int | None = None, threads: int | None = None) -> None:
         self._encoder, self._arrays = load_model(run, level)
         self.task, self._threads = self._encoder.task, threads
+
+    def answerable(self, rows: dict[int, Inputs]) -> dict[int, Inputs]:
+        """Without those whose only values are in columns that never varied in training."""
+        if (scale := self._arrays.get("input_scale")) is None:
+            return rows
+        channels = channels_of(self.task)
+        return {at: row for at, row in rows.items() if has_input(channels.values(row), scale)}
 
     def classify(
         self,
@@ -61,7 +69,7 @@ class TrainedModel(Predictor):
             raise InputError('predict takes a list of dicts, such as [{"text": "..."}].')
         if not rows:
             return []
-        usable = self._stored(rows)
+        usable = self.answerable(self._stored(rows))
         answers = dict(zip(usable, self.classify(list(usable.values())), strict=True))
         return [
             {**row, **dict(zip(("prediction", "confidence"), answers.get(at, (None, None)), strict=True))}

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.numpy
 import safetensors.torch
 import torch
@@ -16,7 +15,7 @@ from .head import apply_head
 from .networks import IMAGE_BODIES, NUMBER_BODIES
 from .pooling import pooled
 from .reading import Reading
-from .values import Channels, is_blank, scaled
+from .values import Channels, has_input, is_blank, scaled
 
 SETTINGS, HEAD, BODY = "classifier.json", "head.safetensors", "body.safetensors"
 
@@ -59,10 +58,14 @@ class Model:
     @torch.no_grad()
     def _answer(self, row: Mapping[str, Any]) -> dict[str, Any]:
         columns = self.settings["columns"]
-        cells = [row[name] for name in columns] if any(name in row for name in columns) else []
+        cells = [row[name] for name in columns if name in row]
+        if 0 < len(cells) < len(columns):
+            raise ValueError(
+                f"A row has the keys {list(row)}, and the model reads {columns}. Give it them all."
+            )
         if self.settings["kind"] == "numbers" and cells:
             values = self._channels.read(cells)
-            cells = [] if np.isnan(values).all() else [values]
+            cells = [values] if has_input(values, self._head["input_scale"]) else []
         if all(map(is_blank, cells)):
             return {"prediction": None, "confidence": None}
         read = {"text": self._of_text, "image": self._of_image, "numbers": self._of_numbers}

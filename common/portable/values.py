@@ -16,6 +16,8 @@ import numpy as np
 
 from .numbers import BadNumberError, UnreadableError, marks_in, values_in
 
+_EMPTY_JSON = re.compile(r'[\[{]([\s\[\]{},]|"\s*"|null|NaN)*[\]}]')
+
 
 def word_key(word: str) -> str:
     """Equal for spellings of one word: another letter case, stray spaces, `1` and `1.0`."""
@@ -24,9 +26,12 @@ def word_key(word: str) -> str:
 
 
 def is_blank(cell: Any) -> bool:
-    """Nothing, NaN, or only characters that do not show."""
+    """Nothing, NaN, only characters that do not show, or a container of no more, even as JSON text."""
+    if isinstance(cell, list | tuple | dict):
+        return all(map(is_blank, cell))
     if isinstance(cell, str):
-        return all(unicodedata.category(each) in ("Cc", "Cf", "Zs", "Zl", "Zp") for each in cell)
+        unseen = all(unicodedata.category(each) in ("Cc", "Cf", "Zs", "Zl", "Zp") for each in cell)
+        return unseen or bool(_EMPTY_JSON.fullmatch(cell))
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
@@ -79,6 +84,11 @@ class Channels:
                 warnings.warn(f"Column {name!r}: {error}, so it counts as missing.", stacklevel=2)
                 stored[name] = stored_numbers("", self._length, marks)
         return self.values(list(stored.values()))
+
+
+def has_input(values: np.ndarray, scale: np.ndarray) -> bool:
+    """A channel that never varied in training says nothing."""
+    return not np.isnan(values[scale[1] > 0]).all()
 
 
 def scaled(values: np.ndarray, scale: np.ndarray) -> np.ndarray:
