@@ -72,9 +72,7 @@ class DeviceFolder:
         """A cut file looks like an edited one, so a limit in force is lifted only by a line that says so."""
         path = self.path / "owner.toml"
         owner = self._read(Owner, path.name, "Correct it, or restore it.") or Owner()
-        if not self.settings.exists():
-            return owner
-        before = self.read_settings().limits
+        before = self.read_settings().limits if self.settings.exists() else Limits()
         if lines := owner.limits.lifted_unsaid(before):
             held = tomli_w.dumps(before.model_dump(exclude_defaults=True)).splitlines()
             raise DamagedError(

@@ -22,7 +22,7 @@ from fewfed.common.recipe.reading import DEFAULT_MODELS
 from fewfed.common.recipe.schema import Recipe
 from fewfed.deploy.device.folder import DeviceFolder, Uplink
 from fewfed.deploy.doctor.damage import require_sound
-from fewfed.deploy.doctor.device import credential_damage
+from fewfed.deploy.doctor.device import credential_damage, store_damage
 from fewfed.deploy.names import check_device
 from fewfed.deploy.processes.group import ProcessGroup
 from fewfed.deploy.processes.running import environment, reserve_port, worker_command
@@ -85,6 +85,8 @@ def up(
     with ExitStack() as stack:
         _claim(folder, settings, stack)
         require_sound(credential_damage(uplink))
+        for damage in store_damage(folder.path):  # it starts all the same, so that the fleet hears of it
+            say(damage)
         folder.write_uplink(uplink)
         group, port = stack.enter_context(ProcessGroup(folder.logs)), reserve_port(stack)
         variables = flower.SMALL_PIECES | environment(group.scratch) | {SOCKET_VARIABLE: str(folder.socket)}

@@ -15,7 +15,7 @@ from filelock import FileLock
 from fewfed.common.data.examples import tag_of
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import acquired, write_atomically, writing
-from fewfed.common.models.bundle import read_description
+from fewfed.common.models.bundle import read_description, read_tensors
 from fewfed.common.models.coverage import MOST_UNREADABLE, refusal, unreadable_share
 from fewfed.common.models.kinds import sentence_encoder
 from fewfed.common.models.source import Source, find_model
@@ -58,8 +58,10 @@ def launch(
         folder.read_recipe()  # if it is cut, that is the fault to name, and not the key that it lost
     dataset = prepared(recipe, engine)
     _check_folder(folder, dataset, resume)
-    if folder.summary.exists() and not folder.job.exists():
-        return folder.read_summary()
+    if folder.summary.exists():
+        read_tensors(folder.path)  # no round is left that would write a damaged model again
+        if not folder.job.exists():
+            return folder.read_summary()
     recipe, fresh = dataset.recipe, not folder.checkpoint.exists()
     fitted = {tag_of(each.inputs) for share in dataset.shares.values() for each in share if each.label}
     if earlier and fresh:

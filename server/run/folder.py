@@ -104,8 +104,9 @@ class RunFolder:
         """Tags of the labelled rows that the model has learnt from here. A real device keeps its own."""
         if not self.fitted.exists():
             return set()
-        with reading(self.fitted, _RESTORE):
-            return set(read_arrays(self.fitted, _RESTORE)["tags"].tolist())
+        remedy = "Restore it, or delete it. Without it, rows that were fitted are scored like new ones."
+        with reading(self.fitted, remedy):
+            return set(read_arrays(self.fitted, remedy)["tags"].tolist())
 
     def write_fitted(self, tags: Collection[int]) -> None:
         write_arrays(self.fitted, {"tags": np.array(sorted(tags), np.int64)})

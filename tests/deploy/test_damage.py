@@ -25,6 +25,7 @@ from fewfed.common.protocol.worker_socket import serve
 from fewfed.deploy.cli.checks import finding_text
 from fewfed.deploy.device.folder import DeviceFolder, Uplink
 from fewfed.deploy.device.up import settings_for
+from fewfed.deploy.device.up import up as start
 from fewfed.deploy.doctor.examination import examine
 from fewfed.deploy.fleet import enrolment
 from fewfed.server.fleet import publishing
@@ -178,6 +179,24 @@ def test_a_limit_is_lifted_only_by_a_line_that_says_so(root):
     assert (settings.limits.cpu_share, settings.limits.daily_energy_j) == (1, None)
     path.unlink()
     assert settings_for(device, None, "a", "pi4").limits == settings.limits
+
+
+def test_an_emptied_owners_file_lifts_no_limit_though_the_settings_are_gone(root):
+    (device := DeviceFolder(root / "d")).settings.unlink(), (device.path / "owner.toml").write_text("")
+    with pytest.raises(InputError, match=r"owner\.toml is empty"):
+        settings_for(device, None, "a", "pi4")
+
+
+def test_a_device_names_its_damaged_store_as_it_starts(root, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fewfed.deploy.device.up.ProcessGroup", interrupt)
+    device, said = DeviceFolder(root / "d"), []
+    (device.path / "examples.db").write_bytes(b"")
+    with pytest.raises(KeyboardInterrupt):
+        start(device, settings_for(device, None, "a", "pi4"), device.uplink, said.append)
+    assert "examples.db is damaged" in said[0]
 
 
 def test_what_can_be_remade_is(root, trained):

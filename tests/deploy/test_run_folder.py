@@ -91,6 +91,22 @@ def test_a_damaged_finished_run_gives_the_same_answers_or_names_the_file(runs, t
         right_or_named(action, right, run / name)
 
 
+def test_resuming_a_finished_run_names_its_damaged_model(runs, tmp_path):
+    run = shutil.copytree(runs[0] / "whole", tmp_path / "run")
+    DAMAGES["cut"](run / "model/trained.safetensors")
+    with pytest.raises(fewfed.InputError, match=r"trained\.safetensors is damaged"):
+        fewfed.run(run / "recipe.toml", run, engine="inline", resume=True, quiet=True)
+
+
+def test_the_remedy_for_a_damaged_list_of_fitted_rows_works(runs, tmp_path):
+    run, rows = shutil.copytree(runs[0] / "whole", tmp_path / "run"), str(runs[0] / "test.csv")
+    DAMAGES["cut"](run / "fitted.safetensors")
+    with pytest.raises(fewfed.InputError, match="or delete it"):
+        on_file(run, rows, "utf-8")
+    (run / "fitted.safetensors").unlink()
+    assert on_file(run, rows, "utf-8").scores.rows == 60
+
+
 def test_only_its_owner_can_enter_a_run_or_a_personal_model(runs, tmp_path):
     root, _ = runs
     adapt(root / "whole", str(root / "test.csv"), tmp_path / "mine", "utf-8")
