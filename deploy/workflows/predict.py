@@ -22,8 +22,11 @@ def predict(
     """A row with no input, or a broken image, is named in a notice, and gets no answer."""
     task = read_task(run)
     table = read_table(source, task.columns, encoding=encoding, hub_split="test")
-    usable, faults = stored_inputs(table, task)
+    (stored, faults), predictor = stored_inputs(table, task), Predictor(run, level)
+    usable = predictor.answerable(stored)
+    if blank := len(stored) - len(usable):
+        faults.append(f"{blank:,} of {source}'s rows, whose only values are in columns that never varied.")
     observer.left_out(table.notes, faults)
     with observer.progress("predicting") as callback:
-        answers = Predictor(run, level).classify(list(usable.values()), callback)
+        answers = predictor.classify(list(usable.values()), callback)
     return Predictions(table, dict(zip(usable, answers, strict=True)))

@@ -139,3 +139,17 @@ def test_presets_lists_the_methods_to_use_apart_from_the_baselines(cli):
     assert sorted(to_use + research + baselines) == sorted(presets())
     assert "auto" in to_use and "fl2" in research and "fedcon" in baselines
     assert json.loads(cli("presets", "--json")[1]) == {name: each["use"] for name, each in presets().items()}
+
+
+def test_a_row_with_values_only_in_a_constant_column_gets_no_prediction(cli, tmp_path):
+    rows = "".join(f"{at % 2 * 5 + at / 100},7,{'ab'[at % 2]}\n" for at in range(40))
+    (tmp_path / "train.csv").write_text(f"x,flat,label\n{rows}")
+    (tmp_path / "new.csv").write_text("x,flat\n5,7\n,7\n")
+    recipe = (
+        'method = "fedavg"\nmodel = "mlp"\nrounds = 1\ndata.train = "train.csv"\ntask.inputs = ["x", "flat"]'
+    )
+    (tmp_path / "recipe.toml").write_text(recipe)
+    assert cli("run", tmp_path / "recipe.toml", "--out", tmp_path / "run", "--engine", "inline")[0] == 0
+    _, out, errors = cli("predict", tmp_path / "run", "--input", tmp_path / "new.csv")
+    assert [bool(row["prediction"]) for row in csv.DictReader(out.splitlines())] == [True, False]
+    assert "never varied" in errors
