@@ -34,7 +34,7 @@ def test_fl2_learns_reports_its_labelling_and_sends_no_pseudo_label(run, tmp_pat
     last = lines_of(tmp_path / "run")[-1]
     assert 0.2 < last["pseudo_coverage"] < 1 and last["pseudo_accuracy"] > 0.7
     assert [1 / 3 < record["status"] < 1 for record in last["devices"]] == [True, True]
-    assert sent == {"weights", "statistics"}
+    assert sent == {"delta", "statistics", "share", "count", "loss"}
 
 
 @pytest.mark.parametrize("method", ["semifl", "fedmatch", "fedcon"])
