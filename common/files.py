@@ -68,9 +68,8 @@ def new_folder(path: Path) -> Iterator[Path]:
         raise InputError(f"{path} already exists. Name a new or empty folder.")
     with writing(path, "Name another folder."):
         make_folder(path.parent)
-        with tempfile.TemporaryDirectory(
-            prefix=".draft-", dir=path if path.exists() else path.parent
-        ) as scratch:
+        home = path if path.exists() else path.parent
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=home) as scratch:
             (draft := Path(scratch) / "new").mkdir()
             yield draft
             for entry in [draft, *draft.rglob("*")]:
@@ -80,7 +79,7 @@ def new_folder(path: Path) -> Iterator[Path]:
                     shutil.move(entry, path)
             else:
                 draft.rename(path)
-            sync(Path(scratch).parent)
+            sync(home)
 
 
 @contextmanager

@@ -14,6 +14,5 @@ class LazyMap(Sequence[Item]):
         return len(self._keys)
 
     def __getitem__(self, at: Any) -> Any:
-        return (
-            list(map(self._fetch, self._keys[at])) if isinstance(at, slice) else self._fetch(self._keys[at])
-        )
+        keys = self._keys[at]
+        return list(map(self._fetch, keys)) if isinstance(at, slice) else self._fetch(keys)

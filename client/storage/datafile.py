@@ -12,7 +12,7 @@ from pathlib import Path
 from fewfed.client.storage.store import Store, cells_of
 from fewfed.common.data.batches import batches
 from fewfed.common.data.cells import LABEL_COLUMNS, MissingColumnError, spelling
-from fewfed.common.data.examples import Inputs, inputs_of, tag_of
+from fewfed.common.data.examples import inputs_of, tag_of
 from fewfed.common.data.folders import files_under
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.pictures import is_embedded, picture_path
@@ -70,12 +70,14 @@ class DataFile:
 
     def _read(self, store: Store, task: Task) -> None:
         database, unread, lost = store.database, "", list[str]()
-        reading = _last_reading(store) + 1
+        reading, inputs = _last_reading(store) + 1, set(map(spelling, task.columns))
         for table, rows in batches(str(self.path), task, self.encoding):
             lost += self._take(store, task, table, rows, reading)
             for note in table.notes:
                 log.warning("%s", note)
-            unread = "" if table.has(task.label_column) else _likely_labels(table, task)
+            likely = (name for name in LABEL_COLUMNS if table.has(name) and name not in inputs)
+            # In our own spelling, so that the server may be told.
+            unread = "" if table.has(task.label_column) else next(likely, "")
         if _last_reading(store) < reading:
             raise self._no_rows()
         database.execute("REPLACE INTO notes VALUES ('unread labels', ?)", [unread.encode()])
@@ -92,7 +94,8 @@ class DataFile:
         database, labels, new = store.database, stored_labels(table, task, keep_unknown=True), {}
         answer = "coalesce(?1, (SELECT label FROM answers WHERE tag = ?2))"
         for row, cells in zip(rows, inputs_of(table, task.columns), strict=False):
-            path = _picture(cells, table, task)
+            in_file = task.kind == "image" and not is_embedded(cells[0])
+            path = picture_path(cells[0], table.folder) if in_file else None
             if path and not Path(os.path.normpath(path)).is_relative_to(table.folder):
                 # The server chooses the column, so a cell must not lead it to other files.
                 log.warning("Skipped %s, which is outside %s.", path, table.folder)
@@ -100,7 +103,7 @@ class DataFile:
             key = seed_of(task.shape, cells, path and _stamp(path))
             query = "SELECT id, tag FROM filed WHERE key = ? AND reading < ?"
             if not (known := database.execute(query, [key, reading]).fetchone()):
-                new[row] = key, path and str(path)
+                new[row] = key, path
                 continue
             database.execute("UPDATE filed SET reading = ? WHERE id = ?", [reading, known[0]])
             relabel = f"UPDATE examples SET label = {answer} WHERE id = ?3 AND label IS NOT {answer}"
@@ -111,16 +114,13 @@ class DataFile:
             log.warning("Skipped %s", fault)
         for row, inputs in usable.items():
             values = [labels[row], tag := tag_of(inputs), cells_of(task.columns, inputs)]
-            if (earlier := _earlier_id(store, tag, reading)) is not None:
-                store.outdate_snapshots()
             insert = f"REPLACE INTO examples VALUES (?4, ?3, {answer})"
-            added = database.execute(insert, [*values, earlier]).lastrowid
-            database.execute(
-                "REPLACE INTO filed VALUES (?, ?, ?, ?, ?)", [added, new[row][0], reading, tag, new[row][1]]
-            )
-        return [
-            path for row, (_, path) in new.items() if path and row not in usable and not _stamp(Path(path))
-        ]
+            added = database.execute(insert, [*values, _earlier_id(store, tag, reading)]).lastrowid
+            key, path = new[row]
+            filed = [added, key, reading, tag, path and str(path)]
+            database.execute("REPLACE INTO filed VALUES (?, ?, ?, ?, ?)", filed)
+        unusable = (path for row, (_, path) in new.items() if path and row not in usable)
+        return [str(path) for path in unusable if not _stamp(path)]
 
 
 def _is_read(store: Store, signature: bytes) -> bool:
@@ -130,16 +130,7 @@ def _is_read(store: Store, signature: bytes) -> bool:
 
 
 def _last_reading(store: Store) -> int:
-    return store.database.execute("SELECT coalesce(max(reading), 0) FROM filed").fetchone()[0]
-
-
-def _earlier_id(store: Store, tag: int, reading: int) -> int | None:
-    """Of a row that has come back, or a picture whose file has been written again."""
-    query = "SELECT id FROM filed WHERE tag = ?1 AND reading < ?2 UNION SELECT id FROM absent WHERE tag = ?1"
-    [earlier] = store.database.execute(f"SELECT min(id) FROM ({query})", [tag, reading]).fetchone()
-    if earlier is not None:
-        store.database.execute("DELETE FROM absent WHERE id = ?", [earlier])
-    return earlier
+    return store.value("SELECT coalesce(max(reading), 0) FROM filed")
 
 
 def _drop_missing(store: Store, cache: FeatureCache, settle_s: float) -> float:
@@ -147,7 +138,7 @@ def _drop_missing(store: Store, cache: FeatureCache, settle_s: float) -> float:
     database, last, now = store.database, _last_reading(store), time.time()
 
     def lacked_rows(reading: int) -> bool:
-        return bool(database.execute("SELECT 1 FROM filed WHERE reading < ?", [reading]).fetchone())
+        return bool(store.value("SELECT 1 FROM filed WHERE reading < ?", reading))
 
     reading, since = json.loads(store.note("missing") or "[0, 0]")
     if not (settle_s and lacked_rows(reading) and since <= now):
@@ -170,30 +161,20 @@ def _drop_missing(store: Store, cache: FeatureCache, settle_s: float) -> float:
 
 
 def filed_examples(store: Store) -> int:
-    return store.database.execute("SELECT count(*) FROM filed").fetchone()[0]
-
-
-def fed_examples(store: Store) -> int:
-    """Those that no data file could supply again."""
-    return store.sizes()[0] - filed_examples(store)
+    return store.value("SELECT count(*) FROM filed")
 
 
 def picture_file(store: Store, example_id: int) -> str | None:
-    return (store.database.execute("SELECT path FROM filed WHERE id = ?", [example_id]).fetchone() or [None])[
-        0
-    ]
+    return store.value("SELECT path FROM filed WHERE id = ?", example_id)
 
 
-def _likely_labels(table: Table, task: Task) -> str:
-    """In our own spelling, so that the server may be told."""
-    inputs = set(map(spelling, task.columns))
-    return next((name for name in LABEL_COLUMNS if table.has(name) and name not in inputs), "")
-
-
-def _picture(cells: Inputs, table: Table, task: Task) -> Path | None:
-    return (
-        picture_path(cells[0], table.folder) if task.kind == "image" and not is_embedded(cells[0]) else None
-    )
+def _earlier_id(store: Store, tag: int, reading: int) -> int | None:
+    """Of a row that has come back, or a picture whose file has been written again."""
+    query = "SELECT id FROM filed WHERE tag = ?1 AND reading < ?2 UNION SELECT id FROM absent WHERE tag = ?1"
+    if (earlier := store.value(f"SELECT min(id) FROM ({query})", tag, reading)) is not None:
+        store.database.execute("DELETE FROM absent WHERE id = ?", [earlier])
+        store.outdate_snapshots()
+    return earlier
 
 
 def _stamp(file: Path) -> tuple[str, int, int] | None:

@@ -16,13 +16,11 @@ from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Task
 
 MOST_ROWS, MOST_BYTES = 1000, 16_000_000  # in one request
-
-
 ROW_ID = "row_id"  # the column by which a suggested row is known again
 
 
 @dataclass(frozen=True)
-class Arrivals:
+class FedRows:
     examples: list[Example]
     answers: dict[str, str]  # labels of suggested rows, by row id
     rows: int
@@ -38,18 +36,17 @@ def _row_id(example_id: int, tag: int) -> str:
     return f"row-{example_id}-{tag % 16**6:06x}"
 
 
-def arrivals_in(request: bytes, task: Task) -> Arrivals:
+def arrivals_in(request: bytes, task: Task) -> FedRows:
     """All of them, or an error."""
     if not (rows := rows_in(request, task)):
-        return Arrivals([], {}, 0, [])
+        return FedRows([], {}, 0, [])
     answering = {ROW_ID: "", **dict.fromkeys(task.columns)} if any(ROW_ID in row for row in rows) else {}
     records = enumerate((answering | row if ROW_ID in row else row for row in rows), 1)
-    examples, answers, faults = sorted_rows(
-        table_of_records("The request", records, task.columns), task, range(len(rows))
-    )
+    table = table_of_records("The request", records, task.columns)
+    examples, answers, faults = sorted_rows(table, task, range(len(rows)))
     if faults and task.kind == "image":
         raise InputError(f"{faults[0]} Send an image's absolute path, or a data: URI.")
-    return Arrivals(examples, answers, len(rows), faults)
+    return FedRows(examples, answers, len(rows), faults)
 
 
 def sorted_rows(table: Table, task: Task, rows: range) -> tuple[list[Example], dict[str, str], list[str]]:
@@ -63,13 +60,18 @@ def sorted_rows(table: Table, task: Task, rows: range) -> tuple[list[Example], d
 
 
 def take_answers(store: Store, task: Task, answers: Mapping[str, str]) -> int:
-    """How many were of rows that the store has, or remembers."""
+    """How many were of rows that the store has, or remembers: an absent row has its label on return."""
     taken = 0
-    with store.database:
+    with store.database as database:
         for name, label in answers.items():
-            tag = store.tag(example_id := int(name.split("-")[1]), task.columns)
+            try:
+                tag = tag_of(store.inputs(example_id := int(name.split("-")[1]), task.columns))
+            except KeyError:
+                tag = store.value("SELECT tag FROM absent WHERE id = ?", example_id)
             if tag is not None and _row_id(example_id, tag) == name:
-                store.answer(example_id, tag, label)
+                database.execute("UPDATE examples SET label = ? WHERE id = ?", [label, example_id])
+                database.execute("REPLACE INTO answers VALUES (?, ?)", [tag, label])
+                store.outdate_snapshots()
                 taken += 1
     return taken
 

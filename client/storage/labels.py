@@ -19,8 +19,7 @@ class Labels:
 
     @classmethod
     def of(cls, store: Store, task: Task, reserved_share: float | None = None) -> "Labels":
-        class_of, stored = class_finder(task), store.gold()
-        unlabelled = is_unlabelled(task)
+        class_of, unlabelled, stored = class_finder(task), is_unlabelled(task), store.gold()
         blank = [at for at, label in stored.items() if unlabelled(label)]
         stored = {at: label for at, label in stored.items() if not unlabelled(label)}
         known = {at: name for at, label in stored.items() if (name := class_of(label)) is not None}

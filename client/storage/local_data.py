@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fewfed.client.refusal import RefusalError
 from fewfed.client.settings import DeviceSettings
-from fewfed.client.storage.datafile import DataFile, NoRowsError, fed_examples, filed_examples
+from fewfed.client.storage.datafile import DataFile, NoRowsError, filed_examples
 from fewfed.client.storage.store import Store
 from fewfed.common.data.cells import MissingColumnError, spelling
 from fewfed.common.errors import InputError, listed
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 SETTLE_S = 45.0  # for which a row must be missing from the data file before it counts as deleted
 RUN_SETTLE_S = 10.0  # when a run is waiting to know
 DEFAULT_DATA = "data.csv"
-_logged: dict[Path, str] = {}  # the last fault of each device's data
+_logged: dict[Path, str] = {}  # the last fault of each device's data in this process's own log
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class LocalData:
         """For the server. With `wait`, rows that have just left the data file are gone when it returns."""
         known = self.task
         key = known and mismatch(known, task)
-        if key and (self.settings.own or fed_examples(self.store)):
+        # No data file could supply fed examples again.
+        if key and (self.settings.own or self.store.sizes()[0] != filed_examples(self.store)):
             raise RefusalError(f"its examples were stored with other {key}; give the run the same task")
         settle_s = 0 if key else RUN_SETTLE_S if wait else SETTLE_S  # rows of another shape cannot stay
         try:
@@ -83,10 +84,8 @@ class LocalData:
         """Why a model of that task could not predict this device's rows, for the server."""
         known, file = self.task, self._file
         for key in ("kind", "length"):
-            if known and known.shape[key] != model.shape[key]:
-                return (
-                    f"the model's inputs have the {key} {model.shape[key]}, and its rows {known.shape[key]}"
-                )
+            if known and (own := known.shape[key]) != model.shape[key]:
+                return f"the model's inputs have the {key} {model.shape[key]}, and its rows {own}"
         if known and set(map(spelling, model.columns)) <= set(map(spelling, known.columns)):
             return None
         only_filed = file and filed_examples(self.store) == self.store.sizes()[0] > 0
@@ -110,16 +109,12 @@ class LocalData:
             elif file:
                 file.stamps()
         except (InputError, OSError, sqlite3.OperationalError) as error:  # the last, on a full disk
-            self._log_once(str(error))
+            if str(error) != _logged.get(self.store.folder):
+                log.warning("%s", error)
+            _logged[self.store.folder] = str(error)
             raise
-        self._log_once("")
+        _logged.pop(self.store.folder, None)
         return left_s
-
-    def _log_once(self, fault: str) -> None:
-        """Each process keeps its own account, since each has its own log."""
-        if fault and fault != _logged.get(self.store.folder):
-            log.warning("%s", fault)
-        _logged[self.store.folder] = fault
 
 
 def is_unused(data: Path, folder: Path) -> bool:

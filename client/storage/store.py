@@ -9,43 +9,28 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from fewfed.common.data.examples import Example, Inputs, tag_of
+from fewfed.common.data.examples import Example, Inputs
 from fewfed.common.database import check_structure, querying, shred
 from fewfed.common.errors import DamagedError
 from fewfed.common.files import check_format, make_folder, write_atomically
 from fewfed.common.lazy import LazyMap
 
 _VERSION = 3  # version 1 has only `examples` and `notes`, and version 2 lacks `absent` and `checksum`
-_TABLES = """
-CREATE TABLE IF NOT EXISTS examples (id INTEGER PRIMARY KEY AUTOINCREMENT, cells TEXT NOT NULL, label TEXT);
-CREATE INDEX IF NOT EXISTS by_label ON examples (label);
-CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, content BLOB NOT NULL);
--- The examples that came from the owner's data file, and the reading of it that last found each.
-CREATE TABLE IF NOT EXISTS filed (
-    id INTEGER PRIMARY KEY, key INTEGER, reading INTEGER, tag INTEGER, path TEXT
-);
-CREATE INDEX IF NOT EXISTS by_key ON filed (key, reading);
--- Labels given to suggested rows. They outlive a row, which may come back.
-CREATE TABLE IF NOT EXISTS answers (tag INTEGER PRIMARY KEY, label TEXT NOT NULL);
--- A stream's arrivals of classes that no run has had yet.
-CREATE TABLE IF NOT EXISTS waiting (id INTEGER PRIMARY KEY AUTOINCREMENT, cells TEXT NOT NULL, label TEXT);
--- Rows that have left the data file, so that one that comes back has its id again.
-CREATE TABLE IF NOT EXISTS absent (id INTEGER PRIMARY KEY, tag INTEGER, since INTEGER);
-CREATE INDEX IF NOT EXISTS absent_by_tag ON absent (tag);
-CREATE INDEX IF NOT EXISTS filed_by_tag ON filed (tag);
--- The sum of every other table's rows' CRCs, which triggers keep up to date.
-CREATE TABLE IF NOT EXISTS checksum (id INTEGER PRIMARY KEY, total INTEGER);
-"""
-_COLUMNS = {
-    "examples": ["id", "cells", "label"],
-    "notes": ["name", "content"],
-    "filed": ["id", "key", "reading", "tag", "path"],
-    "answers": ["tag", "label"],
-    "waiting": ["id", "cells", "label"],
-    "absent": ["id", "tag", "since"],
+_TABLES = {
+    "examples": "id INTEGER PRIMARY KEY AUTOINCREMENT, cells TEXT NOT NULL, label TEXT",
+    "notes": "name TEXT PRIMARY KEY, content BLOB NOT NULL",
+    # The examples that came from the owner's data file, and the reading of it that last found each.
+    "filed": "id INTEGER PRIMARY KEY, key INTEGER, reading INTEGER, tag INTEGER, path TEXT",
+    # Labels given to suggested rows. They outlive a row, which may come back.
+    "answers": "tag INTEGER PRIMARY KEY, label TEXT NOT NULL",
+    # A stream's arrivals of classes that no run has had yet.
+    "waiting": "id INTEGER PRIMARY KEY AUTOINCREMENT, cells TEXT NOT NULL, label TEXT",
+    # Rows that have left the data file, so that one that comes back has its id again.
+    "absent": "id INTEGER PRIMARY KEY, tag INTEGER, since INTEGER",
 }
 _MARKER = ".examples"  # tells a store that has been lost from one that has yet to be made
 _MADE_AFTER_THE_STORE = (_MARKER, "served", "snapshots", "cache")
@@ -64,7 +49,7 @@ class Store:
             self._create(afresh)
         with ExitStack() as failing, querying(self._path, self._remedy):
             self.database = failing.enter_context(closing(_connect(self._path)))
-            version = self.database.execute("PRAGMA user_version").fetchone()[0]
+            version = self.value("PRAGMA user_version")
             check_format(version, self._path, _VERSION)
             if version < _VERSION:
                 self._migrate(version)
@@ -104,7 +89,7 @@ class Store:
         """With no checksum to go by, it looks for the zeros that a power cut leaves."""
         check_structure(self.database)
         zeroed = "SELECT 1 FROM examples WHERE instr(CAST(cells AS BLOB), x'00')"
-        if not version or self.database.execute(zeroed).fetchone() or b"\0" in (self.note("task") or b""):
+        if not version or self.value(zeroed) or b"\0" in (self.note("task") or b""):
             raise sqlite3.DatabaseError
         self.database.executescript(_schema())
 
@@ -133,9 +118,13 @@ class Store:
             self._insert(columns, new.items())
             self.database.executemany("REPLACE INTO notes VALUES (?, ?)", notes.items())
 
-    def note(self, name: str) -> bytes | None:
-        found = self.database.execute("SELECT content FROM notes WHERE name = ?", [name]).fetchone()
+    def value(self, query: str, *parameters: object) -> Any:
+        """The first value of the first row that it finds, or None."""
+        found = self.database.execute(query, parameters).fetchone()
         return found and found[0]
+
+    def note(self, name: str) -> bytes | None:
+        return self.value("SELECT content FROM notes WHERE name = ?", name)
 
     def set_note(self, name: str, content: bytes) -> None:
         with self.database:
@@ -150,20 +139,6 @@ class Store:
     def waiting(self, columns: Sequence[str]) -> list[Example]:
         rows = self.database.execute("SELECT cells, label FROM waiting ORDER BY id")
         return [Example(_inputs_in(cells, columns), label) for cells, label in rows]
-
-    def tag(self, example_id: int, columns: Sequence[str]) -> int | None:
-        """Also of a row that has left the data file."""
-        try:
-            return tag_of(self.inputs(example_id, columns))
-        except KeyError:
-            found = self.database.execute("SELECT tag FROM absent WHERE id = ?", [example_id]).fetchone()
-            return found and found[0]
-
-    def answer(self, example_id: int, tag: int, label: str) -> None:
-        """Give an example its gold label, even while it is absent. Call it inside a transaction."""
-        self.database.execute("UPDATE examples SET label = ? WHERE id = ?", [label, example_id])
-        self.database.execute("REPLACE INTO answers VALUES (?, ?)", [tag, label])
-        self.outdate_snapshots()
 
     @property
     def epoch(self) -> int:
@@ -186,16 +161,14 @@ class Store:
 
     def sample(self, count: int) -> np.ndarray:
         """The ids of about so many examples, evenly spaced."""
-        ids = np.fromiter(
-            (row[0] for row in self.database.execute("SELECT id FROM examples ORDER BY id")), int
-        )
+        rows = self.database.execute("SELECT id FROM examples ORDER BY id")
+        ids = np.fromiter((row[0] for row in rows), np.int64)
         return ids[:: len(ids) // count + 1]
 
     def inputs(self, example_id: int, columns: Sequence[str]) -> Inputs:
-        found = self.database.execute("SELECT cells FROM examples WHERE id = ?", [example_id]).fetchone()
-        if found is None:
+        if (cells := self.value("SELECT cells FROM examples WHERE id = ?", example_id)) is None:
             raise KeyError(example_id)
-        return _inputs_in(found[0], columns)
+        return _inputs_in(cells, columns)
 
     def texts(self, ids: np.ndarray, columns: Sequence[str]) -> Sequence[Inputs]:
         """Each is read only when asked for."""
@@ -226,26 +199,34 @@ def _connect(path: Path | str) -> sqlite3.Connection:
 
 def _schema() -> str:
     """It makes a store, or brings one of any earlier version up to date."""
+    tables = "".join(f"CREATE TABLE IF NOT EXISTS {table} ({columns});" for table, columns in _TABLES.items())
     triggers = "".join(
         f"CREATE TRIGGER IF NOT EXISTS {table}_{event} AFTER {event} ON {table} "
         f"BEGIN UPDATE checksum SET total = total {change}; END;"
-        for table in _COLUMNS
+        for table in _TABLES
         for event, change in {
             "insert": f"+ {_crc(table, 'new')}",
             "delete": f"- {_crc(table, 'old')}",
             "update": f"+ {_crc(table, 'new')} - {_crc(table, 'old')}",
         }.items()
     )
-    return f"""BEGIN IMMEDIATE; {_TABLES} {triggers}
+    return f"""BEGIN IMMEDIATE; {tables}
+        CREATE INDEX IF NOT EXISTS by_label ON examples (label);
+        CREATE INDEX IF NOT EXISTS by_key ON filed (key, reading);
+        CREATE INDEX IF NOT EXISTS filed_by_tag ON filed (tag);
+        CREATE INDEX IF NOT EXISTS absent_by_tag ON absent (tag);
+        -- The sum of every other table's rows' CRCs, which triggers keep up to date.
+        CREATE TABLE IF NOT EXISTS checksum (id INTEGER PRIMARY KEY, total INTEGER); {triggers}
         REPLACE INTO checksum VALUES (1, {_total()}); PRAGMA user_version = {_VERSION}; COMMIT;"""
 
 
 def _crc(table: str, row: str) -> str:
-    return f"crc({', '.join(f'{row}.{column}' for column in _COLUMNS[table])})"
+    columns = (f"{row}.{column.split()[0]}" for column in _TABLES[table].split(","))
+    return f"crc({', '.join(columns)})"
 
 
 def _total() -> str:
-    return " + ".join(f"(SELECT coalesce(sum({_crc(table, table)}), 0) FROM {table})" for table in _COLUMNS)
+    return " + ".join(f"(SELECT coalesce(sum({_crc(table, table)}), 0) FROM {table})" for table in _TABLES)
 
 
 def cells_of(columns: Sequence[str], inputs: Inputs) -> str:

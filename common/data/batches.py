@@ -18,33 +18,33 @@ _BATCH = 256
 
 
 def batches(source: str, task: Task, encoding: str) -> Iterator[tuple[Table, range]]:
-    """Tables, and their rows that count. Two last rows stand witness for the rest of the file, so that a row
+    """Tables, and their rows that count. Two last rows sum up the rest of the file, so that a row
     is read the same wherever the batches fall.
     """
-    witnesses: dict[str, dict[str, str]] = {".": {}, ",": {}}
+    evidence: dict[str, dict[str, str]] = {".": {}, ",": {}}
     notes: list[str] = []
     piped, told = is_pipe(source), 0
     for _, record in () if piped else read_records(source, task.columns, encoding, notes):
-        _observe(witnesses, record, task)
+        _observe(evidence, record, task)
     records = read_records(source, task.columns, encoding, notes if piped else [])
     for batch in _as_they_come(records) if piped else iter(lambda: list(islice(records, _BATCH)), []):
-        table = table_of_records(source, [*batch, *((0, row) for row in witnesses.values())], task.columns)
+        table = table_of_records(source, [*batch, *((0, row) for row in evidence.values())], task.columns)
         new = tuple(notes[told:])
         told += len(new)
         yield replace(table, notes=new), range(len(batch))
         for _, record in batch if piped else ():
-            _observe(witnesses, record, task)
+            _observe(evidence, record, task)
 
 
-def _observe(witnesses: dict[str, dict[str, str]], record: Mapping[str, Any], task: Task) -> None:
+def _observe(evidence: dict[str, dict[str, str]], record: Mapping[str, Any], task: Task) -> None:
     """Keep every column met so far and, for each decimal mark, a cell of it that proves the mark."""
     label = spelling(task.label_column)
     for key, value in record.items():
         name = spelling(key)
-        witnesses["."].setdefault(name, "")
+        evidence["."].setdefault(name, "")
         numeric = task.range if name == label else task.kind == "numbers"
         if numeric and isinstance(value, str) and (mark := decimal_mark(value.strip())):
-            witnesses[mark][name] = value.strip()
+            evidence[mark][name] = value.strip()
 
 
 def _as_they_come(records: Iterator[Record]) -> Iterator[list[Record]]:

@@ -15,10 +15,8 @@ from fewfed.common.recipe.schema import MOST_CLASSES, Task
 
 _EITHER = re.compile(r"none|unknown|missing|unassigned|unsup|to ?do|skip|-1|-100|-99+")  # or a class
 
-Listing = Callable[[list[str]], str]  # how the user would list these classes
 
-
-def listed_in_recipe(classes: list[str]) -> str:
+def _listed_in_recipe(classes: list[str]) -> str:
     return f"list {listed(classes)} in [task.labels]"
 
 
@@ -30,9 +28,8 @@ def range_of(cells: Sequence[str]) -> dict[str, Any] | None:
         return None
     numbers = {cell: values[0] for cell, values in read.items() if values and not math.isnan(values[0])}
     negative = [cell for cell, number in numbers.items() if number < 0]
-    marks = [
-        top for top, _ in counts.most_common(1) if negative == [top] and _EITHER.fullmatch(label_key(top))
-    ]
+    commonest = [cell for cell, _ in counts.most_common(1)]
+    marks = [cell for cell in commonest if negative == [cell] and _EITHER.fullmatch(label_key(cell))]
     kept = {cell: number for cell, number in numbers.items() if cell not in marks}
     if len(set(kept.values())) <= max(20, sum(counts[cell] for cell in kept) / 3):
         return None
@@ -41,9 +38,12 @@ def range_of(cells: Sequence[str]) -> dict[str, Any] | None:
 
 
 def find_classes(
-    tables: Sequence[Table], task: Task, listing: Listing = listed_in_recipe
+    tables: Sequence[Table], task: Task, listing: Callable[[list[str]], str] = _listed_in_recipe
 ) -> tuple[list[str], list[str]]:
-    """The classes, and the labels that mean unlabelled. What the task gives of either stands."""
+    """The classes, and the labels that mean unlabelled. What the task gives of either stands.
+
+    `listing` words how the user would list some classes.
+    """
     renamed = {label_key(old): new for old, new in task.renamed.items()}
     typed, places = Counter[str](), dict[str, str]()
     for table in tables:

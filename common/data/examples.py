@@ -59,9 +59,8 @@ def labels_in(cell: str) -> list[str]:
         value = json.loads(cell)
         if isinstance(value, dict):  # the choices, or a flag for each class
             value = value.get("choices", [name for name, flag in value.items() if flag])
-        return [
-            str(item) for item in (value if isinstance(value, list) else [value]) if item not in (None, "")
-        ]
+        items = value if isinstance(value, list) else [value]
+        return [str(item) for item in items if item not in (None, "")]
     inner = re.sub(r"^'choices':", "", cell.removeprefix("c")[1:-1])
     quoted = [double or single for double, single in _QUOTED.findall(inner)]
     bare = re.split(r"[,;]|(?<=[\d.]) (?=\d)", inner)
@@ -94,8 +93,8 @@ def class_finder(task: Task) -> Callable[[str], str | None]:
     classes = task.classes
     known = {label_key(name): name for name in classes}
     for name in (name for name in classes if known[label_key(name)] != name):
-        twins = listed([name, known[label_key(name)]])
-        raise InputError(f"The classes {twins} are one name. Keep one in [task.labels].")
+        both = listed([name, known[label_key(name)]])
+        raise InputError(f"The classes {both} are one name. Keep one in [task.labels].")
     # A class may itself be named as a list, which files spell in several ways.
     unwrapped = {key: name for name in classes if (key := label_key(single_label(name)))}
     known = unwrapped | {label_key(old): new for old, new in task.renamed.items()} | known
@@ -114,10 +113,10 @@ def labels_of(table: Table, task: Task, *, keep_unknown: bool = False) -> list[s
     """`keep_unknown` leaves a label that is no class as it was typed."""
     class_of, unlabelled = class_finder(task), is_unlabelled(task)
     labels = []
-    for number, cell in zip(table.numbers, table.column(task.label_column), strict=True):
+    for row, cell in enumerate(table.column(task.label_column)):
         unknown = class_of(cell) is None and not unlabelled(cell)
         if unknown and not keep_unknown:
-            place, shown = f"{table.source}, row {number}", repr(cell.strip()[:60])
+            place, shown = table.where(row), repr(cell.strip()[:60])
             parts = re.split(r"[,;|#/+&\n]", cell)
             if len(labels_in(cell)) > 1 or (len(parts) > 1 and all(map(class_of, parts))):
                 raise InputError(f"{place} has several labels, {shown}. {ONE_LABEL}")

@@ -27,8 +27,15 @@ def stored_inputs(
     cells = inputs_of(table, task.columns)
     rows = list(range(len(cells)) if rows is None else rows)
     given = [row for row in rows if not all(map(is_blank, cells[row]))]
+    usable, faults = dict[int, Inputs](), []
     if task.kind == "image":
-        usable, faults = _stored_pictures(table, cells, given)
+        for row in given:
+            [cell] = cells[row]
+            try:
+                usable[row] = (stored_picture(cell, table.folder),)
+            except BrokenPictureError as error:
+                name = f"row {table.numbers[row]}" if is_embedded(cell) else repr(cell[:200])
+                faults.append(f"{table.source}, {name}: {error}.")
     elif task.kind == "numbers":
         # Any of a short row's cells may be the lost one, and the rest out of place.
         short = sorted(set(table.short_rows(task.columns)).intersection(given))
@@ -41,7 +48,7 @@ def stored_inputs(
             'Give inputs = ["image"] and no template.'
         )
     else:
-        usable, faults = {row: cells[row] for row in given}, []
+        usable = {row: cells[row] for row in given}
     empty = sorted(set(rows) - set(given))
     return usable, faults + _skipped(table, empty, f"no input under {listed(task.columns)}")
 
@@ -49,21 +56,6 @@ def stored_inputs(
 def _skipped(table: Table, rows: Sequence[int], trait: str) -> list[str]:
     count = f"{len(rows):,} row{'s' * (len(rows) > 1)}"
     return [f"{count} of {table.source} with {trait}: {row_numbers(table, rows)}."] if rows else []
-
-
-def _stored_pictures(
-    table: Table, cells: Sequence[Inputs], rows: Iterable[int]
-) -> tuple[dict[int, Inputs], list[str]]:
-    usable: dict[int, Inputs] = {}
-    faults = []
-    for row in rows:
-        [cell] = cells[row]
-        try:
-            usable[row] = (stored_picture(cell, table.folder),)
-        except BrokenPictureError as error:
-            name = f"row {table.numbers[row]}" if is_embedded(cell) else repr(cell[:200])
-            faults.append(f"{table.source}, {name}: {error}.")
-    return usable, faults
 
 
 def stored_labels(table: Table, task: Task, *, keep_unknown: bool = False) -> list[str | None]:
@@ -84,15 +76,13 @@ def _numeric_labels(table: Table, task: Task) -> list[str | None]:
     unlabelled, (low, high) = is_unlabelled(task), task.range
     cells = ["" if unlabelled(cell) else cell for [cell] in inputs_of(table, [task.label_column])]
     marks, labels = marks_in(cells), list[str | None]()
-    for number, cell in zip(table.numbers, cells, strict=True):
+    for row, cell in enumerate(cells):
         try:
             [value] = json.loads(stored_numbers(cell, 1, marks))
             if value < low or value > high:
                 raise BadNumberError(f"{value:g} is outside task.range. Correct it, or widen the range")
         except BadNumberError as error:
             remedy = " Correct it or empty it." if isinstance(error, UnreadableError) else ""
-            raise InputError(
-                f"{table.source}, row {number}, column {task.label_column!r}: {error}.{remedy}"
-            ) from None
+            raise InputError(f"{table.where(row, task.label_column)}: {error}.{remedy}") from None
         labels.append(None if math.isnan(value) else repr(value))
     return labels

@@ -115,13 +115,11 @@ def delimited_rows(
 ) -> Iterator[tuple[int, list[str]]]:
     """The separator is the one that first splits a line into the most needed columns."""
     csv.field_size_limit(MOST_CELL_CHARACTERS)
-    top, splits = [], []
+    top, splits, rows_of = [], [], partial(csv.reader, skipinitialspace=True)
     for at, text in enumerate(islice(lines, TITLE_ROWS)):
         top.append(text)
         for separator in _SEPARATORS:
-            cells = next(
-                csv.reader([text[:MOST_CELL_CHARACTERS]], delimiter=separator, skipinitialspace=True), []
-            )
+            cells = next(rows_of([text[:MOST_CELL_CHARACTERS]], delimiter=separator), [])
             splits.append((cells, at, separator))
         if any(is_header(cells, needed) for cells, _, _ in splits[-len(_SEPARATORS) :]):
             break
@@ -130,10 +128,12 @@ def delimited_rows(
     )
     if len(header) == 1:
         separator = _NO_SEPARATOR  # in a file of one column, commas are text
-    reader, line = csv.reader(chain(top, lines), delimiter=separator, strict=True, skipinitialspace=True), 1
+    reader, line = rows_of(chain(top, lines), delimiter=separator, strict=True), 1
     try:
         for cells in reader:
-            if separator == "\t" and any(_holds_rows(cell, len(header)) for cell in cells):
+            # Tab-separated files are often written with no quoting, so that a text's own quote opens a cell.
+            joined = (cell for cell in cells if "\n" in cell and cell.count("\t") >= len(header) - 1)
+            if separator == "\t" and any(joined):
                 raise InputError(
                     f"{source}, rows {line} to {reader.line_num}: a text's opening quote joins them. "
                     "Remove that quote or, if they are one row, save the file as CSV."
@@ -147,8 +147,3 @@ def delimited_rows(
             f"{source}, row {line}: a cell starts with a quote and does not end with one. "
             'Put the whole cell in quotes, and double each quote inside it: "a ""word"" here".'
         ) from None
-
-
-def _holds_rows(cell: str, width: int) -> bool:
-    """Tab-separated files are often written with no quoting, so that a text's own quote opens a cell."""
-    return "\n" in cell and cell.count("\t") >= width - 1

@@ -2,17 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, listed
-from fewfed.common.portable.numbers import (
-    BadNumberError,
-    UnreadableError,
-    is_missing,
-    marks_in,
-    values_in,
-)
+from fewfed.common.portable.numbers import BadNumberError, UnreadableError, is_missing, marks_in, values_in
 from fewfed.common.portable.values import Channels, stored_numbers, word_key
 from fewfed.common.recipe.schema import Task
 
@@ -27,14 +22,14 @@ def numbers_in(cells: Sequence[str]) -> list[list[float] | None]:
     """For a look at one column: each cell's values, or None if it is no number. Nothing is refused."""
     marks = {max(marks_in(cells), default=".")}
 
+    @cache
     def read(cell: str) -> list[float] | None:
         try:
             return values_in(cell, marks)
         except BadNumberError:
             return None
 
-    known = {cell: read(cell) for cell in set(cells)}
-    return [known[cell] for cell in cells]
+    return list(map(read, cells))
 
 
 def numeric_rows(
@@ -62,20 +57,19 @@ def numeric_rows(
                 except UnreadableError as error:
                     cell, bad[row] = empty, str(error)
                 except BadNumberError as error:
-                    raise InputError(f"{_place(table, row, name)}: {error}.") from None
+                    raise InputError(f"{table.where(row, name)}: {error}.") from None
                 stored[-1].append(cell)
                 filled.update([row] if cell != empty else ())
             if bad and _mostly_unreadable(list(set(column)) if storing else column):
                 raise InputError(
-                    f"{_place(table, min(bad), name)}: {bad[min(bad)]}, and most of that column is "
+                    f"{table.where(min(bad), name)}: {bad[min(bad)]}, and most of that column is "
                     "unreadable. Correct it, list its words in task.categories, or leave the column out."
                 )
         if bad:
             first, *more = bad
             others = f" The same goes for {len(more):,} more, in {row_numbers(table, more)}." if more else ""
-            faults.append(
-                f"a cell of {_place(table, first, name)}: {bad[first]}, so it counts as missing.{others}"
-            )
+            fault = f"a cell of {table.where(first, name)}: {bad[first]}, so it counts as missing."
+            faults.append(fault + others)
     every = zip(rows, zip(*stored, strict=True), strict=True)
     return {row: inputs for row, inputs in every if row in filled}, faults
 
@@ -83,10 +77,6 @@ def numeric_rows(
 def row_numbers(table: Table, rows: Sequence[int]) -> str:
     shown = ", ".join(str(table.numbers[row]) for row in rows[:10])
     return f"row{'s' * (len(rows) > 1)} {shown}{' and others' * (len(rows) > 10)}"
-
-
-def _place(table: Table, row: int, column: str) -> str:
-    return f"{table.source}, row {table.numbers[row]}, column {column!r}"
 
 
 def _mostly_unreadable(cells: Sequence[str]) -> bool:

@@ -13,15 +13,7 @@ from PIL import Image
 
 from fewfed.common.errors import InputError
 from fewfed.common.files import located
-from fewfed.common.portable.pixels import (
-    FORMATS,
-    exceeds_thumbnail,
-    is_deep,
-    square,
-    thumbnail,
-    upright,
-    whole,
-)
+from fewfed.common.portable import pixels
 from fewfed.common.portable.reading import Reading
 
 EMBEDDED = "data:image;base64,"  # how a cell starts that holds an image rather than its path
@@ -53,14 +45,15 @@ def stored_picture(cell: str, folder: Path) -> str:
     try:
         # Given a path, Pillow maps the file into memory, and scrambles a turned TIFF.
         source = _opened(cell) if is_embedded(cell) else picture_path(cell, folder).open("rb")
-        with source, Image.open(source, formats=FORMATS) as image:
+        with source, Image.open(source, formats=pixels.FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            more, small = exceeds_thumbnail(image), embedded(thumbnail(image))
+            more, small = pixels.exceeds_thumbnail(image), embedded(pixels.thumbnail(image))
             if not more:
                 return small
-            with Image.open(source, formats=FORMATS) as again:  # a JPEG decodes at the size first asked for
-                return _WHOLE + base64.b64encode(whole(again)).decode() + small[small.index(";") :]
+            # A JPEG decodes at the size first asked for.
+            with Image.open(source, formats=pixels.FORMATS) as again:
+                return _WHOLE + base64.b64encode(pixels.whole(again)).decode() + small[small.index(";") :]
     except Image.DecompressionBombError:
         raise BrokenPictureError(f"it has more than {MOST_PIXELS:,} pixels") from None
     except (OSError, ValueError, SyntaxError) as error:
@@ -70,7 +63,7 @@ def stored_picture(cell: str, folder: Path) -> str:
 
 def bytes_of(image: Image.Image) -> bytes:
     try:
-        upright(image).save(content := io.BytesIO(), "TIFF" if is_deep(image) else "PPM")
+        pixels.upright(image).save(content := io.BytesIO(), "TIFF" if pixels.is_deep(image) else "PPM")
     except (OSError, ValueError) as error:
         raise InputError(f"A Pillow image could not be read: {error}. Give its path or bytes.") from None
     return content.getvalue()
@@ -78,8 +71,8 @@ def bytes_of(image: Image.Image) -> bytes:
 
 def pixels_of(stored: str, side: int, reading: Reading) -> np.ndarray:
     if reading.resize and stored.startswith(_WHOLE):
-        return square(base64.b64decode(stored[len(_WHOLE) : stored.rindex(";")]), side, reading)
-    return square(_opened(stored).getvalue(), side, reading)
+        return pixels.square(base64.b64decode(stored[len(_WHOLE) : stored.rindex(";")]), side, reading)
+    return pixels.square(_opened(stored).getvalue(), side, reading)
 
 
 def thumbnail_of(cell: str) -> str:
@@ -88,9 +81,8 @@ def thumbnail_of(cell: str) -> str:
 
 
 def noise_picture() -> str:
-    return embedded(
-        thumbnail(Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)))
-    )
+    noise = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
+    return embedded(pixels.thumbnail(Image.fromarray(noise)))
 
 
 def _opened(cell: str) -> io.BytesIO:

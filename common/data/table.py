@@ -45,6 +45,10 @@ class Table:
         """What paths in its cells are relative to."""
         return path if (path := Path(self.source)).is_dir() else path.parent
 
+    def where(self, row: int, column: str | None = None) -> str:
+        """For a message."""
+        return f"{self.source}, row {self.numbers[row]}" + ("" if column is None else f", column {column!r}")
+
     def has(self, name: str) -> bool:
         return spelling(name) in self._places
 
@@ -113,23 +117,22 @@ def read_records(
 
     `notes` grows as rows are left out.
     """
-    path = Path(source)
-    rows: Iterator[tuple[int, list[str]]]
-    if not is_pipe(source) and not (format_of(path) in TEXT_FORMATS and path.is_file()):
-        table = read_table(source, needed, encoding=encoding)
-        header, rows = table.header, zip(table.numbers, table.rows, strict=True)
-        notes.extend(table.notes)
-    else:
+    path, piped = Path(source), is_pipe(source)
+    if piped or (format_of(path) in TEXT_FORMATS and path.is_file()):
         lines, records = opened(source, encoding)
         if records is not None:
             yield from records
             return
         grid = delimited_rows(source, lines, needed)
-        header, rows = under_header(source, grid, needed, notes, wait=not is_pipe(source))
+        header, rows = under_header(source, grid, needed, notes, wait=not piped)
+    else:
+        table = read_table(source, needed, encoding=encoding)
+        header, rows = table.header, zip(table.numbers, table.rows, strict=True)
+        notes.extend(table.notes)
     empty = Table(source, header, [], [])
     for name in needed:
-        empty.place(name)  # refuses twins
-    names = {spelling(name): name for name in header}  # of twins that nothing needs, the last stands
+        empty.place(name)  # refuses two columns of that name
+    names = {spelling(name): name for name in header}  # of other repeated names, the last stands
     keys = [names[spelling(name)] for name in header]
     yield from ((number, dict(zip(keys, row, strict=True))) for number, row in rows)
 
@@ -154,9 +157,7 @@ def table_of_records(
             header.setdefault(spelt(str(key)), str(key)): cell_text(value) for key, value in record.items()
         }
         if len(cells) < len(record):
-            raise InputError(
-                f"{source}, row {number}: two of {listed(map(str, record))} are one name. Rename one."
-            )
+            raise InputError(f"{source}, row {number}: two of {listed(record)} are one name. Rename one.")
         if any(len(cell) > MOST_CELL_CHARACTERS and not is_embedded(cell) for cell in cells.values()):
             raise cell_too_long(source, number)
         respelt.append(cells)
@@ -181,27 +182,26 @@ def _sheet_rows(path: Path, needed: Sequence[str]) -> Numbered:
     import openpyxl
 
     try:
-        sheets = openpyxl.load_workbook(path, data_only=True).worksheets
+        book = openpyxl.load_workbook(path, data_only=True)
     except (zipfile.BadZipFile, KeyError):
         raise InputError(f"{path} is not an Excel workbook. Save it again as .xlsx or CSV.") from None
-    matches = [
-        max((likeness(row, 0, needed)[0] for row in islice(sheet.values, TITLE_ROWS)), default=0)
-        for sheet in sheets
-    ]
-    best = [sheet for sheet, match in zip(sheets, matches, strict=True) if match == max(matches)]
-    if len(best) > 1 and max(matches):
-        raise InputError(
-            f"{path} has rows on the sheets {listed(sheet.title for sheet in best)}. Put them all on one."
-        )
-    for row in openpyxl.load_workbook(path)[best[0].title]:
+    matches = {
+        each.title: max((likeness(row, 0, needed)[0] for row in islice(each.values, TITLE_ROWS)), default=0)
+        for each in book.worksheets
+    }
+    best = [title for title, match in matches.items() if match == max(matches.values())]
+    if len(best) > 1 and matches[best[0]]:
+        raise InputError(f"{path} has rows on the sheets {listed(best)}. Put them all on one.")
+    sheet = book[best[0]]
+    for row in openpyxl.load_workbook(path)[sheet.title]:
         for cell in row:
-            saved = best[0][cell.coordinate]
+            saved = sheet[cell.coordinate]
             if cell.data_type == "f" and (saved.value, saved.data_type) == (None, "n"):
                 raise InputError(
                     f"{path}: cell {cell.coordinate} is a formula with no saved value. If it is a text, "
                     "write the rows as CSV. If not, open the file in a spreadsheet and save it."
                 )
-    return enumerate(best[0].values, 1)
+    return enumerate(sheet.values, 1)
 
 
 def _hub_records(source: str, default_split: str) -> Iterable[tuple[int, dict[str, Any]]]:

@@ -8,15 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fewfed.common.data.cells import MissingColumnError
 from fewfed.common.data.classes import find_classes
+from fewfed.common.data.combining import Place, places_in, read_tables, with_labels, without_duplicates
 from fewfed.common.data.examples import Example, is_unlabelled, label_key
 from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.pictures import thumbnail_of
 from fewfed.common.data.roles import describe
-from fewfed.common.data.table import Table, read_table
-from fewfed.common.data.totals import without_totals
-from fewfed.common.data.twins import Place, places_in, without_twins
+from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, listed
 from fewfed.common.protocol.payload import SERVER
 from fewfed.common.recipe.reading import settled
@@ -43,39 +41,6 @@ class Dataset:
             for name, examples in parts.items()
         }
         return hashlib.sha256(json.dumps(plain).encode()).hexdigest()
-
-
-def read_tables(
-    sources: Files | Sequence[str],
-    needed: Sequence[str],
-    label: str | None,
-    encoding: str,
-    split: str = "train",
-) -> list[Table]:
-    """Each has rows, and the `needed` columns. At least one has the `label` column."""
-    sources, tables, lacking = [sources] if isinstance(sources, str) else sources, [], 0
-    for source in sources:
-        read = partial(read_table, source, encoding=encoding, hub_split=split)
-        try:
-            table = read([*needed, label] if label else needed)
-        except MissingColumnError as error:
-            if error.column != label or (lacking := lacking + 1) == len(sources):
-                raise
-            table = read(needed)
-        if not table.rows:
-            raise InputError(f"{table.source} has a header and no rows. Add some, or check the path.")
-        tables.append(without_totals(table))
-    return tables
-
-
-def with_labels(tables: Sequence[Table], label: str) -> list[Table]:
-    """A pool may lack that column. Among several files it is named, in case the name was misspelt."""
-
-    def pool(table: Table) -> Table:
-        note = f"{table.source} has no column {label!r}, so its rows are unlabelled."
-        return replace(table.with_column(label), notes=(*table.notes, *[note] * (len(tables) > 1)))
-
-    return [table if table.has(label) else pool(table) for table in tables]
 
 
 def load_dataset(recipe: Recipe) -> Dataset:
@@ -167,21 +132,18 @@ def _tables(recipe: Recipe, sources: Files, *, labelled: bool = True) -> list[Ta
 def _settled(recipe: Recipe, train: Sequence[Table], server: Sequence[Table]) -> tuple[Recipe, list[str]]:
     """With what the recipe leaves to the data, and sentences on what was made of it."""
     task, keys, notes = recipe.task, dict[str, Any](), []
-    choose = EVERY_COLUMN in task.columns
+    label, choose = task.label_column, EVERY_COLUMN in task.columns
     named = [name for name in (*task.columns, *task.categories) if name != EVERY_COLUMN]
     keys["kind"] = kind = task.kind or ("text" if task.template else "numbers" if task.categories else None)
     if choose or kind in (None, "numbers"):
-        found = describe(
-            train, task.label_column, named=named, choose=choose, kind=kind, owner=recipe.split.by
-        )
+        found = describe(train, label, named=named, choose=choose, kind=kind, owner=recipe.split.by)
         given = task.model_dump(include={"length", "categories"}, exclude_unset=True, exclude_none=True)
         keys = found.task | given
         words = any(not (each.numeric or each.why) for each in found.columns[1:])
         if words and keys["kind"] == "numbers" and not (kind or choose):  # with no network to read them
             keys = {"kind": "text"}
-        notes += [
-            f"Left out the column {each.name!r}: {each.why}." for each in found.columns if each.why and choose
-        ]
+        if choose:
+            notes += [f"Left out the column {each.name!r}: {each.why}." for each in found.columns if each.why]
     if not task.range:
         classes, keys["unlabelled"] = find_classes([*train, *server], task)
         keys["labels"] = task.labels or {name: [name.replace("_", " ")] for name in classes}
@@ -194,7 +156,8 @@ def _examples(
     tables: Sequence[Table], recipe: Recipe, most: int | None = None, purpose: str = ""
 ) -> tuple[dict[Place, Example], list[str]]:
     """Of a sample of the rows. Every row's label is checked, but only the sample's images are opened."""
-    task, places = recipe.task, places_in(tables) if purpose == "test" else without_twins(tables, recipe.task)
+    task = recipe.task
+    places = places_in(tables) if purpose == "test" else without_duplicates(tables, task)
     places = [places[each] for each in sample(len(places), most, recipe.seed, purpose)]
     usable, skipped = dict[Place, Example](), []
     for at, table in enumerate(tables):
@@ -210,10 +173,8 @@ def _examples(
 
 def _require_labels(test: Table, task: Task) -> None:
     unlabelled = is_unlabelled(task)
-    for number, row, label in zip(test.numbers, test.rows, test.column(task.label_column), strict=True):
+    for at, (row, label) in enumerate(zip(test.rows, test.column(task.label_column), strict=True)):
         if unlabelled(label) and Path(test.source).is_dir():
             raise InputError(f"{test.folder / row[0]} has no label. Move it to its class's folder, or away.")
         if unlabelled(label) and any(row):
-            raise InputError(
-                f"{test.source}, row {number} has no label. Label or remove every such test row."
-            )
+            raise InputError(f"{test.where(at)} has no label. Label or remove every such test row.")

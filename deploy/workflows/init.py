@@ -14,18 +14,17 @@ import tomli_w
 
 from fewfed.common.data.cells import spelling
 from fewfed.common.data.classes import find_classes, range_of
+from fewfed.common.data.combining import read_tables, with_labels, without_duplicates
 from fewfed.common.data.examples import inputs_of
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.roles import Description, describe, label_column
 from fewfed.common.data.table import Table
-from fewfed.common.data.twins import without_twins
 from fewfed.common.errors import InputError
 from fewfed.common.models.coverage import MOST_UNREADABLE, multilingual, refusal, unreadable_share
 from fewfed.common.models.source import find_files
 from fewfed.common.pages import render
 from fewfed.common.recipe.reading import HUB_PREFIX, build_recipe, settled
 from fewfed.common.recipe.schema import NETWORKS, Recipe, Task
-from fewfed.deploy.workflows.dataset import read_tables, with_labels
 
 _SENTIMENTS = {"positive": "great", "negative": "terrible", "neutral": "okay", "good": "good", "bad": "bad"}
 _USUAL_MARKS = ["NA", "N/A", "NaN", "null"]
@@ -77,7 +76,7 @@ def write_recipe(
     paths = [_relative(source, out) for source in sources]
     text = render(
         "recipe.toml",
-        toml=_toml,
+        toml=lambda key, value: tomli_w.dumps({key: value}).strip(),
         task=task,
         method=method,
         model=f"./{_relative(model, out)}" if model and Path(model).is_absolute() else model,
@@ -169,7 +168,7 @@ def _prompt(columns: list[str], classes: list[str]) -> dict[str, Any]:
 
 def _findings(tables: Sequence[Table], task: Task, found: Description, notes: list[str]) -> Findings:
     """Reads every label as `run` will, and every number but those of later series, which take long."""
-    labels, rows = [stored_labels(table, task) for table in tables], without_twins(tables, task)
+    labels, rows = [stored_labels(table, task) for table in tables], without_duplicates(tables, task)
     for table in tables if task.kind != "image" else ():
         checked = range(len(table.rows))[: 200 if (task.length or 1) > 1 else None]
         notes += [f"Skipped {fault}" for fault in stored_inputs(table, task, checked)[1]]
@@ -181,7 +180,3 @@ def _relative(source: str, out: Path) -> str:
     if source.startswith(HUB_PREFIX):
         return source
     return os.path.relpath(Path(source).resolve(), out.resolve().parent)
-
-
-def _toml(key: str, value: Any) -> str:
-    return tomli_w.dumps({key: value}).strip()
