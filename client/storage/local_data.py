@@ -4,15 +4,18 @@ import logging
 import os
 import sqlite3
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fewfed.client.refusal import RefusalError
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.storage.datafile import DataFile, NoRowsError, filed_examples
+from fewfed.client.storage.served import Served
 from fewfed.client.storage.store import Store
 from fewfed.common.data.cells import MissingColumnError, spelling
 from fewfed.common.errors import InputError, listed
+from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.recipe.schema import Task
 
@@ -31,7 +34,14 @@ class LocalData:
 
     @property
     def task(self) -> Task | None:
-        """The last run's, or else that of the owner's recipe."""
+        """The last run's; else that of the owner's recipe; else, as after an erasure, the served model's."""
+        if (task := self._recorded_task) is None:
+            with suppress(InputError):  # a damaged model must not keep its replacement away
+                return read_task(Served(self.settings.folder).current()[0])
+        return task
+
+    @property
+    def _recorded_task(self) -> Task | None:
         note, own = self.store.note("task"), self.settings.own
         return Task.model_validate_json(note) if note else own.task if own else None
 
@@ -70,7 +80,7 @@ class LocalData:
         except (InputError, OSError) as error:
             if not isinstance(error, NoRowsError) or (key and filed_examples(self.store)):
                 raise RefusalError(_for_server(error)) from None
-        if task != known:
+        if task != self._recorded_task:
             self.store.set_note("task", task.model_dump_json().encode())
 
     def admit(self, task: Task) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, pairwise, starmap
+from itertools import islice, pairwise, starmap, tee
 from operator import eq
 from statistics import fmean
 from typing import Any
@@ -53,8 +53,8 @@ def under_header(
 
     Without `wait`, a row that has all the needed columns is the header, whatever may follow it.
     """
-    texts = ((number, [cell_text(cell) for cell in cells]) for number, cells in grid)
-    filled, top = (row for row in texts if _filled(row[1])), []
+    texts, ahead = tee((number, [cell_text(cell) for cell in cells]) for number, cells in grid)
+    filled, top = (row for row in ahead if _filled(row[1])), []
     for row in islice(filled, TITLE_ROWS):
         top.append(row)
         if is_header(row[1], needed):
@@ -81,8 +81,8 @@ def under_header(
             )
         return number, cells[: len(header)] + [Absent()] * (len(header) - len(cells))
 
-    titles = [cells for _, cells in top[:at]]
-    return header, starmap(fitted, _examples(source, header, titles, chain(top[at + 1 :], filled), notes))
+    titles, below = [cells for _, cells in top[:at]], (row for row in texts if row[0] > top[at][0])
+    return header, starmap(fitted, _examples(source, header, titles, below, notes))
 
 
 def _filled(cells: Sequence[str]) -> list[str]:
@@ -167,9 +167,12 @@ def _examples(
     title_shapes = {(len(cells), len(_filled(cells))) for cells in titles}
     held: deque[Row] = deque()  # titles, if a header follows
     units: Row | None = None  # if numbers follow
-    at_top = True
+    at_top, empty, between = True, 0, 0  # empty rows at the end are not worth a note
     for number, cells in rows:
-        filled = _filled(cells)
+        if not (filled := _filled(cells)):
+            empty += 1
+            continue
+        between = empty
         ruled = len(header) > 1 and (len(filled) > 1 or len(cells) == 1)  # else "-" may be a text
         if ruled and set(filled) == {"-"} and not (at_top or units):  # no readings, and `predict` keeps it
             cells = [""] * len(cells)
@@ -200,6 +203,8 @@ def _examples(
             while len(held) > (len(titles) if (len(cells), len(filled)) in title_shapes else 0):
                 yield held.popleft()
         at_top = False
+    if between:
+        notes.append(f"Left out {between:,} empty row{'s' * (between > 1)} of {source}.")
     yield from [units] if units else held
 
 

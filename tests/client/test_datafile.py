@@ -1,5 +1,6 @@
 """A store that follows its owner's file."""
 
+import json
 import shutil
 from contextlib import closing
 from dataclasses import replace
@@ -16,6 +17,7 @@ from fewfed.client.storage.local_data import LocalData
 from fewfed.client.storage.store import Store
 from fewfed.common.backends.torch import batches
 from fewfed.common.data.examples import Example, tag_of
+from fewfed.common.models.bundle import DESCRIPTION
 from fewfed.common.models.cache import Entry, FeatureCache
 from fewfed.common.models.features import Features
 from fewfed.common.recipe.schema import Task
@@ -217,3 +219,17 @@ def test_scoring_a_model_never_changes_the_task(held):
     with pytest.raises(InputError, match="other columns"):
         held.admit(TASK.model_copy(update={"inputs": ["label"], "label_column": "text"}))
     assert (held.task, held.store.inputs(1, ["text"])) == (TASK, ("cat",))
+
+
+def test_a_store_that_has_lost_its_task_takes_the_served_models(held):
+    (description := held.settings.folder / "served" / "model" / DESCRIPTION).parent.mkdir(parents=True)
+    (held.settings.folder / "served" / "served.json").write_text('{"level": null}')
+    description.write_text("{")
+    assert held.task is None
+    under = {"name": "tiny", "revision": None, "fingerprint": "0"}
+    model = {"format": 1, "task": TASK.model_dump(mode="json"), "pretrained": under, "tune": {}}
+    description.write_text(json.dumps(model))
+    assert held.require_task() == TASK
+    assert "other columns" in held.unreadable_by(Task(inputs="title", labels=TASK.labels))
+    held.adopt(TASK)
+    assert held.store.note("task")

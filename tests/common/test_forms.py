@@ -285,3 +285,11 @@ def test_a_pipe_gives_each_reading_before_the_next_is_written(tmp_path):
         producer.write("temp,speed\n°C,mm/s\n21.5,0.3\n".encode())
         first, rows = next(batches(str(pipe), task, "utf-8"))
     assert [first.rows[row] for row in rows] == [["21.5", "0.3"]] and "units" in first.notes[0]
+
+
+@pytest.mark.parametrize("empty", ["", '""', ","])
+def test_empty_rows_between_others_are_counted(tmp_path, empty):
+    lines = ["My notes", empty, "text,label", "fig,a", empty, empty, "cat,b", empty, ""]
+    read = read_table(source := saved(tmp_path / "a.csv", "\n".join(lines)), ["text"])
+    assert read.column("text") == ["fig", "cat"] and read.notes == (f"Left out 2 empty rows of {source}.",)
+    assert on_a_device(source, "text")[1] == read.notes
