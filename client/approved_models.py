@@ -28,10 +28,9 @@ class ApprovedModels:
 
     def source_of(self, ref: ModelRef, setup: ClientConfig) -> Source:
         """The run's setup has its name, and says how it is read."""
-        name, needs = (
-            (setup.encoder, setup.encoder_needs) if ref.features_only else (setup.model, setup.needs)
-        )
-        return self.find(ref.fingerprint, name, needs, ref.backend)
+        if ref.features_only:
+            return self.find(ref.fingerprint, setup.encoder, setup.encoder_needs, ref.backend)
+        return self.find(ref.fingerprint, setup.model, setup.needs, ref.backend)
 
     def under(self, bundle: Payload) -> Source:
         """The one that a saved model was trained on."""

@@ -124,15 +124,8 @@ class RequestContext:
     def features(self, ids: np.ndarray, *, at_once: bool = False, stop_at_deadline: bool = False) -> Features:
         """`at_once` reads them now, before an arrival can evict one."""
         texts = self._texts(ids)[:] if at_once else self._texts(ids)
-        return Features(
-            self.encoder,
-            texts,
-            self.setup.precision,
-            self.cache,
-            self.callback,
-            shared_cache=self.shared_cache,
-            stop_at_deadline=stop_at_deadline,
-        )
+        options = {"shared_cache": self.shared_cache, "stop_at_deadline": stop_at_deadline}
+        return Features(self.encoder, texts, self.setup.precision, self.cache, self.callback, **options)
 
     def variants(self, ids: np.ndarray, count: int) -> list[Inputs]:
         return self.classifier.variants(self._texts(ids)[:], count, self.random) if count else []

@@ -59,21 +59,15 @@ class LocalApi:
             if served not in self._loaded:
                 self._loaded = {served: TrainedModel(*served, self._device.settings.thread_count)}
             answers = self._loaded[served].predict(rows_in(request, read_task(served[0])))
-        return json.dumps(
-            [{key: row[key] for key in ("prediction", "confidence")} for row in answers]
-        ).encode()
+        reply = [{key: row[key] for key in ("prediction", "confidence")} for row in answers]
+        return json.dumps(reply).encode()
 
     def tidy(self) -> None:
         """Take in the data file's changes, so that a deleted row does not wait for a run."""
         device = self._device
         try:
-            with (
-                device.answering,
-                device.turns.taken(),
-                device.local_data() as local_data,
-                closing(local_data.cache),
-            ):
-                local_data.fault()
+            with device.answering, device.turns.taken(), device.local_data() as data, closing(data.cache):
+                data.fault()
         except (InputError, OSError, sqlite3.Error) as error:
             if self._complaint != str(error):
                 log.warning("%s", error)

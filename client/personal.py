@@ -82,9 +82,8 @@ class Personaliser:
         if self.trained.loss == "protonet" and len(set(labels)) == len(self.classifier.task.classes):
             return self._by_prototypes(features, labels)
         labelled = [Labelled(features, at, label) for at, label in enumerate(labels)]
-        training = TrainContext(
-            self.classifier, labelled, self._update(features), generator("personal"), self.model
-        )
+        update = self._update(features)
+        training = TrainContext(self.classifier, labelled, update, generator("personal"), self.model)
         with self.classifier.eval_mode():
             return self.model | loop.train(training, self.callback).shared
 

@@ -16,16 +16,12 @@ _TIDY_S = 30
 
 def main(settings_file: str, socket: str) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    device = Device(
-        DeviceSettings.model_validate_json(Path(settings_file).read_bytes()), ModelCache(), PeakMemory()
-    )
+    settings = DeviceSettings.model_validate_json(Path(settings_file).read_bytes())
+    device = Device(settings, ModelCache(), PeakMemory())
     local_api = LocalApi(device)
-    server = serve(
-        Path(socket),
-        device.answer,
-        {"Feed": local_api.feed, "Predict": local_api.predict, "Erase": local_api.erase},
-    )
-    while server.wait_for_termination(_TIDY_S if device.settings.data else None):
+    calls = {"Feed": local_api.feed, "Predict": local_api.predict, "Erase": local_api.erase}
+    server = serve(Path(socket), device.answer, calls)
+    while server.wait_for_termination(_TIDY_S if settings.data else None):
         local_api.tidy()
 
 

@@ -12,12 +12,9 @@ _ROWS, _WIDTH, _TRIES = 256, 768, 5
 
 def capacity(settings: DeviceSettings) -> dict[str, float]:
     """Measured on a real device. An emulated one gives its board's, so that runs do not depend on a clock."""
-    if settings.real:
-        return {
-            "memory_bytes": psutil.virtual_memory().total,
-            "flops_per_s": measured_flops_per_s(settings.threads),
-        }
-    return {"memory_bytes": settings.profile.memory_bytes, "flops_per_s": settings.profile.flops_per_s}
+    memory_bytes = psutil.virtual_memory().total if settings.real else settings.profile.memory_bytes
+    flops_per_s = measured_flops_per_s(settings.threads) if settings.real else settings.profile.flops_per_s
+    return {"memory_bytes": memory_bytes, "flops_per_s": flops_per_s}
 
 
 def measured_flops_per_s(threads: int | None = None) -> float:

@@ -11,6 +11,23 @@ from fewfed.client.meters.sensors import Sensor
 log = logging.getLogger(__name__)
 
 
+@contextmanager
+def polling(poll: Callable[[], None], period_s: float) -> Iterator[None]:
+    """In a thread, for as long as the block lasts."""
+    over = threading.Event()
+
+    def repeat() -> None:
+        while not over.wait(period_s):
+            poll()
+
+    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
 class Gauge:
     def __init__(self, sensor: Sensor, clock: Callable[[], float] = time.monotonic) -> None:
         self.sensor, self._clock, self._lock = sensor, clock, threading.RLock()
@@ -31,9 +48,8 @@ class Gauge:
                 reading = self.sensor.read()
             except (OSError, ValueError) as error:
                 if not self._warned:
-                    log.warning(
-                        "Energy is modelled, since the sensor failed (%s): %s.", error, self.sensor.remedy
-                    )
+                    remedy = self.sensor.remedy
+                    log.warning("Energy is modelled, since the sensor failed (%s): %s.", error, remedy)
                 self.sound, self._warned = False, True
                 return
             if self.sensor.cumulative:
@@ -43,19 +59,12 @@ class Gauge:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        over, self.sound = threading.Event(), True
-
-        def keep_polling() -> None:
-            while not over.wait(self.sensor.period_s):
-                self.poll()
-
+        self.sound = True
         self.poll()
-        (thread := threading.Thread(target=keep_polling, daemon=True)).start()
         try:
-            yield
+            with polling(self.poll, self.sensor.period_s):
+                yield
         finally:
-            over.set()
-            thread.join()
             self._hold(0.0)
 
     def _hold(self, watts: float) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
+from fewfed.client.meters.gauge import polling
 from fewfed.client.meters.sensors import number_in, vcgencmd
 from fewfed.client.settings import DeviceSettings, Limits
 from fewfed.client.storage.store import Store
@@ -41,21 +42,17 @@ def watching_supply(settings: DeviceSettings, store: Store) -> Iterator[None]:
         yield
         return
     # The bit that stays set catches a sag between samples, but only the first since the board started.
-    signs, sagged, over = 1 | (1 << _SINCE_BOOT & ~before), threading.Event(), threading.Event()
+    signs, sagged = 1 | (1 << _SINCE_BOOT & ~before), threading.Event()
 
     def sample() -> None:
-        last = False
-        while not last:
-            last = over.wait(_SAMPLE_S)
-            if (_throttled(settings.system) or 0) & signs:
-                sagged.set()
+        if (_throttled(settings.system) or 0) & signs:
+            sagged.set()
 
-    (thread := threading.Thread(target=sample, daemon=True)).start()
     try:
-        yield
+        with polling(sample, _SAMPLE_S):
+            yield
     finally:
-        over.set()
-        thread.join()
+        sample()
         if sagged.is_set():
             store.set_note("under-voltage", str(time.time()).encode())
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 _INPUT_RAILS = ("VDD_IN", "5V_IN", "POM_5V_IN")  # each feeds all the others of its module
 _AGX_ORIN_RAILS = ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0")  # the third feeds its fourth
+_CHIPS = {"brcm,bcm2711": "pi4", "brcm,bcm2712": "pi5", "nvidia,tegra186": "tx2", "nvidia,tegra234": "orin"}
 _PERMISSION = "make its files under /sys readable by the device's user"
 _DEFAULT_SHUNT_OHMS = 0.01  # the driver's
 
@@ -48,15 +49,9 @@ def vcgencmd(system: Path, command: str) -> str:
 
 
 def board_of(system: Path) -> str | None:
-    chips = {
-        "brcm,bcm2711": "pi4",
-        "brcm,bcm2712": "pi5",
-        "nvidia,tegra186": "tx2",
-        "nvidia,tegra234": "orin",
-    }
     tree = system / "proc/device-tree/compatible"
     names = tree.read_text().split("\0") if tree.exists() else []
-    return next((chips[name] for name in names if name in chips), None)
+    return next((_CHIPS[name] for name in names if name in _CHIPS), None)
 
 
 def number_in(path: Path) -> float:
@@ -74,13 +69,10 @@ def _supply_line(system: Path) -> Sensor | None:
                 "That is the driver's default, and a 0.1 ohm shunt would read ten times too high. If yours "
                 "differs, set shunt_resistor at each boot, with the udev rule in docs/meters.md."
             )
-            return Sensor(
-                chip,
-                f"the supply line, for a shunt of {ohms:g} ohm",
-                _product(1e-6, name.with_name("power1_input")),
-                "check its wiring and its I2C address",
-                doubt=doubt if ohms == _DEFAULT_SHUNT_OHMS else None,
-            )
+            coverage = f"the supply line, for a shunt of {ohms:g} ohm"
+            watts = _product(1e-6, name.with_name("power1_input"))
+            remedy = "check its wiring and its I2C address"
+            return Sensor(chip, coverage, watts, remedy, doubt=doubt if ohms == _DEFAULT_SHUNT_OHMS else None)
     return None
 
 
@@ -107,9 +99,8 @@ def _jetson_rails(drivers: Path) -> Iterator[tuple[str, Watts]]:
 def _pi5(system: Path) -> Sensor | None:
     def watts() -> float:
         readings = dict(re.findall(r"(\w+) \w+\(\d+\)=([\d.]+)", vcgencmd(system, "pmic_read_adc")))
-        if not (
-            rails := [name[:-2] for name in readings if name.endswith("_A") and f"{name[:-2]}_V" in readings]
-        ):
+        rails = [name[:-2] for name in readings if name.endswith("_A") and f"{name[:-2]}_V" in readings]
+        if not rails:
             raise OSError("vcgencmd gave no rails")
         return sum(float(readings[f"{rail}_A"]) * float(readings[f"{rail}_V"]) for rail in rails)
 

@@ -91,9 +91,8 @@ class TrainContext:
 
 def episode_of(examples: Sequence[Labelled], shots: int) -> tuple[list[Labelled], list[Labelled]]:
     """Support and query. The support has up to `shots` of each class, and at most half of its examples."""
-    room = {
-        label: min(shots, count // 2) for label, count in Counter(each.label for each in examples).items()
-    }
+    counts = Counter(each.label for each in examples)
+    room = {label: min(shots, count // 2) for label, count in counts.items()}
     support: list[Labelled] = []
     query: list[Labelled] = []
     for example in examples:

@@ -14,10 +14,8 @@ def disagreement(student: Tensor, teacher: Tensor, temperature: float) -> Tensor
     """Of each example: `temperature^2 KL(teacher || student)`, or the squared gap between two numbers."""
     if student.shape[1] == 1:
         return (student - teacher).square()[:, 0]
-    softened = [(logits / temperature).log_softmax(dim=1) for logits in (student, teacher)]
-    return temperature**2 * functional.kl_div(
-        softened[0], softened[1], reduction="none", log_target=True
-    ).sum(dim=1)
+    own, taught = ((logits / temperature).log_softmax(dim=1) for logits in (student, teacher))
+    return temperature**2 * functional.kl_div(own, taught, reduction="none", log_target=True).sum(dim=1)
 
 
 class Distillation(Plain):
@@ -33,9 +31,8 @@ class Distillation(Plain):
             part = self.training.whole(span)
             logits = self.training.outputs(part.batch)[0]
             taught = logits.new_tensor(np.stack([each.taught for each in span if each.taught is not None]))
-            losses = disagreement(logits, taught, self._temperature).lerp(
-                errors(logits, part.labels), (1 - self._weight) * part.weights
-            )
+            gaps = disagreement(logits, taught, self._temperature)
+            losses = gaps.lerp(errors(logits, part.labels), (1 - self._weight) * part.weights)
             (losses.sum() / len(examples)).backward()
             total += losses.sum().item()
         return total

@@ -35,9 +35,8 @@ class FedCon(Plain):
         for span in training.spans(examples):
             part = training.whole(span)
             logits, features = training.outputs(part.batch)
-            target_logits, target_features = training.outputs(
-                training.whole(span, "weak").batch, self._target
-            )
+            weak = training.whole(span, "weak").batch
+            target_logits, target_features = training.outputs(weak, self._target)
             if training.gold:
                 gap = logits.softmax(dim=1) - target_logits.softmax(dim=1)
                 loss = gap.square().sum() + functional.cross_entropy(logits, part.labels, reduction="sum")

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
+from torch import nn, optim
 
 from fewfed.client.update.context import TrainContext
 from fewfed.client.update.plain import Plain
 from fewfed.client.update.sampler import Sampler
+from fewfed.common.backends.torch.classifier import flattened
 from fewfed.common.progress import ProgressCallback
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.rules import rule
@@ -39,7 +40,7 @@ def train(
     optimiser = _optimiser(training, loss.private, rate_factor)
     steps_per_epoch = math.ceil(len(examples) / update.batch)
     steps = steps_per_epoch * update.epochs
-    schedule = torch.optim.lr_scheduler.LambdaLR(
+    schedule = optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: 1 - step / steps if update.schedule == "linear" else 1
     )
     sampler = Sampler(training, steps_per_epoch) if update.delta == "posterior" else None
@@ -65,17 +66,17 @@ def train(
         callback.advance(step, steps)
         if callback.time_spent() > _TRAINING_TIME:
             break
-    weights = (sampler or classifier).weights()
-    keeps_momentum = update.keep_momentum and update.optimiser == "sgd"
-    memory = loss.local_state() | ({"momentum": _momentum(optimiser, training)} if keeps_momentum else {})
-    return Outcome(
-        first_epoch_loss / first_epoch_examples, {"weights": weights, **loss.shared()}, memory, step / steps
-    )
+    shared = {"weights": (sampler or classifier).weights(), **loss.shared()}
+    memory = loss.local_state()
+    if update.keep_momentum and update.optimiser == "sgd":
+        memory["momentum"] = flattened(
+            optimiser.state[tensor].get("momentum_buffer", torch.zeros_like(tensor))
+            for tensor in classifier.trainable.values()
+        )
+    return Outcome(first_epoch_loss / first_epoch_examples, shared, memory, step / steps)
 
 
-def _optimiser(
-    training: TrainContext, private: list[nn.Parameter], rate_factor: float
-) -> torch.optim.Optimizer:
+def _optimiser(training: TrainContext, private: list[nn.Parameter], rate_factor: float) -> optim.Optimizer:
     update, trainable = training.update, training.classifier.trainable
     decay = _DECAY[update.optimiser] if update.decay is None else update.decay
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
@@ -84,20 +85,12 @@ def _optimiser(
         members.setdefault((rate, decay if tensor.ndim > 1 else 0), []).append(tensor)
     groups = [{"params": group, "lr": lr, "weight_decay": decay} for (lr, decay), group in members.items()]
     if update.optimiser == "adamw":
-        return torch.optim.AdamW(groups)
-    optimiser = torch.optim.SGD(groups, momentum=update.momentum, nesterov=update.momentum > 0, foreach=True)
+        return optim.AdamW(groups)
+    optimiser = optim.SGD(groups, momentum=update.momentum, nesterov=update.momentum > 0, foreach=True)
     if "momentum" in training.memory:
         for name, values in training.classifier.tensors(training.memory["momentum"]).items():
             optimiser.state[trainable[name]]["momentum_buffer"] = values
     return optimiser
-
-
-def _momentum(optimiser: torch.optim.Optimizer, training: TrainContext) -> np.ndarray:
-    buffers = [
-        optimiser.state[tensor].get("momentum_buffer", torch.zeros_like(tensor)).flatten()
-        for tensor in training.classifier.trainable.values()
-    ]
-    return torch.cat(buffers).cpu().numpy()
 
 
 def _default_rate(training: TrainContext, name: str) -> float:
@@ -108,7 +101,5 @@ def _default_rate(training: TrainContext, name: str) -> float:
         return 1e-2 / classifier.tuned_depth**0.5  # fewer layers must each move further
     if name.startswith("head.") or "lora_" in name or not classifier.source.pretrained:
         return 1e-3
-    whole_module = (
-        classifier.tune.rule == "all" or name.removesuffix("bias") + "weight" in classifier.trainable
-    )
-    return 2e-5 if whole_module else 2e-3
+    weight_moves = name.removesuffix("bias") + "weight" in classifier.trainable
+    return 2e-5 if classifier.tune.rule == "all" or weight_moves else 2e-3

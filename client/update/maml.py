@@ -1,9 +1,10 @@
 """MAML (Finn et al., ICML 2017): weights that do well on a query after a few steps on its support."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
-import torch
 from torch import Tensor
+from torch.autograd import grad
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -16,9 +17,8 @@ def descended(
 ) -> Weights:
     """The weights after plain gradient steps, still attached to those they came from."""
     for _ in range(steps):
-        gradients = torch.autograd.grad(
-            loss(weights), list(weights.values()), create_graph=second_order, materialize_grads=True
-        )
+        tensors = list(weights.values())
+        gradients = grad(loss(weights), tensors, create_graph=second_order, materialize_grads=True)
         weights = {name: weights[name] - rate * each for name, each in zip(weights, gradients, strict=True)}
     return weights
 
@@ -35,15 +35,11 @@ class Maml(Plain):
         def loss(part: Part, weights: Weights) -> Tensor:
             return functional.cross_entropy(training.outputs(part.batch, weights)[0], part.labels)
 
-        shown = training.whole(support)
+        start, inner = training.classifier.trainable, partial(loss, training.whole(support))
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
             with training.classifier.eval_mode():
                 adapted = descended(
-                    training.classifier.trainable,
-                    lambda weights: loss(shown, weights),
-                    update.inner_steps,
-                    update.inner_rate,
-                    second_order=update.second_order,
+                    start, inner, update.inner_steps, update.inner_rate, second_order=update.second_order
                 )
             outer = loss(training.whole(query), adapted)
             outer.backward()

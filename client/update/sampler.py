@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from fewfed.client.update.context import TrainContext
+from fewfed.common.backends.torch.classifier import flattened
 from fewfed.common.stats.posterior import posterior_delta
 
 
@@ -23,13 +24,12 @@ class Sampler:
             return
         torch._foreach_lerp_(self._means, self._tensors, 1 / (earlier + 1))
         if earlier + 1 == self._steps_per_epoch:
-            self._samples.append(torch.cat([mean.flatten() for mean in self._means]).cpu().numpy())
+            self._samples.append(flattened(self._means))
 
     def weights(self) -> np.ndarray:
         """The received weights less the delta, so that the server merges them as any others."""
         if not self._samples:  # time ran out first
-            return torch.cat([tensor.flatten() for tensor in self._tensors]).cpu().numpy()
+            return flattened(self._tensors)
         relative = self._update.shrinkage_unit == "spread"
-        return self._received - posterior_delta(
-            self._received, self._samples, self._update.shrinkage, relative=relative
-        )
+        delta = posterior_delta(self._received, self._samples, self._update.shrinkage, relative=relative)
+        return self._received - delta

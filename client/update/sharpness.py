@@ -38,12 +38,8 @@ class Sharpness(Plain):
             losses = functional.cross_entropy(logits, part.labels, reduction="none")
             if part.sure.any():
                 # Only its direction matters, so the sum serves as well as the mean.
-                gradients = torch.autograd.grad(
-                    losses[part.sure].sum(),
-                    list(trainable.values()),
-                    retain_graph=True,
-                    materialize_grads=True,
-                )
+                sure_loss, tensors = losses[part.sure].sum(), list(trainable.values())
+                gradients = torch.autograd.grad(sure_loss, tensors, retain_graph=True, materialize_grads=True)
                 torch._foreach_add_(list(ascent.values()), gradients)
                 passes.append((part, dropout_seed, logits.detach().log_softmax(dim=1)))
             (losses @ part.weights / len(examples)).backward()
@@ -52,11 +48,8 @@ class Sharpness(Plain):
         shifts = perturbation(trainable, ascent, training.update.radius)
         for part, dropout_seed, expected in passes:
             training.seed_dropout(dropout_seed)
-            logits, _ = training.outputs(
-                part.batch, {name: trainable[name] + shifts[name] for name in shifts}
-            )
-            divergence = functional.kl_div(
-                logits.log_softmax(dim=1), expected, reduction="none", log_target=True
-            )
+            shifted = {name: trainable[name] + shifts[name] for name in shifts}
+            predicted = training.outputs(part.batch, shifted)[0].log_softmax(dim=1)
+            divergence = functional.kl_div(predicted, expected, reduction="none", log_target=True)
             (divergence[part.sure].sum() / len(examples)).backward()
         return total

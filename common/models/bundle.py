@@ -17,7 +17,7 @@ from fewfed.common.recipe.schema import Task, Tune
 DESCRIPTION, TENSORS = "model.json", "trained.safetensors"
 MODEL_FORMAT = 2
 _SEAL = "description_sha256"  # among the tensors, to tie them to their description
-_REMEDY = "Restore the model's folder from a copy, or train, resume or publish it again."
+_REMEDY = "Restore the model's folder from a copy, train or publish it again, or resume its unfinished run."
 
 
 def read_task(run: Path) -> Task:
@@ -93,8 +93,7 @@ def _summarised_sha256(run: Path) -> str | None:
 
 
 def _flattened(tensors: Arrays) -> Arrays:
-    trained = [
-        name for name in tensors if ("." in name or name == "word_bias") and not name.startswith(LEVEL)
-    ]
+    own = (name for name in tensors if not name.startswith(LEVEL))
+    trained = [name for name in own if "." in name or name == "word_bias"]
     weights = np.concatenate([np.empty(0, np.float32), *(tensors[name].ravel() for name in trained)])
     return {name: array for name, array in tensors.items() if name not in trained} | {"weights": weights}

@@ -24,6 +24,7 @@ CREATE TABLE IF NOT EXISTS entries (
 );
 CREATE INDEX IF NOT EXISTS by_example ON entries (example);
 """
+_HAS_CHECKSUMS = "SELECT count(*) FROM pragma_table_info('entries') WHERE name = 'checksum'"
 _COPIED_AT_ONCE = 64
 _ZEROED = bytes(16)
 
@@ -52,9 +53,7 @@ class FeatureCache:
             with FileLock(self._folder / "lock"):  # SQLite does not wait its turn to change journal mode
                 self._connection = sqlite3.connect(self.path, timeout=120)
                 self._connection.executescript(_SCHEMA)
-                if not self._value(
-                    "SELECT count(*) FROM pragma_table_info('entries') WHERE name = 'checksum'"
-                ):
+                if not self._value(_HAS_CHECKSUMS):
                     self._connection.execute("ALTER TABLE entries ADD checksum INTEGER")
             if self._inherited is None:
                 self._inherited = self._value("SELECT coalesce(max(age), 0) FROM entries")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -16,13 +16,6 @@ PROCESSOR = "preprocessor_config.json"
 _E5 = re.compile(r"(^|[-_/])e5-(small|base|large)(?!.*instruct)", re.IGNORECASE)  # only its card says so
 _UNLIMITED = 10**6  # a tokenizer with no limit declares a huge one
 _SQUEEZED_FROM = 384  # by the processor that ResNets use
-
-
-class Module(NamedTuple):
-    """Of a sentence-transformers model."""
-
-    kind: str
-    folder: Path
 
 
 class _UnsupportedError(Exception):
@@ -42,19 +35,24 @@ def declared_reading(folder: Path, name: str) -> Reading:
             raise _UnsupportedError(f"{fault['loc'][0]} = {fault['input']!r}") from None
 
 
-def modules_of(folder: Path) -> list[Module]:
+def modules_of(folder: Path) -> list[tuple[str, Path]]:
+    """The kind and folder of each part of a sentence-transformers model."""
     with _explained(folder.name):
         listing = _settings(folder / "modules.json")
         if any(Path(each["path"]).name != each["path"] or each["path"] == ".." for each in listing):
             raise _UnsupportedError("a module outside its own folder")
-        return [Module(each["type"].rpartition(".")[2], folder / each["path"]) for each in listing]
+        return [(each["type"].rpartition(".")[2], folder / each["path"]) for each in listing]
+
+
+def module_folders(folder: Path, *kinds: str) -> list[Path]:
+    return [place for kind, place in modules_of(folder) if kind in kinds]
 
 
 def pooling_of(folder: Path) -> str:
     """Several modes are joined by a plus."""
     with _explained(folder.name):
-        poolings = (module.folder for module in modules_of(folder) if module.kind == "Pooling")
-        settings: dict[str, Any] = next((_settings(each / "config.json") for each in poolings), {})
+        configs = (_settings(place / "config.json") for place in module_folders(folder, "Pooling"))
+        settings: dict[str, Any] = next(configs, {})
         flags = (re.fullmatch(r"pooling_mode_(\w+?)(_tokens?)?", key) for key, on in settings.items() if on)
         modes = settings.get("pooling_mode") or [flag[1] for flag in flags if flag] or "mean"
         return modes if isinstance(modes, str) else "+".join(modes)
@@ -62,7 +60,7 @@ def pooling_of(folder: Path) -> str:
 
 def _of_text(folder: Path, name: str) -> dict[str, Any]:
     modules = modules_of(folder)
-    kinds = [module.kind for module in modules]
+    kinds = [kind for kind, _ in modules]
     if modules and not re.fullmatch(r"Transformer Pooling( Dense)*( Normalize)?", " ".join(kinds)):
         raise _UnsupportedError(f"the modules {listed(kinds)}")
     prefix, dense = _prefix(folder, name), []
@@ -79,9 +77,8 @@ def _of_text(folder: Path, name: str) -> dict[str, Any]:
         if kind == "Dense":
             dense.append(settings.get("activation_function", "Tanh").rpartition(".")[2])
     sentence = _settings(folder / "sentence_bert_config.json")
-    length = sentence.get("max_seq_length") or _settings(folder / "tokenizer_config.json").get(
-        "model_max_length"
-    )
+    length = sentence.get("max_seq_length")
+    length = length or _settings(folder / "tokenizer_config.json").get("model_max_length")
     return {
         "max_length": length if length and length < _UNLIMITED else None,
         "prefix": prefix,
@@ -97,10 +94,8 @@ def _prefix(folder: Path, name: str) -> str:
     """Its prompt for classifying, or else its default one."""
     settings = _settings(folder / "config_sentence_transformers.json")
     prompts = {key.casefold(): text for key, text in (settings.get("prompts") or {}).items()}
-    prompt = prompts.get("classification") or prompts.get(
-        (settings.get("default_prompt_name") or "").casefold()
-    )
-    return prompt or ("query: " if _E5.search(name) else "")
+    default = (settings.get("default_prompt_name") or "").casefold()
+    return prompts.get("classification") or prompts.get(default) or ("query: " if _E5.search(name) else "")
 
 
 def _of_images(settings: dict[str, Any], family: str | None) -> dict[str, Any]:
@@ -113,7 +108,9 @@ def _of_images(settings: dict[str, Any], family: str | None) -> dict[str, Any]:
     if "size" not in settings:
         return {}  # not a model that fewfed can load, which loading it will say
     size, side = settings["size"], side_of(settings)
-    resize = _one_side(size)
+    if isinstance(size, dict) and len(set(size.values())) > 1:
+        raise _UnsupportedError(f"size = {size}, which is not square")
+    resize = side_of({"size": size})
     squeeze = "height" in size if isinstance(size, dict) else family == "vit"
     if family == "resnet" and not squeeze and not settings.get("crop_size"):
         squeeze = side >= _SQUEEZED_FROM
@@ -130,12 +127,6 @@ def _of_images(settings: dict[str, Any], family: str | None) -> dict[str, Any]:
 def side_of(settings: dict[str, Any]) -> int:
     """Of the square that an image model reads, given its processor's settings."""
     size = settings.get("crop_size") or settings["size"]
-    return size if isinstance(size, int) else min(size.values())
-
-
-def _one_side(size: int | dict[str, int]) -> int:
-    if isinstance(size, dict) and len(set(size.values())) > 1:
-        raise _UnsupportedError(f"size = {size}, which is not square")
     return size if isinstance(size, int) else min(size.values())
 
 

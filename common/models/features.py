@@ -121,12 +121,9 @@ class Features:
         found = self._cache.get(keys)
         if missing := [at for at, key in enumerate(keys) if key not in found]:
             wanted = missing if self._shared_cache else list(range(len(block)))
-            computed = zip(wanted, compute([block[at] for at in wanted]), strict=True)
-            fresh = {
-                keys[at]: Entry(keys[at], value, tag_of(self.examples[block[at]]))
-                for at, value in computed
-                if at in missing
-            }
+            computed = dict(zip(wanted, compute([block[at] for at in wanted]), strict=True))
+            entries = (Entry(keys[at], computed[at], tag_of(self.examples[block[at]])) for at in missing)
+            fresh = {entry.key: entry for entry in entries}
             self._cache.put(list(fresh.values()), urgent=urgent)
             found |= {key: entry.value for key, entry in fresh.items()}
         return [found[key] for key in keys]

@@ -38,13 +38,11 @@ def load_model(run: Path, level: int | None = None) -> tuple[Encoder, Arrays]:
     description = read_description(run)
     pretrained, tensors = Pretrained.model_validate(description["pretrained"]), read_tensors(run)
     if not (source := find_recorded(pretrained)):
-        raise InputError(
-            f"{pretrained.name} has changed since {run} was trained on it. Restore it, or retrain."
-        )
+        name = pretrained.name
+        raise InputError(f"{name} has changed since {run} was trained on it. Restore it, or retrain.")
     task, tune = Task.model_validate(description["task"]), Tune.model_validate(description["tune"])
-    lower = {
-        int(name.removeprefix(LEVEL)): tensors.pop(name) for name in list(tensors) if name.startswith(LEVEL)
-    }
+    names = [name for name in tensors if name.startswith(LEVEL)]
+    lower = {int(name.removeprefix(LEVEL)): tensors.pop(name) for name in names}
     if level is not None and level != tune.depth and level not in lower:
         levels = ", ".join(map(str, sorted([tune.depth or 0, *lower], reverse=True)))
         remedy = f"Choose one of {levels}." if lower else "It has one model; leave the level out."

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from fewfed.common.errors import InputError, listed
-from fewfed.common.models.declared import PROCESSOR, declared_reading, modules_of, pooling_of
+from fewfed.common.models.declared import PROCESSOR, declared_reading, module_folders, pooling_of
 from fewfed.common.portable.reading import Reading
 from fewfed.common.recipe.schema import NETWORKS
 
@@ -98,7 +98,7 @@ def locate(name: str, revision: str | None = None, *, whole: bool = True) -> Sou
             "Give a Hugging Face model's name, or a folder written by save_pretrained."
         )
     weights = _digest([folder / "config.json", *_weight_files(folder)])
-    processing = _digest([*_matching(folder, _PROCESSING), *_module_files(folder, ["Dense"])])
+    processing = _digest([*_matching(folder, _PROCESSING), *_module_files(folder, "Dense")])
     processing.update(pooling_of(folder).encode())
     return Source(name, revision, folder, f"{weights.hexdigest()[:32]}.{processing.hexdigest()[:16]}")
 
@@ -121,18 +121,16 @@ def public_name(name: str) -> str:
 
 def model_files(source: Source) -> list[Path]:
     """All that loading it reads. Some are in subfolders."""
-    folder = source.folder
-    modules = _module_files(folder, ["Pooling", "Dense"])
-    return [*_matching(folder, _DESCRIPTIONS), *modules, *_weight_files(folder)]
+    modules = _module_files(source.folder, "Pooling", "Dense")
+    return [*_matching(source.folder, _DESCRIPTIONS), *modules, *_weight_files(source.folder)]
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
-def _module_files(folder: Path, kinds: list[str]) -> list[Path]:
-    modules = (module for module in modules_of(folder) if module.kind in kinds)
-    return [path for module in modules for path in _matching(module.folder, _MODULE_FILES)]
+def _module_files(folder: Path, *kinds: str) -> list[Path]:
+    return [path for module in module_folders(folder, *kinds) for path in _matching(module, _MODULE_FILES)]
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -149,14 +147,13 @@ def _digest(files: Iterable[Path]) -> "hashlib._Hash":
 
 def _download(name: str, revision: str | None, whole: bool) -> Path:
     """The Hub's cache keeps the revision that it has, and the network supplies only what it lacks."""
-    wanted = [*_DESCRIPTIONS, _WEIGHTS[0]]
     if not (folder := _cached(name, revision)):
-        folder = _fetch(name, revision, wanted)
+        folder = _fetch(name, revision, [*_DESCRIPTIONS, _WEIGHTS[0]])
         folder = folder if _weight_files(folder) else _fetch(name, folder.name, _WEIGHTS[1:])
     if whole:
         with suppress(InputError):  # with no network, a file that matters is named when it is read
             _complete(name, folder.name, _DESCRIPTIONS)
-            modules = (each.folder for each in modules_of(folder) if each.kind in ("Pooling", "Dense"))
+            modules = module_folders(folder, "Pooling", "Dense")
             if files := [f"{module.name}/{file}" for module in modules for file in _MODULE_FILES]:
                 _complete(name, folder.name, files)
     return folder

@@ -70,10 +70,8 @@ class Filler:
             after = self._fill(self._template.after, cells, first_slot=len(self._template.before))
             parts = [before, after]
         else:
-            parts = [
-                self._fill([Piece("" if slot else self._prefix, column)], cells, slot)
-                for slot, column in enumerate(self._columns)
-            ]
+            pieces = [Piece("" if at else self._prefix, column) for at, column in enumerate(self._columns)]
+            parts = [self._fill([piece], cells, slot) for slot, piece in enumerate(pieces)]
         room = self.max_length - len(self._start) - len(self._end) - len(self._joint) * (len(parts) - 1)
         first, *rest = _truncate(parts, room)
         ids = self._start + first

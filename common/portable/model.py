@@ -30,9 +30,8 @@ class Model:
             if network in IMAGE_BODIES:
                 self._body: Any = IMAGE_BODIES[network]()
             else:
-                self._channels = Channels(
-                    *(settings[key] for key in ("columns", "categories", "length", "scale"))
-                )
+                layout = (settings[key] for key in ("columns", "categories", "length", "scale"))
+                self._channels = Channels(*layout)
                 self._body = NUMBER_BODIES[network](*self._channels.shape)
             self._body.load_state_dict(safetensors.torch.load_file(folder / BODY))
             return
@@ -42,14 +41,9 @@ class Model:
         self._body = kind.from_pretrained(folder, dtype=torch.float32).eval()
         if settings["kind"] == "text":
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-            self._text = Filler(
-                tokenizer,
-                settings["template"],
-                settings["columns"],
-                settings["max_length"],
-                self._reading,
-                getattr(self._body.config, "type_vocab_size", 1),
-            )
+            template, columns, length = (settings[key] for key in ("template", "columns", "max_length"))
+            token_types = getattr(self._body.config, "type_vocab_size", 1)
+            self._text = Filler(tokenizer, template, columns, length, self._reading, token_types)
 
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Each row's own keys, then `prediction` and `confidence`, which are None if it has no input."""
@@ -74,27 +68,23 @@ class Model:
         [logits] = apply_head(self._head, logits, features)
         if self.settings["range"]:
             low, high = self.settings["range"]
-            return {
-                "prediction": low + (logits.clamp(-1, 1).item() + 1) / 2 * (high - low),
-                "confidence": None,
-            }
+            share = (logits.clamp(-1, 1).item() + 1) / 2
+            return {"prediction": low + share * (high - low), "confidence": None}
         confidence, at = logits.softmax(dim=0).max(dim=0)
         return {"prediction": self.settings["classes"][at], "confidence": confidence.item()}
 
     def _of_text(self, cells: list[Any]) -> tuple[Tensor, Tensor]:
         """Features, and what the class logits are linear in: under a prompt, the label words' logits."""
-        tokens = self._text.encode(
-            ["" if is_blank(cell) else str(cell).replace("\N{NO-BREAK SPACE}", " ").strip() for cell in cells]
-        )
+        texts = ("" if is_blank(cell) else str(cell) for cell in cells)
+        tokens = self._text.encode([text.replace("\N{NO-BREAK SPACE}", " ").strip() for text in texts])
         ids, seen = torch.tensor([tokens.ids]), []
         if tokens.mask_at is None:
             types = {"token_type_ids": torch.tensor([tokens.types])} if tokens.second_at else {}
             dense = {name: torch.tensor(self._head[name]) for name in self._head if name.startswith("dense_")}
             features = pooled(self._body(input_ids=ids, **types).last_hidden_state, self._reading, dense)
             return features, features
-        with self._body.get_output_embeddings().register_forward_pre_hook(
-            lambda _, inputs: seen.extend(inputs)
-        ):
+        decoder = self._body.get_output_embeddings()
+        with decoder.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
             output = self._body(input_ids=ids, output_hidden_states=True)
         at_mask = (seen[0] if self.settings["transformed"] else output.hidden_states[-1])[:, tokens.mask_at]
         features = torch.cat([at_mask, output.hidden_states[-2].mean(dim=1)], dim=1)
@@ -112,10 +102,10 @@ class Model:
         hidden = self._body(((pixels / 255 - mean) / spread).permute(2, 0, 1)[None])
         if not self.settings["network"]:
             hidden = hidden.last_hidden_state  # a ResNet's maps, or a transformer's tokens
-            parts = (
-                [hidden.mean(dim=(2, 3))] if hidden.ndim == 4 else [hidden[:, 0], hidden[:, 1:].mean(dim=1)]
-            )
-            hidden = torch.cat(parts, dim=1)
+            if hidden.ndim == 4:
+                hidden = hidden.mean(dim=(2, 3))
+            else:
+                hidden = torch.cat([hidden[:, 0], hidden[:, 1:].mean(dim=1)], dim=1)
         return hidden, hidden
 
     def _of_numbers(self, cells: list[Any]) -> tuple[Tensor, Tensor]:

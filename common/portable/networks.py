@@ -77,20 +77,16 @@ IMAGE_BODIES: dict[str, Callable[[], nn.Module]] = {
 
 
 def _mlp(columns: int, length: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Flatten(), nn.Linear(columns * length, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU()
-    )
+    first = nn.Linear(columns * length, 128)
+    return nn.Sequential(nn.Flatten(), first, nn.ReLU(), nn.Linear(128, 64), nn.ReLU())
 
 
 def _cnn1d(columns: int, length: int) -> nn.Module:
     """Two strided convolutions and a mean over time."""
     layers: list[nn.Module] = []
     for inputs, outputs in [(columns, 16), (16, 32)]:
-        layers += [
-            nn.Conv1d(inputs, outputs, 7, stride=2, padding=3, bias=False),
-            StaticNorm(outputs),
-            nn.ReLU(),
-        ]
+        convolution = nn.Conv1d(inputs, outputs, 7, stride=2, padding=3, bias=False)
+        layers += [convolution, StaticNorm(outputs), nn.ReLU()]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten())
 
 

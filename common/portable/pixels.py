@@ -45,17 +45,12 @@ def square(content: bytes, side: int, reading: Reading) -> np.ndarray:
     with Image.open(io.BytesIO(content), formats=FORMATS) as image:
         if not (resize := reading.resize):
             return np.asarray(ImageOps.fit(image, (side, side)).convert("RGB"))
-        width, height = (
-            resize if reading.squeeze else each * resize // min(image.size) for each in image.size
-        )
+        scaled = (each * resize // min(image.size) for each in image.size)
+        width, height = (resize, resize) if reading.squeeze else scaled
         left, top = (width - side) // 2, (height - side) // 2
         across, down = image.width / width, image.height / height
-        box = (
-            left * across,
-            top * down,
-            min((left + side) * across, image.width),
-            min((top + side) * down, image.height),
-        )
+        right, bottom = min((left + side) * across, image.width), min((top + side) * down, image.height)
+        box = left * across, top * down, right, bottom
         return np.asarray(image.resize((side, side), reading.resample, box).convert("RGB"))
 
 

@@ -52,9 +52,8 @@ def by_entropy(points: np.ndarray, logits: np.ndarray, count: int, random: np.ra
     entropy, chosen = doubt(logits), []
     for cluster in np.flatnonzero(shares):
         rows = np.flatnonzero(members == cluster)
-        chosen += random.choice(
-            rows, shares[cluster], replace=False, p=entropy[rows] / entropy[rows].sum()
-        ).tolist()
+        odds = entropy[rows] / entropy[rows].sum()
+        chosen += random.choice(rows, shares[cluster], replace=False, p=odds).tolist()
     return chosen
 
 
@@ -69,9 +68,8 @@ def _clustered(
         if np.array_equal(members, members := distances.argmin(axis=1)):
             break
         for centre in np.unique(members[members >= len(fixed)]):
-            centres[centre] = np.average(
-                points[members == centre], axis=0, weights=weights[members == centre]
-            )
+            own = members == centre
+            centres[centre] = np.average(points[own], axis=0, weights=weights[own])
     return distances
 
 

@@ -35,8 +35,7 @@ def inherited(run: Path, models: Models, say: Callable[[str], None]) -> Arrays:
     for what, names in changes.items():
         if names:
             say(f"{what} since {run}: {', '.join(names)}")
-    model = models.loaded()
-    model |= {"weights": _carried(before, main)}
+    model = models.loaded() | {"weights": _carried(before, main)}
     model |= {name: arrays[name] for name in ("statistics", "input_scale") if name in model}
     for depth, encoder in models.lower.items():
         source = load_model(run, depth)[0] if f"{LEVEL}{depth}" in read_tensors(run) else before

@@ -1,6 +1,6 @@
 """An encoder that gradients can train: rows become batches, in a view, and batches become logits."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -133,9 +133,8 @@ class Classifier(Encoder, nn.Module):
 
     @torch.no_grad()
     def load(self, model: Arrays) -> None:
-        for tensor, values in zip(
-            self.trainable.values(), self.named(model["weights"]).values(), strict=True
-        ):
+        parts = self.named(model["weights"]).values()
+        for tensor, values in zip(self.trainable.values(), parts, strict=True):
             tensor.copy_(torch.tensor(values))
 
     def tensors(self, flat: np.ndarray) -> dict[str, Tensor]:
@@ -144,7 +143,7 @@ class Classifier(Encoder, nn.Module):
         return {name: torch.tensor(values, device=self.device) for name, values in parts}
 
     def weights(self) -> np.ndarray:
-        return torch.cat([tensor.detach().flatten() for tensor in self.trainable.values()]).cpu().numpy()
+        return flattened(self.trainable.values())
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -167,6 +166,10 @@ class Classifier(Encoder, nn.Module):
         self.to(self.device)
         ordered = sorted(self.named_parameters(), key=lambda named: self.own_name(named[0]))
         self.trainable = {name: tensor for name, tensor in ordered if tensor.requires_grad}
+
+
+def flattened(tensors: Iterable[Tensor]) -> np.ndarray:
+    return torch.cat([tensor.detach().flatten() for tensor in tensors]).cpu().numpy()
 
 
 @torch.no_grad()

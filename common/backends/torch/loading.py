@@ -10,13 +10,13 @@ import torch
 import transformers
 
 from fewfed.common.errors import InputError
-from fewfed.common.models.declared import modules_of
+from fewfed.common.models.declared import module_folders
 from fewfed.common.models.source import Source, public_name
 
 
 def load_pretrained(source: Source, *, masked: bool, depth: int | None = None) -> Any:
     """In evaluation mode; with its language-model head if `masked`. Layers above `depth` are never read."""
-    kind = transformers.AutoModelForMaskedLM if masked else transformers.AutoModel
+    kind: Any = transformers.AutoModelForMaskedLM if masked else transformers.AutoModel
     wanted = "a masked language model" if masked else "an encoder"
     with _explained(source, wanted):
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
@@ -26,13 +26,8 @@ def load_pretrained(source: Source, *, masked: bool, depth: int | None = None) -
         )
     with _explained(source, wanted):
         config.update({"num_hidden_layers": depth} if depth else {})
-        model, report = kind.from_pretrained(
-            source.folder,
-            config=config,
-            dtype=torch.float32,
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
+        options = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
+        model, report = kind.from_pretrained(source.folder, config=config, **options)
     if any("pooler" not in name for name in report["missing_keys"]):
         raise InputError(
             f"{public_name(source.name)} has no trained {'language-model head' if masked else 'encoder'}. "
@@ -49,10 +44,9 @@ def load_dense(source: Source) -> dict[str, torch.Tensor]:
     if not source.reading.dense:
         return {}
     with _explained(source, "a sentence encoder"):
-        folders = [module.folder for module in modules_of(source.folder) if module.kind == "Dense"]
         return {
             f"dense_{at}_{name.removeprefix('linear.')}": tensor.float()
-            for at, folder in enumerate(folders)
+            for at, folder in enumerate(module_folders(source.folder, "Dense"))
             for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items()
         }
 

@@ -42,15 +42,11 @@ def choose_trainable(model: Any, layers: Sequence[nn.Module], tune: Tune) -> Non
         moving = set(model.parameters())
     else:
         named = [item for layer in top for item in layer.named_parameters()]
-        if (
-            tune.rule != "all"
-            and not tune.full_layers
-            and not any(name.endswith("bias") for name, _ in named)
-        ):
+        has_biases = any(name.endswith("bias") for name, _ in named)
+        if tune.rule != "all" and not tune.full_layers and not has_biases:
             raise InputError('This model\'s layers have no biases. Set tune.rule = "lora".')
-        moving = {
-            tensor for name, tensor in [*named, *head.items()] if tune.rule == "all" or name.endswith("bias")
-        }
+        named += head.items()
+        moving = {tensor for name, tensor in named if tune.rule == "all" or name.endswith("bias")}
         moving.update(tensor for layer in top[::-1][: tune.full_layers] for tensor in layer.parameters())
     for tensor in moving - per_token:
         tensor.requires_grad_(True)
@@ -65,8 +61,7 @@ def _add_lora(model: Any, layers: Sequence[nn.Module], rank: int) -> None:
     if not linear:
         raise InputError('This model has no linear layers for LoRA. Set tune.rule = "bias".')
     targets = [name for name in linear if name.endswith(_QUERIES_AND_VALUES)]
+    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets or linear)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        peft.inject_adapter_in_model(
-            peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets or linear), model
-        )
+        peft.inject_adapter_in_model(config, model)

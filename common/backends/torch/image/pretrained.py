@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -34,15 +35,8 @@ _ATTENTION = {
     r"attention\.attention\.value": "attention.v_proj",
     r"attention\.output\.dense": "attention.o_proj",
 }
-_RENAMED = {
-    "dinov2": _ATTENTION,
-    "vit": {
-        **_ATTENTION,
-        r"encoder\.layer\.": "layers.",
-        r"intermediate\.dense": "mlp.fc1",
-        r"output\.dense": "mlp.fc2",
-    },
-}
+_VIT = {r"encoder\.layer\.": "layers.", r"intermediate\.dense": "mlp.fc1", r"output\.dense": "mlp.fc2"}
+_RENAMED = {"dinov2": _ATTENTION, "vit": _ATTENTION | _VIT}
 
 
 @dataclass(frozen=True)
@@ -60,11 +54,10 @@ class ImageClassifier(Classifier):
         self.model = load_pretrained(source, masked=False)
         self.family = self.model.config.model_type
         self._convolutional = self.family == "resnet"
-        self._layers = (
-            [layer for stage in self.model.encoder.stages for layer in stage.layers]
-            if self._convolutional
-            else find_layers(self.model)
-        )
+        if self._convolutional:
+            self._layers = [layer for stage in self.model.encoder.stages for layer in stage.layers]
+        else:
+            self._layers = find_layers(self.model)
         choose_trainable(self.model, self._layers, tune)
         self.cut = frozen_depth(tune, len(self._layers))
         self.tuned_depth = len(self._layers) - self.cut
@@ -144,13 +137,11 @@ class ImageClassifier(Classifier):
 
 def _preprocessing(source: Source) -> tuple[Any, ...]:
     """The side, mean and spread that the model was trained with."""
-    try:
+    with suppress(OSError, KeyError, ValueError):
         family = json.loads((source.folder / "config.json").read_bytes())["model_type"]
         settings: Any = json.loads((source.folder / PROCESSOR).read_bytes())
         if family in _FAMILIES:
             return side_of(settings), *(torch.tensor(settings[key]) for key in ("image_mean", "image_std"))
-    except (OSError, KeyError, ValueError):
-        pass
     raise InputError(
         f"The data holds images, and {public_name(source.name)} is not a DINOv2, ViT or ResNet model "
         "with its preprocessor_config.json. Choose one such as facebook/dinov2-small, or the built-in lenet."

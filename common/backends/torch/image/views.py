@@ -10,6 +10,7 @@ from fewfed.common.recipe.schema import View
 
 Operation = Callable[[Image.Image, float], Image.Image]  # at a strength from 0 to 1
 _OPERATIONS_AT_ONCE = 3
+_ENHANCERS = [ImageEnhance.Brightness, ImageEnhance.Color, ImageEnhance.Contrast, ImageEnhance.Sharpness]
 _GREY = 127
 _LEVELS, _CHANNEL_STARTS = np.arange(256), np.array([0, 256, 512])
 
@@ -56,10 +57,7 @@ _OPERATIONS: list[Operation] = [
     _looked_up(lambda _, strength: np.where(256 * strength > _LEVELS, _LEVELS, 255 - _LEVELS)),  # solarise
     _looked_up(lambda _, strength: _LEVELS & -(2 ** int(5 * strength))),  # posterise
     lambda image, strength: image.rotate(60 * strength - 30),
-    *map(
-        _enhanced,
-        [ImageEnhance.Brightness, ImageEnhance.Color, ImageEnhance.Contrast, ImageEnhance.Sharpness],
-    ),
+    *map(_enhanced, _ENHANCERS),
     *map(_moved, [1, 2, 3, 5]),
 ]
 
@@ -76,12 +74,8 @@ def viewed(pixels: np.ndarray, view: View, random: np.random.Generator, *, flip:
     padded = np.pad(pixels, [(0, 0), (pad, pad), (pad, pad), (0, 0)], mode="reflect")
     corners = random.integers(2 * pad + 1, size=(count, 2)).tolist()
     steps = np.where((random.random(count) < 0.5) & flip, -1, 1).tolist()
-    views = np.stack(
-        [
-            image[top : top + side, left : left + side][:, ::step]
-            for image, (top, left), step in zip(padded, corners, steps, strict=True)
-        ]
-    )
+    crops = (padded[at, top : top + side, left : left + side] for at, (top, left) in enumerate(corners))
+    views = np.stack([crop[:, ::step] for crop, step in zip(crops, steps, strict=True)])
     if view == "strong":
         chosen = random.integers(len(_OPERATIONS), size=(count, _OPERATIONS_AT_ONCE)).tolist()
         strengths = random.random((count, _OPERATIONS_AT_ONCE)).tolist()

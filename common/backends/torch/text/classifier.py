@@ -32,9 +32,8 @@ class TextClassifier(Classifier):
         self.model = load_pretrained(source, masked=task.prompted, depth=tune.depth)
         tokenizer, config, layers = load_tokenizer(source), self.model.config, find_layers(self.model)
         positions = getattr(config, "max_position_embeddings", 514) - 2  # RoBERTa spends two on padding
-        self.text = TextEncoder(
-            tokenizer, task, positions, source.reading, getattr(config, "type_vocab_size", 1)
-        )
+        token_types = getattr(config, "type_vocab_size", 1)
+        self.text = TextEncoder(tokenizer, task, positions, source.reading, token_types)
         self._dense = {name: tensor.to(self.device) for name, tensor in load_dense(source).items()}
         choose_trainable(self.model, layers, tune)
         self.frozen_width = config.hidden_size
@@ -94,9 +93,8 @@ class TextClassifier(Classifier):
         training, tuned = torch.is_grad_enabled(), self._sizes[self.cut :]
         at_mask = self.fast and self.task.prompted
         self.work.flops += sum(self._flops(tuned, text.length, training, at_mask) for text in items)
-        token_logits, features = self.layers.upper(
-            items, tensor, self._token_ids, training and not self.in_eval_mode
-        )
+        dropout = training and not self.in_eval_mode
+        token_logits, features = self.layers.upper(items, tensor, self._token_ids, dropout)
         if token_logits is None:
             return self._under_head(features)
         with torch.autocast(self.device.type, enabled=False):
@@ -114,12 +112,8 @@ class TextClassifier(Classifier):
             dense = {name: tensor.cpu().numpy() for name, tensor in self._dense.items()}
             return settings, super().export(folder)[1] | dense
         shares, bias = self._shares.cpu().numpy(), self.word_bias.detach().cpu().numpy()
-        prompt = {
-            "template": self.task.template,
-            "token_ids": self._token_ids.tolist(),
-            "transformed": self.fast,
-        }
-        return {**settings, **prompt}, {"weight": shares, "bias": shares @ bias}
+        settings |= {"template": self.task.template, "token_ids": self._token_ids.tolist()}
+        return settings | {"transformed": self.fast}, {"weight": shares, "bias": shares @ bias}
 
     def variants(self, examples: Sequence[Inputs], count: int, random: np.random.Generator) -> list[Inputs]:
         return varied(examples, count, self.text.words, self.text.max_length, random)
@@ -136,9 +130,8 @@ class TextClassifier(Classifier):
             queries = 1 if at_mask and at == len(sizes) else length
             products = 2 * (length * keys_and_values + queries * (values - keys_and_values))
             attention = 4 * queries * length * self.frozen_width
-            total += (
-                products + attention + backward * (products + products * trained // values + 2 * attention)
-            )
+            gradients = products + products * trained // values + 2 * attention
+            total += products + attention + backward * gradients
         return total
 
     def _activation_bytes(self, batch: int) -> int:

@@ -5,7 +5,7 @@ last layer computes keys and values for every token and the rest at the mask alo
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -36,23 +36,20 @@ class Family:
     positions_follow_padding: bool = False
 
 
-def _bert_like(mask_head: tuple[str, ...], positions_follow_padding: bool) -> Family:
-    return Family(
-        ("attention.self.query", "attention.self.key", "attention.self.value"),
-        ("attention.output.dense", "attention.output.LayerNorm"),
-        ("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense", "output.LayerNorm"),
-        mask_head,
-        ("hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropout_prob"),
-        positions_follow_padding,
-    )
-
-
+_BERT = Family(
+    ("attention.self.query", "attention.self.key", "attention.self.value"),
+    ("attention.output.dense", "attention.output.LayerNorm"),
+    ("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense", "output.LayerNorm"),
+    ("cls.predictions.transform",),
+    ("hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropout_prob"),
+)
 _GELU = "gelu"  # RoBERTa's head calls it as a function
-_ROBERTA = _bert_like(("lm_head.dense", _GELU, "lm_head.layer_norm"), positions_follow_padding=True)
+_LM_HEAD = ("lm_head.dense", _GELU, "lm_head.layer_norm")
+_ROBERTA = replace(_BERT, mask_head=_LM_HEAD, positions_follow_padding=True)
 _FAMILIES = {
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
-    "bert": _bert_like(("cls.predictions.transform",), positions_follow_padding=False),
+    "bert": _BERT,
     "distilbert": Family(
         ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
         ("attention.out_lin", "sa_layer_norm"),
@@ -97,9 +94,8 @@ class PackedLayers:
         remade = training and len(hidden) * (len(middle) + 1) > MOST_TOKEN_LAYERS
         for layer in middle:
             if remade:
-                hidden = checkpoint(
-                    self._layer, _pinned(layer), hidden, lengths, training, remade=True, use_reentrant=False
-                )
+                again = partial(self._layer, _pinned(layer), remade=True)
+                hidden = checkpoint(again, hidden, lengths, training, use_reentrant=False)
             else:
                 hidden = self._layer(layer, hidden, lengths, training)
         if token_ids is None:
@@ -143,12 +139,9 @@ class PackedLayers:
             return [part.unflatten(1, (heads, -1)).transpose(0, 1)[None] for part in projected.split(sizes)]
 
         wanted, asking = (hidden, lengths) if only is None else (hidden[only], [1] * len(lengths))
-        triples = (
-            per_text(query(wanted), asking),
-            per_text(key(hidden), lengths),
-            per_text(value(hidden), lengths),
-        )
-        attended = [_attend(*triple, of_attention, remade) for triple in zip(*triples, strict=True)]
+        queries = per_text(query(wanted), asking)
+        triples = zip(queries, per_text(key(hidden), lengths), per_text(value(hidden), lengths), strict=True)
+        attended = [_attend(*triple, of_attention, remade) for triple in triples]
         wanted = first_norm(wanted + functional.dropout(merge(torch.cat(attended)), after_attention))
         return second_norm(wanted + functional.dropout(narrow(activation(widen(wanted))), elsewhere))
 
@@ -191,13 +184,10 @@ class StockLayers:
             types = [torch.tensor(text.types, device=ids.device) for text in batch]
             inputs["token_type_ids"] = pad_sequence(types, batch_first=True)
         output = self._model.train(training)(**inputs, output_hidden_states=True)
-
-        def mean(states: Tensor) -> Tensor:
-            return (states.float() * present[..., None]).sum(1) / present.sum(1, keepdim=True)
-
         if token_ids is None:
             states = zip(output.last_hidden_state, batch, strict=True)
             return None, self._pool([each[: text.length] for each, text in states])
         masks = torch.arange(len(batch)), torch.tensor([text.mask_at for text in batch])
         *_, before_last, last = output.hidden_states
-        return output.logits[masks][:, token_ids].float(), torch.cat([last[masks], mean(before_last)], dim=1)
+        mean = (before_last.float() * present[..., None]).sum(1) / present.sum(1, keepdim=True)
+        return output.logits[masks][:, token_ids].float(), torch.cat([last[masks], mean], dim=1)
