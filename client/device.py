@@ -75,9 +75,8 @@ class Device:
         self.settings, self._model_cache, self._memory = settings, model_cache, memory
         self._approved_models, self._snapshots = ApprovedModels(settings), Snapshots(settings.folder)
         self._progress = ProgressFile(settings.progress_file)
-        self._cache = FeatureCache(
-            settings.cache_folder or settings.folder / "cache", settings.cache_limit_bytes
-        )
+        cache_folder = settings.cache_folder or settings.folder / "cache"
+        self._cache = FeatureCache(cache_folder, settings.cache_limit_bytes)
         sensor = find_sensor(settings.system) if settings.real else None
         self._gauge = Gauge(sensor) if sensor else None
         self.meter = self._new_meter()  # feeding is charged to the next reply
@@ -130,11 +129,10 @@ class Device:
             return Payload(self._description(request))
         run = None if isinstance(request, FleetRequest) else RunEnvelope.model_validate(payload.fields)
         with self.local_data() as local_data:
-            may_rest = settings.real and not isinstance(request, Publish)
-            if may_rest and (
-                reason := reason_to_rest(Health.of(settings.system), settings.limits, local_data.store)
-            ):
-                return Payload.failure(f"it sits out, since {reason}", absent=True)
+            if settings.real and not isinstance(request, Publish):
+                health = Health.of(settings.system)
+                if reason := reason_to_rest(health, settings.limits, local_data.store):
+                    return Payload.failure(f"it sits out, since {reason}", absent=True)
             deadline_s = run.deadline_s if run else math.inf
             clock = Clock(settings, self._model_cache.flops, payload.size_bytes, deadline_s, left_s)
             callback = _Callback(self.meter, clock, self._progress, wanted, self._let_arrivals_in)
@@ -142,9 +140,8 @@ class Device:
                 if run:
                     reply = self._in_run(request, model, run, local_data, callback)
                 else:
-                    reply = _handled(
-                        request, FleetContext(model, local_data, self._approved_models, callback)
-                    )
+                    context = FleetContext(model, local_data, self._approved_models, callback)
+                    reply = _handled(request, context)
                 clock.keep_pace(wanted)
         return Payload(self._description(Describe())) if isinstance(request, Publish) else reply.payload()
 
@@ -156,7 +153,8 @@ class Device:
                 yield
         finally:
             if self.settings.limits.daily_energy_j:
-                spend(store, self._joules(callback.meter))
+                costs, profile = self._readings(callback.meter)["phases"].values(), self.settings.profile
+                spend(store, sum(cost.get("measured_j") or profile.energy_j(cost["flops"]) for cost in costs))
         self._require_room(callback.meter)
 
     def _in_run(
@@ -192,12 +190,9 @@ class Device:
         settings, setup = self.settings, ClientConfig.model_validate(described)
         self._approved_models.model_of(setup)
         if settings.own and settings.live != bool(setup.stream.capacity):
-            has = (
-                "has a stream, and the run has none"
-                if settings.live
-                else "has no stream, and the run has one"
-            )
-            raise RefusalError(f"its recipe {has}; give both the same method")
+            its, runs = ("a", "none") if settings.live else ("no", "one")
+            remedy = "give both the same method"
+            raise RefusalError(f"its recipe has {its} stream, and the run has {runs}; {remedy}")
         if settings.real:
             local_data.adopt(setup.task, wait=wait)
         return setup
@@ -261,30 +256,22 @@ class Device:
     def _let_arrivals_in(self) -> None:
         """They are judged under the last model received, so the weights in training are put aside."""
         if self.turns.awaited:
-            in_training = [
-                (each, each.loaded()) for each in self._model_cache.held.values() if self.settings.live
-            ]
+            held = self._model_cache.held.values() if self.settings.live else ()
+            in_training = [(each, each.loaded()) for each in held]
             self.turns.give_way()
             for encoder, model in in_training:
                 encoder.load(model)
 
     def _new_meter(self) -> Meter:
-        return Meter(
-            self._model_cache.flops, self._memory, joules=self._gauge.joules if self._gauge else None
-        )
+        joules = self._gauge.joules if self._gauge else None
+        return Meter(self._model_cache.flops, self._memory, joules=joules)
 
     def _readings(self, meter: Meter) -> dict[str, Any]:
         if self._gauge and self._gauge.sound:
-            return {
-                "phases": meter.phases,
-                "sensor": [self._gauge.sensor.source, self._gauge.sensor.coverage],
-            }
+            sensor = self._gauge.sensor
+            return {"phases": meter.phases, "sensor": [sensor.source, sensor.coverage]}
         unread = {"measured_j": None} if self._gauge else {}
         return {"phases": {name: cost | unread for name, cost in meter.phases.items()}}
-
-    def _joules(self, meter: Meter) -> float:
-        costs = self._readings(meter)["phases"].values()
-        return sum(cost.get("measured_j") or self.settings.profile.energy_j(cost["flops"]) for cost in costs)
 
 
 def _handled(request: Request, context: RequestContext | FleetContext) -> Reply:

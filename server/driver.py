@@ -58,12 +58,7 @@ class Driver:
         self._untrained = models.main.loaded()
         transport = Transport(grid, folder.work, job.joining.window, own_worker)
         self._clients = ClientManager(
-            transport,
-            job.setup,
-            recipe.round,
-            job.joining,
-            folder.say,
-            lambda ref: models[ref].feature_width,
+            transport, job.setup, recipe.round, job.joining, folder.say, lambda ref: models[ref].feature_width
         )
         self._cache = FeatureCache(Path(recipe.cache.folder or folder.test_cache), recipe.cache.limit_bytes)
         progress = ProgressFile(folder.progress / "the server")
@@ -117,9 +112,8 @@ class Driver:
         clients, labels = self._now.state.clients.values(), self._job.recipe.needs_labels
         if not any(client.gold or (client.pool and not labels) for client in clients):
             wanted = "a labelled" if labels else "an"
-            raise RunError(
-                f"No device holds {wanted} example. Add some to a device's data, or set data.server."
-            )
+            remedy = "Add some to a device's data, or set data.server."
+            raise RunError(f"No device holds {wanted} example. {remedy}")
 
     def _play(self, stage: Stage) -> RoundRecord:
         before, began = self._now.state, time.monotonic()
@@ -128,8 +122,7 @@ class Driver:
         after = self._round(stage, before)
         line: dict[str, Any] = {"format": FORMAT, "round": self._now.lines + 1, "stage": stage.name}
         line |= {"stage_round": after.round, "most_rounds": stage.most_rounds}
-        line |= asdict(after.figures)
-        line |= dict.fromkeys(_SCORES)
+        line |= asdict(after.figures) | dict.fromkeys(_SCORES)
         if after.round > before.round:
             line |= self._test(after, last=stage.finished(after))
         line |= {"wall_s": time.monotonic() - began, **self._ledger.line()}
@@ -176,9 +169,7 @@ class Driver:
 
     def _summary(self) -> Summary:
         state, lines = self._now.state, self._folder.read_rounds()
-        contributed = {
-            record["name"] for line in lines for record in line["devices"] if record["contributed"]
-        }
+        contributed = {each["name"] for line in lines for each in line["devices"] if each["contributed"]}
         summary = {
             "format": FORMAT,
             "method": self._job.recipe.method,
@@ -201,7 +192,5 @@ class Driver:
         scores = {self._job.recipe.levels.trained[0]: self._evaluate(model)}
         for depth, evaluate in self._evaluate_lower.items():
             scores[depth] = evaluate(Parameters(weights=model[f"{LEVEL}{depth}"]))
-        return {
-            str(depth): dict.fromkeys(_SCORES) | own | level_totals(lines, depth)
-            for depth, own in scores.items()
-        }
+        unscored = dict.fromkeys(_SCORES)
+        return {str(depth): unscored | own | level_totals(lines, depth) for depth, own in scores.items()}

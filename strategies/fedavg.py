@@ -15,16 +15,13 @@ _PLATEAU_ROUNDS = 3
 class Gold(Stage):
     """FedAvg on the gold labels."""
 
-    name = "gold"
+    name, needs_gold = "gold", True
 
     def __init__(self, most_rounds: int, averaging: Averaging) -> None:
         self.most_rounds, self._averaging = most_rounds, averaging
 
     def gold_only(self, state: State) -> Arrays | None:
         return state.model
-
-    def finished(self, state: State) -> bool:
-        return super().finished(state) or not state.having("gold")
 
     def round(self, state: State) -> Steps[State]:
         return (yield from self._averaging.step(state, self.name))

@@ -59,9 +59,8 @@ def gold(recipe: Recipe) -> Stage:
     whole = Gold(recipe.rounds, averaging)
     if not _stops_early(recipe):
         return whole
-    return EarlyStopping(
-        Gold(recipe.rounds - 1, replace(averaging, hold_out=True)), whole, recipe.stop.patience
-    )
+    inner = Gold(recipe.rounds - 1, replace(averaging, hold_out=True))
+    return EarlyStopping(inner, whole, recipe.stop.patience)
 
 
 def pseudo(recipe: Recipe) -> Stage:
@@ -83,14 +82,8 @@ def alternate(recipe: Recipe) -> Stage:
 
 def stream(recipe: Recipe) -> Streaming:
     lead = max(1, (recipe.stream.period or recipe.rounds) // _LEADS_IN_A_PERIOD)
-    return Streaming(
-        recipe.rounds,
-        _with_pseudo_labels(recipe),
-        recipe.keep,
-        recipe.stream.capacity or 0,
-        lead,
-        recipe.label,
-    )
+    averaging, capacity = _with_pseudo_labels(recipe), recipe.stream.capacity or 0
+    return Streaming(recipe.rounds, averaging, recipe.keep, capacity, lead, recipe.label)
 
 
 def _levels(recipe: Recipe, levels: Sequence[Level]) -> Stage:
@@ -99,12 +92,8 @@ def _levels(recipe: Recipe, levels: Sequence[Level]) -> Stage:
     settings = recipe.levels
     if recipe.data.train and not (recipe.split.board or settings.ratios):  # emulated devices, all alike
         settings = settings.model_copy(update={"ratios": [1] * len(settings.depths)})
-    arguments = (
-        recipe.rounds,
-        replace(averaging, examples="gold", gold_weight=recipe.label.gold_weight),
-        settings,
-        levels,
-    )
+    averaging = replace(averaging, examples="gold", gold_weight=recipe.label.gold_weight)
+    arguments = recipe.rounds, averaging, settings, levels
     if recipe.stream.capacity:
         return Streamed(*arguments, streaming=stream(recipe), centre=recipe.label.centred)
     return kind(*arguments)
@@ -125,15 +114,8 @@ def _with_pseudo_labels(recipe: Recipe) -> Averaging:
 
 def _averaging(recipe: Recipe, devices: int, epochs: int) -> Averaging:
     burn_in = recipe.update.burn_in_rounds if recipe.update.delta == "posterior" else None
-    return Averaging(
-        devices,
-        epochs,
-        recipe.seed,
-        recipe.merge,
-        rounds=recipe.rounds,
-        posterior_from=burn_in,
-        extra=recipe.round.extra,
-    )
+    averaging = Averaging(devices, epochs, recipe.seed, recipe.merge, rounds=recipe.rounds)
+    return replace(averaging, posterior_from=burn_in, extra=recipe.round.extra)
 
 
 def _stops_early(recipe: Recipe) -> bool:

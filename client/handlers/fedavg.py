@@ -18,9 +18,7 @@ _MEASURED_EXAMPLES = 256  # for batch norm's statistics
 
 @dataclass(frozen=True)
 class Learnt:
-    model: Parameters = field(
-        default_factory=Parameters
-    )  # what was trained, and anything that the loss shares
+    model: Parameters = field(default_factory=Parameters)  # what was trained, and what the loss shares
     loss: float = 0
     done: float = 1  # the share of the steps that there was time for
 
@@ -30,13 +28,10 @@ class Learnt:
         """`count` is of the examples, each by its weight, had there been time for all."""
         kind = cast(type[U], request.reply)
         envelope = said.but(work_done=self.done if self.done < 1 else None)
-        shared = {
-            name: self.model[name] for name in self.model.keys() & kind.declared().keys() - {"statistics"}
-        }
+        shared = self.model.keys() & kind.declared().keys() - {"statistics"}
+        more |= {name: self.model[name] for name in shared}
         sent = Parameters(context.model)
-        return kind.of(
-            request, sent, self.model, count * self.done, self.loss, envelope=envelope, **shared, **more
-        )
+        return kind.of(request, sent, self.model, count * self.done, self.loss, envelope=envelope, **more)
 
 
 def train(request: Training[U], context: RequestContext) -> U:

@@ -28,11 +28,10 @@ def relabel(context: RequestContext, percent: int | None = None, *, cache_output
     if not len(predicted):
         return Envelope(pseudo=0)
     count = settings.count if percent is None else math.floor(len(predicted) * percent / 100)
-    chosen, labels = (
-        passing(predicted, settings.threshold)
-        if settings.rule == "fixed-threshold"
-        else rule("label", settings.rule)(predicted, count)
-    )
+    if settings.rule == "fixed-threshold":
+        chosen, labels = passing(predicted, settings.threshold)
+    else:
+        chosen, labels = rule("label", settings.rule)(predicted, count)
     context.snapshot = context.snapshot | {
         "pseudo_ids": context.pool_ids[chosen],
         "pseudo_labels": labels,

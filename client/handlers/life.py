@@ -20,9 +20,8 @@ def distil(request: Distil, context: RequestContext) -> Update:
     update = context.setup.update
     ids, labels = context.gold_ids, context.gold_labels
     if context.setup.stream.capacity:  # then its pseudo labels serve too
-        ids, labels, _ = buffered(
-            context, context.live.stream if context.live else StreamState.among(context.snapshot)
-        )
+        stream = context.live.stream if context.live else StreamState.among(context.snapshot)
+        ids, labels, _ = buffered(context, stream)
     batch = update.gold_batch or update.batch
     if request.variants is not None:
         count, schedule = RELAYED_EXAMPLES, "cosine"

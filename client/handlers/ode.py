@@ -9,27 +9,19 @@ from fewfed.client.handlers.fedavg import learn
 from fewfed.client.stream.policy import BufferPolicy, StreamState
 from fewfed.client.stream.replay import arrivals
 from fewfed.client.update.context import Labelled
+from fewfed.common.protocol import ode
 from fewfed.common.protocol.message import Envelope
 from fewfed.common.protocol.model import Parameters
-from fewfed.common.protocol.ode import (
-    Arrivals,
-    ExactGradient,
-    GradientSum,
-    StreamReport,
-    StreamRequest,
-    StreamTrain,
-    StreamUpdate,
-)
 
 Buffer = tuple[np.ndarray, np.ndarray, np.ndarray]
 _SAMPLE = 64  # of a share, for the exact gradient
 
 
-def stream_report(request: StreamReport, context: RequestContext) -> Arrivals:
+def stream_report(request: ode.StreamReport, context: RequestContext) -> ode.Arrivals:
     return _caught_up(request, context)[1]
 
 
-def stream_train(request: StreamTrain, context: RequestContext) -> StreamUpdate:
+def stream_train(request: ode.StreamTrain, context: RequestContext) -> ode.StreamUpdate:
     stream, report = _caught_up(request, context)
     ids, labels, gold = _paced(context, request.percent, *buffered(context, stream))
     velocities = report.velocities
@@ -69,15 +61,15 @@ def _paced(
     return ids[kept], labels[kept], gold[kept]
 
 
-def exact_gradient(request: ExactGradient, context: RequestContext) -> GradientSum:
+def exact_gradient(request: ode.ExactGradient, context: RequestContext) -> ode.GradientSum:
     ids, labels = _share(context)
     drawn = context.random.permutation(len(ids))[:_SAMPLE]
     scorer = _policy(context).scorer(StreamState(received=context.model))
     gradient = scorer(context.features(ids[drawn]), labels[drawn], summed=True).gradient / len(drawn)
-    return GradientSum(count=len(ids), gradient=len(ids) * gradient)
+    return ode.GradientSum(count=len(ids), gradient=len(ids) * gradient)
 
 
-def _caught_up(request: StreamRequest, context: RequestContext) -> tuple[StreamState, Arrivals]:
+def _caught_up(request: ode.StreamRequest, context: RequestContext) -> tuple[StreamState, ode.Arrivals]:
     """The model is fixed between requests, so a replay may judge its arrivals late, with the same result."""
     setup, policy, stream = context.setup, _policy(context), StreamState.among(context.snapshot)
     received = context.model | request.arrays()

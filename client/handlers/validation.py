@@ -29,9 +29,8 @@ def note_teacher(context: RequestContext) -> None:
 def _held_out(context: RequestContext, *, cache_outputs: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """The model's probabilities, and a mask of the true classes."""
     held_out = np.flatnonzero(context.gold_folds < HELD_OUT_FOLDS)
-    predicted = context.probabilities(
-        context.features(context.gold_ids[held_out]), cache_outputs=cache_outputs
-    )
+    features = context.features(context.gold_ids[held_out])
+    predicted = context.probabilities(features, cache_outputs=cache_outputs)
     return predicted, context.gold_labels[held_out, None] == np.arange(predicted.shape[1])
 
 

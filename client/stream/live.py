@@ -1,6 +1,6 @@
 """A real stream. Its arrivals cannot be replayed, so its state is saved with the buffer, not in snapshots."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +18,8 @@ from fewfed.common.protocol.payload import Arrays, Payload
 from fewfed.common.recipe.schema import Task
 from fewfed.common.stats.spread import pooled, spread_sums
 
-_NOTES = ("stream", "news")  # apart, so that an arrival does not write the model again
+Waiting = list[Example]  # of classes that the task lacks
+_NOTES = _STATE, _RECEIVED = "stream", "news"  # apart, so that an arrival does not write the model again
 
 
 class LiveStream:
@@ -26,12 +27,9 @@ class LiveStream:
 
     def __init__(self, name: str, store: Store, own: ClientConfig) -> None:
         self._name, self._store, self._own = name, store, own
-        state, received = (
-            Payload.from_bytes(note) if note else Payload() for note in map(store.note, _NOTES)
-        )
-        self.setup = self._within_capacity(
-            ClientConfig.model_validate(received.fields) if received.fields else own
-        )
+        state, received = (Payload.from_bytes(raw) if raw else Payload() for raw in map(store.note, _NOTES))
+        setup = ClientConfig.model_validate(received.fields) if received.fields else own
+        self.setup = self._within_capacity(setup)
         self.stream = replace(StreamState.among(state.arrays), received=received.arrays)
         self._spread = state.arrays.get("spread", _no_spread(self.setup.task))
 
@@ -49,19 +47,15 @@ class LiveStream:
         stream = before
         if (np.bincount(given[given >= 0], minlength=len(task.classes)) * (before.counts == 0)).any():
             # The plan knows nothing of this class, and no run may be there to renew it.
-            stream = replace(
-                before, received={key: each for key, each in before.received.items() if key != "quotas"}
-            )
-        self.stream = BufferPolicy(self._name, self.setup, encoder, lambda _: features).admit(
-            stream, ids, given
-        )
+            unplanned = {key: each for key, each in before.received.items() if key != "quotas"}
+            stream = replace(before, received=unplanned)
+        policy = BufferPolicy(self._name, self.setup, encoder, lambda _: features)
+        self.stream = policy.admit(stream, ids, given)
         if task.kind == "numbers":
             values = np.hstack([channels_of(task).values(example.inputs) for example in examples])
             self._spread = pooled([self._spread, spread_sums(values)])
-        stayed = np.intersect1d(ids, self.stream.ids).tolist()
-        self._save(
-            before, {each: examples[each - before.seen - 1] for each in stayed}, stream is not before, waiting
-        )
+        stayed = {at: examples[at - before.seen - 1] for at in np.intersect1d(ids, self.stream.ids).tolist()}
+        self._save(before, stayed, stream is not before, waiting)
 
     def take_spread(self, task: Task) -> np.ndarray:
         """Of the arrivals since the last call, so that one wild reading does not spoil every later run."""
@@ -105,9 +99,8 @@ class LiveStream:
 
     def _given(self, examples: Sequence[Example]) -> np.ndarray:
         task, class_of = self.setup.task, class_finder(self.setup.task)
-        return np.array(
-            [-1 if each.label is None else task.target(class_of(each.label)) for each in examples], np.int64
-        )
+        labels = [-1 if each.label is None else task.target(class_of(each.label)) for each in examples]
+        return np.array(labels, np.int64)
 
     def _newest(self, waiting: list[Example]) -> list[Example]:
         return waiting[-(self._own.stream.capacity or 0) :]
@@ -121,18 +114,13 @@ class LiveStream:
         return setup.model_copy(update={"stream": setup.stream.model_copy(update={"capacity": capacity})})
 
     def _save(
-        self,
-        before: StreamState,
-        new: Mapping[int, Example],
-        with_model: bool,
-        waiting: list[Example] | None = None,
+        self, before: StreamState, new: dict[int, Example], with_model: bool, waiting: Waiting | None = None
     ) -> None:
-        received = (
-            Payload(self.setup.model_dump(exclude_none=True), self.stream.received) if with_model else None
-        )
         arrays = replace(self.stream, received={}).arrays() | {"spread": self._spread}
-        payloads = zip(_NOTES, [Payload({}, arrays), received], strict=True)
-        notes = {name: payload.to_bytes() for name, payload in payloads if payload}
+        notes = {_STATE: Payload({}, arrays).to_bytes()}
+        if with_model:
+            setup = self.setup.model_dump(exclude_none=True)
+            notes[_RECEIVED] = Payload(setup, self.stream.received).to_bytes()
         gone = np.setdiff1d(before.ids, self.stream.ids).tolist()
         self._store.swap(self.setup.task.columns, new, gone, notes, waiting)
 

@@ -39,9 +39,7 @@ class StreamState:
     summed: int = 0
     probabilities: np.ndarray | float = 0.0  # summed by class over arrivals, and halved at each report
     confidence: float = 0.0  # their highest, likewise
-    received: Arrays = field(
-        default_factory=dict
-    )  # the last model received, with any `direction` and `quotas`
+    received: Arrays = field(default_factory=dict)  # the last model, with any `direction` and `quotas`
 
     @property
     def status(self) -> float | None:
@@ -50,22 +48,16 @@ class StreamState:
 
     def arrays(self) -> Arrays:
         """Under the names that devices have stored them by."""
-        own = {
-            _STORED.get(name, name): np.asarray(each)
-            for name, each in vars(self).items()
-            if name != "received"
-        }
+        values = {name: each for name, each in vars(self).items() if name != "received"}
+        own = {_STORED.get(name, name): np.asarray(each) for name, each in values.items()}
         own |= {f"news.{name}": array for name, array in self.received.items()}
         return {f"stream.{name}": array for name, array in own.items()}
 
     @classmethod
     def among(cls, arrays: Arrays) -> "StreamState":
-        stored = {
-            each.name: arrays.get(f"stream.{_STORED.get(each.name, each.name)}") for each in fields(cls)
-        }
-        own: dict = {
-            name: each if each.ndim else each.item() for name, each in stored.items() if each is not None
-        }
+        keys = {each.name: f"stream.{_STORED.get(each.name, each.name)}" for each in fields(cls)}
+        stored = {name: arrays[key] for name, key in keys.items() if key in arrays}
+        own: dict = {name: each if each.ndim else each.item() for name, each in stored.items()}
         parts = (name.partition("stream.news.") for name in arrays)
         return cls(**own, received={name: arrays[prefix + name] for _, prefix, name in parts if prefix})
 
@@ -73,13 +65,11 @@ class StreamState:
         elapsed = max(0, clock - self.clock)
         rounds, fade = self.rounds + elapsed, np.exp(-elapsed / _MEMORY_ROUNDS)
         velocities = np.zeros(classes) + self.counts / max(rounds, 1e-9)
-        report = Arrivals(
-            velocities=velocities, gradient=np.asarray(self.gradient / max(self.summed, 1), np.float32)
-        )
-        faded = replace(
-            self, clock=clock, counts=self.counts * fade, rounds=rounds * fade, gradient=0.0, summed=0
-        )
-        return replace(faded, probabilities=self.probabilities / 2, confidence=self.confidence / 2), report
+        gradient = np.asarray(self.gradient / max(self.summed, 1), np.float32)
+        faded = replace(self, counts=self.counts * fade, rounds=rounds * fade)
+        faded = replace(faded, probabilities=self.probabilities / 2, confidence=self.confidence / 2)
+        report = Arrivals(velocities=velocities, gradient=gradient)
+        return replace(faded, clock=clock, gradient=0.0, summed=0), report
 
 
 @dataclass(frozen=True)
@@ -127,10 +117,7 @@ class BufferPolicy:
             given = np.where(stream.gold, stream.labels, -1)
             # A pseudo label that was once sure enough stays. Those sampled with no model have yet to be.
             scored = (scorer if first else replace(scorer, threshold=0))(self.examples(stream.ids), given)
-            held |= {
-                "labels": scored.labels,
-                "scores": rule.score(scored) if rule.score else held["scores"],
-            }
+            held |= {"labels": scored.labels, "scores": rule.score(scored) if rule.score else held["scores"]}
         return self._trimmed(stream, {name: array[held["labels"] >= 0] for name, array in held.items()})
 
     def scorer(self, stream: StreamState) -> "SampleScorer":
@@ -141,14 +128,8 @@ class BufferPolicy:
         threshold: float | np.ndarray = np.inf if label.rule == "none" else label.threshold
         if label.rule == "adaptive-threshold" and stream.status:
             threshold = thresholds_from(stream.status, np.asarray(stream.probabilities))
-        head_only = self.setup.keep.gradient == "head"
-        return SampleScorer(
-            self.encoder.for_training(),
-            stream.received,
-            stream.received.get("direction"),
-            head_only,
-            threshold,
-        )
+        head_only, direction = self.setup.keep.gradient == "head", stream.received.get("direction")
+        return SampleScorer(self.encoder.for_training(), stream.received, direction, head_only, threshold)
 
     def _rule(self, stream: StreamState) -> Rule:
         """Until the server has a direction to value by, a uniform sample is the best guess."""

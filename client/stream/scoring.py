@@ -36,22 +36,18 @@ class SampleScorer:
     model: Arrays
     direction: np.ndarray | None = None
     head_only: bool = False  # gradients are those of the last layer, its bias first
-    threshold: float | np.ndarray = (
-        np.inf
-    )  # the confidence that a pseudo label needs, in all or in each class
+    threshold: float | np.ndarray = np.inf  # the confidence that a pseudo label needs, in all or by class
 
     def __call__(self, examples: Features, given: np.ndarray, *, summed: bool = False) -> SampleScores:
         """`given` has each example's class, or -1."""
         most_tokens, parts = batches.MOST_TOKEN_LAYERS // self.classifier.tuned_depth, []
         with self.classifier.eval_mode():
             for start in range(0, len(examples), _AT_ONCE):
-                prepared = [
-                    batches.prepared(examples, at) for at in range(len(examples))[start : start + _AT_ONCE]
-                ]
+                positions = range(len(examples))[start : start + _AT_ONCE]
+                prepared = [batches.prepared(examples, at) for at in positions]
                 for span in batches.in_parts([each.item for each in prepared], most_tokens):
-                    parts.append(
-                        self._part(batches.batch(examples, prepared[span]), given[start:][span], summed)
-                    )
+                    batch = batches.batch(examples, prepared[span])
+                    parts.append(self._part(batch, given[start:][span], summed))
         *columns, gradients = zip(*parts, strict=True)
         labels, losses, norms, values, probabilities = map(np.concatenate, columns)
         return SampleScores(labels, losses, norms, values, probabilities, np.sum(gradients, axis=0))
@@ -78,15 +74,13 @@ class SampleScorer:
         if summed and self._closed_form:
             gradient = torch.cat([errors.sum(dim=0), (errors.T @ features).flatten()])
         elif summed:
-            each = torch.autograd.grad(
-                losses.sum(), list(self.classifier.trainable.values()), materialize_grads=True
-            )
+            trainable = list(self.classifier.trainable.values())
+            each = torch.autograd.grad(losses.sum(), trainable, materialize_grads=True)
             gradient = torch.cat([tensor.flatten() for tensor in each])
         norms = errors.norm(dim=1) * (features.square().sum(dim=1) + 1).sqrt()
         values = (errors * self._movement(batch, features)).sum(dim=1)
-        return [
-            each.detach().cpu().numpy() for each in (labels, losses, norms, values, probabilities, gradient)
-        ]
+        columns = labels, losses, norms, values, probabilities, gradient
+        return [each.detach().cpu().numpy() for each in columns]
 
     @torch.no_grad()
     def _movement(self, batch: Batch, features: Tensor) -> Tensor | float:
@@ -98,9 +92,7 @@ class SampleScorer:
             direction = torch.tensor(self.direction, device=features.device)
             return functional.linear(features, direction[classes:].view(classes, -1), direction[:classes])
         with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
-            tangents = classifier.tensors(self.direction)
-            duals = {
-                name: forward_ad.make_dual(classifier.trainable[name], tangents[name]) for name in tangents
-            }
+            tangents, trainable = classifier.tensors(self.direction), classifier.trainable
+            duals = {name: forward_ad.make_dual(trainable[name], tangents[name]) for name in tangents}
             logits = apply_head(self.model, *torch.func.functional_call(classifier, duals, tuple(batch)))
             return forward_ad.unpack_dual(logits).tangent.float()

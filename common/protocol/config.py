@@ -38,13 +38,9 @@ class ClientConfig(Section):
 
     @classmethod
     def of(cls, recipe: Recipe, fingerprint: str, encoder_fingerprint: str | None = None) -> "ClientConfig":
-        sections = {
-            name: getattr(recipe, name)
-            for name, field in cls.model_fields.items()
-            if field.default is not None and name != "fingerprint"
-        }
+        shared = [name for name, field in cls.model_fields.items() if field.default is not None]
+        sections = {name: getattr(recipe, name) for name in shared if name != "fingerprint"}
         sections["keep"] = recipe.keep.model_copy(update={"encoder": encoder_fingerprint})
-        sections["stream"] = recipe.stream.model_copy(
-            update={"period": recipe.stream.period or recipe.rounds or 1}
-        )
+        period = recipe.stream.period or recipe.rounds or 1
+        sections["stream"] = recipe.stream.model_copy(update={"period": period})
         return cls(fingerprint=fingerprint, **sections)

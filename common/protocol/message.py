@@ -106,20 +106,17 @@ class Reply(Record):
     def payload(self) -> Payload:
         """Arrays of zeros are only named, so that they cost nothing and a lost one is still noticed."""
         declared = self.declared()
-        arrays: Arrays = {
-            name: each.astype(declared[name].dtype) for name, each in self.arrays().items() if each.any()
-        }
+        nonzero = {name: each for name, each in self.arrays().items() if each.any()}
+        arrays: Arrays = {name: each.astype(declared[name].dtype) for name, each in nonzero.items()}
         zeros = [name for name in declared if name not in arrays]
         return Payload(self.envelope.model_dump(exclude_none=True) | {_ZEROS: zeros}, arrays)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray], layout: Layout) -> Self:
-        zeros: Arrays = {
-            name: np.zeros(layout[name], cls.declared()[name].dtype) for name in layout.keys() - arrays
-        }
-        return cls.model_validate(
-            {name: each if each.ndim else each.item() for name, each in {**arrays, **zeros}.items()}
-        )
+        declared, missing = cls.declared(), layout.keys() - arrays
+        zeros: Arrays = {name: np.zeros(layout[name], declared[name].dtype) for name in missing}
+        values = {name: each if each.ndim else each.item() for name, each in {**arrays, **zeros}.items()}
+        return cls.model_validate(values)
 
     @classmethod
     def total(cls, parts: Iterable[Mapping[str, np.ndarray]], layout: Layout) -> Self:
@@ -180,9 +177,7 @@ class Request(Record, Generic[R]):
 
 def read_request(payload: Payload) -> tuple[Request, Parameters]:
     kind, model = _requests()[payload.fields["verb"]], Parameters(payload.arrays)
-    own = {
-        name: model.pop(name) for name in kind.model_fields if name in model and name not in payload.fields
-    }
+    own = {key: model.pop(key) for key in kind.model_fields if key in model and key not in payload.fields}
     return kind.model_validate(payload.fields | own), model
 
 

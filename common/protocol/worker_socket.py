@@ -31,9 +31,7 @@ def serve(
             return context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     methods: dict[str, Callable[..., bytes]] = {name: partial(take, route) for name, route in routes.items()}
-    methods["Exchange"] = lambda request, context: answer(
-        request, context.is_active, context.time_remaining()
-    )
+    methods["Exchange"] = lambda request, call: answer(request, call.is_active, call.time_remaining())
     handlers = {name: grpc.unary_unary_rpc_method_handler(method) for name, method in methods.items()}
     service = grpc.method_handlers_generic_handler(_SERVICE, handlers)
     server = grpc.server(ThreadPoolExecutor(_CALLERS), [service], options=_OPTIONS)
@@ -64,4 +62,4 @@ def relayed(socket: Path, request: bytes, left_s: float) -> bytes:
         with calling(socket, "Exchange", left_s) as call:
             return call(request)
     except ConnectionError as error:
-        return Payload({"error": str(error), "absent": True}).to_bytes()
+        return Payload.failure(str(error), absent=True).to_bytes()

@@ -63,9 +63,8 @@ def _of_streams(recipe: Recipe, method: str, streamed: bool) -> Iterator[str]:
         yield "a prompt has no last layer of its own to value by; remove keep.gradient"
     if recipe.label.rule not in ("none", "fixed-threshold", "adaptive-threshold"):
         yield 'arrivals are labelled one by one; set label.rule to a threshold, or to "none"'
-    if "levels" in recipe.stages and (
-        recipe.levels.rule == "inclusive" or keep.gradient == "exact" or recipe.task.range
-    ):
+    unfit = recipe.levels.rule == "inclusive" or keep.gradient == "exact" or recipe.task.range
+    if "levels" in recipe.stages and unfit:
         yield 'streams in levels need classes, leaders and an estimated gradient; start from "combined"'
 
 
@@ -74,12 +73,8 @@ def _of_posteriors_and_tasks(recipe: Recipe, method: str) -> Iterator[str]:
     if last == ["moments"] and (update.delta == "posterior" or recipe.merge.optimiser != "sgd"):
         yield f'{method} trains nothing; for FedPA or a server optimiser, choose "fedpa" or "fedadam"'
     if update.delta == "posterior":
-        key, epochs = (
-            ("gold_epochs", update.gold_epochs)
-            if last in (["gold"], ["levels"])
-            else ("epochs", update.epochs)
-        )
-        if epochs <= update.burn_in_epochs:
+        key = "gold_epochs" if last in (["gold"], ["levels"]) else "epochs"
+        if getattr(update, key) <= update.burn_in_epochs:
             yield f"no epoch is left to sample the posterior; raise update.{key} above update.burn_in_epochs"
         if update.schedule == "linear":
             yield 'sampling a posterior needs a steady rate; set update.schedule = "constant"'

@@ -79,9 +79,8 @@ class Task(Section):
         if self.range and (len(self.range) < 2 or self.range[0] >= self.range[1]):
             raise ValueError("give the range as the lowest and highest label, such as range = [0, 5]")
         if self.labels and (lost := sorted(set(self.renamed.values()) - set(self.labels))):
-            raise ValueError(
-                f"task.renamed leads to {lost[0]!r}, which is not a class; add it to task.labels"
-            )
+            remedy = "add it to task.labels"
+            raise ValueError(f"task.renamed leads to {lost[0]!r}, which is not a class; {remedy}")
         if self.range and (self.labels or self.prompted):
             raise ValueError("a number has no label words; remove task.labels, and set task.prompt = false")
         if both := set(map(str.casefold, self.unlabelled)) & set(map(str.casefold, self.labels)):
@@ -98,11 +97,9 @@ class Task(Section):
 
     @property
     def columns(self) -> list[str]:
-        return (
-            Template.parse(self.template).columns
-            if self.template is not None
-            else self.inputs or [EVERY_COLUMN]
-        )
+        if self.template is None:
+            return self.inputs or [EVERY_COLUMN]
+        return Template.parse(self.template).columns
 
     @property
     def shape(self) -> dict[str, Any]:
@@ -270,9 +267,8 @@ class Tune(Section):
 
     @model_validator(mode="after")
     def _full_layers_are_planned(self) -> Self:
-        if self.full_layers and (
-            self.rule != "plan" or (self.layers != "all" and self.full_layers > self.layers)
-        ):
+        too_many = self.layers != "all" and self.full_layers > self.layers
+        if self.full_layers and (self.rule != "plan" or too_many):
             raise ValueError('full_layers needs rule = "plan", and at least as many layers')
         return self
 

@@ -46,12 +46,8 @@ class FleetEngine(SuperLink):
             yield
 
     def joining(self, dataset: Dataset) -> Joining:
-        roster = self._fleet.roster()
-        own = {
-            "awaited": self.awaited or len(roster),
-            "roster": roster,
-            "reserved": dataset.recipe.publish.held_out,
-        }
+        roster, reserved = self._fleet.roster(), dataset.recipe.publish.held_out
+        own = {"awaited": self.awaited or len(roster), "roster": roster, "reserved": reserved}
         return super().joining(dataset).model_copy(update=own)
 
     def finish(self, folder: RunFolder, job: Job) -> None:
@@ -59,21 +55,17 @@ class FleetEngine(SuperLink):
         if summary["publication"] is None:
             earned, reason, skill = self._judged(folder, job)
             if earned:
-                text = (
-                    f"published, since {reason}. "
-                    f"{delivery_text(self._fleet, publish(self._fleet, folder.path, skill))}"
-                )
+                publication = publish(self._fleet, folder.path, skill)
+                text = f"published, since {reason}. {delivery_text(self._fleet, publication)}"
             else:
                 command = shlex.join(["fewfed", "fleet", "publish", str(self._fleet.path), str(folder.path)])
                 text = f"not published, since {reason}. To publish it anyway: {command}"
-            folder.write_summary(
-                summary | {"publication": {"published": earned, "verdict": text, "skill": skill}}
-            )
+            summary["publication"] = {"published": earned, "verdict": text, "skill": skill}
+            folder.write_summary(summary)
 
     def _judged(self, folder: RunFolder, job: Job) -> tuple[bool, str, float | None]:
         """Whether to publish, why, and the model's skill on all gold labels."""
         task, current = job.recipe.task, self._fleet.published()
-
         new = self._assessed(folder.path, levels_in(folder), folder, job)
         total = confusions_in(new, task, folder.say)
         skill = kappa_of(total.sums.fitted + total.sums.reserved)
@@ -83,9 +75,8 @@ class FleetEngine(SuperLink):
             return False, "the current model reads other columns, so the two cannot be compared", skill
         old = self._assessed(self._fleet.model(current.id), current.levels, folder, job)
         both = total.senders.keys() & confusions_in(old, task, folder.say).senders.keys()
-        ours, theirs = (
-            confusions_in({name: own[name] for name in both}, task, folder.say) for own in (new, old)
-        )
+        ours = confusions_in({name: new[name] for name in both}, task, folder.say)
+        theirs = confusions_in({name: old[name] for name in both}, task, folder.say)
         return *verdict(ours.sums, theirs.sums, current.skill), skill
 
     def _assessed(

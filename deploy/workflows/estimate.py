@@ -56,9 +56,8 @@ def estimate(dataset: Dataset) -> Estimate:
     memory, weights = round(model.worker_bytes(recipe.update.batch) + FLOWER_BYTES), model.weights().size
     for (name, (gold, total)), board, gflops in zip(counts.items(), cycle(boards), cycle(speeds)):
         pool, fleet = total - gold, 1 if real else len(counts)
-        device = Workload(
-            recipe, gold, pool, kept_count(pool, recipe.keep), fleet, weights, model.feature_width
-        )
+        kept = kept_count(pool, recipe.keep)
+        device = Workload(recipe, gold, pool, kept, fleet, weights, model.feature_width)
         work, profile = [stage.estimate(device) for stage in stages], profile_of(board, gflops)
         flops = frozen * max((each.read for each in work), default=0)
         flops += sum(scoring * each.scored + training * each.trained for each in work)

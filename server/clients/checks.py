@@ -24,11 +24,10 @@ _BEYOND_DOUBT = 1e4  # times the weights, or times the usual size of any other a
 def faults(query: Query, layout: Layout, replies: Mapping[str, Payload]) -> dict[str, str]:
     """By name, why each unsound reply is so."""
     request = query.request
-    found = {
-        name: fault
-        for name, reply in replies.items()
-        if (fault := malformed(request.reply, layout, reply) or _impossible(query, layout, reply))
-    }
+    found: dict[str, str] = {}
+    for name, reply in replies.items():
+        if fault := malformed(request.reply, layout, reply) or _impossible(query, layout, reply):
+            found[name] = fault
     found |= _absurd_sums(request.reply, {name: replies[name] for name in replies if name not in found})
     if isinstance(request, Training):
         peers = {name: replies[name] for name in replies if name not in found}
@@ -81,10 +80,9 @@ def _absurd_sums(kind: type[Reply], peers: Mapping[str, Payload]) -> dict[str, s
         if len(sizes) > 2:
             most = _BEYOND_DOUBT * max(1, median_low(sizes.values()))
             usual_rows = max(1, median_low(_rows(peers[name]) for name in sizes))
-            absurd = [
-                name for name, size in sizes.items() if size > most * max(1, _rows(peers[name]) / usual_rows)
-            ]
-            found |= dict.fromkeys(absurd, "its sums were absurdly large")
+            for name, size in sizes.items():
+                if size > most * max(1, _rows(peers[name]) / usual_rows):
+                    found[name] = "its sums were absurdly large"
     return found
 
 

@@ -24,6 +24,7 @@ from fewfed.strategies.core.exchange import Each, Exchange, Query, Total
 
 Replies = dict[str, Payload]
 Descriptions = dict[str, Description]
+_MALFORMED = UNREADABLE, WRONG_SHAPE
 _POLL_S, _RETRY_S = 0.2, 3
 _FIRST_GREETING_S, _LATER_GREETING_S = 600, 30  # the first may include reading a large data file
 _SHORT_ROUNDS = 5  # in a row without a quorum, which end the run
@@ -56,9 +57,8 @@ class ClientManager:
             time.sleep(_POLL_S)
         replies, reasons = self._greeted(ledger, [], _FIRST_GREETING_S)
         if reasons and not joining.skip_misfits:
-            raise RunError(
-                "\n".join([*reasons, "Correct that, or go on without them by adding --skip-misfits."])
-            )
+            remedy = "Correct that, or go on without them by adding --skip-misfits."
+            raise RunError("\n".join([*reasons, remedy]))
         for reason in reasons:
             self._say(reason)
         if absent := sorted(name for node, name in joining.roster.items() if node not in self._met):
@@ -69,13 +69,10 @@ class ClientManager:
 
     def greet(self, ledger: Ledger, again: Iterable[str] = ()) -> Descriptions:
         """Ask new nodes to describe themselves, and `again` those of these that can have been fed since."""
-        fed = [
-            name
-            for name in again
-            if name in self._members and self._members[name].identity and name not in self._failures
-        ]
+        feedable = {name for name, said in self._members.items() if said.identity} - self._failures.keys()
+        nodes = [self._nodes[name] for name in again if name in feedable]
         deadline_s = min(_FIRST_GREETING_S, max(_LATER_GREETING_S, self._rules.deadline_s))
-        replies, reasons = self._greeted(ledger, [self._nodes[name] for name in fed], deadline_s)
+        replies, reasons = self._greeted(ledger, nodes, deadline_s)
         for reason in reasons:
             self._say(reason)
         return replies
@@ -93,9 +90,7 @@ class ClientManager:
         for name, reply in replies.items():
             ledger.accept(name, envelope_of(reply))
         answer = total_of if exchange.summed else each_of
-        return [
-            answer(each.request.reply, self._layout(each), _to(each, replies)) for each in exchange.queries
-        ]
+        return [answer(own.request.reply, self._layout(own), _to(own, replies)) for own in exchange.queries]
 
     def _layout(self, query: Query) -> Layout:
         """It follows from the run and the request, never from other replies."""
@@ -106,12 +101,9 @@ class ClientManager:
         """If real devices are all away, they are asked again for as long as the run first waited for them."""
         replies, give_up = self._ask(exchange, requests, ledger), time.monotonic() + self._joining.wait_s
         if self._lifeless(requests):  # one malformed reply is no reason to end, even from the only device
-            malformed = [
-                name
-                for name in requests.keys() & self._failures.keys()
-                if self._failures[name].error in (UNREADABLE, WRONG_SHAPE)
-            ]
-            replies |= self._ask(exchange, {name: requests[name] for name in sorted(malformed)}, ledger)
+            malformed = {name for name, own in self._failures.items() if own.error in _MALFORMED}
+            again = {name: requests[name] for name in sorted(malformed & requests.keys())}
+            replies |= self._ask(exchange, again, ledger)
         while lifeless := self._lifeless(requests):
             away = {name: requests[name] for name in requests if self._failures.get(name, Payload()).absent}
             if not (self._joining.real and away and time.monotonic() < give_up):
@@ -129,11 +121,8 @@ class ClientManager:
         request, replies, reasons = (run if self._joining.real else Describe()).payload(), {}, []
         nodes = [*again, *sorted(self._transport.nodes() - self._met)]
         answers = self._transport.send(dict.fromkeys(nodes, request), deadline_s)
-        malformed = [
-            node
-            for node, reply in answers.items()
-            if not Description.of(reply) and reply.error in (None, UNREADABLE)
-        ]
+        silent = [node for node, reply in answers.items() if not Description.of(reply)]
+        malformed = [node for node in silent if answers[node].error in (None, UNREADABLE)]
         answers |= self._transport.send(dict.fromkeys(malformed, request), deadline_s)
         for node, reply in sorted(answers.items()):
             if (said := Description.of(reply)) is None:
@@ -150,8 +139,8 @@ class ClientManager:
                 continue
             if said.fault and (first or said.fault != self._members.get(name, said).fault):
                 self._say(f"{name} has a fault: {said.fault}.")
-            self._nodes[name], self._members[name] = node, said
-            replies[name] = said
+            self._nodes[name] = node
+            self._members[name] = replies[name] = said
             ledger.note(name, said, "describe", request, reply)
             if first:
                 self._remark_on(name, said)
@@ -179,28 +168,21 @@ class ClientManager:
         if taken or (node not in self._joining.roster and name in self._joining.roster.values()):
             return f"Two devices are called {name}. Restart one with another --name."
         if said.unreadable > MOST_UNREADABLE:
-            why = refusal(
-                self._config.model or "the model", said.unreadable, prompted=self._config.task.prompted
-            )
-            return f"{name} does not fit this run: {why}"
+            model, prompted = self._config.model or "the model", self._config.task.prompted
+            return f"{name} does not fit this run: {refusal(model, said.unreadable, prompted=prompted)}"
         return said.misfit and f"{name} does not fit this run: {said.misfit}."
 
     def _ask(self, exchange: Exchange, requests: dict[str, Payload], ledger: Ledger) -> Replies:
         online, queries = self._transport.nodes(), exchange.asked
         asked = {self._nodes[name]: name for name in requests if self._nodes.get(name) in online}
         spare = [node for node, name in asked.items() if name != SERVER and exchange.enough]
-        answers = self._transport.send(
-            {node: requests[name] for node, name in asked.items()},
-            self._rules.deadline_s,
-            spare,
-            exchange.enough or 0,
-        )
+        by_node = {node: requests[name] for node, name in asked.items()}
+        answers = self._transport.send(by_node, self._rules.deadline_s, spare, exchange.enough or 0)
         replies = {name: Payload.failure("it is offline", absent=True) for name in requests}
         for node, name in asked.items():
-            replies[name], request = answers[node], queries[name].request
-            ledger.note(
-                name, self._members[name], request.phase or request.verb, requests[name], answers[node]
-            )
+            request, reply = queries[name].request, answers[node]
+            ledger.note(name, self._members[name], request.phase or request.verb, requests[name], reply)
+            replies[name] = reply
         ledger.close_exchange()
         found: dict[str, str] = {}
         for query in exchange.queries:
@@ -209,8 +191,8 @@ class ClientManager:
             self._failures.pop(name, None)
             if name in found:
                 ledger.exclude(name, found[name])
-            if name in found and found[name] != UNNEEDED:
-                self._failures[name] = Payload.failure(found[name], absent=reply.absent)
+                if found[name] != UNNEEDED:
+                    self._failures[name] = Payload.failure(found[name], absent=reply.absent)
             ledger.place(name, queries[name].ref)
         return {name: reply for name, reply in replies.items() if name not in found}
 

@@ -56,11 +56,8 @@ class Transport:
                     continue
                 replies[node] = Payload.failure(f"no reply within {deadline_s:g} s", absent=True)
                 message = Message(wrap(requests[node].to_bytes()), node, MESSAGE_TYPE, ttl=deadline_s)
-                waiting |= {
-                    sent: (node, time.monotonic() + deadline_s)
-                    for sent in self._grid.push_messages([message])
-                    if sent
-                }
+                due = time.monotonic() + deadline_s
+                waiting |= {sent: (node, due) for sent in self._grid.push_messages([message]) if sent}
             now, before = time.monotonic(), len(waiting)
             for sent, reply in self._pull(waiting):
                 node, _ = waiting.pop(sent)

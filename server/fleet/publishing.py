@@ -29,24 +29,19 @@ def verdict(new: Confusions, current: Confusions, kappa_then: float | None) -> t
     if not (count := count_of(new.reserved)):
         return False, "no gold label is held out to compare the two models on"
     errors, current_errors = error_of(new.reserved), error_of(current.reserved)
-    classes = new.reserved.ndim == 2
-    scores = (
-        f"it gets {count - errors:.0f} of {count} held-out labels right, "
-        f"and the current model {count - current_errors:.0f}"
-        if classes
-        else f"its squared error on {count} held-out labels is {errors / count:.3g}, "
-        f"and the current model's {current_errors / count:.3g}"
-    )
+    known = current.fitted + current.reserved
+    if new.reserved.ndim == 2:
+        scores = f"it gets {count - errors:.0f} of {count} held-out labels right, "
+        scores += f"and the current model {count - current_errors:.0f}"
+        known = known * (known.sum(axis=0) > 0)[:, None]  # the classes that it predicts
+        clear = current_errors - errors > _CLEARLY * math.sqrt(count / 2)
+    else:
+        scores = f"its squared error on {count} held-out labels is {errors / count:.3g}, "
+        scores += f"and the current model's {current_errors / count:.3g}"
+        clear = errors < current_errors / 4
     if errors > current_errors:
         return False, scores
-    everything = current.fitted + current.reserved
-    known = (
-        everything * (everything.sum(axis=0) > 0)[:, None] if classes else everything
-    )  # classes that it predicts
     kappa_now = kappa_of(known)
-    clear = (
-        current_errors - errors > _CLEARLY * math.sqrt(count / 2) if classes else errors < current_errors / 4
-    )
     expected = _PRESUMED_KAPPA if kappa_then is None else kappa_then
     if expected >= _LEAST_KAPPA and kappa_now is not None and kappa_now < expected / 2 and not clear:
         before = "" if kappa_then is None else f", and was {kappa_then:.2f}"
@@ -86,11 +81,8 @@ def publish(folder: FleetFolder, run: Path, skill: float | None = None) -> Publi
 def refusals(folder: FleetFolder, publication: Publication) -> dict[str, str]:
     """Why each device that was offered it did not take it."""
     reports, names = folder.reports(), folder.roster().values()
-    return {
-        name: each.fault
-        for name, each in sorted(reports.devices.items())
-        if name in names and each.fault and reports.offered_at == publication.at
-    }
+    offered = sorted(reports.devices.items()) if reports.offered_at == publication.at else []
+    return {name: each.fault for name, each in offered if name in names and each.fault}
 
 
 def delivery_text(folder: FleetFolder, publication: Publication) -> str:

@@ -66,18 +66,14 @@ class FleetService:
     def _send(
         self, requests: Mapping[int, Payload], names: Mapping[int, str], limit_s: float
     ) -> dict[int, Payload]:
-        held = {
-            node: Payload.failure(reason) for node in requests if (reason := self._hindrance(names[node]))
-        }
-        return held | self._transport.send(
-            {node: requests[node] for node in requests if node not in held}, limit_s
-        )
+        held = {node: Payload.failure(why) for node in requests if (why := self._hindrance(names[node]))}
+        sendable = {node: request for node, request in requests.items() if node not in held}
+        return held | self._transport.send(sendable, limit_s)
 
     def _ask(self, online: Mapping[int, str]) -> None:
         due = [node for node, name in online.items() if time.time() >= self._due.get(name, 0)]
-        for node, reply in self._transport.send(
-            dict.fromkeys(due, Describe().payload()), _DESCRIBE_S
-        ).items():
+        requests = dict.fromkeys(due, Describe().payload())
+        for node, reply in self._transport.send(requests, _DESCRIBE_S).items():
             report, said = self._reports.devices[online[node]], Description.of(reply)
             self._due[online[node]] = time.time() + (_ASK_EVERY_S if said else _ASK_AGAIN_S)
             if said:
@@ -95,11 +91,8 @@ class FleetService:
             for report in self._reports.devices.values():
                 report.fault = report.refused = None
             self._save()
-        behind = [
-            node
-            for node, each in reports.items()
-            if published.id not in (each.refused, each.said and each.said.served)
-        ]
+        served = {node: each.said and each.said.served for node, each in reports.items()}
+        behind = [node for node, each in reports.items() if published.id not in (each.refused, served[node])]
         if not behind:
             return
         try:

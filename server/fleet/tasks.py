@@ -31,9 +31,8 @@ def waited(ready: Callable[[], object], limit_s: float) -> bool:
 
 
 def require_up(folder: FleetFolder) -> None:
-    if not (
-        waited(lambda: folder.is_held("up"), 5) and waited(lambda: folder.is_held("service"), _STARTING_S)
-    ):
+    up = waited(lambda: folder.is_held("up"), 5)
+    if not (up and waited(lambda: folder.is_held("service"), _STARTING_S)):
         raise InputError(f"The fleet is not up. Start `fewfed fleet up {folder.path}`, and leave it running.")
 
 
@@ -55,9 +54,8 @@ def ask_devices(
         waited(lambda: done.exists() or not folder.is_held("service"), 2 * TASK_S)
         if not done.exists():
             raise RunError(f"The fleet went down before its devices had answered. See {folder.logs}.")
-        return {
-            path.stem: Payload.from_bytes(path.read_bytes()) for path in sorted(Path(scratch).glob("*.reply"))
-        }
+        replies = sorted(Path(scratch).glob("*.reply"))
+        return {path.stem: Payload.from_bytes(path.read_bytes()) for path in replies}
 
 
 def confusions_in(

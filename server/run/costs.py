@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
@@ -59,27 +60,19 @@ class Ledger:
         """Takes the meter's readings out of the reply, since their length varies with the clock."""
         readings = Readings.taken_from(reply)
         phases = readings.model_dump(exclude_unset=True).get("phases", {})
-        traffic = {
-            "bytes_down": request.size_bytes,
-            "bytes_up": reply.size_bytes if readings.model_fields_set else 0,
-        }
-        phases[phase] = phases.get(phase, {}) | traffic
+        bytes_up = reply.size_bytes if readings.model_fields_set else 0
+        phases[phase] = phases.get(phase, {}) | {"bytes_down": request.size_bytes, "bytes_up": bytes_up}
         record, board, device_s = self._record(name), BOARDS[device.board], 0.0
         board = replace(board, flops_per_s=device.flops_per_s or board.flops_per_s)
         source, coverage = readings.sensor or (MODELLED, "the board")
         for each, cost in phases.items():
             work = cost.get("flops", 0), cost.get("bytes_up", 0) + cost.get("bytes_down", 0)
             joules = (cost.get("measured_j") or 0) if readings.sensor else board.energy_j(*work)
-            record["phases"][each] = _add(
-                record["phases"].get(each, {}),
-                {**cost, "modelled_s": board.time_s(*work), "energy_j": joules},
-            )
-            device_s += board.time_s(*work)
-        record |= {
-            "board": device.board,
-            "energy_source": _joined([record.get("energy_source"), source]),
-            "energy_coverage": coverage,
-        }
+            cost |= {"modelled_s": board.time_s(*work), "energy_j": joules}
+            record["phases"][each] = _add(record["phases"].get(each, {}), cost)
+            device_s += cost["modelled_s"]
+        source = _joined([record.get("energy_source"), source])
+        record |= {"board": device.board, "energy_source": source, "energy_coverage": coverage}
         self._slowest_s = max(self._slowest_s, 0 if name == SERVER else device_s)
 
     def close_exchange(self) -> None:
@@ -103,18 +96,14 @@ class Ledger:
     def line(self) -> dict[str, Any]:
         """The server's own worker is listed apart, and left out of the sums."""
         devices = [record for name, record in sorted(self._records.items()) if name != SERVER]
-        total: Cost = {}
-        for record in devices:
-            for cost in record["phases"].values():
-                total = _add(total, cost)
+        total: Cost = reduce(_add, (cost for record in devices for cost in record["phases"].values()), {})
         total |= {"device_cpu_s": total.get("cpu_s", 0), "modelled_s": self._modelled_s}
         total |= {"energy_source": _joined(record.get("energy_source") for record in devices)}
         return {**totals([total]), "devices": devices, "server": self._records.get(SERVER)}
 
     def _record(self, name: str) -> dict[str, Any]:
-        return self._records.setdefault(
-            name, {"name": name, "contributed": False, "excluded": None, "phases": {}}
-        )
+        blank = {"name": name, "contributed": False, "excluded": None, "phases": {}}
+        return self._records.setdefault(name, blank)
 
 
 def totals(lines: Iterable[Mapping[str, Any]]) -> Cost:
@@ -153,9 +142,7 @@ def exhausted(recipe: Recipe, lines: Sequence[Mapping[str, Any]], wall_s: float,
     spent_s = sum(line["modelled_s"] for line in lines) if recipe.split.board else wall_s
     if budget.time_s and spent_s + like_next.get(clock, 0) > budget.time_s:
         return "time budget"
-    if (
-        budget.energy_j
-        and sum(line["energy_j"] for line in lines) + like_next.get("energy_j", 0) > budget.energy_j
-    ):
+    spent_j = sum(line["energy_j"] for line in lines)
+    if budget.energy_j and spent_j + like_next.get("energy_j", 0) > budget.energy_j:
         return "energy budget"
     return None

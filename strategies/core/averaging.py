@@ -39,16 +39,12 @@ class Averaging:
             pool = client.pool if name != SERVER else 0
             return {"gold": client.gold, "pool": pool, "all": client.gold + client.pseudo}[self.examples]
 
-        return sample(
-            filter(able, state.clients),
-            self.devices + self.extra,
-            generator(self.seed, stage, state.round, "train"),
-        )
+        random = generator(self.seed, stage, state.round, "train")
+        return sample(filter(able, state.clients), self.devices + self.extra, random)
 
     def train(self, state: State, trainers: Iterable[str]) -> Steps[State]:
-        [merged] = yield from self.merged(
-            [Query.of(state, self.request(Train, state), trainers)], self.devices
-        )
+        query = Query.of(state, self.request(Train, state), trainers)
+        [merged] = yield from self.merged([query], self.devices)
         return self.stepped(state, merged)
 
     def request(self, kind: type[Kind], state: State, **more: Any) -> Kind:
@@ -70,8 +66,7 @@ class Averaging:
         state = state.accepting(merged.senders)
         if not merged.count:
             return state.reporting(loss=None)
-        weights, memory = server_step(
-            state.model.weights, merged.model.weights, state.recall(Momentum), self.merge
-        )
+        memory = state.recall(Momentum)
+        weights, memory = server_step(state.model.weights, merged.model.weights, memory, self.merge)
         model = state.model.but(**merged.model.but(weights=weights))
         return state.but(model=model).keeping(memory).reporting(loss=merged.loss / merged.count)

@@ -70,9 +70,8 @@ class Merged:
         if request.measures(query.model):  # the variance of a mixture includes that of its parts' means
             parts = [own.statistics for own in models]
             model = model.but(statistics=np.array(combine(parts, shares), parts[0].dtype))
-            model.statistics[1] += weighted_mean(
-                [(own[0] - model.statistics[0]) ** 2 for own in parts], shares
-            )
+            between = [(own[0] - model.statistics[0]) ** 2 for own in parts]
+            model.statistics[1] += weighted_mean(between, shares)
         return cls(each.senders, model, sum(counts), sum(losses), list(figures))
 
 

@@ -48,6 +48,7 @@ class Work:
 class Stage(ABC):
     name: str
     most_rounds: int = 1
+    needs_gold: bool = False  # it is skipped where nobody has a gold label
 
     @abstractmethod
     def round(self, state: State) -> Steps[State]:
@@ -74,4 +75,4 @@ class Stage(ABC):
         return {}
 
     def finished(self, state: State) -> bool:
-        return state.done or state.round >= self.most_rounds
+        return state.done or state.round >= self.most_rounds or (self.needs_gold and not state.having("gold"))

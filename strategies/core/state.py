@@ -107,9 +107,8 @@ class State:
                 stored |= {(part, name.replace("*", key)): own for key, own in value.items()}
             else:
                 stored[part, name] = np.array([value]) if "scalar" in each.metadata else value
-        return self.but(
-            _stored={at: each for at, each in stored.items() if each is not None and each is not NONE}
-        )
+        kept = {at: each for at, each in stored.items() if each is not None and each is not NONE}
+        return self.but(_stored=kept)
 
     @property
     def figures(self) -> Figures:
@@ -127,9 +126,8 @@ class State:
 
     def bare(self) -> "State":
         """With only the notes of its memory, to be kept as a fork."""
-        return self.but(
-            unfitted=None, _stored={at: each for at, each in self._stored.items() if at[0] == _NOTES}
-        )
+        notes = {at: each for at, each in self._stored.items() if at[0] == _NOTES}
+        return self.but(unfitted=None, _stored=notes)
 
     def with_head(self, head: Arrays) -> "State":
         return self.but(model=self.model.with_head(head))
@@ -168,15 +166,13 @@ class State:
         }
         own = {prefix + name: each for name, each in self.model.items()}
         own |= {f"{prefix}memory.{name}": each for name, each in self._part(_ARRAYS).items()}
-        return Payload(
-            values, own | {name: its for each in packed.values() for name, its in each.arrays.items()}
-        )
+        own |= {name: its for each in packed.values() for name, its in each.arrays.items()}
+        return Payload(values, own)
 
     @classmethod
     def unpacked(cls, values: dict[str, Any], stored: Arrays, ref: ModelRef, prefix: str = "") -> "State":
-        states = {
-            name: cls.unpacked(each, stored, ref, f"{prefix}{name}/") for name, each in values[_FORKS].items()
-        }
+        forked = values[_FORKS].items()
+        states = {name: cls.unpacked(each, stored, ref, f"{prefix}{name}/") for name, each in forked}
         unfitted = states.pop("unfitted", None)
         memory = {name: stored[f"{prefix}memory.{name}"] for name in values[_ARRAYS]}
         parts = {_NOTES: values[_NOTES], _ARRAYS: memory, _FORKS: states}

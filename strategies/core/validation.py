@@ -76,9 +76,8 @@ class EarlyStopping(Stage):
     def round(self, state: State) -> Steps[State]:
         record = state.recall(_Record)
         if record.stalled or self._inner.finished(state):
-            refitted = yield from self._refit.round(
-                self.best(state).reporting(trial=None, held_out_score=None)
-            )
+            best = self.best(state).reporting(trial=None, held_out_score=None)
+            refitted = yield from self._refit.round(best)
             return refitted.keeping(record, best=None).but(done=True, unfitted=None)
         if record.stalled is None:
             state = yield from self._judged(state)

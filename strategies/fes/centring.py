@@ -43,9 +43,8 @@ def centred(
         means, variance = _class_spread(total.sums)
         sketched = yield from ask_sum(state, Sketch(means=means, scale=variance**0.5, **dict(request)), heard)
         state, sketch = state.accepting(sketched.senders), sketched.sums.sketch if sketched.senders else NONE
-    return state.with_head(
-        {name: each.astype(np.float32) for name, each in head_of(total.sums, sketch).items()}
-    )
+    head = head_of(total.sums, sketch)
+    return state.with_head({name: each.astype(np.float32) for name, each in head.items()})
 
 
 def head_of(sums: CentreSums, sketch: np.ndarray = NONE) -> Arrays:

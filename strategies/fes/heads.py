@@ -15,13 +15,10 @@ _ROUNDS_OF_POOLS = 4  # a closing reads no more pools than so many rounds would
 class Opening(Stage):
     """A first model from one forward pass over the gold examples, long before tuning has anything to show."""
 
-    name = "opening"
+    name, needs_gold = "opening", True
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-
-    def finished(self, state: State) -> bool:
-        return super().finished(state) or not state.having("gold")
 
     def round(self, state: State) -> Steps[State]:
         labelled_clients = _sampled(state, "gold", GOLD_DEVICES, self._seed)

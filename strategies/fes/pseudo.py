@@ -27,9 +27,8 @@ class Pseudo(Stage):
         pace = Pace(*paced) if paced else Pace(1, self._averaging.devices, 0)
         if self._label.rule != "none" and state.round % pace.every == 0:
             percent = min(self._label.most_percent, curriculum.percent + pace.percent)
-            state, labellers = yield from self._centre(
-                state.keeping(curriculum, percent=percent), pace.devices
-            )
+            state = state.keeping(curriculum, percent=percent)
+            state, labellers = yield from self._centre(state, pace.devices)
             total = yield from ask_sum(state, PseudoLabel(percent=percent if paced else None), labellers)
             state = state.accepting(total.senders)
         return (yield from self._averaging.step(state, self.name))

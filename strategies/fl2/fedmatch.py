@@ -26,9 +26,8 @@ class _Peers:
     def nearest(self, name: str) -> np.ndarray:
         """A device that has not trained yet is taken to be like the mean."""
         distances = np.linalg.norm(self.signatures - self.latest.get(name, self.signatures.mean(0)), axis=1)
-        return self.weights[
-            [at for at in distances.argsort(kind="stable") if self.names[at] != name][:_PEERS]
-        ]
+        others = [at for at in distances.argsort(kind="stable") if self.names[at] != name]
+        return self.weights[others[:_PEERS]]
 
 
 class FedMatch(Alternate):
@@ -49,7 +48,6 @@ class FedMatch(Alternate):
         signatures = {name: reply.signature for name, reply in trained.items()}
         if trained and (not peers.names or state.round % _REFRESH_ROUNDS == 0):
             models = np.stack([reply.trained(request, query.model).weights for reply in trained.values()])
-            peers = replace(
-                peers, names=list(trained), weights=models, signatures=np.stack([*signatures.values()])
-            )
+            stacked = np.stack([*signatures.values()])
+            peers = replace(peers, names=list(trained), weights=models, signatures=stacked)
         return state.keeping(peers, psi=state.model.weights - sigma, latest=peers.latest | signatures)

@@ -56,10 +56,11 @@ class Nodes:
 @dataclass(frozen=True)
 class _NodeUpdate:
     weights: np.ndarray
-    count: float
-    loss: float
-    status: float
     metrics: dict[str, Any]
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        return {key: value for key, value in self.metrics.items() if not isinstance(value, list)}
 
 
 class _TolerantGrid:
@@ -98,9 +99,8 @@ class StageStrategy(Strategy):
         self._cannot_evaluate = set()
         result = super().start(cast(Grid, _TolerantGrid(grid)), *arguments, **options)
         if self._round:
-            log.warning(
-                "num_rounds ended inside a round of %r, whose work is dropped. Raise it.", self._stage.name
-            )
+            stage = self._stage.name
+            log.warning("num_rounds ended inside a round of %r, whose work is dropped. Raise it.", stage)
             self._round = None
         return result
 
@@ -118,16 +118,9 @@ class StageStrategy(Strategy):
         messages = []
         for name, query in self._round.exchange.asked.items() if self._round.exchange else ():
             records, more = self._content(query)
-            settings = {
-                **config,
-                **self._settings,
-                **query.request.settings(),
-                **more,
-                "server-round": server_round,
-            }
-            messages.append(
-                Message(RecordDict({**records, "config": ConfigRecord(settings)}), int(name), "train")
-            )
+            settings = {**config, **self._settings, **query.request.settings(), **more}
+            own = ConfigRecord(settings | {"server-round": server_round})
+            messages.append(Message(RecordDict({**records, "config": own}), int(name), "train"))
         return messages
 
     def aggregate_train(
@@ -138,9 +131,8 @@ class StageStrategy(Strategy):
         if exchange := self._round.exchange:
             asked = exchange.asked
             updates = _sound(replies, lambda name, reply: _update_in(reply, self._to_train(asked[name])))
-            self._round.advance(
-                [_answer(query, updates, summed=exchange.summed) for query in exchange.queries]
-            )
+            answers = [_answer(query, updates, summed=exchange.summed) for query in exchange.queries]
+            self._round.advance(answers)
         if not self._round.exchange:
             self._state, self._round = self._round.result, None
         arrays = self._layout if self._round else self._arrays_of(self._state.model)
@@ -164,11 +156,10 @@ class StageStrategy(Strategy):
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         answers = []
         for reply in replies:
+            node = reply.metadata.src_node_id
             if reply.has_error() and _NO_HANDLER in (reply.error.reason or ""):
-                log.info(
-                    "Node %d has no evaluate handler, and is not asked again.", reply.metadata.src_node_id
-                )
-                self._cannot_evaluate.add(str(reply.metadata.src_node_id))
+                log.info("Node %d has no evaluate handler, and is not asked again.", node)
+                self._cannot_evaluate.add(str(node))
             else:
                 answers.append(reply)
         return _mean_metrics(_sound(answers, lambda _, reply: _metrics_in(reply)).values())
@@ -197,9 +188,9 @@ def _answer(query: Query, updates: Mapping[str, _NodeUpdate], *, summed: bool) -
     request = cast(Training, query.request)
 
     def weighted(name: str) -> Update:
-        own = updates[name]
-        trained, envelope = Parameters(weights=own.weights), Envelope(status=own.status)
-        return Update.of(request, query.model, trained, own.count, own.loss, envelope=envelope)
+        trained, said = Parameters(weights=updates[name].weights), updates[name].numbers
+        envelope = Envelope(status=max(0, said.get("status", 1)))
+        return Update.of(request, query.model, trained, said[_COUNT], said.get("loss", 0), envelope=envelope)
 
     senders = {name: Envelope() for name in updates if name in query.snapshots}
     if not summed:
@@ -211,9 +202,8 @@ def _answer(query: Query, updates: Mapping[str, _NodeUpdate], *, summed: bool) -
 def shaped(weights: np.ndarray, layout: Mapping[str, Array]) -> ArrayRecord:
     ends = np.cumsum([np.prod(array.shape, dtype=int) for array in layout.values()])
     parts = zip(layout.items(), np.split(weights, ends[:-1]), strict=True)
-    return ArrayRecord(
-        {name: Array(part.reshape(like.shape).astype(like.dtype)) for (name, like), part in parts}
-    )
+    arrays = {name: Array(part.reshape(like.shape).astype(like.dtype)) for (name, like), part in parts}
+    return ArrayRecord(arrays)
 
 
 def flat(arrays: Mapping[str, Array]) -> np.ndarray:
@@ -235,27 +225,30 @@ def _sound(replies: Iterable[Message], read: Callable[[str, Message], Read]) -> 
 
 
 def _metrics_in(reply: Message) -> dict[str, Any]:
-    records = reply.content.metric_records.values()
-    metrics: dict[str, Any] = {_COUNT: 1} | {
-        key: value for record in records for key, value in record.items()
-    }
+    metrics: dict[str, Any] = {_COUNT: 1}
+    for record in reply.content.metric_records.values():
+        metrics.update(record)
     if isinstance(metrics[_COUNT], list) or not 0 <= metrics[_COUNT] < 1e18:
         raise ValueError(f"its {_COUNT} is not a count")
     return metrics
 
 
 def _update_in(reply: Message, sent: Mapping[str, Array]) -> _NodeUpdate:
-    """`sent` has the arrays that it was to train."""
+    """Its arrays are matched to those `sent` by name if it has the same names, and otherwise by position."""
     metrics, records = _metrics_in(reply), reply.content.array_records.values()
     if len(records) != 1:
         raise ValueError(f"it has {len(records)} records of weights, not one")
-    weights = _weights(*records, sent=sent)
-    figures = {key: value for key, value in metrics.items() if not isinstance(value, list)}
-    if not Payload(figures, {"weights": weights}).finite:
+    [record] = records
+    arrays = [record[name].numpy() for name in (sent if record.keys() == sent.keys() else record)]
+    shapes = [tuple(size for size in like.shape if size != 1) for like in sent.values()]
+    numeric = all(array.dtype.kind in "biuf" for array in arrays)
+    if not numeric or [array.squeeze().shape for array in arrays] != shapes:
+        raise ValueError("its arrays are not numbers in the shapes that were sent")
+    dtype = np.result_type(np.float32, *(like.dtype for like in sent.values()))
+    update = _NodeUpdate(np.concatenate([array.ravel() for array in arrays], dtype=dtype), metrics)
+    if not Payload(update.numbers, {"weights": update.weights}).finite:
         raise ValueError("it is not finite")
-    return _NodeUpdate(
-        weights, metrics[_COUNT], figures.get("loss", 0), max(0, figures.get("status", 1)), metrics
-    )
+    return update
 
 
 def _mean_metrics(metrics: Iterable[Mapping[str, Any]]) -> MetricRecord | None:
@@ -270,15 +263,3 @@ def _mean_metrics(metrics: Iterable[Mapping[str, Any]]) -> MetricRecord | None:
         values, counts = zip(*max(by_shape.values(), key=len), strict=True)
         means[key] = np.average(np.array(values, float), axis=0, weights=counts).tolist()
     return means or None
-
-
-def _weights(record: Mapping[str, Array], *, sent: Mapping[str, Array]) -> np.ndarray:
-    """Matched by name if it has the names that were sent, and otherwise by position."""
-    arrays = [record[name].numpy() for name in (sent if record.keys() == sent.keys() else record)]
-    shapes = [tuple(size for size in like.shape if size != 1) for like in sent.values()]
-    if [array.squeeze().shape for array in arrays] != shapes or any(
-        a.dtype.kind not in "biuf" for a in arrays
-    ):
-        raise ValueError("its arrays are not numbers in the shapes that were sent")
-    dtype = np.result_type(np.float32, *(like.dtype for like in sent.values()))
-    return np.concatenate([array.ravel() for array in arrays], dtype=dtype)

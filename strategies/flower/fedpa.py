@@ -40,9 +40,8 @@ class FedPA(StageStrategy):
     ) -> None:
         if epochs <= burn_in_epochs:
             raise ValueError(f"{epochs} epochs leave none to sample. Raise epochs above burn_in_epochs.")
-        merge = Merge.model_validate(
-            {"optimiser": optimiser, "momentum": momentum} | ({"rate": rate} if rate else {})
-        )
+        merging = {"optimiser": optimiser, "momentum": momentum} | ({"rate": rate} if rate else {})
+        merge = Merge.model_validate(merging)
         update = Update(burn_in_epochs=burn_in_epochs, shrinkage=shrinkage, shrinkage_unit=shrinkage_unit)
         super().__init__(
             Gold(2**31, Averaging(devices, epochs, seed, merge, "gold", posterior_from=burn_in_rounds)),

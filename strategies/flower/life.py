@@ -44,27 +44,22 @@ class Life(StageStrategy):
         fraction_evaluate: float = 1.0,
     ) -> None:
         depths = sorted(models, reverse=True)
-        settings = Levels(
-            depths=depths, ratios=list(ratios or [1] * len(depths)), share=share, period=period, order=order
-        )
+        ratios = list(ratios or [1] * len(depths))
+        settings = Levels(depths=depths, ratios=ratios, share=share, period=period, order=order)
         levels = [
-            Level(depth, {name: math.prod(each.shape) for name, each in models[depth].items()})
-            for depth in depths
+            Level(at, {name: math.prod(each.shape) for name, each in models[at].items()}) for at in depths
         ]
         self._life = life.Life(2**31, Averaging(devices, 1, seed, examples="gold"), settings, levels)
         self._names = {level.depth: list(level.sizes) for level in levels}
         super().__init__(self._life, Nodes(min_available_nodes, wait_s, fraction_evaluate))
-        self.initial_arrays = ArrayRecord(
-            {f"{depth}/{name}": each for depth in depths for name, each in models[depth].items()}
-        )
+        self.initial_arrays = _joined({depth: models[depth] for depth in depths})
 
     @staticmethod
     def level_of(arrays: ArrayRecord, depth: int) -> ArrayRecord:
         """One level's model, from a result's arrays."""
         prefix = f"{depth}/"
-        return ArrayRecord(
-            {name.removeprefix(prefix): each for name, each in arrays.items() if name.startswith(prefix)}
-        )
+        own = {name.removeprefix(prefix): each for name, each in arrays.items() if name.startswith(prefix)}
+        return ArrayRecord(own)
 
     def _layout_of(self, depth: int | None) -> dict[str, Array]:
         return {name: self._layout[f"{depth}/{name}"] for name in self._names[depth or 0]}
@@ -73,12 +68,8 @@ class Life(StageStrategy):
         return self._life.parameters({depth: flat(self._layout_of(depth)) for depth in self._names})
 
     def _arrays_of(self, model: Parameters) -> ArrayRecord:
-        parts = {
-            depth: shaped(own, self._layout_of(depth)) for depth, own in self._life.models(model).items()
-        }
-        return ArrayRecord(
-            {f"{depth}/{name}": each for depth in parts for name, each in parts[depth].items()}
-        )
+        models = self._life.models(model)
+        return _joined({depth: shaped(own, self._layout_of(depth)) for depth, own in models.items()})
 
     def _to_evaluate(self, arrays: ArrayRecord, name: str) -> tuple[ArrayRecord, dict[str, int]]:
         depth = self._state.recall(Places).depths[name]
@@ -91,6 +82,9 @@ class Life(StageStrategy):
         return records, {"level": query.ref.depth or 0}
 
     def _to_train(self, query: Query) -> Mapping[str, Array]:
-        return self._layout_of(
-            query.request.student_level if isinstance(query.request, Distil) else query.ref.depth
-        )
+        request = query.request
+        return self._layout_of(request.student_level if isinstance(request, Distil) else query.ref.depth)
+
+
+def _joined(models: Mapping[int, ArrayRecord]) -> ArrayRecord:
+    return ArrayRecord({f"{depth}/{name}": each for depth in models for name, each in models[depth].items()})

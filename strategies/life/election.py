@@ -45,7 +45,5 @@ def by_ratios(
 def ranked(candidates: Iterable[str], clients: Mapping[str, ClientInfo], alive: Iterable[str]) -> list[str]:
     """Those just heard from come first, and then those with the most speed times labels."""
     alive = set(alive)
-    return sorted(
-        candidates,
-        key=lambda name: (name not in alive, -max(clients[name].flops_per_s, 1) * clients[name].gold, name),
-    )
+    merit = {name: max(clients[name].flops_per_s, 1) * clients[name].gold for name in candidates}
+    return sorted(merit, key=lambda name: (name not in alive, -merit[name], name))

@@ -32,9 +32,8 @@ class Life(Levelled):
                 state = self._with(state, averaged(self.models(state.model), [upper, lower], trained.counts))
             seats = max(1, math.ceil(len(trained.merged[lower.depth].trainers) / settings.group))
             candidates = self._candidates(state, trained, upper.depth) if settings.share else []
-            state, leaders[str(lower.depth)] = yield from self._lead(
-                state, candidates, seats, upper.depth, lower.depth
-            )
+            state, led_by = yield from self._lead(state, candidates, seats, upper.depth, lower.depth)
+            leaders[str(lower.depth)] = led_by
         if last and settings.share:
             state = yield from self._relay(state, trained)
         return state.reporting(leaders=leaders)
@@ -45,9 +44,8 @@ class Life(Levelled):
         if not settings.share:
             return work
         turns = device.turns(self.most_rounds, self._averaging.devices)
-        relayed = (
-            bool(settings.relay and self.most_rounds) * min(gold, RELAYED_EXAMPLES) * (1 + settings.variants)
-        )
+        relays = bool(settings.relay and self.most_rounds)
+        relayed = relays * min(gold, RELAYED_EXAMPLES) * (1 + settings.variants)
         led, sent = turns * gold * settings.share + relayed, 2 * work.up + bool(relayed) * device.weights
         return Work(gold, led, work.trained + led, sent, 2 * sent)
 

@@ -53,7 +53,7 @@ class _Momenta:
 class Levelled(Stage):
     """Levels that learn apart. Subclasses say how they learn from each other."""
 
-    name = "levels"
+    name, needs_gold = "levels", True
 
     def __init__(
         self, most_rounds: int, averaging: Averaging, settings: Levels, levels: Sequence[Level]
@@ -62,9 +62,6 @@ class Levelled(Stage):
         self.most_rounds = most_rounds
         self._averaging, self._settings, self._every_level = averaging, settings, levels
         self._levels = [level for level in levels if level.depth in settings.trained]
-
-    def finished(self, state: State) -> bool:
-        return super().finished(state) or not state.having("gold")
 
     def round(self, state: State) -> Steps[State]:
         state = state.keeping(Places(self._places(state)))
@@ -94,17 +91,13 @@ class Levelled(Stage):
             placed = {name: depth for name, depth in state.recall(Places).depths.items() if name in devices}
             places = by_ratios(devices, placed, settings.depths, settings.ratios)
         else:
-            places = {
-                name: deepest_fit(each, self._every_level, settings.example_s)
-                for name, each in devices.items()
-            }
+            levels, example_s = self._every_level, settings.example_s
+            places = {name: deepest_fit(each, levels, example_s) for name, each in devices.items()}
         return places | dict.fromkeys(state.clients.keys() & {SERVER}, settings.depths[0])
 
     def _members(self, state: State, depth: int) -> list[str]:
         depths = state.recall(Places).depths
-        return [
-            name for name, each in state.clients.items() if self._can_train(each) and depths[name] == depth
-        ]
+        return [name for name, own in state.clients.items() if self._can_train(own) and depths[name] == depth]
 
     def _can_train(self, client: ClientInfo) -> bool:
         return bool(client.gold)
@@ -112,14 +105,10 @@ class Levelled(Stage):
     def _sampled(self, state: State) -> dict[int, list[str]]:
         """Every level that has devices is sampled in every round."""
         members = {level.depth: own for level in self._levels if (own := self._members(state, level.depth))}
-        seats = apportioned(
-            max(self._averaging.devices + self._averaging.extra, len(members)),
-            list(map(len, members.values())),
-        )
+        total = max(self._averaging.devices + self._averaging.extra, len(members))
+        seats = dict(zip(members, apportioned(total, list(map(len, members.values()))), strict=True))
         random = generator(self._averaging.seed, self.name, state.round)
-        drawn = {
-            depth: sample(members[depth], count, random) for depth, count in zip(members, seats, strict=True)
-        }
+        drawn = {depth: sample(members[depth], count, random) for depth, count in seats.items()}
         return {level.depth: drawn.get(level.depth, []) for level in self._levels}
 
     def _train(self, state: State) -> Steps[tuple[State, Trained]]:
@@ -160,9 +149,8 @@ class Levelled(Stage):
     def _at(self, state: State, depth: int) -> State:
         """With one level's model alone. Any head in closed form is the deepest level's."""
         head = state.model.head if depth == self._levels[0].depth else {}
-        return state.but(
-            model=Parameters(head, weights=self.models(state.model)[depth]), ref=state.ref.at(depth)
-        )
+        model = Parameters(head, weights=self.models(state.model)[depth])
+        return state.but(model=model, ref=state.ref.at(depth))
 
     def _with(self, state: State, models: Models) -> State:
         return state.but(model=state.model.but(**self.parameters(models)))

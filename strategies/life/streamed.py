@@ -62,9 +62,8 @@ class Streamed(Life):
         return kept.but(model=level.model, ref=level.ref, clients=clients, round=state.round)
 
     def _rejoined(self, state: State, depth: int, own: State) -> State:
-        states = state.recall(_Servers).states | {
-            str(depth): State(Parameters()).keeping(own.recall(Reports))
-        }
+        kept = State(Parameters()).keeping(own.recall(Reports))
+        states = state.recall(_Servers).states | {str(depth): kept}
         if depth == self._levels[0].depth:
             state = state.with_head(own.model.head)
         return state.but(clients=state.clients | own.clients).keeping(_Servers(states))

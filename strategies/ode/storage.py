@@ -20,9 +20,8 @@ def quotas_of(velocities: np.ndarray, capacity: int, holders: int, most_classes:
         spare = own[seen[device, own] & ~assigned[device, own]]
         assigned[device, spare[: room - assigned[device].sum()]] = True
         if len(labels := own[assigned[device, own]]):
-            quotas[device, labels] = capacity // len(labels) + (
-                np.arange(len(labels)) < capacity % len(labels)
-            )
+            each, rest = divmod(capacity, len(labels))
+            quotas[device, labels] = each + (np.arange(len(labels)) < rest)
     return quotas
 
 

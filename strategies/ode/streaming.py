@@ -1,7 +1,7 @@
 """ODE's server: rounds on devices' buffers, the global gradient that they value by, and the storage plan."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -35,51 +35,46 @@ class Reports:
     class_weights: np.ndarray = array()
 
 
+@dataclass
 class Streaming(Stage):
     """It plans by each device's own velocities, so it cannot work from sums."""
 
     name = "stream"
 
-    def __init__(
-        self,
-        most_rounds: int,
-        averaging: Averaging,
-        keep: Keep,
-        capacity: int,
-        lead: int = 1,
-        label: Label | None = None,
-    ) -> None:
-        """Streams run for `lead` rounds before training starts, so that there are velocities to plan by."""
-        self._averaging, self._keep, self._capacity, self._lead = averaging, keep, capacity, lead
-        self.most_rounds, self._label = most_rounds, label or Label()
+    most_rounds: int = field()  # with no default, unlike a plain stage's
+    averaging: Averaging
+    keep: Keep
+    capacity: int
+    lead: int = 1  # rounds that streams run before training starts, so that there are velocities to plan by
+    label: Label = field(default_factory=Label)
 
     def round(self, state: State) -> Steps[State]:
-        state, averaging = (yield from self.welcomed(state)), self._averaging
+        state, averaging = (yield from self.welcomed(state)), self.averaging
         random = generator(averaging.seed, self.name, state.round)
         trainers = sample(state.clients, averaging.devices + averaging.extra, random)
-        direction = (yield from self._exact_direction(state)) if self._keep.gradient == "exact" else NONE
+        direction = (yield from self._exact_direction(state)) if self.keep.gradient == "exact" else NONE
         query = self.training(state, trainers, averaging, direction)
         [each] = yield from ask_each([query], averaging.devices)
         state = averaging.stepped(state, Merged.of_each(query, each, averaging.merge))
         return self.heard(state, trainers, each).but(round=state.round + 1)
 
     def estimate(self, device: Workload, averaging: Averaging | None = None) -> Work:
-        averaging, rounds, rows = averaging or self._averaging, self.most_rounds, device.gold + device.pool
-        turns, held = device.turns(rounds, averaging.devices), min(rows, self._capacity or rows)
+        averaging, rounds, rows = averaging or self.averaging, self.most_rounds, device.gold + device.pool
+        turns, held = device.turns(rounds, averaging.devices), min(rows, self.capacity or rows)
         arrivals = rows * rounds / (device.recipe.stream.period or rounds or 1)
-        valuing = self._keep.rule == "valuable"
-        blind = self._keep.rule in ("reservoir", "fifo", "all") and not device.pool
+        valuing = self.keep.rule == "valuable"
+        blind = self.keep.rule in ("reservoir", "fifo", "all") and not device.pool
         trained = valuing * arrivals + turns * held * averaging.epochs * device.passes
         sent = (1 + valuing) * (turns + 1) * device.weights
         return Work(rows, 0 if blind else arrivals + turns * held, trained, sent, sent)
 
     def welcomed(self, state: State) -> Steps[State]:
         """Hear from devices that are new, and tell them what follows from that."""
-        request, known = StreamReport(clock=self._lead + state.round), state.recall(Reports).misses
+        request, known = StreamReport(clock=self.lead + state.round), state.recall(Reports).misses
         if newcomers := [name for name in state.clients if name not in known]:
             [each] = yield from ask_each([Query.of(state, request, newcomers)])
             state = self.heard(state, newcomers, each)
-            if self._keep.plan or self._keep.rule == "valuable":
+            if self.keep.plan or self.keep.rule == "valuable":
                 [each] = yield from ask_each([_informing(state, request, newcomers)])
                 state = state.accepting(each.senders)
         return state
@@ -88,10 +83,10 @@ class Streaming(Stage):
         self, state: State, trainers: list[str], averaging: Averaging, direction: np.ndarray = NONE
     ) -> Query:
         """Under a pace, a round uses only a share of the pseudo labels."""
-        request = averaging.request(StreamTrain, state, clock=self._lead + state.round, direction=direction)
-        if self._label.pace:
-            every, _, step = self._label.pace
-            request = request.but(percent=min(self._label.most_percent, step * (state.round // every + 1)))
+        request = averaging.request(StreamTrain, state, clock=self.lead + state.round, direction=direction)
+        if self.label.pace:
+            every, _, step = self.label.pace
+            request = request.but(percent=min(self.label.most_percent, step * (state.round // every + 1)))
         return _informing(state, request, trainers)
 
     def heard(self, state: State, asked: Iterable[str], each: Each) -> State:
@@ -108,17 +103,15 @@ class Streaming(Stage):
         known = replace(known, misses=misses, velocities=velocities, gradients=gradients)
         speeds = {name: velocities[name].sum() for name in present if name in gradients}
         if sum(speeds.values()):
-            known = replace(
-                known, direction=weighted_mean([gradients[name] for name in speeds], [*speeds.values()])
-            )
-        known = self._planned(known, present) if self._keep.plan and present else known
+            direction = weighted_mean([gradients[name] for name in speeds], [*speeds.values()])
+            known = replace(known, direction=direction)
+        known = self._planned(known, present) if self.keep.plan and present else known
         return state.accepting(each.senders).keeping(known)
 
     def _exact_direction(self, state: State) -> Steps[np.ndarray]:
-        random = generator(self._averaging.seed, self.name, state.round, "exact")
-        sums = (
-            yield from ask_sum(state, ExactGradient(), sample(state.clients, _EXACT_DEVICES, random))
-        ).sums
+        random = generator(self.averaging.seed, self.name, state.round, "exact")
+        asked = sample(state.clients, _EXACT_DEVICES, random)
+        sums = (yield from ask_sum(state, ExactGradient(), asked)).sums
         return (sums.gradient / sums.count).astype(np.float32) if sums.count else NONE
 
     def _planned(self, known: Reports, present: list[str]) -> Reports:
@@ -127,11 +120,9 @@ class Streaming(Stage):
             new_class = (velocities > 0) & (planned == 0)  # however rare, it would otherwise never be stored
             if not new_class.any() and abs(velocities - planned).sum() <= _DRIFT * velocities.sum():
                 return known
-        quotas = quotas_of(velocities, self._capacity, self._keep.holders, self._keep.classes)
-        weights = class_weights_of(velocities, quotas)
-        return replace(
-            known, planned=present, planned_velocities=velocities, quotas=quotas, class_weights=weights
-        )
+        quotas = quotas_of(velocities, self.capacity, self.keep.holders, self.keep.classes)
+        known = replace(known, planned=present, planned_velocities=velocities, quotas=quotas)
+        return replace(known, class_weights=class_weights_of(velocities, quotas))
 
 
 def _informing(state: State, request: StreamRequest, names: list[str]) -> Query:
