@@ -1,7 +1,6 @@
 """A board's temperature and supply, and whether its owner wants it to work now."""
 
 import json
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -42,18 +41,12 @@ def watching_supply(settings: DeviceSettings, store: Store) -> Iterator[None]:
         yield
         return
     # The bit that stays set catches a sag between samples, but only the first since the board started.
-    signs, sagged = 1 | (1 << _SINCE_BOOT & ~before), threading.Event()
-
-    def sample() -> None:
-        if (_throttled(settings.system) or 0) & signs:
-            sagged.set()
-
+    signs, samples = 1 | (1 << _SINCE_BOOT & ~before), set[int | None]()
     try:
-        with polling(sample, _SAMPLE_S):
+        with polling(lambda: samples.add(_throttled(settings.system)), _SAMPLE_S):
             yield
     finally:
-        sample()
-        if sagged.is_set():
+        if any(bits & signs for bits in [*samples, _throttled(settings.system)] if bits):
             store.set_note("under-voltage", str(time.time()).encode())
 
 

@@ -6,6 +6,7 @@ import re
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 _INPUT_RAILS = ("VDD_IN", "5V_IN", "POM_5V_IN")  # each feeds all the others of its module
@@ -30,20 +31,16 @@ class Sensor:
 
 def find_sensor(system: Path) -> Sensor | None:
     """The one that covers most. It may yet prove unreadable."""
-    for find in (_supply_line, _jetson, _pi5, _rapl):
-        try:
-            if sensor := find(system):
-                return sensor
-        except OSError as error:
-            return Sensor("unknown", "nothing", _failing(error))
-    return None
+    try:
+        return _supply_line(system) or _jetson(system) or _pi5(system) or _rapl(system)
+    except OSError as error:
+        return Sensor("unknown", "nothing", partial(_fail, error))
 
 
 def vcgencmd(system: Path, command: str) -> str:
+    arguments = system / "usr/bin/vcgencmd", command
     try:
-        return subprocess.check_output(
-            [system / "usr/bin/vcgencmd", command], text=True, timeout=5, stderr=subprocess.DEVNULL
-        )
+        return subprocess.check_output(arguments, text=True, timeout=5, stderr=subprocess.DEVNULL)
     except subprocess.SubprocessError as error:
         raise OSError(f"vcgencmd {command} failed") from error
 
@@ -132,8 +129,5 @@ def _product(scale: float, *files: Path) -> Watts:
     return lambda: scale * math.prod(map(number_in, files))
 
 
-def _failing(error: OSError) -> Watts:
-    def read() -> float:
-        raise error
-
-    return read
+def _fail(error: OSError) -> float:
+    raise error

@@ -17,6 +17,7 @@ MULTILINGUAL_MASKED = "FacebookAI/xlm-roberta-base"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SAMPLE = 500  # texts, evenly spaced
 _CHARACTERS = 500  # of each
+_WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"  # a piece that borrows its first letter's place
 _FILES = ["tokenizer.json", "vocab.txt"]
 
 
@@ -63,11 +64,9 @@ def _unreadable(tokenizer: Any, text: str) -> int:
     """
     encoding = tokenizer.encode(text, add_special_tokens=False)
     unknown = {tokenizer.token_to_id(name) for name in ("[UNK]", "<unk>")}
-    tokens = [
-        (token, range(*span))
-        for token, piece, span in zip(encoding.ids, encoding.tokens, encoding.offsets, strict=True)
-        if piece != "\N{LOWER ONE EIGHTH BLOCK}"  # a word's start, which borrows its first letter's place
-    ]
+    spans = (range(*span) for span in encoding.offsets)
+    every = zip(encoding.ids, encoding.tokens, spans, strict=True)
+    tokens = [(token, span) for token, piece, span in every if piece != _WORD_START]
     unread = {at for token, span in tokens if token in unknown for at in span}
     pieces = Counter(at for _, span in tokens for at in span)
     unread |= {at for at, count in pieces.items() if count > 1 and _is_letter(text[at])}

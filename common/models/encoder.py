@@ -76,9 +76,8 @@ class Encoder:
 
     def for_training(self) -> "Classifier":
         """The same model, with gradients."""
-        raise InputError(
-            f"A model on {self.source.backend} cannot be trained by gradients. Use the method moments."
-        )
+        backend = self.source.backend
+        raise InputError(f"A model on {backend} cannot be trained by gradients. Use the method moments.")
 
     def use_threads(self, count: int) -> None:
         """For the calling thread's later work."""

@@ -147,7 +147,10 @@ def _digest(files: Iterable[Path]) -> "hashlib._Hash":
 
 def _download(name: str, revision: str | None, whole: bool) -> Path:
     """The Hub's cache keeps the revision that it has, and the network supplies only what it lacks."""
-    if not (folder := _cached(name, revision)):
+    folder = None
+    with suppress(InputError):
+        folder = _fetch(name, revision, ["config.json", _WEIGHTS[0]], offline=True)
+    if not (folder and _weight_files(folder) and _matching(folder, ["tokenizer*", "preprocessor*"])):
         folder = _fetch(name, revision, [*_DESCRIPTIONS, _WEIGHTS[0]])
         folder = folder if _weight_files(folder) else _fetch(name, folder.name, _WEIGHTS[1:])
     if whole:
@@ -157,14 +160,6 @@ def _download(name: str, revision: str | None, whole: bool) -> Path:
             if files := [f"{module.name}/{file}" for module in modules for file in _MODULE_FILES]:
                 _complete(name, folder.name, files)
     return folder
-
-
-def _cached(name: str, revision: str | None) -> Path | None:
-    with suppress(InputError):
-        folder = _fetch(name, revision, ["config.json", _WEIGHTS[0]], offline=True)
-        if _weight_files(folder) and _matching(folder, ["tokenizer*", "preprocessor*"]):
-            return folder
-    return None
 
 
 def _complete(name: str, commit: str, patterns: list[str]) -> None:

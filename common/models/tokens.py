@@ -1,9 +1,8 @@
 """What a task makes of a vocabulary: its checks, its label words, and texts with words replaced."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,7 @@ from fewfed.common.recipe.schema import Task
 _REPLACED = 0.25  # of a variant's words
 
 
-@dataclass(frozen=True)
-class Verbalizer:
+class Verbalizer(NamedTuple):
     """Class logits are `token_logits @ shares.T`: a mean over words of the mean over their tokens."""
 
     token_ids: list[int]

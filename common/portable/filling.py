@@ -66,9 +66,8 @@ class Filler:
         if self._lowercase:
             cells = {column: cell.lower() for column, cell in cells.items()}
         if self._template:
-            before = self._fill(self._template.before, cells, first_slot=0)
-            after = self._fill(self._template.after, cells, first_slot=len(self._template.before))
-            parts = [before, after]
+            before, after = self._template.before, self._template.after
+            parts = [self._fill(before, cells, 0), self._fill(after, cells, len(before))]
         else:
             pieces = [Piece("" if at else self._prefix, column) for at, column in enumerate(self._columns)]
             parts = [self._fill([piece], cells, slot) for slot, piece in enumerate(pieces)]

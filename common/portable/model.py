@@ -54,9 +54,8 @@ class Model:
         columns = self.settings["columns"]
         cells = [row[name] for name in columns if name in row]
         if 0 < len(cells) < len(columns):
-            raise ValueError(
-                f"A row has the keys {list(row)}, and the model reads {columns}. Give it them all."
-            )
+            keys = list(row)
+            raise ValueError(f"A row has the keys {keys}, and the model reads {columns}. Give it them all.")
         if self.settings["kind"] == "numbers" and cells:
             values = self._channels.read(cells)
             cells = [values] if has_input(values, self._head["input_scale"]) else []

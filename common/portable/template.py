@@ -24,9 +24,8 @@ class Template:
         try:
             fields = list(string.Formatter().parse(text))
         except ValueError:
-            raise ValueError(
-                f"the template {text!r} has an unmatched brace; write a literal one twice: {{{{"
-            ) from None
+            remedy = "write a literal one twice: {{"
+            raise ValueError(f"the template {text!r} has an unmatched brace; {remedy}") from None
         if any(name == "" or spec or conversion for _, name, spec, conversion in fields):
             raise ValueError(f"in the template {text!r}, put only a column's name or mask between braces")
         pieces = [Piece(literal, name and name.strip()) for literal, name, _, _ in fields]

@@ -13,28 +13,22 @@ from fewfed.common.models.saved import load_model
 from fewfed.common.protocol.payload import LEVEL, Arrays
 from fewfed.server.run.models import Models
 
+_REMEDY = "Give both the same, or leave --from out."
+
 
 def inherited(run: Path, models: Models, say: Callable[[str], None]) -> Arrays:
     """Every tensor that both runs train. A head in closed form is fitted afresh."""
     main, (before, arrays) = models.main, load_model(run)
     if not main.source.pretrained and before.task.shape != main.task.shape:
-        raise InputError(
-            f"{run} read other columns than this recipe does. Give both the same, or leave --from out."
-        )
+        raise InputError(f"{run} read other columns than this recipe does. {_REMEDY}")
     if before.task.categories != main.task.categories:
-        raise InputError(
-            f"{run} read other words in task.categories than this recipe does. "
-            "Give both the same, or leave --from out."
-        )
+        raise InputError(f"{run} read other words in task.categories than this recipe does. {_REMEDY}")
     class_of = class_finder(main.task)
     kept = {class_of(name) for name in before.task.classes}
-    changes = {
-        "New classes": [name for name in main.task.classes if name not in kept],
-        "Classes dropped": [name for name in before.task.classes if class_of(name) is None],
-    }
-    for what, names in changes.items():
-        if names:
-            say(f"{what} since {run}: {', '.join(names)}")
+    if new := [name for name in main.task.classes if name not in kept]:
+        say(f"New classes since {run}: {', '.join(new)}")
+    if dropped := [name for name in before.task.classes if class_of(name) is None]:
+        say(f"Classes dropped since {run}: {', '.join(dropped)}")
     model = models.loaded() | {"weights": _carried(before, main)}
     model |= {name: arrays[name] for name in ("statistics", "input_scale") if name in model}
     for depth, encoder in models.lower.items():

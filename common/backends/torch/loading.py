@@ -17,20 +17,18 @@ from fewfed.common.models.source import Source, public_name
 def load_pretrained(source: Source, *, masked: bool, depth: int | None = None) -> Any:
     """In evaluation mode; with its language-model head if `masked`. Layers above `depth` are never read."""
     kind: Any = transformers.AutoModelForMaskedLM if masked else transformers.AutoModel
-    wanted = "a masked language model" if masked else "an encoder"
+    model_name, wanted = public_name(source.name), "a masked language model" if masked else "an encoder"
     with _explained(source, wanted):
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     if depth and depth > (layers := getattr(config, "num_hidden_layers", 0)):
-        raise InputError(
-            f"{public_name(source.name)} has {layers} layers, not {depth}. Lower levels.depths or tune.depth."
-        )
+        raise InputError(f"{model_name} has {layers} layers, not {depth}. Lower levels.depths or tune.depth.")
     with _explained(source, wanted):
         config.update({"num_hidden_layers": depth} if depth else {})
         options = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
         model, report = kind.from_pretrained(source.folder, config=config, **options)
     if any("pooler" not in name for name in report["missing_keys"]):
         raise InputError(
-            f"{public_name(source.name)} has no trained {'language-model head' if masked else 'encoder'}. "
+            f"{model_name} has no trained {'language-model head' if masked else 'encoder'}. "
             "Choose a masked language model such as FacebookAI/roberta-base, "
             "or replace the template with task.inputs."
         )
@@ -55,9 +53,8 @@ def load_tokenizer(source: Source) -> Any:
     with _explained(source, "a text model"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
-        raise InputError(
-            f"{public_name(source.name)} has no usable tokenizer. Add its tokenizer.json to the folder."
-        )
+        name = public_name(source.name)
+        raise InputError(f"{name} has no usable tokenizer. Add its tokenizer.json to the folder.")
     return tokenizer
 
 

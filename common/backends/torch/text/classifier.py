@@ -39,23 +39,20 @@ class TextClassifier(Classifier):
         self.frozen_width = config.hidden_size
         self._token_ids: Tensor | None = None
         if task.prompted:
-            self.feature_width, verbalizer = 2 * config.hidden_size, self.text.verbalizer()
-            self.label_tokens = verbalizer.token_ids
-            self._token_ids = torch.tensor(verbalizer.token_ids, device=self.device)
-            self._shares = torch.tensor(verbalizer.shares, device=self.device)
+            self.feature_width = 2 * config.hidden_size
+            self.label_tokens, shares = self.text.verbalizer()
+            self._token_ids = torch.tensor(self.label_tokens, device=self.device)
+            self._shares = torch.tensor(shares, device=self.device)
             # What training adds to the label words' output bias; the rest of the vocabulary stays home.
-            self.word_bias = nn.Parameter(torch.zeros(len(verbalizer.token_ids)))
+            self.word_bias = nn.Parameter(torch.zeros(len(self.label_tokens)))
         else:
             self.feature_width = self._pool([torch.ones(1, config.hidden_size, device=self.device)]).shape[1]
             self._add_head()
         self._settle()
 
         family, frozen = family_of(config), frozen_depth(tune, len(layers))
-        self.layers = (
-            PackedLayers(self.model, layers, family, frozen, self._pool)
-            if family
-            else StockLayers(self.model, self._pool)
-        )
+        packed = family and PackedLayers(self.model, layers, family, frozen, self._pool)
+        self.layers = packed or StockLayers(self.model, self._pool)
         self.fast, self.cut, self.tuned_depth = family is not None, self.layers.cut, len(layers) - frozen
         # Of each layer: the values in its matrices, and those of them that are trained.
         matrices = [[tensor for tensor in layer.parameters() if tensor.ndim == 2] for layer in layers]

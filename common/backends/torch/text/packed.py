@@ -77,7 +77,7 @@ class PackedLayers:
 
     def lower(self, batch: Sequence[Tokens]) -> Tensor:
         """The frozen layers' output: [tokens of all texts, width]."""
-        hidden, lengths = self._embed(batch), [len(text.ids) for text in batch]
+        hidden, lengths = self._embed(batch), [text.length for text in batch]
         for layer in self._layers[: self.cut]:
             hidden = self._layer(layer, hidden, lengths, training=False)
         return hidden
@@ -88,7 +88,7 @@ class PackedLayers:
         """From the frozen layers' output, if there are any, to the logits of `token_ids` and the features."""
         if hidden is None:
             hidden = functional.dropout(self._embed(batch), self._dropouts[2], training)
-        lengths = [len(text.ids) for text in batch]
+        lengths = [text.length for text in batch]
         *middle, last = self._layers[self.cut :]
         # A batch can go in parts, but one long text cannot: its layers run again in the backward pass.
         remade = training and len(hidden) * (len(middle) + 1) > MOST_TOKEN_LAYERS
@@ -114,7 +114,7 @@ class PackedLayers:
     def _embed(self, batch: Sequence[Tokens]) -> Tensor:
         device = self._model.device
         ids = torch.tensor([[token for text in batch for token in text.ids]], device=device)
-        positions = torch.cat([torch.arange(len(text.ids), device=device) for text in batch])[None]
+        positions = torch.cat([torch.arange(text.length, device=device) for text in batch])[None]
         inputs = {"input_ids": ids, "position_ids": positions + self._first_position}
         if any(text.second_at for text in batch):
             types = [kind for text in batch for kind in text.types]
