@@ -7,7 +7,7 @@ SELDOM_IMPORTED := /(tests|pip|mypy|rllib|torch/testing|transformers/models/(?!a
 PINS := deploy/kit/pins
 RESOLVE := $(BIN)/uv pip compile --quiet --python-version 3.11 --only-binary :all: --no-header --no-annotate
 
-.PHONY: demo test lint setup faults boards pins
+.PHONY: demo test quick lint setup faults boards pins
 
 demo: setup
 	rm -rf runs/demo
@@ -16,6 +16,9 @@ demo: setup
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+quick: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not system"
 
 faults: setup
 	$(BIN)/python -m benchmarks.faults campaign

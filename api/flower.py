@@ -4,8 +4,6 @@ Before each round, a strategy waits up to `wait_s` for `min_available_nodes`, an
 After it, a `fraction_evaluate` of the nodes evaluate, if their ClientApp has a handler for that.
 """
 
-from fewfed.strategies.flower.fedpa import FedPA, posterior_update
-from fewfed.strategies.flower.life import Life
-from fewfed.strategies.flower.status import StatusAware
+from fewfed.strategies.flower.public import FedPA, Life, StatusAware, posterior_update
 
 __all__ = ["FedPA", "Life", "StatusAware", "posterior_update"]

@@ -24,8 +24,7 @@ from benchmarks.frame import (
 from benchmarks.least_squares import least_squares
 from benchmarks.sets import RECIPES
 from fewfed.client.update.context import Labelled, TrainContext
-from fewfed.client.update.loop import train
-from fewfed.client.update.sampler import Sampler
+from fewfed.client.update.loop import Sampler, train
 from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.features import Features, ProgressCallback

@@ -7,9 +7,8 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from fewfed.client.refusal import RefusalError
 from fewfed.client.settings import DeviceSettings
-from fewfed.common.errors import InputError
+from fewfed.common.errors import InputError, RefusalError
 from fewfed.common.models.ref import ModelRef
 from fewfed.common.models.source import Pretrained, Source, find_model, locate, model_files, weights_id
 from fewfed.common.protocol.config import COMMIT, ClientConfig, Needed

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fewfed.client.keep.pool import kept_count, kept_positions
-from fewfed.client.refusal import RefusalError
-from fewfed.client.storage.labels import Labels
-from fewfed.client.storage.store import Store
+from fewfed.client.storage.store import Labels, Store
 from fewfed.common.data.examples import HELD_OUT_FOLDS, Inputs, fold_of
-from fewfed.common.errors import InputError
+from fewfed.common.errors import InputError, RefusalError
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features

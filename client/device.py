@@ -20,21 +20,18 @@ from fewfed.client.handlers.serving import FleetContext
 from fewfed.client.lock import FairLock
 from fewfed.client.meters.capacity import capacity
 from fewfed.client.meters.clock import CancelledError, Clock
-from fewfed.client.meters.gauge import Gauge
 from fewfed.client.meters.health import Health, reason_to_rest, spend, watching_supply
 from fewfed.client.meters.meter import Meter, PeakMemory
-from fewfed.client.meters.sensors import find_sensor
+from fewfed.client.meters.sensors import Gauge, find_sensor
 from fewfed.client.model_cache import ModelCache
-from fewfed.client.refusal import RefusalError, reason_for_server
 from fewfed.client.settings import DeviceSettings
-from fewfed.client.storage.labels import Labels
 from fewfed.client.storage.local_data import LocalData
 from fewfed.client.storage.served import Served
 from fewfed.client.storage.snapshots import Snapshots
-from fewfed.client.storage.store import Store
+from fewfed.client.storage.store import Labels, Store
 from fewfed.client.stream.live import LiveStream
 from fewfed.common.boards import FLOWER_BYTES
-from fewfed.common.errors import DamagedError, InputError
+from fewfed.common.errors import DamagedError, InputError, RefusalError, reason_for_server
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.coverage import SAMPLE, unreadable_share
 from fewfed.common.models.encoder import Encoder

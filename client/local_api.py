@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 
 from fewfed.client.device import Device
-from fewfed.client.storage.erasing import erase
 from fewfed.client.storage.intake import arrivals_in, rows_in, take_answers
+from fewfed.client.storage.local_data import erase
 from fewfed.client.storage.served import Served
 from fewfed.common.data.examples import class_finder
 from fewfed.common.errors import InputError

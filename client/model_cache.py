@@ -1,10 +1,10 @@
 """A device's registry: it turns a `ModelRef` into an encoder, and keeps it loaded between requests."""
 
 from fewfed.client.meters.meter import Meter
-from fewfed.client.refusal import RefusalError
+from fewfed.common.errors import RefusalError
 from fewfed.common.models.encoder import Counter, Encoder
-from fewfed.common.models.kinds import build_encoder, sentence_encoder
 from fewfed.common.models.ref import ModelRef
+from fewfed.common.models.saved import build_encoder, sentence_encoder
 from fewfed.common.models.source import Source
 from fewfed.common.protocol.config import ClientConfig
 

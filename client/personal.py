@@ -10,7 +10,7 @@ import torch
 
 from fewfed.client.update import loop
 from fewfed.client.update.context import Labelled, TrainContext
-from fewfed.client.update.protonet import prototype_head
+from fewfed.client.update.meta import prototype_head
 from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.data.examples import Example

@@ -1,4 +1,4 @@
-"""The two ways in which a command fails, and help in wording them."""
+"""The ways in which a command or a device fails, and help in wording them."""
 
 import difflib
 from collections.abc import Iterable
@@ -27,3 +27,16 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(wrong.casefold(), by_spelling, n=1):
         return f"Did you mean {by_spelling[nearest[0]]!r}?"
     return f"Use one of {listed(by_spelling.values(), most=24)}."
+
+
+class RefusalError(InputError):
+    """Written for the server, so it holds no path of the device's and nothing from its data."""
+
+
+def reason_for_server(error: Exception) -> str:
+    """Any other error's text might hold either, and stays in the device's log."""
+    if isinstance(error, RefusalError):
+        return str(error)
+    if isinstance(error, DamagedError):
+        return "one of its stored files is damaged; `fewfed doctor` on it says which"
+    return f"{type(error).__name__}; see the device's log"

@@ -22,10 +22,9 @@ from fewfed.server.clients.manager import ClientManager
 from fewfed.server.clients.transport import Transport
 from fewfed.server.run.checkpoint import Checkpoint
 from fewfed.server.run.costs import Ledger, exhausted, level_totals, totals
-from fewfed.server.run.evaluation import Evaluator
+from fewfed.server.run.evaluation import Evaluator, labelling_figures
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
-from fewfed.server.run.labelling import labelling_figures
 from fewfed.server.run.models import Models
 from fewfed.server.run.summary import Results, RoundRecord, Summary
 from fewfed.strategies.core.exchange import Round

@@ -11,15 +11,12 @@ from fewfed.strategies.core.averaging import GOLD_DEVICES, Averaging
 from fewfed.strategies.core.stage import Stage
 from fewfed.strategies.core.validation import EarlyStopping
 from fewfed.strategies.fedavg import Gold, WarmUp
-from fewfed.strategies.fes.heads import Closing, Opening
-from fewfed.strategies.fes.pacing import Pace, PaceSearch, Search
-from fewfed.strategies.fes.pseudo import Pseudo
-from fewfed.strategies.fl2.alternate import Alternate
-from fewfed.strategies.fl2.fedmatch import FedMatch
-from fewfed.strategies.life.inclusive import Inclusive
+from fewfed.strategies.fes.centring import Closing, Opening
+from fewfed.strategies.fes.pacing import Pace, PaceSearch, Pseudo, Search
+from fewfed.strategies.fl2.alternate import Alternate, FedMatch
 from fewfed.strategies.life.layers import Level
 from fewfed.strategies.life.life import Life
-from fewfed.strategies.life.stage import Levelled
+from fewfed.strategies.life.stage import Inclusive, Levelled
 from fewfed.strategies.life.streamed import Streamed
 from fewfed.strategies.ode.streaming import Streaming
 from fewfed.strategies.personal import Personalising

@@ -13,8 +13,7 @@ from pathlib import Path
 import psutil
 
 from fewfed.common.flower.commands import LOOPBACK
-from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment, reserve_port
+from fewfed.deploy.processes.group import ProcessGroup, environment, reserve_port
 
 FEWFED = [sys.executable, "-P", "-m", "fewfed.deploy.cli"]
 SERVER = "server"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fewfed.client.context import RequestContext
-from fewfed.client.label.threshold import learning_status, passing
+from fewfed.client.label.rules import learning_status, passing
 from fewfed.common.models.features import Outputs
 from fewfed.common.portable.head import apply_head, softmax
 from fewfed.common.protocol.fes import Centre, CentreSums, PseudoLabel, Sketch, SketchSum

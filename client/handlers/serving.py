@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from fewfed.client.approved_models import ApprovedModels
-from fewfed.client.refusal import RefusalError
-from fewfed.client.storage.labels import Labels
 from fewfed.client.storage.local_data import LocalData
 from fewfed.client.storage.served import Served
+from fewfed.client.storage.store import Labels
+from fewfed.common.errors import RefusalError
 from fewfed.common.models.bundle import unbundle
 from fewfed.common.models.features import ProgressCallback
 from fewfed.common.models.model import Predictor

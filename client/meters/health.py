@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
-from fewfed.client.meters.gauge import polling
-from fewfed.client.meters.sensors import number_in, vcgencmd
+from fewfed.client.meters.sensors import number_in, polling, vcgencmd
 from fewfed.client.settings import DeviceSettings, Limits
 from fewfed.client.storage.store import Store
 

@@ -1,10 +1,14 @@
-"""Find a board's power sensor. Paths are under `system`, so that tests can supply a tree of their own."""
+"""A board's power sensor, and its joules so far. Paths are under `system`, so that tests can fake them."""
 
+import logging
 import math
 import os
 import re
 import subprocess
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +20,7 @@ _PERMISSION = "make its files under /sys readable by the device's user"
 _DEFAULT_SHUNT_OHMS = 0.01  # the driver's
 
 Watts = Callable[[], float]
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -131,3 +136,65 @@ def _product(scale: float, *files: Path) -> Watts:
 
 def _fail(error: OSError) -> float:
     raise error
+
+
+@contextmanager
+def polling(poll: Callable[[], None], period_s: float) -> Iterator[None]:
+    """In a thread, for as long as the block lasts."""
+    over = threading.Event()
+
+    def repeat() -> None:
+        while not over.wait(period_s):
+            poll()
+
+    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+class Gauge:
+    def __init__(self, sensor: Sensor, clock: Callable[[], float] = time.monotonic) -> None:
+        self.sensor, self._clock, self._lock = sensor, clock, threading.RLock()
+        self.sound = True  # every reading of this spell of work succeeded
+        self._joules, self._watts, self._read_at, self._warned = 0.0, 0.0, clock(), False
+
+    def joules(self) -> float:
+        """Power is taken to hold between readings, so that asking costs none."""
+        with self._lock:
+            if self.sensor.cumulative:
+                self.poll()
+                return self._joules
+            return self._joules + self._watts * (self._clock() - self._read_at)
+
+    def poll(self) -> None:
+        with self._lock:
+            try:
+                reading = self.sensor.read()
+            except (OSError, ValueError) as error:
+                if not self._warned:
+                    remedy = self.sensor.remedy
+                    log.warning("Energy is modelled, since the sensor failed (%s): %s.", error, remedy)
+                self.sound, self._warned = False, True
+                return
+            if self.sensor.cumulative:
+                self._joules = reading
+            else:
+                self._hold(reading)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.sound = True
+        self.poll()
+        try:
+            with polling(self.poll, self.sensor.period_s):
+                yield
+        finally:
+            self._hold(0.0)
+
+    def _hold(self, watts: float) -> None:
+        now = self._clock()
+        self._joules += self._watts * (now - self._read_at)
+        self._watts, self._read_at = watts, now

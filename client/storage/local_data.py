@@ -4,17 +4,17 @@ import logging
 import os
 import sqlite3
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewfed.client.refusal import RefusalError
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.storage.datafile import DataFile, NoRowsError, filed_examples
 from fewfed.client.storage.served import Served
 from fewfed.client.storage.store import Store
 from fewfed.common.data.cells import MissingColumnError, spelling
-from fewfed.common.errors import InputError, listed
+from fewfed.common.database import shred
+from fewfed.common.errors import DamagedError, InputError, RefusalError, listed
 from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.recipe.schema import Task
@@ -24,6 +24,7 @@ SETTLE_S = 45.0  # for which a row must be missing from the data file before it 
 RUN_SETTLE_S = 10.0  # when a run is waiting to know
 DEFAULT_DATA = "data.csv"
 _logged: dict[Path, str] = {}  # the last fault of each device's data in this process's own log
+_KEPT_NOTES = ("task", "energy")
 
 
 @dataclass(frozen=True)
@@ -143,3 +144,19 @@ def mismatch(first: Task, second: Task) -> str | None:
     """What would keep examples that were stored for one task from serving the other."""
     words = {"columns": "columns", "kind": "kinds of input", "length": "lengths", "answers": "kinds of label"}
     return next((words[key] for key, value in first.shape.items() if value != second.shape[key]), None)
+
+
+def erase(folder: Path) -> None:
+    """It works on a damaged store too. The store goes last, so that an interrupted erasure shows."""
+    kept = {}
+    with suppress(DamagedError), closing(Store(folder)) as store:
+        kept = {name: note for name in _KEPT_NOTES if (note := store.note(name))}
+    FeatureCache(folder / "cache", 0).erase()
+    for path in [*folder.glob("snapshots/*"), *folder.glob("personal/**/*")]:
+        if path.is_file():
+            shred(path)
+    for log in folder.glob("logs/worker.*"):  # it may quote a row, and the worker holds it open
+        log.write_bytes(b"")
+    with closing(Store(folder, afresh=True)) as store:
+        for name, note in kept.items():
+            store.set_note(name, note)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from fewfed.client.refusal import RefusalError
 from fewfed.client.storage.store import Store
 from fewfed.client.stream.policy import BufferPolicy, StreamState
 from fewfed.common.data.examples import Example, class_finder
 from fewfed.common.data.numbers import channels_of
+from fewfed.common.errors import RefusalError
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features
 from fewfed.common.protocol.config import ClientConfig

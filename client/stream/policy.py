@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fewfed.client.label.threshold import thresholds_from
-from fewfed.client.stream.buffer import survivors
+from fewfed.client.label.rules import thresholds_from
 from fewfed.client.stream.rules import WINDOW, Rule, outliers
 from fewfed.common import rules
 from fewfed.common.models.encoder import Encoder
@@ -157,3 +156,24 @@ class BufferPolicy:
             capacity, quotas = self.setup.stream.capacity or 0, stream.received.get("quotas")
             kept = survivors(held["labels"], held["scores"], held["gold"], capacity, quotas)
         return replace(stream, **{name: array[kept] for name, array in held.items()})  # type: ignore[arg-type]
+
+
+def survivors(
+    labels: np.ndarray, scores: np.ndarray, gold: np.ndarray, capacity: int, quotas: np.ndarray | None
+) -> np.ndarray:
+    """Positions to keep, among examples in order of arrival: the highest scores, in each class's own queue.
+
+    Among equals the newest stays. No gold example gives way to a pseudo-labelled one, whatever the quotas.
+    """
+    ranked = np.lexsort((np.arange(len(scores)), scores, gold))[::-1]
+    if quotas is not None:
+        places = np.empty(len(ranked), int)
+        for label in np.unique(labels):
+            members = labels[ranked] == label
+            places[members] = np.arange(members.sum())
+        within = places < quotas[labels[ranked]]
+        queued, surplus = ranked[within], ranked[~within & gold[ranked]]
+        pseudo = queued[~gold[queued]]
+        surplus = surplus[: len(pseudo)]  # only what pseudo labels would otherwise displace
+        ranked = np.concatenate([queued[gold[queued]], surplus, pseudo[: len(pseudo) - len(surplus)]])
+    return np.sort(ranked[:capacity])

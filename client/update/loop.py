@@ -1,4 +1,4 @@
-"""Local training: a few epochs over labelled examples, under one of the losses."""
+"""Local training: a few epochs under one of the losses, with FedPA's samples of the posterior."""
 
 import math
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from torch import nn, optim
 
 from fewfed.client.update.context import TrainContext
 from fewfed.client.update.plain import Plain
-from fewfed.client.update.sampler import Sampler
 from fewfed.common.backends.torch.classifier import flattened
 from fewfed.common.progress import ProgressCallback
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.rules import rule
+from fewfed.common.stats.posterior import posterior_delta
 
 _TRAINING_TIME = 0.7  # of what a request allows; the rest is for the reply to travel
 _DECAY = {"adamw": 0.01, "sgd": 5e-4}
@@ -103,3 +103,30 @@ def _default_rate(training: TrainContext, name: str) -> float:
         return 1e-3
     weight_moves = name.removesuffix("bias") + "weight" in classifier.trainable
     return 2e-5 if classifier.tune.rule == "all" or weight_moves else 2e-3
+
+
+class Sampler:
+    def __init__(self, training: TrainContext, steps_per_epoch: int) -> None:
+        self._update, self._steps_per_epoch, self._steps = training.update, steps_per_epoch, 0
+        self._received = training.classifier.weights()
+        self._tensors = [tensor.detach() for tensor in training.classifier.trainable.values()]
+        self._means = [torch.zeros_like(tensor) for tensor in self._tensors]
+        self._samples: list[np.ndarray] = []
+
+    def observe(self) -> None:
+        """Call after each step."""
+        epoch, earlier = divmod(self._steps, self._steps_per_epoch)
+        self._steps += 1
+        if epoch < self._update.burn_in_epochs:
+            return
+        torch._foreach_lerp_(self._means, self._tensors, 1 / (earlier + 1))
+        if earlier + 1 == self._steps_per_epoch:
+            self._samples.append(flattened(self._means))
+
+    def weights(self) -> np.ndarray:
+        """The received weights less the delta, so that the server merges them as any others."""
+        if not self._samples:  # time ran out first
+            return flattened(self._tensors)
+        relative = self._update.shrinkage_unit == "spread"
+        delta = posterior_delta(self._received, self._samples, self._update.shrinkage, relative=relative)
+        return self._received - delta

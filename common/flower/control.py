@@ -12,8 +12,17 @@ from http.client import HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Any
 
+import grpc
 import tomli_w
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_ssh_public_key
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    PublicFormat,
+    load_ssh_private_key,
+    load_ssh_public_key,
+)
+from flwr.client.grpc_rere_client.node_auth_client_interceptor import NodeAuthClientInterceptor
+from flwr.proto.fleet_pb2_grpc import FleetStub
+from flwr.proto.run_pb2 import GetRunRequest
 
 from fewfed.common.errors import RunError
 from fewfed.common.files import write_atomically
@@ -22,6 +31,7 @@ from fewfed.common.flower.credentials import control_token
 
 _CONNECTION = "fewfed"
 _PATIENCE_S = 120
+WRONG_TIME, WRONG_NODE = "Invalid timestamp", "Invalid node ID"  # the SuperLink's words
 
 
 @dataclass(frozen=True)
@@ -124,3 +134,15 @@ def write_app(folder: Path, ticket: str) -> Path:
         tomli_w.dumps({"project": project, "tool": {"flwr": {"app": settings}}}), "utf-8"
     )
     return folder
+
+
+def refusal(address: str, authority: Path, key: Path, timeout_s: float) -> str:
+    """Why the SuperLink refuses a signed request that asks for nothing. It checks the time before the key."""
+    private: Any = load_ssh_private_key(key.read_bytes(), None)
+    with grpc.secure_channel(address, grpc.ssl_channel_credentials(authority.read_bytes())) as channel:
+        signed = grpc.intercept_channel(channel, NodeAuthClientInterceptor(private, private.public_key()))
+        try:
+            FleetStub(signed).GetRun(GetRunRequest(), timeout=timeout_s)
+        except grpc.RpcError as error:
+            return str(error.details())
+    return ""

@@ -1,18 +1,21 @@
-"""A run's saved model: what was trained, and the name of the pretrained model under it."""
+"""From a model's files, or a run's saved model, to the encoder that runs it."""
 
 from dataclasses import asdict
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 
-from fewfed.common.errors import DamagedError, InputError, RunError
+from fewfed.common.errors import DamagedError, InputError, RunError, listed
 from fewfed.common.models.bundle import MODEL_FORMAT, TENSORS, read_description, read_tensors, write_model
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features
-from fewfed.common.models.kinds import build_encoder
-from fewfed.common.models.source import Pretrained, find_recorded
+from fewfed.common.models.source import Pretrained, Source, find_recorded
 from fewfed.common.protocol.payload import LEVEL, Arrays
 from fewfed.common.recipe.schema import Task, Tune
+
+# Named as text, so that a back end is imported only when one of its models is built.
+BACKENDS = {"torch": "fewfed.common.backends.torch.build:build_classifier"}
 
 
 def save_model(folder: Path, encoder: Encoder, model: Arrays) -> None:
@@ -62,3 +65,18 @@ def load_model(run: Path, level: int | None = None) -> tuple[Encoder, Arrays]:
         model = tensors | {"weights": np.concatenate([np.empty(0, np.float32), *parts])}
     encoder.load(model)
     return encoder, model
+
+
+def build_encoder(source: Source, task: Task, tune: Tune, seed: int = 0) -> Encoder:
+    """`seed` initialises a built-in network."""
+    if source.backend not in BACKENDS:
+        raise InputError(
+            f"The model runs on {source.backend!r}, and this version of fewfed has only {listed(BACKENDS)}. "
+            "Install the version that trained it."
+        )
+    return resolve_name(BACKENDS[source.backend])(source, task, tune, seed)
+
+
+def sentence_encoder(source: Source, task: Task) -> Encoder:
+    """A model whose features are one vector for the task's columns."""
+    return build_encoder(source, task.model_copy(update={"prompt": False}), Tune(rule="head"))

@@ -12,7 +12,7 @@ from fewfed.deploy.cli.options import AsJson
 from fewfed.deploy.cli.terminal import json_text
 
 if TYPE_CHECKING:
-    from fewfed.deploy.doctor.finding import Finding
+    from fewfed.deploy.doctor.machine import Finding
 
 
 def doctor(

@@ -58,7 +58,7 @@ def evaluate(
         raise InputError("Give either --input, a labelled file, or --fleet.")
 
     from fewfed.deploy.cli.progress import Terminal
-    from fewfed.deploy.cli.scores import scores_text
+    from fewfed.deploy.cli.results import scores_text
     from fewfed.deploy.workflows.evaluate import on_file, on_fleet
 
     found = (

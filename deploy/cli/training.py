@@ -40,7 +40,7 @@ def init(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Write a commented recipe that fits your data. With --fleet, the data is the server's labels."""
-    from fewfed.deploy.cli.findings import findings_text
+    from fewfed.deploy.cli.results import findings_text
     from fewfed.deploy.workflows.init import write_recipe
 
     if fleet:
@@ -86,10 +86,9 @@ def run(
     from fewfed.common.flower.control import Control
     from fewfed.common.recipe.reading import read_recipe
     from fewfed.deploy.cli.display import Display, result_text
-    from fewfed.deploy.cli.estimate import estimate_text
+    from fewfed.deploy.cli.results import estimate_text
     from fewfed.deploy.engines.engine import Engine, engine_named
-    from fewfed.deploy.engines.fleet import FleetEngine
-    from fewfed.deploy.engines.superlink import SuperLink
+    from fewfed.deploy.engines.fleet import FleetEngine, SuperLink
     from fewfed.deploy.workflows.estimate import estimate
     from fewfed.deploy.workflows.run import launch, prepared
     from fewfed.server.run.folder import RunFolder

@@ -13,8 +13,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from fewfed.client.settings import DeviceSettings, Limits
-from fewfed.client.storage import erasing
-from fewfed.client.storage.local_data import DEFAULT_DATA, LocalData
+from fewfed.client.storage.local_data import DEFAULT_DATA, LocalData, erase
 from fewfed.client.storage.store import Store
 from fewfed.common.errors import DamagedError, InputError, RunError
 from fewfed.common.files import FORMAT, Subpath, check_format, located, reading, write_atomically
@@ -113,7 +112,7 @@ class DeviceFolder:
         """Through the worker, if the device is up."""
         try:
             with FileLock(self.lock, timeout=0):
-                erasing.erase(self.path)
+                erase(self.path)
         except Timeout:
             try:
                 with calling(self.socket, "Erase", 3600) as call:

@@ -6,8 +6,8 @@ import numpy as np
 
 from fewfed.client.storage.datafile import NoRowsError, picture_file
 from fewfed.client.storage.intake import ROW_ID, row_id
-from fewfed.client.storage.labels import Labels
 from fewfed.client.storage.served import Served
+from fewfed.client.storage.store import Labels
 from fewfed.common.data.examples import Example
 from fewfed.common.errors import InputError
 from fewfed.common.models.saved import load_model

@@ -24,9 +24,7 @@ from fewfed.deploy.device.folder import DeviceFolder, Uplink
 from fewfed.deploy.doctor.damage import require_sound
 from fewfed.deploy.doctor.device import credential_damage, store_damage
 from fewfed.deploy.names import check_device
-from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment, reserve_port, worker_command
-from fewfed.deploy.processes.supervisor import Supervisor
+from fewfed.deploy.processes.group import ProcessGroup, Supervisor, environment, reserve_port, worker_command
 from fewfed.deploy.workflows.dataset import spelt_out
 
 _LONGEST_SOCKET_PATH = 100  # bytes; the kernel allows few more

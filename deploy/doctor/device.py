@@ -19,7 +19,7 @@ from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import read_description, read_tensors
 from fewfed.deploy.device.folder import DeviceFolder, Uplink
 from fewfed.deploy.doctor.damage import Check, failures, require_sound, unparsed
-from fewfed.deploy.doctor.finding import Finding, fault, note
+from fewfed.deploy.doctor.machine import Finding, fault, note
 
 _NEW_KIT = "Write the device a new kit with `fewfed fleet add`, and install it."
 

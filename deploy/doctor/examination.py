@@ -7,9 +7,8 @@ from pathlib import Path
 from fewfed.common.errors import InputError
 from fewfed.deploy.device.folder import DeviceFolder
 from fewfed.deploy.doctor.device import device_findings
-from fewfed.deploy.doctor.finding import Finding
 from fewfed.deploy.doctor.link import link_findings
-from fewfed.deploy.doctor.machine import machine_findings
+from fewfed.deploy.doctor.machine import Finding, machine_findings
 
 _INSTALLED = Path("/var/lib/fewfed")
 

@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from fewfed.common.database import check_structure, querying
 from fewfed.deploy.device.folder import Uplink
 from fewfed.deploy.doctor.damage import Check, failures, unparsed
-from fewfed.deploy.doctor.finding import Finding, fault
 from fewfed.deploy.doctor.link import link_findings
+from fewfed.deploy.doctor.machine import Finding, fault
 from fewfed.deploy.fleet.authority import expiry
 from fewfed.deploy.fleet.status import faults_of
 from fewfed.server.fleet.folder import FleetFolder

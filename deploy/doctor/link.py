@@ -4,10 +4,9 @@ import socket
 import ssl
 from collections.abc import Iterator
 
-from fewfed.common.flower import probe
+from fewfed.common.flower import control
 from fewfed.deploy.device.folder import Uplink
-from fewfed.deploy.doctor.finding import Finding, fault, note
-from fewfed.deploy.doctor.machine import SET_CLOCK
+from fewfed.deploy.doctor.machine import SET_CLOCK, Finding, fault, note
 from fewfed.deploy.names import host_and_port
 
 _PATIENCE_S = 10
@@ -71,13 +70,13 @@ def _key_finding(uplink: Uplink) -> Finding:
     """The SuperLink does not say whether it knows the key. `fewfed fleet status` does."""
     assert uplink.authority and uplink.key
     try:
-        refusal = probe.refusal(uplink.address, uplink.authority, uplink.key, _PATIENCE_S)
+        refusal = control.refusal(uplink.address, uplink.authority, uplink.key, _PATIENCE_S)
     except (OSError, ValueError) as error:
         return fault(
             "key", f"{uplink.key}: {error}", "Revoke the device, add it again, and install the new kit."
         )
-    if probe.WRONG_TIME in refusal:
+    if control.WRONG_TIME in refusal:
         return fault("clock", "over 5 s ahead of the server's, or 5 minutes behind", SET_CLOCK)
-    if refusal == probe.WRONG_NODE:
+    if refusal == control.WRONG_NODE:
         return Finding("clock", "agrees with the server's")
     return note("key", f"the server's answer was unexpected: {refusal}")

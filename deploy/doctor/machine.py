@@ -1,4 +1,4 @@
-"""Checks of this machine alone."""
+"""The result of a check, and the checks of this machine alone."""
 
 import platform
 import shutil
@@ -6,14 +6,15 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
 from fewfed.client.meters.health import Health
 from fewfed.client.meters.sensors import board_of, find_sensor
-from fewfed.deploy.doctor.finding import Finding, fault, fault_unless, note
 
 _LEAST_MEMORY_BYTES, _LEAST_DISK_BYTES = 0.9e9, 1e9
 _TEXT_MEMORY_BYTES = 1.7e9
@@ -27,6 +28,26 @@ torch.set_num_threads(default_threads())
 torch.nn.TransformerEncoderLayer(32, 2, 64)(torch.ones(4, 1, 32)).sum().backward()
 print(f"{torch.__version__} trains; {measured_flops_per_s() / 1e9:.0f} GFLOP/s on the CPU")
 """
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    found: str
+    state: Literal["ok", "note", "fault"] = "ok"
+    remedy: str | None = None
+
+
+def note(check: str, found: str, remedy: str | None = None) -> Finding:
+    return Finding(check, found, "note", remedy)
+
+
+def fault(check: str, found: str, remedy: str | None = None) -> Finding:
+    return Finding(check, found, "fault", remedy)
+
+
+def fault_unless(sound: bool, check: str, found: str, remedy: str) -> Finding:
+    return Finding(check, found) if sound else fault(check, found, remedy)
 
 
 def machine_findings(folder: Path, system: Path = Path("/"), board: str | None = None) -> Iterator[Finding]:

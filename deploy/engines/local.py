@@ -11,10 +11,8 @@ from fewfed.common.flower import commands as flower
 from fewfed.common.flower.control import Control, listening
 from fewfed.common.flower.credentials import loopback_credentials, new_node_key
 from fewfed.common.protocol.worker_socket import SOCKET_VARIABLE
-from fewfed.deploy.engines.engine import Engine
-from fewfed.deploy.engines.processes import follow, start_worker
-from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment, reserve_port
+from fewfed.deploy.engines.engine import Engine, follow, start_worker
+from fewfed.deploy.processes.group import ProcessGroup, environment, reserve_port
 from fewfed.deploy.simulation.emulated import settings_of
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.server.handover import Handover

@@ -7,10 +7,8 @@ from importlib.util import find_spec
 
 from fewfed.common.errors import InputError
 from fewfed.common.files import write_atomically
-from fewfed.deploy.engines.engine import Engine
-from fewfed.deploy.engines.processes import follow
-from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment
+from fewfed.deploy.engines.engine import Engine, follow
+from fewfed.deploy.processes.group import ProcessGroup, environment
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job

@@ -14,9 +14,7 @@ from fewfed.common.flower.credentials import write_secrets
 from fewfed.deploy.doctor.damage import require_sound
 from fewfed.deploy.doctor.fleet import fleet_damage
 from fewfed.deploy.fleet import authority, enrolment
-from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment
-from fewfed.deploy.processes.supervisor import Supervisor
+from fewfed.deploy.processes.group import ProcessGroup, Supervisor, environment
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.handover import Handover
 

@@ -1,12 +1,16 @@
-"""A group of child processes that cannot outlive this one."""
+"""Child processes that cannot outlive this one: starting them, waiting for them and restarting them."""
 
 import os
+import shutil
 import signal
+import socket
 import subprocess
+import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from shutil import rmtree
 from typing import Self
@@ -14,10 +18,14 @@ from typing import Self
 import psutil
 
 from fewfed.common.errors import RunError
+from fewfed.common.flower import commands as flower
 
 # The keeper leads the group. Its input closes when we die, even by SIGKILL, and it then kills the group.
 _KEEPER = ["sh", "-c", 'read -r _; rm -rf -- "$0"; kill -s KILL 0']
 _START_S, _EXIT_S = 300, 10
+_RESTART_S = 10  # at the soonest, after the last start
+_STREAK, _LATER_RESTART_S = 8, 60  # a revoked device would otherwise keep a core busy
+_LOG_BYTES = 1_000_000
 
 
 class ProcessGroup:
@@ -99,3 +107,64 @@ def alive(pid: int) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def worker_command(settings_file: Path, socket_file: Path) -> list[str]:
+    return [sys.executable, "-m", "fewfed.client.worker", str(settings_file), str(socket_file)]
+
+
+def environment(home: Path) -> dict[str, str]:
+    return flower.environment(home) | {
+        "OMP_WAIT_POLICY": "PASSIVE",  # workers share cores, so idle threads must not spin
+        "MALLOC_ARENA_MAX": "1",
+        "MALLOC_MMAP_THRESHOLD_": str(2**21),  # or freed activations stay resident
+        "TOKENIZERS_PARALLELISM": "false",
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def reserve_port(reservations: ExitStack) -> int:
+    """A bound socket that never listens keeps its port from other runs, yet lets our server share it."""
+    held = reservations.enter_context(socket.socket())
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    held.bind((flower.LOOPBACK, 0))
+    port = held.getsockname()[1]
+    if sys.platform != "linux":  # only Linux allows the sharing
+        held.close()
+    return port
+
+
+class Supervisor:
+    def __init__(self, group: ProcessGroup, variables: Mapping[str, str], say: Callable[[str], None]) -> None:
+        self._group, self._variables, self._say = group, variables, say
+        self._teams: dict[str, Mapping[str, list[str]]] = {}
+        self._started: dict[str, float] = {}
+        self._streaks: Counter[str] = Counter()  # of short lives
+
+    def start(self, commands: Mapping[str, list[str]]) -> None:
+        """Processes that are restarted together. They go by the first one's name."""
+        team = next(iter(commands))
+        self._teams[team], self._started[team] = commands, time.monotonic()
+        for name, command in commands.items():
+            self._group.start(name, command, self._variables)
+
+    def stop(self, team: str) -> None:
+        for name in self._teams.get(team, ()):
+            self._group.stop(name)
+
+    def look(self) -> None:
+        """Restart whatever has ended."""
+        for team, commands in self._teams.items():
+            for name in commands:
+                status, log = self._group.children[name].poll(), self._group.log(name)
+                with suppress(OSError):
+                    if log.stat().st_size > _LOG_BYTES:
+                        shutil.copyfile(log, log.with_suffix(".old"))
+                        os.truncate(log, 0)
+                age_s = time.monotonic() - self._started[team]
+                pause_s = _RESTART_S if self._streaks[team] < _STREAK else _LATER_RESTART_S
+                if status is not None and age_s > pause_s:
+                    self._streaks[team] = self._streaks[team] + 1 if age_s < 2 * _LATER_RESTART_S else 0
+                    self._say(f"The {name} ended with status {status}, and is restarted. See {log}.")
+                    self.stop(team)
+                    self.start(commands)

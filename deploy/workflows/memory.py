@@ -1,7 +1,7 @@
 """The deepest layer plan that fits a memory budget."""
 
 from fewfed.common.errors import InputError
-from fewfed.common.models.kinds import build_encoder
+from fewfed.common.models.saved import build_encoder
 from fewfed.common.models.source import Source
 from fewfed.common.recipe.schema import Recipe, Tune
 

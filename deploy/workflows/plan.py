@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewfed.common.errors import InputError
-from fewfed.common.models.kinds import build_encoder
+from fewfed.common.models.saved import build_encoder
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Budget, Cache, Recipe, Tune
 from fewfed.deploy.workflows.dataset import load_dataset

@@ -17,7 +17,7 @@ from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import acquired, write_atomically, writing
 from fewfed.common.models.bundle import read_description, read_tensors
 from fewfed.common.models.coverage import MOST_UNREADABLE, refusal, unreadable_share
-from fewfed.common.models.kinds import sentence_encoder
+from fewfed.common.models.saved import sentence_encoder
 from fewfed.common.models.source import Source, find_model
 from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES, SERVER
 from fewfed.common.recipe.reading import read_recipe, recipe_text
@@ -28,10 +28,9 @@ from fewfed.deploy.doctor.device import store_damage
 from fewfed.deploy.engines.engine import Engine, engine_named
 from fewfed.deploy.simulation.emulated import create_devices, keep_caches
 from fewfed.deploy.workflows.dataset import Dataset
-from fewfed.deploy.workflows.earlier import inherited
+from fewfed.deploy.workflows.earlier import inherited, sources_of
 from fewfed.deploy.workflows.memory import within_budget
 from fewfed.deploy.workflows.observer import SILENT, Observer
-from fewfed.deploy.workflows.sources import sources_of
 from fewfed.server.driver import begin
 from fewfed.server.report.page import write_report
 from fewfed.server.run.folder import RunFolder

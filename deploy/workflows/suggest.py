@@ -17,8 +17,7 @@ from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features, ProgressCallback
-from fewfed.common.models.kinds import build_encoder
-from fewfed.common.models.saved import load_model
+from fewfed.common.models.saved import build_encoder, load_model
 from fewfed.common.models.source import find_model
 from fewfed.common.portable.head import apply_head
 from fewfed.common.protocol.payload import Arrays

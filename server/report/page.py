@@ -10,7 +10,8 @@ from rich.filesize import decimal
 from fewfed.common.files import write_atomically
 from fewfed.common.pages import render
 from fewfed.common.wording import duration
-from fewfed.server.report import charts, details
+from fewfed.server.report import charts
+from fewfed.server.report import runs as details
 from fewfed.server.report.runs import Run, by_recipe
 
 

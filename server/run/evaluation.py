@@ -1,6 +1,6 @@
-"""Scores on the test rows. They are reported, and never steer a run."""
+"""Scores on the test rows, and of pseudo labels. They are reported, and never steer a run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from fewfed.common.models.features import EXACT, Features
 from fewfed.common.models.saved import logits_of
 from fewfed.common.portable.head import softmax
 from fewfed.common.progress import ProgressFile
-from fewfed.common.protocol.payload import Arrays
+from fewfed.common.protocol.payload import Arrays, Payload
 from fewfed.common.stats.measures import number_scores, scores
+from fewfed.server.run.folder import RunFolder
 
 
 class Evaluator:
@@ -45,3 +46,22 @@ class Evaluator:
         if task.range:
             return number_scores(*np.vectorize(task.number, [float])([logits[:, 0], self._truth]))
         return scores(softmax(logits), self._truth)
+
+
+def labelling_figures(
+    records: Sequence[Mapping[str, Any]], folder: RunFolder, hidden: Mapping[str, Sequence[int]]
+) -> dict[str, float | None]:
+    """No message carries a pseudo label: their accuracy is read from emulated devices' own snapshots."""
+    labellers = [record for record in records if "status" in record and "pseudo" in record]
+    hits: list[bool] = []
+    for record in labellers:
+        path = folder.device(record["name"]) / "snapshots" / str(record.get("snapshot"))
+        if record["name"] in hidden and path.name == record.get("snapshot") and path.is_file():
+            snapshot = Payload.from_bytes(path.read_bytes()).arrays
+            truth = np.array(hidden[record["name"]])[snapshot["pseudo_ids"] - 1]  # a store's ids start at 1
+            hits += (truth == snapshot["pseudo_labels"])[truth >= 0].tolist()
+    pool = sum(record["pool"] for record in labellers)
+    return {
+        "pseudo_coverage": sum(record["pseudo"] for record in labellers) / pool if pool else None,
+        "pseudo_accuracy": float(np.mean(hits)) if hits else None,
+    }

@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import Any
 
 from fewfed.common.models.encoder import Encoder
-from fewfed.common.models.kinds import build_encoder
 from fewfed.common.models.ref import ModelRef
+from fewfed.common.models.saved import build_encoder
 from fewfed.common.models.source import Source
 from fewfed.common.protocol.payload import LEVEL, Arrays
 from fewfed.common.recipe.schema import Recipe

@@ -10,8 +10,7 @@ from fewfed.strategies.core.exchange import Each, Query, Steps, ask_each
 from fewfed.strategies.core.merge import Merged
 from fewfed.strategies.core.stage import Work, Workload
 from fewfed.strategies.core.state import State
-from fewfed.strategies.life.election import ranked
-from fewfed.strategies.life.layers import averaged
+from fewfed.strategies.life.layers import averaged, ranked
 from fewfed.strategies.life.stage import Levelled, Trained
 
 _ELECTIONS = 3  # in one round, for one pair of levels

@@ -1,7 +1,8 @@
-"""A round over levels: each device trains its own level's model, and each level takes its own step."""
+"""A round over levels, apart or as in InclusiveFL (Liu et al., KDD 2022), which shares their layers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,8 +18,15 @@ from fewfed.strategies.core.merge import Merged, Momentum, server_step
 from fewfed.strategies.core.stage import Stage, Work, Workload
 from fewfed.strategies.core.state import ClientInfo, State, arrays, note
 from fewfed.strategies.fedavg import Gold
-from fewfed.strategies.life.election import apportioned, by_ratios, deepest_fit
-from fewfed.strategies.life.layers import Level, Models
+from fewfed.strategies.life.layers import (
+    Level,
+    Models,
+    apportioned,
+    averaged,
+    by_ratios,
+    deepest_fit,
+    handed_down,
+)
 
 
 @dataclass(frozen=True)
@@ -154,3 +162,29 @@ class Levelled(Stage):
 
     def _with(self, state: State, models: Models) -> State:
         return state.but(model=state.model.but(**self.parameters(models)))
+
+
+@dataclass(frozen=True)
+class _Handed:
+    momenta: dict[str, np.ndarray] = arrays("handed.*")  # by the depth that receives it
+
+
+class Inclusive(Levelled):
+    def _combine(self, state: State, trained: Trained) -> Steps[State]:
+        yield from ()
+        models = self.models(state.model)
+        beta = self._settings.momentum
+        handed = state.recall(_Handed).momenta
+        updates = {depth: models[depth] - mean for depth, mean in trained.means.items()}
+        for upper, lower in pairwise(self._levels):
+            key = str(lower.depth)
+            if lower.depth in updates:
+                own, momentum = updates[lower.depth], handed.get(key)
+                if momentum is None:  # zeros, in the top layer alone
+                    momentum = handed_down(np.zeros_like(models[upper.depth]), upper, lower)
+                updates[lower.depth] = np.where(np.isnan(momentum), own, beta * momentum + (1 - beta) * own)
+            if upper.depth in updates:
+                handed[key] = handed_down(updates[upper.depth], upper, lower)
+        state = self._stepped(state, {depth: models[depth] - update for depth, update in updates.items()})
+        state = self._with(state, averaged(self.models(state.model), self._levels, trained.counts))
+        return state.keeping(_Handed(handed))

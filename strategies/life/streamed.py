@@ -8,8 +8,7 @@ from fewfed.strategies.core.exchange import Steps, ask_each
 from fewfed.strategies.core.merge import Merged
 from fewfed.strategies.core.stage import Work, Workload
 from fewfed.strategies.core.state import ClientInfo, State, forks
-from fewfed.strategies.fes.centring import centred
-from fewfed.strategies.fes.heads import Closing
+from fewfed.strategies.fes.centring import Closing, centred
 from fewfed.strategies.life.life import Life
 from fewfed.strategies.life.stage import Trained
 from fewfed.strategies.ode.streaming import Reports, Streaming

@@ -12,8 +12,7 @@ import fewfed
 from fewfed.client.storage.store import Store
 from fewfed.common.flower import commands as flower
 from fewfed.common.flower.control import listening
-from fewfed.deploy.processes.group import ProcessGroup, alive
-from fewfed.deploy.processes.running import environment, reserve_port
+from fewfed.deploy.processes.group import ProcessGroup, alive, environment, reserve_port
 
 pytestmark = pytest.mark.system
 RECIPE = """method = "ode"

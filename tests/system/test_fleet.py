@@ -22,8 +22,7 @@ from fewfed.common.flower import commands as flower
 from fewfed.common.flower.control import write_app
 from fewfed.common.flower.credentials import loopback_credentials, new_node_key
 from fewfed.deploy.fleet import enrolment
-from fewfed.deploy.processes.group import ProcessGroup
-from fewfed.deploy.processes.running import environment, reserve_port
+from fewfed.deploy.processes.group import ProcessGroup, environment, reserve_port
 from fewfed.deploy.simulation.tiny import TOPICS, write_model, write_texts
 from fewfed.server.fleet.folder import FleetFolder, Settings
 

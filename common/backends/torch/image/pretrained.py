@@ -16,8 +16,13 @@ from torch import Tensor, nn
 from fewfed.common.backends.torch.batches import Batch
 from fewfed.common.backends.torch.classifier import Classifier, counted
 from fewfed.common.backends.torch.image.views import viewed
-from fewfed.common.backends.torch.loading import load_pretrained, save_stock
-from fewfed.common.backends.torch.tuning import choose_trainable, find_layers, frozen_depth
+from fewfed.common.backends.torch.loading import (
+    choose_trainable,
+    find_layers,
+    frozen_depth,
+    load_pretrained,
+    save_stock,
+)
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.pictures import pixels_of
 from fewfed.common.errors import InputError

@@ -12,9 +12,16 @@ from torch import Tensor, nn
 
 from fewfed.common.backends.torch.batches import MOST_TOKEN_LAYERS, SCORING_TOKENS, Batch
 from fewfed.common.backends.torch.classifier import Classifier
-from fewfed.common.backends.torch.loading import load_dense, load_pretrained, load_tokenizer, save_stock
+from fewfed.common.backends.torch.loading import (
+    choose_trainable,
+    find_layers,
+    frozen_depth,
+    load_dense,
+    load_pretrained,
+    load_tokenizer,
+    save_stock,
+)
 from fewfed.common.backends.torch.text.packed import PackedLayers, StockLayers, family_of
-from fewfed.common.backends.torch.tuning import choose_trainable, find_layers, frozen_depth
 from fewfed.common.data.examples import Inputs
 from fewfed.common.models.source import Source
 from fewfed.common.models.tokens import TextEncoder, varied

@@ -1,0 +1,113 @@
+"""The text of `evaluate`, `run --dry-run` and `init`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich.filesize import decimal
+
+from fewfed.common.wording import counted, duration, table_text
+from fewfed.deploy.workflows.evaluate import FileEvaluation, FleetEvaluation, RegressionScores, Scores
+from fewfed.deploy.workflows.init import Findings, option_text
+
+_MOST_INPUTS_SHOWN = 40
+
+
+def scores_text(found: FileEvaluation | FleetEvaluation) -> str:
+    lines = [_headline(found.scores)]
+    if isinstance(found, FleetEvaluation):
+        lines[0] += f" from {counted(found.devices, 'device')}, most of which a run may have fitted"
+        lines += [f"On those that no run fits: {_headline(found.held_out)}"] if found.held_out else []
+        lines += [f"Devices left out: {', '.join(found.left_out)}"] if found.left_out else []
+    elif found.all_fitted:
+        lines += ["The model has fitted every one of these, so this says nothing of new rows. Label others."]
+    elif found.fitted:
+        lines += [f"Left out, since the model has fitted them: {_headline(found.fitted)}"]
+    if isinstance(found.scores, RegressionScores):
+        return "\n".join(lines)
+    rows = [
+        {
+            "Class": each["class"],
+            "Rows": each["rows"],
+            "Precision": _percent(each["precision"]),
+            "Recall": _percent(each["recall"]),
+            "Its 95% interval": _interval(each["recall_interval"]),
+            "F1": _percent(each["f1"]),
+        }
+        for each in found.scores.classes
+    ]
+    return "\n".join([*lines, "", table_text([*rows[0]], [[*row.values()] for row in rows])])
+
+
+def _headline(scores: Scores) -> str:
+    labels = counted(scores.rows, "label")
+    if isinstance(scores, RegressionScores):
+        fit = "" if scores.r_squared is None else f", R² {scores.r_squared:.3f},"
+        return f"Root mean square error {scores.root_mean_square_error:.3g}{fit} on {labels}"
+    return (
+        f"Accuracy {scores.accuracy:.1%} (95% interval {_interval(scores.accuracy_interval)}), "
+        f"macro F1 {scores.macro_f1:.1%}, on {labels}"
+    )
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.1%}"
+
+
+def _interval(ends: tuple[float, float] | None) -> str | None:
+    return ends and f"{ends[0]:.1%} to {ends[1]:.1%}"
+
+
+def estimate_text(figures: Mapping[str, Any]) -> str:
+    slowest = sorted(figures["devices"], key=lambda each: -each["time_s"])[:10]
+    rows = [
+        [
+            each["name"],
+            each["board"],
+            f"{each['rows']:,}",
+            duration(each["time_s"]),
+            f"{each['energy_j']:,.0f} J",
+            decimal(each["memory_bytes"]) + " (too much)" * (not each["fits"]),
+            decimal(each["bytes_up"]),
+            decimal(each["bytes_down"]),
+        ]
+        for each in slowest
+    ]
+    whose = (
+        f"each kind of board, with {figures['assumed_rows']:,} rows"
+        if figures["assumed_rows"]
+        else f"the slowest {len(rows)} of {len(figures['devices']):,}"
+    )
+    return (
+        f"At most {counted(figures['rounds'], 'round')}. Modelled costs, of {whose}:\n\n"
+        f"{table_text(['Device', 'Board', 'Rows', 'Time', 'Energy', 'Memory', 'Up', 'Down'], rows)}\n\n"
+        "Memory includes Flower. Time leaves out its several seconds an exchange. Nothing was run."
+    )
+
+
+def findings_text(found: Findings) -> str:
+    task, counts, notes = found.task, found.counts, list(found.notes)
+    hidden = set(task.columns[_MOST_INPUTS_SHOWN:])
+    uses = [
+        [each.name, each.role, f"left out: {each.why}" if each.why else "input"]
+        for each in found.description.columns[1:]
+        if each.name not in hidden
+    ]
+    if hidden:
+        uses.append([f"{len(hidden):,} more", "", "input"])
+    if found.twins:
+        notes.append(f"Left out: {counted(found.twins, 'row')} that another file has with a label.")
+    if others := found.description.others:
+        other = "text" if task.kind == "numbers" else "numbers"
+        notes.append(f"To read the {other} instead, give {option_text('--inputs', others)}.")
+    columns = table_text(["Column", "Role", "Use"], [[task.label_column, "label", "to predict"], *uses])
+    if task.range:
+        labels = "The label is a number from {:g} to {:g}.".format(*task.range)
+    else:
+        labels = table_text(["Class", "Rows"], [[name, f"{counts[name]:,}"] for name in task.classes])
+    marks = "".join(f" or {mark!r}" for mark in task.unlabelled)
+    summary = (
+        f"Of {counts.total():,} rows, {counts.total() - counts[None]:,} have a label. "
+        f"An empty cell{marks} means unlabelled. "
+        f"The model reads {'images' if task.kind == 'image' else task.kind}."
+    )
+    return "\n".join([columns, "", labels, "", summary, *notes])
