@@ -55,7 +55,9 @@ class Channels:
     ) -> None:
         self._columns, self._length, self._log = columns, length or 1, scale == "log"
         self.words = {name: list(dict.fromkeys(map(word_key, words))) for name, words in categories.items()}
-        self.shape = sum(len(self.words.get(name, [name])) for name in columns), self._length
+        counts = [len(self.words.get(name, ())) for name in columns]
+        self.word_counts = np.repeat(counts, np.maximum(counts, 1))  # of each channel's column; 0 for numbers
+        self.shape = len(self.word_counts), self._length
 
     def values(self, stored: Sequence[str]) -> np.ndarray:
         """[channels, length], with NaN for what is missing. So is a word that the model lacks."""
