@@ -1,32 +1,26 @@
 """A model adapted to one owner's labels, and whether that helps on labels that it has not seen."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, field
 from itertools import compress
 from operator import add
 
 import numpy as np
-import torch
 
-from fewfed.client.update import loop
-from fewfed.client.update.context import Labelled, TrainContext
-from fewfed.client.update.meta import prototype_head
-from fewfed.common.backends.torch.build import build_classifier
-from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.data.examples import Example
 from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features
 from fewfed.common.models.saved import logits_of
+from fewfed.common.portable.head import apply_head
 from fewfed.common.progress import ProgressCallback
-from fewfed.common.protocol.payload import HEAD, Arrays
-from fewfed.common.recipe.schema import Personal, Tune, Update
-from fewfed.common.seeds import generator
+from fewfed.common.protocol.payload import Arrays
+from fewfed.common.recipe.schema import Personal, Update
+from fewfed.common.stats.logistic import correction
 
 FEWEST_LABELS = 4
 _FOLDS = 4
 _ENOUGH_HELD_OUT = 100  # after so many, further folds cost more than they tell
-_RATE_UNDER_A_HEAD = 1e-3  # which magnifies every change in the features
-_RATE_OF_A_SMALL_NETWORK = 3e-3
 
 
 @dataclass(frozen=True)
@@ -51,7 +45,9 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Personaliser:
-    classifier: Classifier
+    """It adapts the closed-form head alone, in numpy."""
+
+    encoder: Encoder
     model: Arrays
     trained: Update  # as the run was, which decides how it adapts
     settings: Personal
@@ -60,32 +56,27 @@ class Personaliser:
     callback: ProgressCallback = field(default_factory=ProgressCallback)
 
     def loosened(self) -> "Personaliser":
-        """A closed-form head leaves nothing to train: add a linear one, or free a prompt's top biases."""
-        held = self.classifier
-        if not held.task.prompted and self.model.get("prompt_weight") == 0:  # its own head is switched off
-            weights = self.model["weights"].copy()
-            for name in ("head.weight", "head.bias"):
-                held.named(weights)[name][:] = 0
-            return replace(self, model=self.model | {"weights": weights, "prompt_weight": np.ones(1)})
-        if held.tune.rule != "head" or not held.task.prompted:
+        """The one to use: by gradients, if the encoder has weights."""
+        if not self.encoder.shapes:
             return self
-        classifier = build_classifier(held.source, held.task, Tune(rule="bias", layers=4).at(held.tune.depth))
-        classifier.work = held.work
-        named = classifier.named(classifier.weights()) | held.named(self.model["weights"])
-        weights = np.concatenate([array.ravel() for array in named.values()])
-        return replace(self, classifier=classifier, model=self.model | {"weights": weights})
+        from fewfed.client.update.personal import Tuner
+
+        return Tuner(**vars(self) | {"encoder": self.encoder.for_training()}).loosened()
 
     def adapted(self, examples: Sequence[Example]) -> Arrays:
-        """Batch norm keeps the federation's statistics, which a few examples would only distort."""
-        features, labels = self._features(examples), self._labels(examples)
-        self.classifier.load(self.model)
-        if self.trained.loss == "protonet" and len(set(labels)) == len(self.classifier.task.classes):
-            return self._by_prototypes(features, labels)
-        labelled = [Labelled(features, at, label) for at, label in enumerate(labels)]
-        update = self._update(features)
-        training = TrainContext(self.classifier, labelled, update, generator("personal"), self.model)
-        with self.classifier.eval_mode():
-            return self.model | loop.train(training, self.callback).shared
+        model, blocks = self.model, list(self._features(examples).outputs(cache_outputs=True))
+        features = np.concatenate([block.features for block in blocks])
+        logits = apply_head(model, np.concatenate([block.logits for block in blocks]), features)
+        if "head_projection" in model:  # the head's weights act on the projected features
+            basis = {name: model[name] for name in ("head_centre", "head_projection")}
+            width = basis["head_projection"].shape[1]
+            features = apply_head(basis | {"head_weight": np.eye(width)}, np.zeros(width), features)
+        trust, weight, bias = correction(logits, features.astype(float), np.array(self._labels(examples)))
+        return model | {
+            "prompt_weight": trust * model.get("prompt_weight", np.ones(1)),
+            "head_weight": trust * model.get("head_weight", 0) + weight,
+            "head_bias": trust * model.get("head_bias", 0) + bias,
+        }
 
     def chosen(self, examples: Sequence[Example]) -> tuple[Arrays, Comparison]:
         """The adapted model if held-out labels clearly favour it, and otherwise the run's own."""
@@ -111,33 +102,14 @@ class Personaliser:
                 total += self.tried(support, query)
         return total
 
-    def _update(self, features: Features) -> Update:
-        epochs, rate = self.settings.epochs, self.settings.rate
-        if self.trained.loss == "maml":
-            steps = Update(optimiser="sgd", schedule="constant", momentum=0, decay=0, clip=self.trained.clip)
-            rate = self.trained.inner_rate
-            return steps.model_copy(update={"rate": rate, "batch": len(features), "epochs": epochs})
-        if "head_weight" in self.model and self.classifier.tune.rule in ("bias", "plan"):
-            rate = rate or (None if self.classifier.tune.full_layers else _RATE_UNDER_A_HEAD)
-        if self.classifier.tune.rule == "head":  # a step moves a logit by about 1, whatever the features
-            rate = rate or 1 / (1 + abs(next(features.outputs()).features).sum(axis=1).mean().item())
-        if not self.classifier.source.pretrained:
-            rate = rate or _RATE_OF_A_SMALL_NETWORK
-        return Update(rate=rate, batch=8, epochs=epochs)
-
-    def _by_prototypes(self, features: Features, labels: list[int]) -> Arrays:
-        vectors = torch.tensor(np.concatenate([block.features for block in features.outputs()], dtype=float))
-        weight, bias = prototype_head(vectors, torch.tensor(labels), len(self.classifier.task.classes))
-        head = {"head_weight": weight.numpy(), "head_bias": bias.numpy(), "prompt_weight": np.zeros(1)}
-        return {name: array for name, array in self.model.items() if name not in HEAD} | head
-
     def _hits(self, model: Arrays, examples: Sequence[Example]) -> np.ndarray:
-        self.classifier.load(model)
-        return logits_of(self._features(examples), model).argmax(axis=1) == self._labels(examples)
+        self.encoder.load(model)
+        logits = logits_of(self._features(examples), model, cache_outputs=not self.encoder.shapes)
+        return logits.argmax(axis=1) == self._labels(examples)
 
     def _features(self, examples: Sequence[Example]) -> Features:
         inputs = [example.inputs for example in examples]
-        return Features(self.classifier, inputs, self.precision, self.cache, self.callback, shared_cache=True)
+        return Features(self.encoder, inputs, self.precision, self.cache, self.callback, shared_cache=True)
 
     def _labels(self, examples: Sequence[Example]) -> list[int]:
-        return [self.classifier.task.classes.index(str(example.label)) for example in examples]
+        return [self.encoder.task.classes.index(str(example.label)) for example in examples]

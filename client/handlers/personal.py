@@ -13,7 +13,7 @@ def adapt(request: Adapt, context: RequestContext) -> AdaptSums:
     if len(examples) < FEWEST_LABELS:
         return AdaptSums()
     personaliser = Personaliser(
-        context.classifier,
+        context.encoder,
         context.model,
         setup.update,
         setup.personal,
@@ -22,7 +22,7 @@ def adapt(request: Adapt, context: RequestContext) -> AdaptSums:
         context.callback,
     ).loosened()
     model, tried = personaliser.chosen(examples)
-    save_model(context.store.folder / "personal" / "model", personaliser.classifier, model)
+    save_model(context.store.folder / "personal" / "model", personaliser.encoder, model)
     return AdaptSums(
         devices=bool(tried.held_out), held_out=tried.held_out, before=tried.before, after=tried.after
     )

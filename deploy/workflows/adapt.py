@@ -58,7 +58,7 @@ def adapt(
         folder.make()
     with _personaliser(run, recipe, observer, level) as personaliser:
         model, comparison = personaliser.chosen(examples)
-        save_model(folder.model, personaliser.classifier, model)
+        save_model(folder.model, personaliser.encoder, model)
     folder.write_fitted(fitted | tags if comparison.helped else fitted)
     result = Adaptation(
         FORMAT, len(examples), **_figures(comparison), helped=comparison.helped, clear=comparison.clear
@@ -107,5 +107,5 @@ def _personaliser(
     ):
         encoder, model = load_model(run, level)
         yield Personaliser(
-            encoder.for_training(), model, recipe.update, recipe.personal, recipe.precision, cache, bar
+            encoder, model, recipe.update, recipe.personal, recipe.precision, cache, bar
         ).loosened()
