@@ -10,19 +10,11 @@ from typing import Any
 
 from fewfed.common.errors import suggest
 
-_METHOD, _STREAM, _UPDATE = "fewfed.strategies.method", "fewfed.client.stream.rules", "fewfed.client.update"
+_METHOD = "fewfed.strategies.method"
+_STREAM, _LOSSES = "fewfed.client.stream.policy", "fewfed.client.update.losses"
+_STAGES = "opening", "gold", "pseudo", "closing", "alternate", "stream", "levels", "moments", "teaching"
 _BUILT_IN: dict[str, dict[str, str | None]] = {  # None: its callers know it by name
-    "stage": {
-        "opening": f"{_METHOD}:opening",
-        "gold": f"{_METHOD}:gold",
-        "pseudo": f"{_METHOD}:pseudo",
-        "closing": f"{_METHOD}:closing",
-        "alternate": f"{_METHOD}:alternate",
-        "stream": f"{_METHOD}:stream",
-        "levels": None,
-        "moments": f"{_METHOD}:moments",
-        "teaching": f"{_METHOD}:teaching",
-    },
+    "stage": {name: f"{_METHOD}:{name}" for name in _STAGES} | {"levels": None},
     "keep": {
         "all": f"{_STREAM}:NEWEST",
         "representative": None,
@@ -42,13 +34,13 @@ _BUILT_IN: dict[str, dict[str, str | None]] = {  # None: its callers know it by 
         "adaptive-threshold": "fewfed.client.label.rules:above_class_thresholds",
     },
     "loss": {
-        "plain": f"{_UPDATE}.plain:Plain",
-        "sharpness": f"{_UPDATE}.sharpness:Sharpness",
-        "mixup": f"{_UPDATE}.baselines:Mixup",
-        "fedmatch": f"{_UPDATE}.baselines:FedMatchLoss",
-        "fedcon": f"{_UPDATE}.baselines:FedCon",
-        "maml": f"{_UPDATE}.meta:Maml",
-        "protonet": f"{_UPDATE}.meta:ProtoNet",
+        "plain": f"{_LOSSES}:Plain",
+        "sharpness": f"{_LOSSES}:Sharpness",
+        "mixup": f"{_LOSSES}:Mixup",
+        "fedmatch": f"{_LOSSES}:FedMatchLoss",
+        "fedcon": f"{_LOSSES}:FedCon",
+        "maml": "fewfed.client.update.meta:Maml",
+        "protonet": "fewfed.client.update.meta:ProtoNet",
     },
     "merge": {
         "mean": "fewfed.strategies.core.merge:weighted_mean",

@@ -15,8 +15,7 @@ def counted(number: int, noun: str) -> str:
 
 def table_text(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """An unknown cell is a dash."""
-    lines = [
-        ["-" if cell is None else " ".join(str(cell).split()) for cell in row] for row in [header, *rows]
-    ]
+    filled = (["-" if cell is None else str(cell) for cell in row] for row in [header, *rows])
+    lines = [[" ".join(cell.split()) for cell in row] for row in filled]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -9,7 +9,7 @@ from fewfed.client.handlers.ode import buffered
 from fewfed.client.stream.policy import StreamState
 from fewfed.client.update import loop
 from fewfed.client.update.context import Labelled, TrainContext
-from fewfed.client.update.distillation import Distillation
+from fewfed.client.update.losses import Distillation
 from fewfed.common.models.ref import ModelRef
 from fewfed.common.protocol.fedavg import Update
 from fewfed.common.protocol.life import RELAYED_EXAMPLES, Distil
@@ -33,9 +33,8 @@ def distil(request: Distil, context: RequestContext) -> Update:
     pupil = context.under(ModelRef.of(context.setup).at(request.student_level), model)
     examples = _taught(context, pupil, ids[drawn], labels[drawn], request.variants or 0)
     update = update.model_copy(update={"epochs": 1, "delta": "last", "batch": batch, "schedule": schedule})
-    training = TrainContext(
-        pupil.classifier, examples, update, context.random, model, gold=True, rate_factor=0.5
-    )
+    classifier = pupil.classifier
+    training = TrainContext(classifier, examples, update, context.random, model, gold=True, rate_factor=0.5)
     loss = Distillation(training, request.distillation, request.temperature)
     outcome = loop.train(training, context.callback, request.progress, loss)
     return Update.of(request, model, Parameters(outcome.shared), len(drawn), outcome.loss)

@@ -1,20 +1,23 @@
 """What a device with a stream can be asked to do."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from fewfed.client.context import RequestContext
 from fewfed.client.handlers.fedavg import learn
 from fewfed.client.stream.policy import BufferPolicy, StreamState
-from fewfed.client.stream.replay import arrivals
 from fewfed.client.update.context import Labelled
 from fewfed.common.protocol import ode
 from fewfed.common.protocol.message import Envelope
 from fewfed.common.protocol.model import Parameters
+from fewfed.common.recipe.schema import Stream
+from fewfed.common.seeds import generator
 
 Buffer = tuple[np.ndarray, np.ndarray, np.ndarray]
 _SAMPLE = 64  # of a share, for the exact gradient
+_AT_ONCE = 256
 
 
 def stream_report(request: ode.StreamReport, context: RequestContext) -> ode.Arrivals:
@@ -97,3 +100,21 @@ def _share(context: RequestContext) -> tuple[np.ndarray, np.ndarray]:
     ids = np.concatenate([np.array(list(gold), np.int64), pool])
     order = ids.argsort()
     return ids[order], np.array([*map(task.target, gold.values()), *[-1] * len(pool)], np.int64)[order]
+
+
+def arrivals(
+    labels: np.ndarray, seen: int, clock: int, settings: Stream, seed: object
+) -> Iterator[np.ndarray]:
+    """Positions in the share, from the `seen`-th arrival to the last of round `clock`, in batches."""
+    size = len(labels)
+    due = clock * size // (settings.period or 1)
+    while seen < due:
+        lap, start = divmod(seen, size)
+        random = generator(seed, "lap", lap)
+        order = np.arange(size) if settings.order == "file" else random.permutation(size)
+        if settings.order == "class":
+            turns = random.permutation(labels.max() + 2)
+            order = order[np.argsort(turns[labels[order]], kind="stable")]
+        batch = order[start : start + min(_AT_ONCE, due - seen)]
+        seen += len(batch)
+        yield batch

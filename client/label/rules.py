@@ -61,8 +61,7 @@ def by_quota(probabilities: np.ndarray, count: int) -> tuple[np.ndarray, np.ndar
     depth = np.empty(len(labels))  # how far down its class's ranking each example is, from 0 to 1
     for label in np.unique(labels):
         members = np.flatnonzero(labels == label)
-        depth[members[np.argsort(-confidence[members], kind="stable")]] = (
-            np.arange(len(members)) + 0.5
-        ) / len(members)
+        ranked = members[np.argsort(-confidence[members], kind="stable")]
+        depth[ranked] = (np.arange(len(ranked)) + 0.5) / len(ranked)
     chosen = np.argsort(depth, kind="stable")[:count]
     return chosen, labels[chosen]

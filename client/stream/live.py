@@ -107,9 +107,8 @@ class LiveStream:
 
     def _within_capacity(self, setup: ClientConfig) -> ClientConfig:
         if setup.keep.rule == "all" or setup.keep.gradient == "exact":
-            raise RefusalError(
-                "unlimited storage and the exact gradient exist only in emulation; remove them"
-            )
+            refusal = "unlimited storage and the exact gradient exist only in emulation; remove them"
+            raise RefusalError(refusal)
         capacity = min(each.stream.capacity or 0 for each in (setup, self._own))
         return setup.model_copy(update={"stream": setup.stream.model_copy(update={"capacity": capacity})})
 

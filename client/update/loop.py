@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 from fewfed.client.update.context import TrainContext
-from fewfed.client.update.plain import Plain
+from fewfed.client.update.losses import Plain
 from fewfed.common.backends.torch.classifier import flattened
 from fewfed.common.progress import ProgressCallback
 from fewfed.common.protocol.payload import Arrays
@@ -40,9 +40,8 @@ def train(
     optimiser = _optimiser(training, loss.private, rate_factor)
     steps_per_epoch = math.ceil(len(examples) / update.batch)
     steps = steps_per_epoch * update.epochs
-    schedule = optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: 1 - step / steps if update.schedule == "linear" else 1
-    )
+    linear = update.schedule == "linear"
+    schedule = optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / steps if linear else 1)
     sampler = Sampler(training, steps_per_epoch) if update.delta == "posterior" else None
     first_epoch_loss, first_epoch_examples = 0.0, 0
     classifier.zero_grad()  # a cancelled request may have left some

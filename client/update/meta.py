@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fewfed.client.update.context import Labelled, Part, Weights, episode_of
-from fewfed.client.update.plain import Plain
+from fewfed.client.update.losses import Plain
 
 
 def descended(
@@ -37,11 +37,10 @@ class Maml(Plain):
             return functional.cross_entropy(training.outputs(part.batch, weights)[0], part.labels)
 
         start, inner = training.classifier.trainable, partial(loss, training.whole(support))
+        steps, rate = update.inner_steps, update.inner_rate
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
             with training.classifier.eval_mode():
-                adapted = descended(
-                    start, inner, update.inner_steps, update.inner_rate, second_order=update.second_order
-                )
+                adapted = descended(start, inner, steps, rate, second_order=update.second_order)
             outer = loss(training.whole(query), adapted)
             outer.backward()
         return outer.item() * len(examples)

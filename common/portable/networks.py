@@ -24,9 +24,8 @@ class StaticNorm(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         if self.learning:
             return functional.batch_norm(values, None, None, self.weight, self.bias, training=True)
-        return functional.batch_norm(
-            values, self.mean, self.variance, self.weight, self.bias, training=self.measuring, momentum=1.0
-        )
+        measured = self.mean, self.variance
+        return functional.batch_norm(values, *measured, self.weight, self.bias, self.measuring, momentum=1.0)
 
 
 def lenet() -> nn.Module:

@@ -86,16 +86,13 @@ def class_scores(confusion: np.ndarray, classes: Sequence[str]) -> list[dict[str
     scores = []
     for at, name in enumerate(classes):
         hits, rows, guesses = float(confusion[at, at]), int(confusion[at].sum()), int(confusion[:, at].sum())
-        scores.append(
-            {
-                "class": name,
-                "rows": rows,
-                "precision": hits / guesses if guesses else None,
-                "recall": hits / rows if rows else None,
-                "recall_interval": wilson(hits / rows, rows) if rows else None,
-                "f1": 2 * hits / (rows + guesses) if rows + guesses else None,
-            }
-        )
+        score = {
+            "precision": hits / guesses if guesses else None,
+            "recall": hits / rows if rows else None,
+            "recall_interval": wilson(hits / rows, rows) if rows else None,
+            "f1": 2 * hits / (rows + guesses) if rows + guesses else None,
+        }
+        scores.append({"class": name, "rows": rows, **score})
     return scores
 
 

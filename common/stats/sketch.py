@@ -25,6 +25,5 @@ def whitened(vectors: np.ndarray, sketch: np.ndarray, ridge: float) -> np.ndarra
     sizes, directions = np.linalg.eigh((core + core.T) / 2)
     real = sizes > 1e-5 * sizes.max()  # the rest is rounding
     factor = sketch @ directions[:, real] / np.sqrt(sizes[real])
-    return vectors - vectors @ factor @ np.linalg.solve(
-        factor.T @ factor + ridge * np.eye(real.sum()), factor.T
-    )
+    damped = factor.T @ factor + ridge * np.eye(real.sum())
+    return vectors - vectors @ factor @ np.linalg.solve(damped, factor.T)

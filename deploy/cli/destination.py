@@ -24,17 +24,15 @@ def check_output(
     if output is None or _is_stream(output):
         return
     if output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
-        raise InputError(
-            f"Cannot write {output}. Give --output a file in a folder that this user can write to."
-        )
+        remedy = "Give --output a file in a folder that this user can write to."
+        raise InputError(f"Cannot write {output}. {remedy}")
     if not output.exists():
         return
     if source and Path(source).exists() and output.samefile(source):
         raise InputError(f"--output would overwrite the input {source}. Name another file.")
     if not (overwrite or not output.stat().st_size or is_own(output)):
-        raise InputError(
-            f"{output} exists, and may hold data or labels of yours. Name another file, or add --overwrite."
-        )
+        remedy = "Name another file, or add --overwrite."
+        raise InputError(f"{output} exists, and may hold data or labels of yours. {remedy}")
 
 
 def write_output(text: str, output: Path | None, encoding: str = "utf-8") -> None:

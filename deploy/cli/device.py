@@ -10,18 +10,9 @@ import typer
 from typer import Argument, Option
 
 from fewfed.common.errors import InputError, RunError, listed
+from fewfed.deploy.cli import options
 from fewfed.deploy.cli.destination import check_output, holds_predictions, write_output, write_predictions
-from fewfed.deploy.cli.options import (
-    AsJson,
-    Authority,
-    Encoding,
-    LabelCount,
-    Output,
-    Overrides,
-    Overwrite,
-    PickRule,
-    Rows,
-)
+from fewfed.deploy.cli.options import Authority, Overrides
 from fewfed.deploy.cli.terminal import say
 
 if TYPE_CHECKING:
@@ -87,8 +78,8 @@ def up(
 def feed(
     folder: Folder,
     source: Annotated[str, Option("--input", metavar="FILE", help="Default: standard input.")] = "-",
-    encoding: Encoding = "utf-8",
-    as_json: AsJson = False,
+    encoding: options.Encoding = "utf-8",
+    as_json: options.AsJson = False,
 ) -> None:
     """Send examples to the running worker. An empty label means unlabelled."""
     from fewfed.common.data.lines import STANDARD_INPUT
@@ -134,10 +125,10 @@ def erase(folder: Folder, yes: Annotated[bool, Option("--yes", help="Do not ask 
 @app.command()
 def predict(
     folder: Folder,
-    source: Rows,
-    output: Output = None,
-    overwrite: Overwrite = False,
-    encoding: Encoding = "utf-8",
+    source: options.Rows,
+    output: options.Output = None,
+    overwrite: options.Overwrite = False,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Classify a file's rows with the published model. It needs neither the server nor the worker."""
     check_output(output, source, overwrite=overwrite, is_own=holds_predictions)
@@ -156,10 +147,10 @@ def predict(
 @app.command()
 def suggest(
     folder: Folder,
-    count: LabelCount,
-    rule: PickRule = "centres",
-    output: Output = None,
-    overwrite: Overwrite = False,
+    count: options.LabelCount,
+    rule: options.PickRule = "centres",
+    output: options.Output = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Print the device's rows most worth labelling. Fill in the labels, and feed the file back."""
     check_output(output, overwrite=overwrite)

@@ -3,14 +3,24 @@
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Argument, Option
 
 from fewfed.common.errors import InputError, RunError
-from fewfed.deploy.cli import checks, device, fleet, models, training
-from fewfed.deploy.cli.terminal import accept_any_character, command_of
+from fewfed.deploy.cli import device, fleet, models, training
+from fewfed.deploy.cli.options import AsJson
+from fewfed.deploy.cli.terminal import accept_any_character, command_of, json_text
 
+if TYPE_CHECKING:
+    from fewfed.deploy.doctor.machine import Finding
+
+Examined = Annotated[Path | None, Argument(help="A device's or a fleet's. Default: an installed kit's.")]
+SmokeOut = Annotated[Path | None, Option(help="Where to keep the run and its logs. Default: a new folder.")]
 app = typer.Typer(
     help="Train a classifier across small devices from a few dozen labels.",
     no_args_is_help=True,
@@ -18,10 +28,50 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def doctor(folder: Examined = None, as_json: AsJson = False) -> None:
+    """Check this machine and its path to the server, and give the remedy for each fault."""
+    from fewfed.deploy.doctor.examination import examine
+
+    findings = examine(folder)
+    print(json_text(findings) if as_json else "\n".join(map(finding_text, findings)))
+    raise typer.Exit(any(finding.state == "fault" for finding in findings))
+
+
+def finding_text(finding: "Finding") -> str:
+    line = f"{'FAULT' if finding.state == 'fault' else finding.state:<7}{finding.check:<13}{finding.found}"
+    return f"{line}\n{'':<20}{finding.remedy}" if finding.remedy else line
+
+
+def smoke(
+    out: SmokeOut = None,
+    devices: Annotated[int, Option(min=1, max=12, help="How many SuperNodes and workers.")] = 2,
+    limit: Annotated[int, Option(min=1, help="Fail after this many seconds.")] = 240,
+    as_json: AsJson = False,
+) -> None:
+    """Check this installation: real Flower processes, a tiny generated model, no network."""
+    from fewfed.common.files import writing
+    from fewfed.deploy.cli.display import Display
+    from fewfed.deploy.workflows.smoke import smoke as run_smoke
+
+    with writing(out or Path(tempfile.gettempdir())):
+        if out:
+            out.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="fewfed-smoke-", dir=out))
+    logs = folder / "run" / "logs"
+    try:
+        summary = run_smoke(folder, devices, limit, Display())
+    except RunError as error:
+        raise RunError(f"{error}\nLogs: {logs}") from None
+    passed = f"Passed: {devices} of {devices} devices contributed in {summary['wall_s']:.0f} s. Logs: {logs}"
+    print(json_text({**summary, "logs": str(logs)}) if as_json else passed)
+
+
 _COMMANDS: list[Callable[..., None]] = [
     *(training.init, training.run),
     *(models.predict, models.evaluate, models.suggest, models.adapt, models.report, models.export),
-    *(training.plan, training.presets, checks.doctor, checks.smoke),
+    *(training.plan, training.presets, doctor, smoke),
 ]
 for command in _COMMANDS:
     app.command()(command)

@@ -26,9 +26,8 @@ def suggest(folder: DeviceFolder, count: int, rule: str, observer: Observer = SI
             local_data.refresh()
         store, task, gold = local_data.store, local_data.require_task(), local_data.store.gold()
         if task.shape != encoder.task.shape:
-            raise InputError(
-                "The last run read other columns than the served model does. Publish its model first."
-            )
+            remedy = "Publish its model first."
+            raise InputError(f"The last run read other columns than the served model does. {remedy}")
         blank = Labels.of(store, task).blank
         gold = {at: gold[at] for at in sorted(gold.keys() - blank)}
         pool = np.union1d(store.pool(), np.array(blank, np.int64))

@@ -22,10 +22,9 @@ def node_of(device: Device) -> Callable[[Message], Message]:
     """Devices take turns here, so each one's deadline counts from its own start."""
 
     def answer(message: Message) -> Message:
-        give_up = time.monotonic() + message.metadata.ttl
-        reply = device.answer(
-            unwrap(message.content), lambda: time.monotonic() < give_up, message.metadata.ttl
-        )
+        ttl = message.metadata.ttl
+        give_up = time.monotonic() + ttl
+        reply = device.answer(unwrap(message.content), lambda: time.monotonic() < give_up, ttl)
         return Message(wrap(reply), reply_to=message)
 
     return answer
@@ -36,13 +35,11 @@ class Inline(Engine):
 
     def run(self, folder: RunFolder, job: Job, models: Models) -> None:
         model_cache, log = ModelCache(shared=True), logging.getLogger("fewfed.client")
-        grid = InlineGrid(
-            [node_of(Device(settings, model_cache, None)) for settings in settings_of(folder, job)]
-        )
+        nodes = [node_of(Device(settings, model_cache, None)) for settings in settings_of(folder, job)]
         handler = logging.FileHandler(folder.logs / "devices.log")
         log.addHandler(handler)
         try:
-            Driver(folder, job, grid, models).run()
+            Driver(folder, job, InlineGrid(nodes), models).run()
         finally:
             log.removeHandler(handler)
             handler.close()

@@ -29,26 +29,21 @@ def issue(folder: FleetFolder, host: str, days: float = _SERVER_DAYS) -> None:
     server = _key(folder.path / flower.KEY, "Delete it, and run `fewfed fleet renew`.", make=True)
 
     def signed(subject: x509.Name, key: Any, days: float, *extensions: x509.ExtensionType) -> bytes:
-        now = datetime.now(UTC)
+        now, public = datetime.now(UTC), key.public_key()
         lasting = now + timedelta(min(0, days) - 1), now + timedelta(days)
-        builder = x509.CertificateBuilder(
-            issuer, subject, key.public_key(), x509.random_serial_number(), *lasting
-        )
+        builder = x509.CertificateBuilder(issuer, subject, public, x509.random_serial_number(), *lasting)
         for extension in (
             *extensions,
-            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+            x509.SubjectKeyIdentifier.from_public_key(public),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
         ):
-            builder = builder.add_extension(
-                extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
-            )
+            critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
+            builder = builder.add_extension(extension, critical)
         return builder.sign(signer, hashes.SHA384()).public_bytes(Encoding.PEM)
 
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-    write_atomically(
-        folder.authority,
-        signed(issuer, signer, _AUTHORITY_DAYS, x509.BasicConstraints(True, 0), signs_certificates),
-    )
+    authority = signed(issuer, signer, _AUTHORITY_DAYS, x509.BasicConstraints(True, 0), signs_certificates)
+    write_atomically(folder.authority, authority)
     # Flower's own processes reach the same certificate on loopback.
     names = x509.SubjectAlternativeName(map(alternative_name, dict.fromkeys([host, flower.LOOPBACK])))
     serves = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])

@@ -30,18 +30,13 @@ def write_model(folder: Path, family: str = "roberta", **config: Any) -> Path:
     words = [*_SPECIAL.values(), *TOPICS, *(word for topic in TOPICS.values() for word in topic), *_FILLERS]
     backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    backend.post_processor = processors.TemplateProcessing(
-        "<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 2)]
-    )
+    ends = [("<s>", 0), ("</s>", 2)]
+    backend.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=ends)
     transformers.logging.disable_progress_bar()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIAL).save_pretrained(folder)
     shape = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
-    settings = {
-        "vocab_size": len(words),
-        "pad_token_id": 1,
-        "max_position_embeddings": 130,
-        "initializer_range": 0.1,
-    }
+    shape |= {"vocab_size": len(words), "max_position_embeddings": 130}
+    settings = {"pad_token_id": 1, "initializer_range": 0.1}
     with torch.random.fork_rng():
         torch.manual_seed(0)
         described = transformers.AutoConfig.for_model(family, **shape | settings | config)
@@ -63,14 +58,12 @@ def write_texts(path: Path, count: int) -> Path:
 def write_project(folder: Path, **keys: Any) -> Path:
     """A model, data and a recipe with `keys` on top. Returns the recipe's path."""
     write_model(folder / "tiny-model")
+    train, test = write_texts(folder / "train.csv", 120), write_texts(folder / "test.csv", 60)
     recipe = {
         "model": "tiny-model",
         "threads": 1,
         "task": {"template": "{text} it is {mask}", "labels": {topic: topic for topic in TOPICS}},
-        "data": {
-            "train": write_texts(folder / "train.csv", 120).name,
-            "test": write_texts(folder / "test.csv", 60).name,
-        },
+        "data": {"train": train.name, "test": test.name},
         "split": {"devices": 2, "labels": 24},
         "tune": {"layers": 2},
     }

@@ -78,11 +78,9 @@ def plan(proxy: Recipe, out: Path, observer: Observer = SILENT) -> Plan:
             return Candidate(layers, full_layers, memory)
         # An empty cache each time, since the first pass is part of a plan's cost.
         recipe = proxy.changed(tune=tune, budget=Budget(), cache=Cache())
-        summary = launch(
-            recipe, out / f"layers-{layers}-full-{full_layers}", "inline", resume=True, observer=observer
-        )
-        return Candidate(
-            layers, full_layers, memory, summary["accuracy"], summary["modelled_s"], summary["bytes_up"]
-        )
+        folder = out / f"layers-{layers}-full-{full_layers}"
+        summary = launch(recipe, folder, "inline", resume=True, observer=observer)
+        figures = {key: summary[key] for key in ("accuracy", "modelled_s", "bytes_up")}
+        return Candidate(layers, full_layers, memory, **figures)
 
     return search(build_encoder(source, task, Tune(rule="plan")).tuned_depth, attempt)

@@ -31,9 +31,8 @@ def smoke(folder: Path, devices: int, limit_s: int, observer: Observer = SILENT)
         recipe = read_recipe(write_project(folder, method="fedfsl-bias", rounds=1, split=split, round=rounds))
         summary = launch(recipe, folder / "run", "local", resume=False, observer=observer)
     except _OutOfTime:
-        raise RunError(
-            f"The smoke run took more than {limit_s} s. Raise --limit on a slow machine."
-        ) from None
+        remedy = "Raise --limit on a slow machine."
+        raise RunError(f"The smoke run took more than {limit_s} s. {remedy}") from None
     finally:
         signal.alarm(0)
     check_contributions(RunFolder(folder / "run"), devices)

@@ -9,16 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fewfed.common.files import (
-    FORMAT,
-    Subpath,
-    check_format,
-    make_folder,
-    read_arrays,
-    reading,
-    write_arrays,
-    write_atomically,
-)
+from fewfed.common import files
+from fewfed.common.files import Subpath, reading
 from fewfed.common.protocol.payload import Payload
 from fewfed.server.run.job import Job
 
@@ -39,9 +31,7 @@ class RunFolder:
     notices = Subpath("logs/notices.txt")
     report = Subpath("report.html")
     cache = Subpath("cache")  # what a finished run's emulated devices had cached
-    work = Subpath(
-        "checkpoint/work"
-    )  # emulated devices, caches and all else that only an unfinished run needs
+    work = Subpath("checkpoint/work")  # emulated devices, caches and all that only an unfinished run needs
     test_cache = Subpath("checkpoint/work/cache")
     job = Subpath("checkpoint/work/job.json")
     progress = Subpath("checkpoint/work/progress")
@@ -59,22 +49,22 @@ class RunFolder:
 
     def make(self) -> None:
         """Private, since it holds rows and features of them."""
-        make_folder(self.path)
+        files.make_folder(self.path)
         self.path.chmod(0o700)
 
     def read_recipe(self) -> dict[str, Any]:
         """TOML that is cut between lines still parses, so its last key must be there."""
         with reading(self.recipe, _RESTORE):
             table = tomllib.loads(text := self.recipe.read_text("utf-8-sig"))
-            check_format(table.pop("format", FORMAT), self.recipe)
+            files.check_format(table.pop("format", files.FORMAT), self.recipe)
             if "held_out" not in table["publish"] or not text.endswith("\n"):
                 raise ValueError
         return table
 
     def read_checkpoint(self) -> Payload:
         with reading(self.checkpoint, _RESTORE):
-            stored = Payload.from_arrays(read_arrays(self.checkpoint, _RESTORE))
-            check_format(stored.fields.pop("format"), self.checkpoint)
+            stored = Payload.from_arrays(files.read_arrays(self.checkpoint, _RESTORE))
+            files.check_format(stored.fields.pop("format"), self.checkpoint)
         return stored
 
     def read_rounds(self) -> list[dict[str, Any]]:
@@ -90,11 +80,11 @@ class RunFolder:
     def read_summary(self) -> dict[str, Any]:
         with reading(self.summary, _RESTORE):
             summary = json.loads(self.summary.read_bytes())
-            check_format(summary["format"], self.summary)
+            files.check_format(summary["format"], self.summary)
         return summary
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_atomically(self.summary, json.dumps(summary, indent=2).encode() + b"\n")
+        files.write_atomically(self.summary, json.dumps(summary, indent=2).encode() + b"\n")
 
     def read_job(self) -> Job:
         with reading(self.job, _RESTORE):
@@ -106,7 +96,7 @@ class RunFolder:
             return set()
         remedy = "Restore it, or delete it. Without it, rows that were fitted are scored like new ones."
         with reading(self.fitted, remedy):
-            return set(read_arrays(self.fitted, remedy)["tags"].tolist())
+            return set(files.read_arrays(self.fitted, remedy)["tags"].tolist())
 
     def write_fitted(self, tags: Collection[int]) -> None:
-        write_arrays(self.fitted, {"tags": np.array(sorted(tags), np.int64)})
+        files.write_arrays(self.fitted, {"tags": np.array(sorted(tags), np.int64)})

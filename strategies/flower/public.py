@@ -137,9 +137,8 @@ class Life(StageStrategy):
         depths = sorted(models, reverse=True)
         ratios = list(ratios or [1] * len(depths))
         settings = Levels(depths=depths, ratios=ratios, share=share, period=period, order=order)
-        levels = [
-            Level(at, {name: math.prod(each.shape) for name, each in models[at].items()}) for at in depths
-        ]
+        sizes = {at: {name: math.prod(each.shape) for name, each in models[at].items()} for at in depths}
+        levels = [Level(at, sizes[at]) for at in depths]
         self._life = life.Life(2**31, Averaging(devices, 1, seed, examples="gold"), settings, levels)
         self._names = {level.depth: list(level.sizes) for level in levels}
         super().__init__(self._life, Nodes(min_available_nodes, wait_s, fraction_evaluate))

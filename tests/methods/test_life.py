@@ -11,7 +11,7 @@ from helpers import TEXTS, classifier_of, lines_of
 
 import fewfed
 from fewfed.client.update.context import Labelled, TrainContext
-from fewfed.client.update.distillation import Distillation, disagreement
+from fewfed.client.update.losses import Distillation, disagreement
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.features import Features
 from fewfed.common.models.saved import load_model

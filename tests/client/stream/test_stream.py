@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from fewfed.client.stream.policy import BufferPolicy, StreamState, survivors
-from fewfed.client.stream.replay import arrivals
-from fewfed.client.stream.rules import outliers
+from fewfed.client.handlers.ode import arrivals
+from fewfed.client.stream.policy import BufferPolicy, StreamState, outliers, survivors
 from fewfed.client.stream.scoring import SampleScorer
 from fewfed.common.backends.torch import batches
 from fewfed.common.backends.torch.build import build_classifier

@@ -9,11 +9,9 @@ from helpers import TEXTS, classifier_of
 from torch.nn import functional
 
 from fewfed.client.label.rules import class_thresholds, learning_status, passing
-from fewfed.client.update.baselines import FedCon, FedMatchLoss, Mixup
 from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.loop import train
-from fewfed.client.update.plain import Plain
-from fewfed.client.update.sharpness import Sharpness, perturbation
+from fewfed.client.update.losses import FedCon, FedMatchLoss, Mixup, Plain, Sharpness, perturbation
 from fewfed.common.models.features import Features, ProgressCallback
 from fewfed.common.recipe.schema import Update
 from fewfed.deploy.simulation.tiny import write_model

@@ -22,7 +22,7 @@ from fewfed.common.models.bundle import bundle_of, read_task
 from fewfed.common.models.cache import Entry
 from fewfed.common.models.source import find_model
 from fewfed.common.protocol.worker_socket import serve
-from fewfed.deploy.cli.checks import finding_text
+from fewfed.deploy.cli.main import finding_text
 from fewfed.deploy.device.folder import DeviceFolder, Uplink
 from fewfed.deploy.device.up import settings_for
 from fewfed.deploy.device.up import up as start
