@@ -11,7 +11,7 @@ from typing import Any
 from fewfed.common.errors import suggest
 
 _METHOD = "fewfed.strategies.method"
-_STREAM, _LOSSES = "fewfed.client.stream.policy", "fewfed.client.update.losses"
+_STREAM, _LOSSES = "fewfed.client.stream.rules", "fewfed.client.update.losses"
 _STAGES = "opening", "gold", "pseudo", "closing", "alternate", "stream", "levels", "moments", "teaching"
 _BUILT_IN: dict[str, dict[str, str | None]] = {  # None: its callers know it by name
     "stage": {name: f"{_METHOD}:{name}" for name in _STAGES} | {"levels": None},

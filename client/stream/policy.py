@@ -1,16 +1,13 @@
-"""A stream's state on a device, and how arrivals and the server's updates change it.
-
-ODE's rule for what to store, and each of its baselines, is a score. The highest scores stay.
-"""
+"""A stream's state on a device, and how arrivals and the server's updates change it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from fewfed.client.label.rules import thresholds_from
+from fewfed.client.stream.rules import WINDOW, Rule, outliers
 from fewfed.common import rules
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features
@@ -20,34 +17,10 @@ from fewfed.common.protocol.payload import Arrays
 from fewfed.common.seeds import generator
 
 if TYPE_CHECKING:
-    from fewfed.client.stream.scoring import SampleScorer, SampleScores
+    from fewfed.client.stream.scoring import SampleScorer
 
-WINDOW = 50  # arrivals that an outlier is judged against
 _MEMORY_ROUNDS = 200  # of the measured velocities, so that they follow a drift
 _STORED = {"probabilities": "chances"}
-
-
-@dataclass(frozen=True)
-class Rule:
-    score: Callable[["SampleScores"], np.ndarray] | None = None  # None: it needs no model
-    random: bool = False  # the highest of uniform keys are a uniform sample
-    outlier_quantile: float | None = None
-
-
-VALUABLE = Rule(lambda scored: scored.values)
-RESERVOIR = Rule(random=True)
-NEWEST = Rule()  # equal scores, so the newest stay
-LOSS = Rule(lambda scored: scored.losses)
-GRADIENT_NORM = Rule(lambda scored: scored.norms)
-FEDBALANCER = Rule(LOSS.score, outlier_quantile=0.9)
-SLD = Rule(GRADIENT_NORM.score, outlier_quantile=0.5)
-
-
-def outliers(scores: np.ndarray, recent: np.ndarray, quantile: float) -> np.ndarray:
-    """Whether each score is above that quantile of the window that ends with it."""
-    history = np.concatenate([np.full(WINDOW, np.nan), recent, scores])
-    windows = sliding_window_view(history, WINDOW)[-len(scores) :]
-    return (windows < scores[:, None]).sum(axis=1) > quantile * np.isfinite(windows).sum(axis=1)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from fewfed.client.handlers.ode import arrivals
-from fewfed.client.stream.policy import BufferPolicy, StreamState, outliers, survivors
+from fewfed.client.stream.policy import BufferPolicy, StreamState, survivors
+from fewfed.client.stream.rules import outliers
 from fewfed.client.stream.scoring import SampleScorer
 from fewfed.common.backends.torch import batches
 from fewfed.common.backends.torch.build import build_classifier
