@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator
 from fewfed.common.boards import Board, profile_of
 from fewfed.common.models.source import Source
 from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.consent import Consent
 from fewfed.common.recipe.schema import Positive, Section, Share
 
 
@@ -51,6 +52,7 @@ class DeviceSettings(BaseModel, frozen=True):
     data: Path | None = None
     encoding: str = "utf-8"
     limits: Limits = Limits()
+    consent: Consent = Consent()
     system: Path = Path("/")  # where its sensors are
 
     # Of an emulated one.

@@ -16,8 +16,9 @@ from fewfed.client.settings import DeviceSettings, Limits
 from fewfed.client.storage.local_data import DEFAULT_DATA, LocalData, erase
 from fewfed.client.storage.store import Store
 from fewfed.common.errors import DamagedError, InputError, RunError
-from fewfed.common.files import FORMAT, Subpath, check_format, located, reading, write_atomically
+from fewfed.common.files import FORMAT, Subpath, check_format, located, reading, write_atomically, writing
 from fewfed.common.models.cache import FeatureCache
+from fewfed.common.protocol.consent import ALL, Consent
 from fewfed.common.protocol.worker_socket import calling
 from fewfed.common.recipe.schema import Count, Section
 
@@ -40,11 +41,15 @@ class Kit(Section):
     encoding: str = "utf-8"
 
 
-class Owner(Section):
+class Owner(Consent):
     data: str | None = None
     encoding: str | None = None
     threads: Count | None = None
     limits: Limits = Limits()
+
+    @property
+    def consent(self) -> Consent:
+        return Consent(**self.model_dump(include=set(Consent.model_fields)))
 
 
 Written = TypeVar("Written", Kit, Owner)
@@ -71,16 +76,32 @@ class DeviceFolder:
         """A cut file looks like an edited one, so a limit in force is lifted only by a line that says so."""
         path = self.path / "owner.toml"
         owner = self._read(Owner, path.name, "Correct it, or restore it.") or Owner()
-        before = self.read_settings().limits if self.settings.exists() else Limits()
-        if lines := owner.limits.lifted_unsaid(before):
-            held = tomli_w.dumps(before.model_dump(exclude_defaults=True)).splitlines()
+        before = self.read_settings() if self.settings.exists() else Owner()
+        if lines := owner.limits.lifted_unsaid(before.limits):
+            held = tomli_w.dumps(before.limits.model_dump(exclude_defaults=True)).splitlines()
             raise DamagedError(
                 f"{path} has lost limits that the device last ran under: {'; '.join(held)}. Put them back "
                 f"under [limits] or, to lift them, write there: {'; '.join(lines)}."
             )
+        if lines := owner.lifted_unsaid(before.consent):
+            raise DamagedError(
+                f"{path} has lost rules for pods that the device last ran under. Put them back from "
+                f"{self.settings} or, to lift them, write at its top: {'; '.join(lines)}."
+            )
         if path.exists() and not path.stat().st_size:
             raise DamagedError(f"{path} is empty. Restore it or, if it should set nothing, delete it.")
         return owner
+
+    def allow_clear(self) -> None:
+        """The line goes first, since after a table's heading it would belong to that table."""
+        path, owner = self.path / "owner.toml", self.owner
+        if ALL in owner.allow_clear:
+            return
+        if "allow_clear" in owner.model_fields_set:
+            raise InputError(f'{path} already sets allow_clear. Change it there, to ["{ALL}"].')
+        with writing(self.path, "Give another folder."):
+            text = path.read_text("utf-8-sig") if path.exists() else ""
+            write_atomically(path, f'allow_clear = ["{ALL}"]\n{text}'.encode())
 
     @property
     def uplink(self) -> Uplink | None:

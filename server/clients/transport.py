@@ -19,7 +19,7 @@ from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES, Arrays, Payload
 Value = TypeVar("Value")
 OWN_NODE = 0  # stands for the worker that holds the server's labels, where it has no SuperNode
 UNNEEDED = "the round had enough replies without it"
-_POLL_S, _SLOWEST_POLL_S = 0.2, 2  # each poll costs the SuperLink a query, so a long wait polls less
+_POLL_S, _SLOWEST_POLL_S = 0.1, 2  # each poll costs the SuperLink a query, so a long wait polls less
 _HELD_BYTES = 64e6  # of one exchange's replies; the rest wait on disk
 _LINGER_S = 120  # after its deadline, for which a late reply is still collected so that Flower deletes it
 
