@@ -4,7 +4,6 @@ import os
 import sys
 import sysconfig
 from pathlib import Path
-from typing import Literal
 
 # A reply is dropped once 180 s pass with no piece finished, and two go at once. So these need 12 kB/s.
 SMALL_PIECES = {"FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE": str(2**20)}
@@ -13,6 +12,7 @@ CLIENT_APP = "fewfed.client.app:app"
 AUTHORITY, CERTIFICATE, KEY = "ca.crt", "server.crt", "server.key"
 CONTROL_TOKEN, EXECUTOR_SECRET = "control.token", "executor.secret"
 TOKEN_FILE_FLAG = "--control-token-file="  # ours, and the SuperLink's first argument
+EXECUTOR_FOLLOWS = "--"  # in a SuperNode's arguments
 LOOPBACK = "127.0.0.1"
 _ADAPTED = [sys.executable, "-m", "fewfed.common.flower.programs"]
 
@@ -37,7 +37,7 @@ def superlink_command(
     listen: str, control_port: int, credentials: Path, database: Path | None = None
 ) -> list[str]:
     return [
-        *(*_ADAPTED, "server", "flower-superlink", f"{TOKEN_FILE_FLAG}{credentials / CONTROL_TOKEN}"),
+        *(*_ADAPTED, "flower-superlink", f"{TOKEN_FILE_FLAG}{credentials / CONTROL_TOKEN}"),
         *_serving(control_port, credentials),
         *("--fleet-api-address", listen, "--enable-supernode-auth"),
         *([f"--database={database}"] if database else []),
@@ -48,18 +48,24 @@ def superlink_command(
 def supernode_command(
     superlink: str, own_port: int, credentials: Path, authority: Path | None, key: Path | None
 ) -> list[str]:
-    """`credentials` guard its own port. `authority` and `key` are for the SuperLink's."""
+    """With its executor. `credentials` guard its own port. `authority` and `key` are for the SuperLink's."""
     return [
-        *(*_ADAPTED, "device", "flower-supernode", *_serving(own_port, credentials)),
+        *(*_ADAPTED, "flower-supernode", *_serving(own_port, credentials)),
         *("--superlink", superlink),
         *(["--root-certificates", str(authority)] if authority else ["--insecure"]),
         *(["--auth-supernode-private-key", str(key)] if key else []),
+        *(EXECUTOR_FOLLOWS, *_executor(own_port, credentials)),
     ]
 
 
-def executor_command(side: Literal["server", "device"], port: int, credentials: Path) -> list[str]:
+def executor_command(port: int, credentials: Path) -> list[str]:
+    """The SuperLink's."""
+    return [*_ADAPTED, *_executor(port, credentials)]
+
+
+def _executor(port: int, credentials: Path) -> list[str]:
     return [
-        *(*_ADAPTED, side, "flower-superexec", "--runtime-api-address", f"{LOOPBACK}:{port}"),
+        *("flower-superexec", "--runtime-api-address", f"{LOOPBACK}:{port}"),
         f"--root-certificates={credentials / AUTHORITY}",
         f"--superexec-auth-secret-file={credentials / EXECUTOR_SECRET}",
     ]

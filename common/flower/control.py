@@ -1,14 +1,14 @@
 """A SuperLink on this machine, through its Control API."""
 
 import base64
+import hashlib
 import json
 import socket
 import ssl
-import subprocess
 import tempfile
 from contextlib import closing
 from dataclasses import dataclass
-from http.client import HTTPException, HTTPSConnection
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,14 @@ from cryptography.hazmat.primitives.serialization import (
     load_ssh_public_key,
 )
 from flwr.client.grpc_rere_client.node_auth_client_interceptor import NodeAuthClientInterceptor
+from flwr.proto import control_pb2 as api
+from flwr.proto.fab_pb2 import Fab
 from flwr.proto.fleet_pb2_grpc import FleetStub
 from flwr.proto.run_pb2 import GetRunRequest
 
 from fewfed.common.errors import RunError
 from fewfed.common.files import write_atomically
-from fewfed.common.flower.commands import CLIENT_APP, LOOPBACK, environment
+from fewfed.common.flower.commands import CLIENT_APP, LOOPBACK
 from fewfed.common.flower.credentials import control_token
 
 _CONNECTION = "fewfed"
@@ -43,66 +45,54 @@ class Control:
     def is_up(self) -> bool:
         return listening(self.port)
 
-    def submit(self, ticket: str) -> str:
+    def submit(self, ticket: str) -> int:
         """Start our ServerApp. Returns the run's id."""
-        with tempfile.TemporaryDirectory(prefix="fewfed-") as scratch:
-            return str(self.call("run", write_app(Path(scratch) / "app", ticket))["run-id"])
+        from flwr.cli.build import build_fab_from_disk
 
-    def stop(self, run_id: str) -> None:
-        self.call("stop", run_id)
+        with tempfile.TemporaryDirectory(prefix="fewfed-") as scratch:
+            content = build_fab_from_disk(write_app(Path(scratch) / "app", ticket))
+        fab = Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
+        return api.StartRunResponse.FromString(self._call("start-run", api.StartRunRequest(fab=fab))).run_id
+
+    def stop(self, run_id: int) -> None:
+        self._call("stop-run", api.StopRunRequest(run_id=run_id))
 
     def nodes(self) -> set[int]:
-        return {int(node["node-id"]) for node in self.call("supernode", "list")["nodes"]}
+        listing = api.ListNodesResponse.FromString(self._call("list-nodes", api.ListNodesRequest()))
+        return {node.node_id for node in listing.nodes_info}
 
     def unregister(self, node: int) -> None:
-        self.call("supernode", "unregister", node)
+        self._call("unregister-node", api.UnregisterNodeRequest(node_id=node))
 
     def register(self, public_key: str) -> int:
-        """Returns the node's id. `flwr supernode register` would take seconds to start, for each key."""
-        from flwr.proto.control_pb2 import RegisterNodeRequest, RegisterNodeResponse
-
+        """Returns the node's id."""
         key = load_ssh_public_key(public_key.encode())
-        request = RegisterNodeRequest(
+        request = api.RegisterNodeRequest(
             public_key=key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
         )
+        return api.RegisterNodeResponse.FromString(self._call("register-node", request)).node_id
+
+    def _call(self, route: str, request: Any) -> bytes:
+        """The `flwr` command would take seconds to start, each time."""
         headers = {"Content-Type": "application/protobuf"}
         if token := control_token(self.authority):
             headers["Authorization"] = f"Bearer {token}"
         try:
-            trust = ssl.create_default_context(cafile=self.authority)
-            with closing(HTTPSConnection(LOOPBACK, self.port, timeout=_PATIENCE_S, context=trust)) as link:
-                link.request("POST", "/v1/control/register-node", request.SerializeToString(), headers)
+            with closing(self._connection()) as link:
+                link.request("POST", f"/v1/control/{route}", request.SerializeToString(), headers)
                 body = (response := link.getresponse()).read()
         except (OSError, HTTPException) as error:
             raise RunError(f"The SuperLink on port {self.port} did not answer: {error}.") from None
         if response.status != 200:
             reason = f"{response.reason} {body.decode(errors='replace')}".strip()
-            raise RunError(f"The SuperLink on port {self.port} refused a device's key: {reason}")
-        return RegisterNodeResponse.FromString(body).node_id
+            raise RunError(f"The SuperLink on port {self.port} refused {route}: {reason}")
+        return body
 
-    def call(self, *words: object) -> dict[str, Any]:
-        """`flwr` can exit 0 when it is refused, so read what it printed."""
-        with tempfile.TemporaryDirectory(prefix="fewfed-") as home:
-            write_connection(Path(home), self.port, self.authority)
-            try:
-                done = subprocess.run(
-                    ["flwr", *map(str, words), _CONNECTION, "--format", "json"],
-                    env=environment(Path(home)),
-                    cwd=home,
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    text=True,
-                    timeout=_PATIENCE_S,
-                )
-                answer = json.loads(done.stdout, strict=False)
-            except subprocess.TimeoutExpired:
-                answer = {"error-message": f"no answer within {_PATIENCE_S} s"}
-            except ValueError:
-                answer = {"error-message": (done.stderr + done.stdout)[-500:]}
-        if not answer.get("success"):
-            reason = " ".join(str(answer.get("error-message")).split())
-            raise RunError(f"The SuperLink on port {self.port} refused `flwr {words[0]}`: {reason}")
-        return answer
+    def _connection(self) -> HTTPConnection:
+        if self.authority is None:
+            return HTTPConnection(LOOPBACK, self.port, timeout=_PATIENCE_S)
+        trust = ssl.create_default_context(cafile=self.authority)
+        return HTTPSConnection(LOOPBACK, self.port, timeout=_PATIENCE_S, context=trust)
 
 
 def listening(port: int) -> bool:

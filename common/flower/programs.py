@@ -1,13 +1,19 @@
-"""Flower's programs with our changes: `python -m fewfed.common.flower.programs server|device PROGRAM ...`."""
+"""Flower's programs with our changes: `python -m fewfed.common.flower.programs PROGRAM ...`."""
 
 import gc
 import hmac
 import multiprocessing
+import os
+import signal
 import sys
+import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from importlib import import_module
+from multiprocessing.connection import Connection
 from pathlib import Path
 from pkgutil import resolve_name
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from flwr.supercore.constant import TaskType
@@ -16,7 +22,8 @@ from flwr.supercore.superexec.executor.types import ExecutionSpec, LaunchResult
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fewfed.common.flower.commands import CLIENT_APP, TOKEN_FILE_FLAG
+from fewfed.common.flower.commands import CLIENT_APP, EXECUTOR_FOLLOWS, TOKEN_FILE_FLAG
+from fewfed.common.flower.polling import HeldPolls, paced
 
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 20_000),
@@ -25,6 +32,19 @@ _KEEPALIVE = [
     ("grpc.max_reconnect_backoff_ms", 5_000),
 ]
 _CLIENT_RUNTIME = "flwr.supernode.runtime.run_clientapp"
+_NODE_LOOP = "flwr.supernode.start_client_internal:"
+# Flower imports these on a device, which never calls them. They bring SQLAlchemy, which a light kit lacks.
+_SERVER_ONLY = {
+    "flwr.supercore.object_store.sql_object_store": "SqlObjectStore",
+    "flwr.supercore.cli.flwr_agentapp": "flwr_agentapp",
+    "flwr.supercore.cli.flwr_connector": "flwr_connector",
+    "flwr.supercore.cli.flwr_model": "flwr_model",
+}
+_SOON_S = 0.05  # in place of Flower's 0.5 or 1 s, where what it waits for is under way
+_EXECUTOR_POLL_S = 10  # a device's is woken for each task
+# A new interpreter takes seconds to import Flower, and shares no memory. Forking is safe on Linux, since
+# the parent has started no thread, and has neither a gRPC channel nor torch.
+_PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 
 def _replace(owner: str, name: str, change: Callable[[Any], Any]) -> None:
@@ -59,7 +79,59 @@ def _require_credentials(module: str, token: bytes | None) -> None:
 def _superlink() -> None:
     token = Path(sys.argv.pop(1).removeprefix(TOKEN_FILE_FLAG)).read_bytes()
     _require_credentials("flwr.superlink.main", token)
+    polls, link = HeldPolls(), "flwr.server.superlink"
+    _replace(f"{link}.fleet.grpc_rere.fleet_servicer:FleetServicer", "PullMessages", polls.holding)
+    for state in ("in_memory_linkstate:InMemoryLinkState", "sql_linkstate:SqlLinkState"):
+        _replace(f"{link}.linkstate.{state}", "store_message_ins", polls.announcing)
     import_module("flwr.superlink.cli").flower_superlink()
+
+
+def _device() -> None:
+    """A SuperNode, with its executor as a child. When either ends, so does the other."""
+    at = sys.argv.index(EXECUTOR_FOLLOWS)
+    sys.argv, executor_arguments = sys.argv[:at], sys.argv[at + 1 :]
+    _prepare_device()
+    tasks, bell = _PROCESSES.Pipe(duplex=False)
+    gc.freeze()  # or each one's collector would copy the pages that they share
+    executor = _PROCESSES.Process(target=_device_executor, args=[executor_arguments, tasks, bell])
+    executor.start()
+    tasks.close()
+
+    def sleep(_: float) -> None:
+        if not executor.is_alive():
+            signal.raise_signal(signal.SIGTERM)  # it signs off, so that it can sign on again at once
+        time.sleep(_SOON_S)
+
+    def ringing(await_reply: Callable[..., None]) -> Callable[..., None]:
+        def ring(**arguments: object) -> None:
+            with suppress(BrokenPipeError):
+                bell.send_bytes(b"")
+            await_reply(**arguments)
+
+        return ring
+
+    _replace(_NODE_LOOP, "time", lambda _: SimpleNamespace(sleep=sleep))
+    _replace(_NODE_LOOP, "_pull_and_store_message", paced)
+    _replace(_NODE_LOOP, "_push_messages", ringing)
+    with closing(bell):
+        _supernode()
+
+
+def _prepare_device() -> None:
+    """What its processes share. If they cannot be guarded, it stops before the first message."""
+    for module, name in _SERVER_ONLY.items():
+        setattr(sys.modules.setdefault(module, ModuleType(module)), name, None)
+    for module in ("flwr.supernode.cli", "flwr.supercore.cli"):
+        import_module(module)
+    _answer_with(resolve_name(CLIENT_APP))
+    _retry_soon()
+
+
+def _retry_soon() -> None:
+    """A message is announced before its content has arrived, so the first pull often fails."""
+    for function in ("pull_objects", "pull_and_inflate_object_from_tree"):
+        owner = f"flwr.supercore.inflatable.inflatable_utils:{function}"
+        _replace(owner, "__kwdefaults__", lambda defaults: defaults | {"initial_backoff": _SOON_S})
 
 
 def _supernode() -> None:
@@ -72,20 +144,15 @@ def _supernode() -> None:
     _replace("grpc:", "insecure_channel", kept_alive)
     _require_credentials("flwr.supernode.main", None)
     # It would open the server's app to read its settings, of which we need none.
-    _replace("flwr.supernode.start_client_internal:", "get_fused_config_from_fab", lambda _: lambda *_: {})
+    _replace(_NODE_LOOP, "get_fused_config_from_fab", lambda _: lambda *_: {})
     import_module("flwr.supernode.cli").flower_supernode()
 
 
 def _execute(task: Callable[[ExecutionSpec], None]) -> None:
-    """A SuperExec that runs `task` in a child. Flower's would show the task's token on a command line.
-
-    A new interpreter takes seconds to import Flower, so on Linux the child is forked. That is safe there,
-    since this process has one thread and neither a gRPC channel nor torch.
-    """
-    processes: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    """A SuperExec that runs `task` in a child. Flower's would show the task's token on a command line."""
 
     def launch(_: object, spec: ExecutionSpec) -> LaunchResult:
-        processes.Process(target=task, args=[spec]).start()
+        _PROCESSES.Process(target=task, args=[spec]).start()
         return LaunchResult.accepted()
 
     _replace(
@@ -98,6 +165,7 @@ def _execute(task: Callable[[ExecutionSpec], None]) -> None:
 
 def _server_executor() -> None:
     import_module("flwr.superlink.cli")  # once, for every child
+    _retry_soon()
     _execute(_server_task)
 
 
@@ -112,8 +180,22 @@ def _server_task(spec: ExecutionSpec) -> None:
     import_module("flwr.superlink.cli").flwr_serverapp()
 
 
-def _device_executor() -> None:
-    _answer_with(resolve_name(CLIENT_APP))  # if that cannot be done, stop before the first message
+def _device_executor(arguments: list[str], tasks: Connection, bell: Connection) -> None:
+    def await_task(timeout_s: float | None) -> None:
+        try:
+            if tasks.poll(timeout_s):
+                tasks.recv_bytes()
+        except EOFError:  # the SuperNode has ended
+            for child in _PROCESSES.active_children():
+                child.kill()
+            os._exit(0)
+
+    bell.close()
+    sys.argv = arguments
+    _prepare_device()  # if it was not forked
+    clock = SimpleNamespace(sleep=lambda _: await_task(_EXECUTOR_POLL_S))
+    _replace("flwr.supercore.superexec.run_superexec:", "time", lambda _: clock)
+    await_task(None)  # until then, the SuperNode may not be listening
     _execute(_device_task)
 
 
@@ -143,10 +225,7 @@ def _refuse(**_: object) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _, side, *sys.argv = sys.argv
-    {
-        ("server", "flower-superlink"): _superlink,
-        ("server", "flower-superexec"): _server_executor,
-        ("device", "flower-supernode"): _supernode,
-        ("device", "flower-superexec"): _device_executor,
-    }[side, sys.argv[0]]()
+    del sys.argv[0]
+    {"flower-superlink": _superlink, "flower-superexec": _server_executor, "flower-supernode": _device}[
+        sys.argv[0]
+    ]()

@@ -90,13 +90,11 @@ def up(
         variables = flower.SMALL_PIECES | environment(group.scratch) | {SOCKET_VARIABLE: str(folder.socket)}
         supervisor = Supervisor(group, variables, say)
         stack.callback(supervisor.stop, "supernode")
-        supervisor.start({"worker": worker_command(folder.settings, folder.socket)})
+        supervisor.start("worker", worker_command(folder.settings, folder.socket))
         group.wait(folder.socket.exists, "the worker")
         credentials = loopback_credentials(folder.path / "loopback")
         node = flower.supernode_command(uplink.address, port, credentials, uplink.authority, uplink.key)
-        supervisor.start(
-            {"supernode": node, "executor": flower.executor_command("device", port, credentials)}
-        )
+        supervisor.start("supernode", node)
         say(
             f"{settings.name} is up and dials {uplink.address}. If it does not join, "
             f"run `fewfed doctor {folder.path}`."

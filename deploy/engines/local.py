@@ -49,7 +49,7 @@ class Local(Engine):
                 start_worker(group, settings, path)
 
             group.wait(lambda: listening(fleet_port) and listening(control_port), "the SuperLink")
-            group.start("server", flower.executor_command("server", control_port, credentials), variables)
+            group.start("server", flower.executor_command(control_port, credentials), variables)
             control.submit(Handover(out=str(folder.path)).leave())
             group.wait(lambda: all(path.exists() for path in sockets), "the workers")
             for settings, path, port in zip(devices, sockets, node_ports, strict=True):
@@ -57,11 +57,7 @@ class Local(Engine):
                 private, public = new_node_key()
                 write_atomically(key := path.with_suffix(".key"), private, 0o600)
                 control.register(public)
-                commands = {
-                    "supernode": flower.supernode_command(address, port, credentials, control.authority, key),
-                    "executor": flower.executor_command("device", port, credentials),
-                }
-                for name, command in commands.items():
-                    group.start(f"{name}-{settings.name}", command, variables)
+                command = flower.supernode_command(address, port, credentials, control.authority, key)
+                group.start(f"supernode-{settings.name}", command, variables)
             group.wait(lambda: folder.server_pid.exists() and all(map(listening, node_ports)), "Flower")
             follow(folder, group, ["superlink", "server"], f"See {group.log('server')}.")

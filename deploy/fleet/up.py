@@ -43,9 +43,9 @@ def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> No
         write_secrets(folder.path)
         write_connection(folder.path / "flower", control.port, folder.authority)  # for `flwr`
         if not external:
-            supervisor.start(_superlink(folder))
+            supervisor.start("superlink", _superlink(folder))
             group.wait(lambda: control.is_up, "the SuperLink")
-            supervisor.start({"executor": flower.executor_command("server", control.port, folder.path)})
+            supervisor.start("executor", flower.executor_command(control.port, folder.path))
         enrolment.reconcile(folder)
         say(f"The fleet is up. Devices dial {folder.settings.address}. Logs: {folder.logs}")
         try_at = 0.0
@@ -55,16 +55,15 @@ def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> No
             if not external and certificate != folder.certificate.read_bytes() and not folder.is_held("run"):
                 certificate = folder.certificate.read_bytes()
                 supervisor.stop("superlink")
-                supervisor.start(_superlink(folder))
+                supervisor.start("superlink", _superlink(folder))
             if time.monotonic() > try_at and control.is_up and _attend(folder, say):
                 try_at = time.monotonic() + _RETRY_S
             time.sleep(1)
 
 
-def _superlink(folder: FleetFolder) -> dict[str, list[str]]:
+def _superlink(folder: FleetFolder) -> list[str]:
     settings = folder.settings
-    command = flower.superlink_command(settings.listen, settings.control_port, folder.path, folder.database)
-    return {"superlink": command}
+    return flower.superlink_command(settings.listen, settings.control_port, folder.path, folder.database)
 
 
 def _attend(folder: FleetFolder, say: Callable[[str], None]) -> bool:

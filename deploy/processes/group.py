@@ -137,34 +137,29 @@ def reserve_port(reservations: ExitStack) -> int:
 class Supervisor:
     def __init__(self, group: ProcessGroup, variables: Mapping[str, str], say: Callable[[str], None]) -> None:
         self._group, self._variables, self._say = group, variables, say
-        self._teams: dict[str, Mapping[str, list[str]]] = {}
+        self._commands: dict[str, Sequence[str]] = {}
         self._started: dict[str, float] = {}
         self._streaks: Counter[str] = Counter()  # of short lives
 
-    def start(self, commands: Mapping[str, list[str]]) -> None:
-        """Processes that are restarted together. They go by the first one's name."""
-        team = next(iter(commands))
-        self._teams[team], self._started[team] = commands, time.monotonic()
-        for name, command in commands.items():
-            self._group.start(name, command, self._variables)
+    def start(self, name: str, command: Sequence[str]) -> None:
+        self._commands[name], self._started[name] = command, time.monotonic()
+        self._group.start(name, command, self._variables)
 
-    def stop(self, team: str) -> None:
-        for name in self._teams.get(team, ()):
+    def stop(self, name: str) -> None:
+        if name in self._commands:
             self._group.stop(name)
 
     def look(self) -> None:
         """Restart whatever has ended."""
-        for team, commands in self._teams.items():
-            for name in commands:
-                status, log = self._group.children[name].poll(), self._group.log(name)
-                with suppress(OSError):
-                    if log.stat().st_size > _LOG_BYTES:
-                        shutil.copyfile(log, log.with_suffix(".old"))
-                        os.truncate(log, 0)
-                age_s = time.monotonic() - self._started[team]
-                pause_s = _RESTART_S if self._streaks[team] < _STREAK else _LATER_RESTART_S
-                if status is not None and age_s > pause_s:
-                    self._streaks[team] = self._streaks[team] + 1 if age_s < 2 * _LATER_RESTART_S else 0
-                    self._say(f"The {name} ended with status {status}, and is restarted. See {log}.")
-                    self.stop(team)
-                    self.start(commands)
+        for name, command in self._commands.items():
+            status, log = self._group.children[name].poll(), self._group.log(name)
+            with suppress(OSError):
+                if log.stat().st_size > _LOG_BYTES:
+                    shutil.copyfile(log, log.with_suffix(".old"))
+                    os.truncate(log, 0)
+            age_s = time.monotonic() - self._started[name]
+            pause_s = _RESTART_S if self._streaks[name] < _STREAK else _LATER_RESTART_S
+            if status is not None and age_s > pause_s:
+                self._streaks[name] = self._streaks[name] + 1 if age_s < 2 * _LATER_RESTART_S else 0
+                self._say(f"The {name} ended with status {status}, and is restarted. See {log}.")
+                self.start(name, command)

@@ -22,7 +22,17 @@ UNIMPORTED = {
     "flwr.superlink.main": ["create_app"],
     "flwr.supernode.cli": ["flower_supernode"],
     "flwr.supernode.main": ["create_app"],
-    "flwr.supernode.start_client_internal": ["get_fused_config_from_fab"],
+    "flwr.supernode.start_client_internal": [
+        "get_fused_config_from_fab",
+        "_pull_and_store_message",
+        "_push_messages",
+        "time",
+    ],
+    "flwr.supercore.superexec.run_superexec": ["time"],
+    "flwr.supercore.inflatable.inflatable_utils": ["pull_objects", "pull_and_inflate_object_from_tree"],
+    "flwr.server.superlink.fleet.grpc_rere.fleet_servicer": ["FleetServicer.PullMessages"],
+    "flwr.server.superlink.linkstate.in_memory_linkstate": ["InMemoryLinkState.store_message_ins"],
+    "flwr.server.superlink.linkstate.sql_linkstate": ["SqlLinkState.store_message_ins"],
     "flwr.supercore.cli": ["flower_superexec"],
     "flwr.supercore.constant": ["TaskType.SERVER_APP", "TaskType.CLIENT_APP"],
     f"{EXECUTOR}.subprocess_executor": ["SubprocessExecutor.launch"],
@@ -70,6 +80,7 @@ def test_flower_has_the_variables_and_words_that_we_count_on(monkeypatch):
     """It would ignore an unknown variable in silence."""
     monkeypatch.setattr("os.environ", {})
     variables = [name for name in commands.environment(Path()) | commands.SMALL_PIECES if "FLWR" in name]
-    words = [*variables, control.WRONG_TIME, control.WRONG_NODE, "/register-node", "/v1/runtime"]
+    words = [*variables, control.WRONG_TIME, control.WRONG_NODE, "/v1/runtime", "initial_backoff"]
+    words += ["/start-run", "/stop-run", "/list-nodes", "/register-node", "/unregister-node"]
     source = b"".join(path.read_bytes() for path in Path(import_module("flwr").__path__[0]).rglob("*.py"))
     assert [word for word in words if word.encode() not in source] == []

@@ -1,10 +1,13 @@
 """Our changes to Flower's programs, and the credentials that they take."""
 
+import re
+import subprocess
 import sys
 from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
+from helpers import ROOT
 
 from fewfed import InputError
 from fewfed.common.flower import commands as flower
@@ -21,9 +24,25 @@ def test_a_device_does_not_start_on_a_flower_that_it_cannot_guard(monkeypatch, m
     for name in NAMES:
         monkeypatch.setattr(runtime, name, getattr(runtime, name))  # so that each is restored
     monkeypatch.delattr(runtime, missing)
-    monkeypatch.setattr(programs, "_execute", lambda task: None)
+    monkeypatch.setattr(programs, "_SERVER_ONLY", {})  # this process may need them
     with pytest.raises(SystemExit, match=missing):
-        programs._device_executor()
+        programs._prepare_device()
+
+
+def test_a_device_imports_nothing_that_a_light_kit_leaves_out():
+    overrides = (ROOT / "deploy/kit/pins/light-overrides.in").read_text()
+    absent = [
+        name.removeprefix("python-").replace("-", "_") for name in re.findall(r"(?m)^(\S+);", overrides)
+    ]
+    script = f"""
+import sys
+sys.modules |= dict.fromkeys({[*absent, "torch", "transformers", "pyarrow", "onnx"]})
+import fewfed.client.worker, fewfed.deploy.cli.main, fewfed.deploy.doctor.examination
+import fewfed.deploy.device.feed, fewfed.deploy.device.suggest, fewfed.deploy.device.up
+from fewfed.common.flower import programs
+programs._prepare_device()
+"""
+    assert "sqlalchemy" in absent and not subprocess.run([sys.executable, "-c", script]).returncode
 
 
 def test_a_child_that_is_not_forked_has_the_same_guard(monkeypatch, tmp_path):
