@@ -15,7 +15,13 @@ from pathlib import Path
 
 _INPUT_RAILS = ("VDD_IN", "5V_IN", "POM_5V_IN")  # each feeds all the others of its module
 _AGX_ORIN_RAILS = ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0")  # the third feeds its fourth
-_CHIPS = {"brcm,bcm2711": "pi4", "brcm,bcm2712": "pi5", "nvidia,tegra186": "tx2", "nvidia,tegra234": "orin"}
+_CHIPS = {
+    "brcm,bcm2711": "pi4",
+    "brcm,bcm2712": "pi5",
+    "nvidia,tegra186": "tx2",
+    "nvidia,tegra234": "orin",
+    "raspberrypi,model-zero-2-w": "zero2",
+}
 _PERMISSION = "make its files under /sys readable by the device's user"
 _DEFAULT_SHUNT_OHMS = 0.01  # the driver's
 

@@ -33,6 +33,7 @@ class Enrolled(Record):
     data: str | None = None
     encoding: str = "utf-8"
     models: list[str] = []
+    light: bool = False  # whether its kit has no torch
     node: int | None = None  # once the SuperLink has registered it
     revoked: bool = False
     former_nodes: list[int] = []  # of keys that were revoked
@@ -44,6 +45,7 @@ class Publication(BaseModel):
     at: float
     skill: float | None = None  # its kappa on all gold labels then: 1 is perfect, and 0 is chance
     levels: dict[str, int] = {}  # of devices in that run
+    masked: bool = False  # whether its run was
 
 
 class History(Record):
@@ -64,12 +66,17 @@ class Reports(Record):
     offered_at: float = 0  # when the model that their refusals are of was published
 
 
+class Pods(Record):
+    pods: list[dict[str, str]] = []  # each member's public key, by name
+
+
 Kind = TypeVar("Kind", bound=Record)
 _OR: dict[type[Record], str] = {
     Settings: ", or write its address, listen and control_port again",
     Enrolled: ", or delete it, add the device again and install its new kit",
     History: ", or delete it and publish again",
     Reports: ", or delete it: the fleet writes it afresh",
+    Pods: ", or delete it: the next run deals new pods",
 }
 
 
@@ -136,8 +143,11 @@ class FleetFolder:
     def reports(self) -> Reports:
         return _read(Reports, self.path / "status.json")
 
+    def pods(self) -> list[dict[str, str]]:
+        return _read(Pods, self.path / "pods.json").pods
+
     def save(self, record: Record) -> None:
-        names = {Settings: "fleet", History: "published", Reports: "status"}
+        names = {Settings: "fleet", History: "published", Reports: "status", Pods: "pods"}
         name = f"devices/{record.name}" if isinstance(record, Enrolled) else names[type(record)]
         write_atomically(self.path / f"{name}.json", record.model_dump_json(indent=2).encode() + b"\n")
 
