@@ -54,6 +54,7 @@ def settings_for(
         data=folder.data_path(str(data) if data else None),
         encoding=owner.encoding or (kit.encoding if kit else "utf-8"),
         limits=owner.limits,
+        consent=owner.consent,
     )
     if recipe is None:
         return settings
