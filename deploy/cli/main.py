@@ -88,3 +88,5 @@ def main() -> None:
     except (InputError, RunError) as error:
         print(f"fewfed: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except ModuleNotFoundError as error:
+        sys.exit(f"fewfed: this needs {error.name}, which is not installed here. A light kit cannot train.")
