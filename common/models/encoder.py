@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fewfed.common.data.examples import Inputs
+from fewfed.common.data.numbers import channels_of
 from fewfed.common.data.pictures import noise_picture
 from fewfed.common.errors import InputError
 from fewfed.common.models.source import Source
@@ -51,6 +52,10 @@ class Encoder:
     def embed(self, rows: Sequence[Inputs], precision: str) -> Embedded:
         """Adds its operations to `work`."""
         raise NotImplementedError
+
+    def unscaled(self, rows: Sequence[Inputs], *, logs: bool = False) -> np.ndarray:
+        """Of numbers: [channels, values], which the model's `input_scale` describes, or its `input_logs`."""
+        return np.hstack(list(map(channels_of(self.task).values, rows)))
 
     def noise(self) -> Inputs:
         """A fixed, meaningless row. To a category, a list of numbers is an unknown word."""

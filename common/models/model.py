@@ -8,7 +8,6 @@ from typing import Any
 from fewfed.common.data.cells import require, spelling
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.inputs import stored_inputs
-from fewfed.common.data.numbers import channels_of
 from fewfed.common.data.table import table_of_records
 from fewfed.common.errors import InputError
 from fewfed.common.models.cache import FeatureCache
@@ -32,8 +31,7 @@ class Predictor:
         """Without those whose only values are in columns that never varied in training."""
         if (scale := self._arrays.get("input_scale")) is None:
             return rows
-        channels = channels_of(self.task)
-        return {at: row for at, row in rows.items() if has_input(channels.values(row), scale)}
+        return {at: row for at, row in rows.items() if has_input(self._encoder.unscaled([row]), scale)}
 
     def classify(
         self,

@@ -15,7 +15,10 @@ from fewfed.common.protocol.payload import LEVEL, Arrays
 from fewfed.common.recipe.schema import Task, Tune
 
 # Named as text, so that a back end is imported only when one of its models is built.
-BACKENDS = {"torch": "fewfed.common.backends.torch.build:build_classifier"}
+BACKENDS = {
+    "torch": "fewfed.common.backends.torch.build:build_classifier",
+    "numpy": "fewfed.common.backends.numbers:NumberEncoder",
+}
 
 
 def save_model(folder: Path, encoder: Encoder, model: Arrays) -> None:

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from fewfed.common.errors import InputError, listed
 from fewfed.common.models.declared import PROCESSOR, declared_reading, module_folders, pooling_of
 from fewfed.common.portable.reading import Reading
-from fewfed.common.recipe.schema import NETWORKS
+from fewfed.common.recipe.schema import CLOSED_FORM, NETWORKS
 
 NETWORK_SIDE = 32  # of the images that built-in networks read
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model"]
@@ -88,7 +88,7 @@ def locate(name: str, revision: str | None = None, *, whole: bool = True) -> Sou
     """Its reading is still to be set. Unless `whole`, what the Hub's cache has of it is not added to."""
     folder = Path(name)
     if name in NETWORKS:
-        return Source(name, None, folder, name)
+        return Source(name, None, folder, name, backend="numpy" if name in CLOSED_FORM else "torch")
     if not folder.is_absolute():
         folder = _download(name, revision, whole)
         revision = folder.name

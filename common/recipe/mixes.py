@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 
-from fewfed.common.recipe.schema import NETWORKS, Recipe
+from fewfed.common.recipe.schema import CLOSED_FORM, NETWORKS, Recipe
 
 
 def objections(recipe: Recipe) -> Iterator[str]:
     stages, method = set(recipe.stages), f"method {recipe.method!r}"
     label, update, tune = recipe.label, recipe.update, recipe.tune
+    if recipe.model in CLOSED_FORM and recipe.stages != ["moments"]:
+        yield f'{recipe.model} has no weights to train; set method = "moments", or model to "mlp" or "cnn1d"'
+    if recipe.model in CLOSED_FORM and recipe.task.scale == "none":
+        yield f'{recipe.model} always scales its inputs; remove task.scale, or set model to "mlp"'
     streamed = "stream" in stages or bool("levels" in stages and recipe.stream.capacity)
     if label.rule != "none" and not (streamed or stages & {"pseudo", "teaching", "alternate"}):
         yield f'{method} has no stage that uses pseudo labels; remove label.rule, or choose "fedfsl-bias"'
@@ -38,9 +42,9 @@ def objections(recipe: Recipe) -> Iterator[str]:
         if recipe.task.kind != (kind := NETWORKS[recipe.model]):
             yield f"{recipe.model} reads {kind} data; remove task.kind, or choose another model"
     elif recipe.task.kind == "numbers":
-        yield 'the columns hold numbers; set model to "linear", "mlp" or "cnn1d", or task.kind to "text"'
-    if recipe.model == "cnn1d" and (recipe.task.length or 8) < 8:
-        yield 'cnn1d reads columns of lists, with at least 8 values in each; for plain numbers choose "mlp"'
+        yield 'the columns hold numbers; set model to "kernel", "mlp" or "cnn1d", or task.kind to "text"'
+    if (plain := {"cnn1d": "mlp", "summary": "kernel"}.get(recipe.model)) and (recipe.task.length or 8) < 8:
+        yield f'{recipe.model} reads lists of at least 8 values; for plain numbers choose "{plain}"'
     if recipe.budget.memory_bytes and recipe.task.kind not in (None, "text"):
         yield "a worker's memory can be estimated for text models only; remove budget.memory_bytes"
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from fewfed.common.errors import InputError, suggest
 from fewfed.common.files import FORMAT, check_format, located
 from fewfed.common.recipe.mixes import objections
-from fewfed.common.recipe.schema import EVERY_COLUMN, NETWORKS, Recipe
+from fewfed.common.recipe.schema import CLOSED_FORM, EVERY_COLUMN, NETWORKS, Recipe
 
 Table = dict[str, Any]
 HUB_PREFIX = "hf:"
@@ -72,6 +72,8 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
         ratios = defaults.get("levels", {}).get("ratios", [])
         if not isinstance(table["levels"]["depths"], list) or len(ratios) != len(table["levels"]["depths"]):
             ratios.clear()  # they went with the preset's depths
+    if model in CLOSED_FORM and method == "auto":  # which has nothing to tune
+        defaults, for_scratch = {"stages": ["moments"]}, {"tune": {"rule": "head"}}
     if model in NETWORKS:
         task = {"kind": NETWORKS[model], "inputs": ["image" if NETWORKS[model] == "image" else EVERY_COLUMN]}
         defaults = _merged(_merged(defaults, {**_SCRATCH, "task": task}), for_scratch)

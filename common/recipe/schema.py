@@ -27,9 +27,10 @@ View = Literal["none", "weak", "strong"]
 Stages = Annotated[list[str], Field(min_length=1), AfterValidator(partial(all_checked, "stage"))]
 
 MOST_CLASSES = 1000
+CLOSED_FORM = ("kernel", "summary")  # fixed features in numpy, for the moment head
 NETWORKS: dict[str, Kind] = {  # built in
     **dict.fromkeys(["lenet", "wrn-28-2", "wrn-28-8"], "image"),
-    **dict.fromkeys(["linear", "mlp", "cnn1d"], "numbers"),
+    **dict.fromkeys(["linear", "mlp", "cnn1d", *CLOSED_FORM], "numbers"),
 }
 EVERY_COLUMN = "*"
 
