@@ -57,4 +57,4 @@ def load(run: str | os.PathLike[str], *, level: int | None = None) -> "TrainedMo
     """
     from fewfed.common.models.model import TrainedModel
 
-    return TrainedModel(Path(run), level)
+    return TrainedModel(Path(run), level, resident=True)

@@ -12,15 +12,15 @@ _ROOM = 2  # a device's own level and one that it leads, which is what placing i
 
 
 class ModelCache:
-    """It holds one model at a time, at the depths last asked for.
+    """It holds one model, or one member of an ensemble, at a time, at the depths last asked for.
 
-    Devices in one process have a `shared` one, which keeps every depth.
+    Devices in one process have a `shared` one, which keeps every depth and member.
     """
 
     def __init__(self, *, shared: bool = False) -> None:
         self._work, self._shared = Counter(), shared
         self._model: tuple[object, ...] = ()
-        self.held: dict[int | None, Encoder] = {}  # by depth, the least recently used first
+        self.held: dict[tuple[Source, int | None], Encoder] = {}  # the least recently used first
 
     def get(
         self, ref: ModelRef, source: Source, setup: ClientConfig, meter: Meter, *, keep: bool = True
@@ -28,14 +28,15 @@ class ModelCache:
         """Makes room before the next is in memory too. Unless `keep`, it is built beside what is held."""
         if not keep:
             return self._built(ref, source, setup)
-        if self._model != (model := (ref.at(None), source, setup.task, setup.tune.at(None))):
+        which = ModelRef.of(setup).at(None) if self._shared else (ref.at(None), source)
+        if self._model != (model := (which, setup.task, setup.tune.at(None))):
             self._model, self.held = model, {}
-        if (encoder := self.held.pop(ref.depth, None)) is None:
+        if (encoder := self.held.pop((source, ref.depth), None)) is None:
             if not self._shared and len(self.held) == _ROOM:
                 del self.held[next(iter(self.held))]
             with meter.phase("load"):
                 encoder = self._built(ref, source, setup)
-        self.held[ref.depth] = encoder
+        self.held[source, ref.depth] = encoder
         if not ref.features_only and setup.layouts is not None and encoder.layout not in setup.layouts:
             raise RefusalError(
                 "its version of transformers lays the model's tensors out differently from the server's; "

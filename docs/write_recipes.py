@@ -6,6 +6,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel
 
+from fewfed.common.recipe.reading import section_in
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.rules import built_in
 
@@ -17,8 +18,9 @@ def tables(section: type[BaseModel] = Recipe, prefix: str = "") -> str:
     rows, subsections = [HEADER, "|---|---|---|"], []
     for name, field in section.model_fields.items():
         kind = field.annotation
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
-            subsections.append(f"\n## [{name}]\n\n{tables(kind, f'{name}.')}")
+        if inner := section_in(kind):
+            about = f"{field.description}\n\n" if field.description else ""
+            subsections.append(f"\n## [{prefix}{name}]\n\n{about}{tables(inner, f'{prefix}{name}.')}")
             continue
         unset = field.is_required() or field.default in (None, "", [], {})
         literals = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]

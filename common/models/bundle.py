@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from fewfed.common.protocol.payload import LEVEL, Arrays, Payload
 from fewfed.common.recipe.schema import Task, Tune
 
 DESCRIPTION, TENSORS = "model.json", "trained.safetensors"
+GRAPHS = "graphs"
 MODEL_FORMAT = 2
 _SEAL = "description_sha256"  # among the tensors, to tie them to their description
 _REMEDY = "Restore the model's folder from a copy, train or publish it again, or resume its unfinished run."
@@ -22,6 +25,16 @@ _REMEDY = "Restore the model's folder from a copy, train or publish it again, or
 
 def read_task(run: Path) -> Task:
     return Task.model_validate(read_description(run)["task"])
+
+
+def read_members(run: Path) -> list[Pretrained]:
+    """The pretrained model under it, or each of an ensemble's."""
+    return Pretrained.model_validate(read_description(run)["pretrained"]).members
+
+
+def graphs_in(run: Path) -> list[Path]:
+    """The prepared graphs that it carries, so that it needs no other file and no torch."""
+    return sorted((run / "model" / GRAPHS).absolute().glob("[!.]*"))
 
 
 def read_description(run: Path) -> dict[str, Any]:
@@ -63,8 +76,8 @@ def model_sha256(model: Arrays) -> str:
 def bundle_of(run: Path) -> Payload:
     """Its `model` is the description, which names no path."""
     description = read_description(run)
-    description["pretrained"] |= {"name": public_name(description["pretrained"]["name"])}
-    return Payload({"model": description}, read_tensors(run))
+    names = ({"name": public_name(each.name)} for each in read_members(run))
+    return Payload({"model": _placed(description, names)}, read_tensors(run))
 
 
 def bundle_id(bundle: Payload) -> str:
@@ -74,15 +87,24 @@ def bundle_id(bundle: Payload) -> str:
 
 def unbundle(bundle: Payload, source: Source, run: Path) -> None:
     """Save it over this machine's copy of the pretrained model."""
-    description = bundle.fields["model"]
-    pretrained = description["pretrained"] | {"name": source.name, "revision": source.revision}
-    write_model(run / "model", description | {"pretrained": pretrained}, bundle.arrays)
+    places = (
+        {"name": str(each.folder) if each.graph else each.name, "revision": each.revision}
+        for each in source.members
+    )
+    write_model(run / "model", _placed(bundle.fields["model"], places), bundle.arrays)
+
+
+def _placed(description: dict[str, Any], places: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """With these keys in each member's record."""
+    records = [description["pretrained"], *description["pretrained"].get("others", ())]
+    first, *others = (record | place for record, place in zip(records, places, strict=False))
+    return description | {"pretrained": first | {"others": others} if others else first}
 
 
 def _seal_of(description: dict[str, Any]) -> bytes:
     """Of all but where the pretrained model is, which its owner may change."""
-    pretrained = description["pretrained"] | {"name": None, "revision": None}
-    return hashlib.sha256(json.dumps(description | {"pretrained": pretrained}).encode()).digest()
+    nowhere = _placed(description, repeat({"name": None, "revision": None}))
+    return hashlib.sha256(json.dumps(nowhere).encode()).digest()
 
 
 def _summarised_sha256(run: Path) -> str | None:

@@ -70,7 +70,7 @@ class Features:
         encoder, classes, space = self.encoder, self.encoder.task.outputs, None
         if cache_outputs and view == "none" and encoder.source.pretrained:
             weights = hashlib.sha256(encoder.weights().data).hexdigest()
-            task = encoder.task.model_dump(exclude={"label_column", "renamed"})
+            task = encoder.task.model_dump(exclude={"label_column", "renamed", "names"})
             space = f"{self._space} {task} {encoder.tune} {weights}"
 
         def score(positions: Sequence[int]) -> list[bytes]:

@@ -5,17 +5,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fewfed.common.data.cells import require, spelling
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import table_of_records
 from fewfed.common.errors import InputError
+from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import EXACT, Features
-from fewfed.common.models.saved import load_model, logits_of
+from fewfed.common.models.saved import Members, logits_of
 from fewfed.common.portable.head import softmax
 from fewfed.common.portable.values import has_input, is_blank, typed
 from fewfed.common.progress import ProgressCallback
+from fewfed.common.protocol.payload import Arrays
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +28,22 @@ log = logging.getLogger(__name__)
 class Predictor:
     """A saved model, on inputs as they are stored."""
 
-    def __init__(self, run: Path, level: int | None = None, threads: int | None = None) -> None:
-        self._encoder, self._arrays = load_model(run, level)
-        self.task, self._threads = self._encoder.task, threads
+    def __init__(
+        self, run: Path, level: int | None = None, threads: int | None = None, *, resident: bool = False
+    ) -> None:
+        """`resident` keeps all of an ensemble's members in memory, which a device has no room for."""
+        self._members = Members(run, level, resident=resident)
+        self.task, self._threads = read_task(run), threads
 
     def answerable(self, rows: dict[int, Inputs]) -> dict[int, Inputs]:
         """Without those whose only values are in columns that never varied in training."""
-        if (scale := self._arrays.get("input_scale")) is None:
-            return rows
-        return {at: row for at, row in rows.items() if has_input(self._encoder.unscaled([row]), scale)}
+
+        def varied(encoder: Encoder, model: Arrays) -> dict[int, Inputs]:
+            if (scale := model.get("input_scale")) is None:
+                return rows
+            return {at: row for at, row in rows.items() if has_input(encoder.unscaled([row]), scale)}
+
+        return self._members.each(varied)[0] if self.task.kind == "numbers" else rows
 
     def classify(
         self,
@@ -39,11 +51,15 @@ class Predictor:
         callback: ProgressCallback | None = None,
         cache: FeatureCache | None = None,
     ) -> list[tuple[Any, float | None]]:
-        if self._threads:
-            self._encoder.use_threads(self._threads)
         task, precision = self.task, "auto" if cache else EXACT  # as training left it there
-        features = Features(self._encoder, texts, precision, cache, callback, shared_cache=True)
-        logits = logits_of(features, self._arrays, cache_outputs=cache is not None)
+
+        def own_logits(encoder: Encoder, model: Arrays) -> np.ndarray:
+            if self._threads:
+                encoder.use_threads(self._threads)
+            features = Features(encoder, texts, precision, cache, callback, shared_cache=True)
+            return logits_of(features, model, cache_outputs=cache is not None)
+
+        logits = np.sum(self._members.each(own_logits), axis=0)
         if task.range:
             return [(task.number(output), None) for output in logits[:, 0].tolist()]
         return [(task.classes[row.argmax()], float(row.max())) for row in softmax(logits)]

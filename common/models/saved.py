@@ -1,31 +1,52 @@
 """From a model's files, or a run's saved model, to the encoder that runs it."""
 
+import shutil
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import TypeVar
 
 import numpy as np
 
 from fewfed.common.errors import DamagedError, InputError, RunError, listed
-from fewfed.common.models.bundle import MODEL_FORMAT, TENSORS, read_description, read_tensors, write_model
+from fewfed.common.files import new_folder
+from fewfed.common.models.bundle import (
+    GRAPHS,
+    MODEL_FORMAT,
+    TENSORS,
+    graphs_in,
+    read_description,
+    read_members,
+    read_tensors,
+    write_model,
+)
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features
 from fewfed.common.models.source import Pretrained, Source, find_recorded
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import LEVEL, Arrays
 from fewfed.common.recipe.schema import Task, Tune
 
 # Named as text, so that a back end is imported only when one of its models is built.
 BACKENDS = {
     "torch": "fewfed.common.backends.torch.build:build_classifier",
+    "onnx": "fewfed.common.backends.onnx.encoder:build_encoder",
     "numpy": "fewfed.common.backends.numbers:NumberEncoder",
 }
+Result = TypeVar("Result")
 
 
 def save_model(folder: Path, encoder: Encoder, model: Arrays) -> None:
+    """Of an ensemble, `encoder` is the first member's."""
+    for member in encoder.source.members:
+        if member.graph and not (copy := folder / GRAPHS / member.graph[:16]).exists():
+            with new_folder(copy) as draft:
+                shutil.copytree(member.folder, draft, dirs_exist_ok=True)
     description = {
         "format": MODEL_FORMAT,
         "pretrained": Pretrained.model_validate(asdict(encoder.source)).model_dump(mode="json"),
-        "task": encoder.task.model_dump(),
+        "task": encoder.task.model_dump() | ({} if encoder.source.prompt else {"prompt": True}),
         "tune": encoder.tune.model_dump(),
     }
     rest = {name: array for name, array in model.items() if name != "weights"}
@@ -39,11 +60,11 @@ def logits_of(features: Features, model: Arrays, *, cache_outputs: bool = False)
     return logits
 
 
-def load_model(run: Path, level: int | None = None) -> tuple[Encoder, Arrays]:
-    """Of one level: by default the deepest. The encoder holds the arrays."""
-    description = read_description(run)
-    pretrained, tensors = Pretrained.model_validate(description["pretrained"]), read_tensors(run)
-    if not (source := find_recorded(pretrained)):
+def load_model(run: Path, level: int | None = None, member: int = 0) -> tuple[Encoder, Arrays]:
+    """One member, at one level: by default the deepest. The encoder holds the arrays."""
+    description, pretrained = read_description(run), read_members(run)[member]
+    tensors: Arrays = Parameters(read_tensors(run)).member(member)
+    if not (source := find_recorded(pretrained, graphs_in(run))):
         name = pretrained.name
         raise InputError(f"{name} has changed since {run} was trained on it. Restore it, or retrain.")
     task, tune = Task.model_validate(description["task"]), Tune.model_validate(description["tune"])
@@ -56,6 +77,8 @@ def load_model(run: Path, level: int | None = None) -> tuple[Encoder, Arrays]:
     encoder = build_encoder(source, task, tune.at(level or tune.depth))
     if level in lower:
         model = {"weights": lower[level]}
+    elif member:  # whose weights were never tuned, and are stored flat
+        model = tensors
     else:
         tensors = {encoder.own_name(name): array for name, array in tensors.items()}
         for name, shape in encoder.shapes.items():
@@ -70,14 +93,33 @@ def load_model(run: Path, level: int | None = None) -> tuple[Encoder, Arrays]:
     return encoder, model
 
 
+class Members:
+    """A saved model's members, of which most have one. Unless `resident`, one is in memory at a time."""
+
+    def __init__(self, run: Path, level: int | None = None, *, resident: bool = False) -> None:
+        self._run, self._level, self._resident = run, level, resident
+        self._count, self._held = len(read_members(run)), {0: load_model(run, level)}
+
+    def each(self, work: Callable[[Encoder, Arrays], Result]) -> list[Result]:
+        """In the members' order, though one that is in memory works first."""
+        results = {}
+        for at in sorted(range(self._count), key=lambda at: at not in self._held):
+            if at not in self._held:
+                self._held = self._held if self._resident else {}
+                self._held[at] = load_model(self._run, self._level, at)
+            results[at] = work(*self._held[at])
+        return [results[at] for at in range(self._count)]
+
+
 def build_encoder(source: Source, task: Task, tune: Tune, seed: int = 0) -> Encoder:
     """`seed` initialises a built-in network."""
-    if source.backend not in BACKENDS:
+    if (backend := source.backend.partition(":")[0]) not in BACKENDS:
         raise InputError(
             f"The model runs on {source.backend!r}, and this version of fewfed has only {listed(BACKENDS)}. "
             "Install the version that trained it."
         )
-    return resolve_name(BACKENDS[source.backend])(source, task, tune, seed)
+    task = task if source.prompt else task.model_copy(update={"prompt": False})
+    return resolve_name(BACKENDS[backend])(source, task, tune, seed)
 
 
 def sentence_encoder(source: Source, task: Task) -> Encoder:

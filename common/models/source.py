@@ -1,20 +1,24 @@
 """Where a pretrained model's files are, which model they hold, and how it is read."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from fewfed.common.backends.onnx.prepared import Prepared, form_of, is_prepared, open_prepared
 from fewfed.common.errors import InputError, listed
 from fewfed.common.models.declared import PROCESSOR, declared_reading, module_folders, pooling_of
 from fewfed.common.portable.reading import Reading
 from fewfed.common.recipe.schema import CLOSED_FORM, NETWORKS
 
 NETWORK_SIDE = 32  # of the images that built-in networks read
+CACHE_VARIABLE = "FEWFED_CACHE"
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
 _MODULE_FILES = ["config.json", "model.safetensors"]
@@ -41,7 +45,14 @@ class Source:
     folder: Path
     fingerprint: str  # of the config and weights; then, after a dot, of all else that decides its outputs
     reading: Reading = Reading()  # noqa: RUF009
-    backend: str = "torch"  # what runs it
+    backend: str = "torch"  # what runs it; on ONNX Runtime, with the form that `Manifest.backend` gives
+    graph: str = ""  # there, the fingerprint of the prepared files in `folder`
+    prompt: bool = True  # False for an ensemble's member that leaves the template to another
+    others: tuple["Source", ...] = ()  # the members that follow it in an ensemble
+
+    @property
+    def members(self) -> list["Source"]:
+        return [replace(self, others=()), *self.others]
 
     @property
     def pretrained(self) -> bool:
@@ -50,7 +61,14 @@ class Source:
     def as_recorded(self, fingerprint: str, reading: Reading, backend: str) -> "Source | None":
         """As a run or a saved model has it, or None if that is another model."""
         same = fingerprint in (self.fingerprint, weights_id(self.fingerprint))
+        same &= not self.graph or (reading, backend) == (self.reading, self.backend)
         return replace(self, fingerprint=fingerprint, reading=reading, backend=backend) if same else None
+
+    def on(self, prepared: Prepared) -> "Source":
+        """The same model, as this graph of it."""
+        return replace(
+            self, folder=prepared.folder, backend=prepared.manifest.backend, graph=prepared.fingerprint
+        )
 
 
 class Pretrained(BaseModel, frozen=True):
@@ -61,6 +79,31 @@ class Pretrained(BaseModel, frozen=True):
     fingerprint: str
     reading: Reading = Reading()
     backend: str = "torch"
+    prompt: bool = True
+    others: tuple["Pretrained", ...] = ()
+
+    @property
+    def members(self) -> list["Pretrained"]:
+        return [self.model_copy(update={"others": ()}), *self.others]
+
+
+def ensemble(members: Iterable[Source]) -> Source:
+    """The first stands for all, wherever a run or a saved model has one model."""
+    first, *others = members
+    return replace(first, others=tuple(others))
+
+
+def has_torch() -> bool:
+    """A light device has none."""
+    return find_spec("torch") is not None
+
+
+def on_onnx(backend: str) -> bool:
+    return backend.partition(":")[0] == "onnx"
+
+
+def graph_cache() -> Path:
+    return Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache" / "fewfed").absolute() / "graphs"
 
 
 def weights_id(fingerprint: str) -> str:
@@ -73,15 +116,38 @@ def find_model(name: str, revision: str | None = None) -> Source:
     source = locate(name, revision)
     if not source.pretrained:
         return replace(source, reading=Reading(resize=NETWORK_SIDE if NETWORKS[name] == "image" else None))
+    if source.graph:
+        raise InputError(f"{name} holds a prepared graph. Name the model that it was made from.")
     in_hub_cache = Path(name).is_absolute() and source.folder.parent.name == "snapshots"
     published = source.folder.parent.parent.name if in_hub_cache else public_name(name)
     return replace(source, reading=declared_reading(source.folder, published))
 
 
-def find_recorded(before: Source | Pretrained) -> Source | None:
-    """The model under a run or a saved model, or None if its files have changed."""
-    source = locate(before.name, before.revision, whole=before.fingerprint != weights_id(before.fingerprint))
-    return source.as_recorded(before.fingerprint, before.reading, before.backend)
+def find_recorded(before: Source | Pretrained, graphs: Iterable[Path] = ()) -> Source | None:
+    """One member under a run or a saved model, or None if its files have changed.
+
+    Where one of `graphs` is the right one, the pretrained model's own files are not needed.
+    """
+    recorded = before.fingerprint, before.reading, before.backend
+    own: dict[str, Any] = {"name": before.name, "prompt": before.prompt}
+    for folder in graphs if on_onnx(before.backend) else ():
+        if source := locate(str(folder)).as_recorded(*recorded):
+            return replace(source, revision=before.revision, **own)
+    copy = locate(before.name, before.revision, whole=before.fingerprint != weights_id(before.fingerprint))
+    source = copy.as_recorded(*recorded)
+    return source and replace(with_graph(source, graph_cache()), **own)
+
+
+def with_graph(source: Source, cache: Path) -> Source:
+    """If its back end calls for a graph, and it has only the pretrained weights, one is made from those."""
+    if source.graph or not on_onnx(source.backend):
+        return source
+    from fewfed.common.backends.onnx.prepare import prepare
+
+    prepared = prepare(source, cache, **form_of(source.backend))
+    if prepared.manifest.backend != source.backend:
+        raise InputError(f'On this machine {prepared.manifest.note} Train it again with precision = "fp32".')
+    return source.on(prepared)
 
 
 def locate(name: str, revision: str | None = None, *, whole: bool = True) -> Source:
@@ -89,6 +155,9 @@ def locate(name: str, revision: str | None = None, *, whole: bool = True) -> Sou
     folder = Path(name)
     if name in NETWORKS:
         return Source(name, None, folder, name, backend="numpy" if name in CLOSED_FORM else "torch")
+    if folder.is_absolute() and is_prepared(folder):
+        prepared = open_prepared(folder, None)
+        return Source(name, None, folder, prepared.manifest.source, prepared.manifest.reading).on(prepared)
     if not folder.is_absolute():
         folder = _download(name, revision, whole)
         revision = folder.name

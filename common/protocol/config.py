@@ -16,6 +16,15 @@ class Needed(BaseModel, frozen=True):
     revision: Annotated[str, Field(pattern=COMMIT)] | None = None  # on the Hub
     reading: Reading
     backend: str = "torch"
+    prompt: bool = True
+
+
+class Member(BaseModel, frozen=True):
+    """One that follows an ensemble's first."""
+
+    fingerprint: str
+    model: str | None = None
+    needs: Needed
 
 
 class ClientConfig(Section):
@@ -34,7 +43,8 @@ class ClientConfig(Section):
     reserved: float | None = None  # the share of gold labels that is kept back for publishing
     needs: Needed | None = None  # of the model; a device's own recipe leaves it to the device's copy
     encoder_needs: Needed | None = None
-    layouts: list[str] | None = None  # of the flat vectors, one for each level
+    others: list[Member] | None = None
+    layouts: list[str] | None = None  # of the flat vectors, one for each level or member
 
     @classmethod
     def of(cls, recipe: Recipe, fingerprint: str, encoder_fingerprint: str | None = None) -> "ClientConfig":

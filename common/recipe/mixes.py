@@ -8,10 +8,12 @@ from fewfed.common.recipe.schema import CLOSED_FORM, NETWORKS, Recipe
 def objections(recipe: Recipe) -> Iterator[str]:
     stages, method = set(recipe.stages), f"method {recipe.method!r}"
     label, update, tune = recipe.label, recipe.update, recipe.tune
-    if recipe.model in CLOSED_FORM and recipe.stages != ["moments"]:
-        yield f'{recipe.model} has no weights to train; set method = "moments", or model to "mlp" or "cnn1d"'
-    if recipe.model in CLOSED_FORM and recipe.task.scale == "none":
-        yield f'{recipe.model} always scales its inputs; remove task.scale, or set model to "mlp"'
+    model = recipe.models[0]
+    yield from _of_frozen_models(recipe, method)
+    if model in CLOSED_FORM and (recipe.needs_gradients or stages - {"moments", "gold"}):
+        yield f'{model} has no weights to train; set method = "moments", or model to "mlp" or "cnn1d"'
+    if model in CLOSED_FORM and recipe.task.scale == "none":
+        yield f'{model} always scales its inputs; remove task.scale, or set model to "mlp"'
     streamed = "stream" in stages or bool("levels" in stages and recipe.stream.capacity)
     if label.rule != "none" and not (streamed or stages & {"pseudo", "teaching", "alternate"}):
         yield f'{method} has no stage that uses pseudo labels; remove label.rule, or choose "fedfsl-bias"'
@@ -36,17 +38,37 @@ def objections(recipe: Recipe) -> Iterator[str]:
         yield f"the {update.loss} loss needs the rounds of its own method; set method = {update.loss!r}"
     if recipe.stop.patience and "pseudo" not in stages and recipe.stages[-1] != "gold":
         yield f"{method} cannot be stopped by a patience; remove stop.patience, and set rounds"
-    if recipe.model in NETWORKS:
+    if model in NETWORKS:
         if tune.rule not in ("all", "head") or tune.layers != "all":
-            yield f"{recipe.model} is not pretrained, so all its weights must train; remove [tune]"
-        if recipe.task.kind != (kind := NETWORKS[recipe.model]):
-            yield f"{recipe.model} reads {kind} data; remove task.kind, or choose another model"
+            yield f"{model} is not pretrained, so all its weights must train; remove [tune]"
+        if recipe.task.kind != (kind := NETWORKS[model]):
+            yield f"{model} reads {kind} data; remove task.kind, or choose another model"
     elif recipe.task.kind == "numbers":
         yield 'the columns hold numbers; set model to "kernel", "mlp" or "cnn1d", or task.kind to "text"'
-    if (plain := {"cnn1d": "mlp", "summary": "kernel"}.get(recipe.model)) and (recipe.task.length or 8) < 8:
-        yield f'{recipe.model} reads lists of at least 8 values; for plain numbers choose "{plain}"'
+    if (plain := {"cnn1d": "mlp", "summary": "kernel"}.get(model)) and (recipe.task.length or 8) < 8:
+        yield f'{model} reads lists of at least 8 values; for plain numbers choose "{plain}"'
     if recipe.budget.memory_bytes and recipe.task.kind not in (None, "text"):
         yield "a worker's memory can be estimated for text models only; remove budget.memory_bytes"
+
+
+def _of_frozen_models(recipe: Recipe, method: str) -> Iterator[str]:
+    models = recipe.models
+    if len(recipe.backends) != len(models):
+        yield 'give one backend for all, or one for each model, such as backend = ["onnx", "torch"]'
+    if len(models) > 1:
+        if len(set(models)) < len(models) or {"", *NETWORKS}.intersection(map(str.casefold, models)):
+            yield "an ensemble's members are pretrained models; name each once, and no built-in network"
+        if recipe.needs_gradients:
+            yield f'{method} trains one model; give it one or, for an ensemble, choose "moments"'
+        if recipe.revision:
+            yield "a revision belongs to one model; remove it, and give a member's folder to pin that"
+        if recipe.personal.on_devices or recipe.personal.shots:
+            yield "an ensemble cannot be adapted to an owner; give one model, or remove [personal]"
+    if "onnx" in recipe.backends:
+        if models[0] in NETWORKS:
+            yield f"only a pretrained model runs on onnx, and {models[0]} is built in; remove backend"
+        if recipe.precision == "bf16":
+            yield 'onnx has no bf16; set precision to "auto", which is int8, or to "fp32"'
 
 
 def _of_streams(recipe: Recipe, method: str, streamed: bool) -> Iterator[str]:

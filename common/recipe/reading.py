@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, get_args
 
 import tomli_w
 from pydantic import BaseModel, ValidationError
@@ -18,7 +18,8 @@ Table = dict[str, Any]
 HUB_PREFIX = "hf:"
 _MASKED_MODEL = "FacebookAI/roberta-base"
 _ENCODERS = {"text": "sentence-transformers/all-mpnet-base-v2", "image": "facebook/dinov2-small"}
-DEFAULT_MODELS = [_MASKED_MODEL, *_ENCODERS.values()]
+LIGHT_MODEL = "intfloat/e5-small-v2"
+DEFAULT_MODELS = [LIGHT_MODEL, _MASKED_MODEL, *_ENCODERS.values()]
 # Presets are written for pretrained models. A built-in network takes these, then its preset's [scratch].
 _SCRATCH = {
     "precision": "fp32",
@@ -57,6 +58,8 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
     written = table
     for override in overrides:
         table = _merged(table, _parse_override(override))
+    if isinstance(only := table.get("model"), list) and len(only) == 1:
+        table = {**table, "model": only[0]}
     if "stages" in written and table.get("method") != written.get("method"):
         raise InputError(
             "This recipe spells out its method's stages and keys, as a run folder's does, so another "
@@ -83,9 +86,24 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
 
 def settled(recipe: Recipe, **task: Any) -> Recipe:
     """With the keys of its task that the data decides and, unless it names one, the model that suits them."""
-    masked = recipe.task.template or recipe.levels.depths
-    model = recipe.model or (_MASKED_MODEL if masked else _ENCODERS.get(task["kind"], ""))
-    return _checked(_merged(recipe.model_dump(), {"model": model, "task": task}))
+    table = _merged(recipe.model_dump(), {"task": task})
+    return _checked(table if recipe.model else _merged(table, _default_model(recipe, task["kind"])))
+
+
+def following(recipe: Recipe, model: str) -> Recipe:
+    """For a run that starts from one on `model`. Which encoder is the default for text differs by method."""
+    usual = _default_model(recipe, "text")["model"]
+    swapped = not recipe.model and {usual, model} == {LIGHT_MODEL, _ENCODERS["text"]}
+    return recipe.changed(model=model) if swapped else recipe
+
+
+def _default_model(recipe: Recipe, kind: str) -> Table:
+    if recipe.task.template or recipe.levels.depths:
+        return {"model": _MASKED_MODEL}
+    if kind != "text" or recipe.needs_gradients or "moments" not in recipe.stages:
+        return {"model": _ENCODERS.get(kind, "")}
+    backend = "onnx" if recipe.backend == "auto" and recipe.precision != "bf16" else recipe.backend
+    return {"model": LIGHT_MODEL, "backend": backend, "task": {"names": recipe.task.names is not False}}
 
 
 def _checked(table: Table) -> Recipe:
@@ -144,10 +162,14 @@ def _anchored(table: Table, folder: Path) -> Table:
             return False
         return absolute(model).is_dir() or model.startswith((".", "~"))
 
-    if is_folder(model := table.get("model")):
-        table = {**table, "model": str(absolute(model))}
-    if isinstance(table.get("keep"), dict) and is_folder(encoder := table["keep"].get("encoder")):
-        table = _merged(table, {"keep": {"encoder": str(absolute(encoder))}})
+    def anchored_model(model: object) -> object:
+        return str(absolute(model)) if is_folder(model) else model
+
+    if model := table.get("model"):
+        models = list(map(anchored_model, model)) if isinstance(model, list) else anchored_model(model)
+        table = {**table, "model": models}
+    if isinstance(table.get("keep"), dict) and (encoder := table["keep"].get("encoder")):
+        table = _merged(table, {"keep": {"encoder": anchored_model(encoder)}})
     return table
 
 
@@ -155,9 +177,15 @@ def known_keys(model: type[BaseModel] = Recipe, prefix: str = "") -> list[str]:
     keys = []
     for name, field in model.model_fields.items():
         keys.append(prefix + name)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            keys += known_keys(field.annotation, f"{name}.")
+        if section := section_in(field.annotation):
+            keys += known_keys(section, f"{prefix}{name}.")
     return keys
+
+
+def section_in(annotation: Any) -> type[BaseModel] | None:
+    """The table that a key holds, or may hold."""
+    kinds = (each for each in (annotation, *get_args(annotation)) if isinstance(each, type))
+    return next((each for each in kinds if issubclass(each, BaseModel)), None)
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
@@ -169,7 +197,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
         siblings = [other for other in known if other.split(".")[:-1] == path[:-1]]
         hint = f"Did you mean {' or '.join(map(repr, misplaced))}?" if misplaced else suggest(key, siblings)
         return f"Unknown key {key!r} in the recipe. {hint}"
-    key = ".".join(path[:2] if ".".join(path[:2]) in known else path[:1])
+    key = ".".join(path[: max(end for end in range(4) if not end or ".".join(path[:end]) in known)])
     if problem["type"] == "missing":
         return f"The recipe lacks {key!r}. Add it; docs/recipes.md lists the keys."
     if problem["type"] == "value_error":

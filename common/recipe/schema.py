@@ -19,10 +19,11 @@ KeepRule = Annotated[str, AfterValidator(partial(checked, "keep"))]
 LabelRule = Annotated[str, AfterValidator(partial(checked, "label"))]
 Loss = Annotated[str, AfterValidator(partial(checked, "loss"))]
 MergeRule = Annotated[str, AfterValidator(partial(checked, "merge"))]
-BoardName = Literal["pi4", "pi5", "tx2", "orin"]
+BoardName = Literal["pi4", "pi5", "tx2", "orin", "zero2"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Kind = Literal["text", "image", "numbers"]
+Backend = Literal["auto", "torch", "onnx"]
 View = Literal["none", "weak", "strong"]
 Stages = Annotated[list[str], Field(min_length=1), AfterValidator(partial(all_checked, "stage"))]
 
@@ -33,10 +34,30 @@ NETWORKS: dict[str, Kind] = {  # built in
     **dict.fromkeys(["linear", "mlp", "cnn1d", *CLOSED_FORM], "numbers"),
 }
 EVERY_COLUMN = "*"
+_BY_GRADIENTS = {"gold", "pseudo", "alternate", "stream", "levels"}  # the stages that are nothing without
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True)
+
+
+class Window(Section):
+    length: Annotated[int, Field(ge=2)]
+    """Readings in a window. It sets `task.length`."""
+    step: Count | None = None
+    """Readings from one predicted window to the next. Default: `length`. Those that train never overlap."""
+    time: Annotated[list[str], OneOrMore] = []
+    """The column of times, or those of a date and a time of day. Default: rows are taken in their order."""
+    unit: Literal["s", "ms", "us", "ns"] = "s"
+    """Of times that are numbers."""
+    day_first: bool = True
+    """Whether `03/04/2025` is in April."""
+    interval_s: Positive | None = None
+    """The mean time between readings. A log at another rate is refused."""
+    gap_s: Positive | None = None
+    """No window spans a longer wait than this. Default: any."""
+    by: Annotated[list[str], OneOrMore] = []
+    """The columns that name a reading's recording or device."""
 
 
 class Task(Section):
@@ -51,26 +72,39 @@ class Task(Section):
     unlabelled: list[str] = []
     """Other labels that mean unlabelled, such as `"NA"` or `"-1"`. Default: as the data shows."""
     labels: dict[str, Names] = {}
-    """Each class's name and its label word or words. Default: the labels in the data, as their own words."""
+    """Each class's name, and its label words or descriptions. Default: the labels in the data."""
     renamed: dict[str, str] = {}
     """Former names of classes, as `old = "new"`. A label spelt the old way counts as the new class."""
     range: Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], Field(max_length=2)] = []
     """`[lowest, highest]` makes the label a number to predict, in place of a class."""
     prompt: bool = True
     """False reads the template's columns with a new classification head."""
+    names: bool | None = None
+    """Whether the moment head starts from what the classes are called. Default: if no text model is named."""
     max_length: Annotated[int, Field(ge=8)] = 256
     """Tokens per example. The end of the longest column is cut, never the template."""
     flip: bool = True
     """Whether views may mirror an image. Set it to false for digits and letters."""
     length: Count | None = None
     """Values in each cell of a series. Default: as in the data."""
+    window: Window | None = None
+    """Cuts a [raw log](data.md#raw-logs), with one reading a row, into series."""
     categories: dict[str, Names] = {}
     """The inputs that hold one of a few words, each with its words. Any other word counts as missing."""
     scale: Literal["standard", "log", "none"] = "standard"
     """Of numbers: to mean 0 and spread 1 over all devices; that after a signed logarithm; or none."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _windows_are_series(cls, keys: Any) -> Any:
+        window = keys.get("window") if isinstance(keys, dict) else None
+        length = window.get("length") if isinstance(window, dict) else getattr(window, "length", None)
+        return {**keys, "kind": "numbers", "length": length} if isinstance(length, int) else keys
+
     @model_validator(mode="after")
     def _reads_something(self) -> Self:
+        if self.window and EVERY_COLUMN in self.columns:
+            raise ValueError("task.window needs the columns of readings; name them in task.inputs")
         if self.label_column.casefold() in map(str.casefold, self.columns):
             raise ValueError(f"the model would read the label column {self.label_column!r}; leave it out")
         if self.kind not in (None, "text") and self.template is not None:
@@ -84,6 +118,8 @@ class Task(Section):
             raise ValueError(f"task.renamed leads to {lost[0]!r}, which is not a class; {remedy}")
         if self.range and (self.labels or self.prompted):
             raise ValueError("a number has no label words; remove task.labels, and set task.prompt = false")
+        if self.names and (self.kind not in (None, "text") or self.range):
+            raise ValueError("only classes of text have names that a model can read; remove task.names")
         if both := set(map(str.casefold, self.unlabelled)) & set(map(str.casefold, self.labels)):
             raise ValueError(f"{min(both)!r} is in both task.labels and task.unlabelled; keep it in one")
         if self.categories and self.kind not in (None, "numbers"):
@@ -432,6 +468,11 @@ class Cache(Section):
     """Whether a finished run keeps its emulated devices' caches, for `--from`."""
 
 
+class Privacy(Section):
+    masking: bool = True
+    """Devices mask their sums and updates, so the server reads only totals. See [privacy](privacy.md)."""
+
+
 class Publish(Section):
     held_out: Fraction = 0.2
     """On a fleet: the share of gold labels that no run fits, on which a model must earn its place."""
@@ -442,8 +483,10 @@ class Recipe(Section):
     """The preset that every other key overrides."""
     stages: Stages
     """What runs, in order. Set by the preset."""
-    model: str = ""
-    """A Hub name, a folder, or a [built-in network](data.md#models). Default: as the task suggests."""
+    model: str | Annotated[list[str], Field(min_length=1)] = ""
+    """A Hub name, folder or [built-in network](data.md#models); a list is an ensemble. Default: by task."""
+    backend: Backend | list[Backend] = "auto"
+    """What runs the model, or each member. `onnx` is [the light path](light.md), which explains `auto`."""
     revision: str | None = None
     """The commit, tag or branch of a Hub `model`. Default: the copy that this machine has, or the newest."""
     seed: int = 0
@@ -453,7 +496,7 @@ class Recipe(Section):
     threads: Count | None = None
     """Per worker. Default: its machine's cores, up to 4."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of devices' matrix products. `auto`: bf16 where the processor has it in hardware."""
+    """Of devices' matrix products. `auto`: bf16 where the processor has it in hardware; on `onnx`, int8."""
     task: Task = Task()
     data: Data = Data()
     split: Split = Split()
@@ -469,12 +512,35 @@ class Recipe(Section):
     stop: Stop = Stop()
     budget: Budget = Budget()
     cache: Cache = Cache()
+    privacy: Privacy = Privacy()
     publish: Publish = Publish()
 
     @property
+    def models(self) -> list[str]:
+        return [self.model] if isinstance(self.model, str) else self.model
+
+    @property
+    def backends(self) -> list[Backend]:
+        """One for each of `models`. Gradients need torch, so that a recipe stays good for any method."""
+        if self.needs_gradients:
+            return ["torch"] * len(self.models)
+        return [self.backend] * len(self.models) if isinstance(self.backend, str) else self.backend
+
+    @property
+    def needs_gradients(self) -> bool:
+        blank = self.stages == ["gold"] and not self.rounds  # as `suggest` needs before there are labels
+        return bool(_BY_GRADIENTS.intersection(self.stages)) and not blank
+
+    @property
+    def frozen(self) -> bool:
+        """Whether its model cannot be tuned."""
+        return len(self.models) > 1 or "onnx" in self.backends
+
+    @property
     def needs_labels(self) -> bool:
-        """A prompt can teach itself, in a method that reads the unlabelled examples."""
+        """A prompt can teach itself, in a method that reads the unlabelled examples. So can names."""
         teaches_itself = self.task.prompted and self.stages not in (["gold"], ["levels"])
+        teaches_itself |= bool(self.task.names) and "moments" in self.stages
         return bool(self.rounds or "moments" in self.stages) and not teaches_itself
 
     def changed(self, **keys: Any) -> Self:

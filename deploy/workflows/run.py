@@ -12,13 +12,15 @@ from typing import Any
 
 from filelock import FileLock
 
+from fewfed.common.backends.onnx.prepared import open_prepared
 from fewfed.common.data.examples import tag_of
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import acquired, write_atomically, writing
-from fewfed.common.models.bundle import read_description, read_tensors
+from fewfed.common.models.bundle import graphs_in, read_tensors
+from fewfed.common.models.choice import source_for
 from fewfed.common.models.coverage import MOST_UNREADABLE, refusal, unreadable_share
 from fewfed.common.models.saved import sentence_encoder
-from fewfed.common.models.source import Source, find_model
+from fewfed.common.models.source import Source
 from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES, SERVER
 from fewfed.common.recipe.reading import read_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
@@ -28,7 +30,8 @@ from fewfed.deploy.doctor.device import store_damage
 from fewfed.deploy.engines.engine import Engine, engine_named
 from fewfed.deploy.simulation.emulated import create_devices, keep_caches
 from fewfed.deploy.workflows.dataset import Dataset
-from fewfed.deploy.workflows.earlier import inherited, sources_of
+from fewfed.deploy.workflows.earlier import continuing, inherited, sources_of
+from fewfed.deploy.workflows.light import for_light_devices, untuned
 from fewfed.deploy.workflows.memory import within_budget
 from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.server.driver import begin
@@ -53,9 +56,11 @@ def launch(
     """Return the summary. Nothing is written, and no process starts, until all input has been checked."""
     began_at, folder = time.time(), RunFolder(out.resolve())
     engine = engine_named(engine) if isinstance(engine, str) else engine
+    resumed = None
     if resume and folder.checkpoint.exists():
         folder.read_recipe()  # if it is cut, that is the fault to name, and not the key that it lost
-    dataset = prepared(recipe, engine)
+        resumed = read_recipe(folder.recipe)
+    dataset = prepared(continuing(recipe, resumed, earlier), engine, resumed=bool(resumed))
     _check_folder(folder, dataset, resume)
     if folder.summary.exists():
         read_tensors(folder.path)  # no round is left that would write a damaged model again
@@ -64,11 +69,13 @@ def launch(
     recipe, fresh = dataset.recipe, not folder.checkpoint.exists()
     fitted = {tag_of(each.inputs) for share in dataset.shares.values() for each in share if each.label}
     if earlier and fresh:
-        read_description(earlier)
         fitted |= RunFolder(earlier).read_fitted()
-    source, encoder = sources_of(recipe, None if fresh else _stored_job(folder), earlier)
+    source, encoder = sources_of(
+        recipe, None if fresh else _stored_job(folder), earlier, graphs_in(folder.path)
+    )
     if fresh and recipe.task.kind == "text":
-        _require_readable(dataset, source)
+        for member in source.members:
+            _require_readable(dataset, member)
     models = classifiers_of(recipe, source, encoder)
     engine.check(dataset, models)
 
@@ -83,7 +90,7 @@ def launch(
                 recipe=recipe,
                 source=source,
                 encoder=encoder,
-                layouts=[each.layout for each in (models.main, *models.lower.values())],
+                layouts=[each.layout for each in models.every],
                 holders=before.holders if before else sorted(dataset.shares),
                 joining=engine.joining(dataset),
                 test=before.test if before else dataset.test,
@@ -100,7 +107,7 @@ def launch(
             if not before:
                 begin(folder, models, first_model)
             _clear_leftovers(folder)
-            _introduce(dataset, engine.name, observer, fast=models.main.fast)
+            _introduce(dataset, engine.name, observer, models)
             with observer.following(folder.path):
                 if not folder.summary.exists():
                     engine.run(folder, job, models)
@@ -110,13 +117,14 @@ def launch(
         raise RunError(f"Cannot write the run: {error}. If the disk is full, free some room.") from error
 
 
-def prepared(recipe: Recipe, engine: Engine) -> Dataset:
-    """The data, and the recipe as the data and any memory budget settle it."""
+def prepared(recipe: Recipe, engine: Engine, *, resumed: bool = False) -> Dataset:
+    """The data, and the recipe as the data, the devices and any memory budget settle it."""
     dataset = engine.dataset(recipe)
-    if not recipe.budget.memory_bytes:
-        return dataset
-    source = find_model(dataset.recipe.model, recipe.revision)
-    return replace(dataset, recipe=within_budget(dataset.recipe, source))
+    recipe = untuned(dataset.recipe if resumed else for_light_devices(dataset, engine.joining(dataset)))
+    if recipe.budget.memory_bytes:
+        for member in source_for(recipe).members:
+            recipe = within_budget(recipe, member)
+    return replace(dataset, recipe=recipe)
 
 
 def classifiers_of(recipe: Recipe, source: Source, encoder: Source | None = None) -> Models:
@@ -124,7 +132,8 @@ def classifiers_of(recipe: Recipe, source: Source, encoder: Source | None = None
     models = Models.of(source, recipe)
     if encoder:
         sentence_encoder(encoder, recipe.task)  # refuses one that devices could not load
-    trained = sum(each.weights().nbytes for each in (models.main, *models.lower.values()))
+    trained = sum(each.weights().nbytes for each in models.every)
+    trained *= 2 if recipe.privacy.masking else 1  # a masked weight takes eight bytes
     if trained > MOST_MESSAGE_BYTES:
         raise InputError(
             f"The trained weights take {trained / 1e9:.1f} GB, "
@@ -137,10 +146,10 @@ def classifiers_of(recipe: Recipe, source: Source, encoder: Source | None = None
 def _require_readable(dataset: Dataset, source: Source) -> None:
     texts = [" ".join(example.inputs) for share in dataset.shares.values() for example in share]
     if (share := unreadable_share(source, texts)) > MOST_UNREADABLE:
-        raise InputError(refusal(source.name, share, prompted=dataset.recipe.task.prompted))
+        raise InputError(refusal(source.name, share, prompted=dataset.recipe.task.prompted and source.prompt))
 
 
-def _introduce(dataset: Dataset, engine: str | None, observer: Observer, *, fast: bool) -> None:
+def _introduce(dataset: Dataset, engine: str | None, observer: Observer, models: Models) -> None:
     recipe, examples = dataset.recipe, [example for share in dataset.shares.values() for example in share]
     gold = sum(example.label is not None for example in examples)
     emulated = (
@@ -149,10 +158,17 @@ def _introduce(dataset: Dataset, engine: str | None, observer: Observer, *, fast
     )
     answers = "a number to predict" if recipe.task.range else f"{len(recipe.task.classes)} classes"
     observer.say(
-        f"{recipe.method} with {recipe.model} on {emulated if engine else 'real devices:'} {answers}"
+        f"{recipe.method} with {' and '.join(recipe.models)} on "
+        f"{emulated if engine else 'real devices:'} {answers}"
     )
     observer.left_out(dataset.notes, dataset.skipped)
-    if not fast:
+    for source in models.main.source.members:
+        if source.graph and (note := open_prepared(source.folder, source.graph).manifest.note):
+            observer.say(note)
+    if recipe.frozen and "teaching" in recipe.stages:
+        frozen = "An ensemble" if models.others else "On the light path the model"
+        observer.say(f"{frozen} stays frozen, so the run ends with the moment head and tunes nothing.")
+    if not all(each.fast for each in models.members):
         observer.say(
             "Notice: this model runs through its stock forward pass, with no cache. "
             "RoBERTa, XLM-R, BERT and DistilBERT models are several times faster."

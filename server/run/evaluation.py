@@ -13,6 +13,7 @@ from fewfed.common.models.features import EXACT, Features
 from fewfed.common.models.saved import logits_of
 from fewfed.common.portable.head import softmax
 from fewfed.common.progress import ProgressFile
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Arrays, Payload
 from fewfed.common.stats.measures import number_scores, scores
 from fewfed.server.run.folder import RunFolder
@@ -20,12 +21,20 @@ from fewfed.server.run.folder import RunFolder
 
 class Evaluator:
     def __init__(
-        self, encoder: Encoder, test: Sequence[Example], cache: FeatureCache, progress: ProgressFile
+        self,
+        encoder: Encoder,
+        test: Sequence[Example],
+        cache: FeatureCache,
+        progress: ProgressFile,
+        others: Sequence[Encoder] = (),
     ) -> None:
-        texts = [example.inputs for example in test]
-        self._features = Features(encoder, texts, EXACT, cache, progress, shared_cache=True)
+        """`others` are the members that follow `encoder` in an ensemble."""
+        texts, members = [example.inputs for example in test], [encoder, *others]
+        self._features = [
+            Features(each, texts, EXACT, cache, progress, shared_cache=True) for each in members
+        ]
         self._truth = np.array([encoder.task.target(example.label) for example in test])
-        self._progress = progress
+        self._task, self._progress = encoder.task, progress
         self._untrained = encoder.weights()
         self._known: dict[str, dict[str, Any]] = {}
 
@@ -35,14 +44,16 @@ class Evaluator:
             return {}
         if (key := model_sha256(model)) not in self._known:
             self._progress.begin("test")
-            self._features.encoder.load(model)
             # Other heads may be scored on such weights, or the pretrained ones, so their outputs are kept.
-            cache_outputs = settled or np.array_equal(model["weights"], self._untrained)
-            self._known[key] = self._scores(logits_of(self._features, model, cache_outputs=cache_outputs))
+            cache_outputs, logits = settled or np.array_equal(model["weights"], self._untrained), []
+            for at, features in enumerate(self._features):
+                features.encoder.load(own := Parameters(model).member(at))
+                logits.append(logits_of(features, own, cache_outputs=cache_outputs))
+            self._known[key] = self._scores(np.sum(logits, axis=0))
         return self._known[key]
 
     def _scores(self, logits: np.ndarray) -> dict[str, Any]:
-        task = self._features.encoder.task
+        task = self._task
         if task.range:
             return number_scores(*np.vectorize(task.number, [float])([logits[:, 0], self._truth]))
         return scores(softmax(logits), self._truth)
@@ -52,7 +63,7 @@ def labelling_figures(
     records: Sequence[Mapping[str, Any]], folder: RunFolder, hidden: Mapping[str, Sequence[int]]
 ) -> dict[str, float | None]:
     """No message carries a pseudo label: their accuracy is read from emulated devices' own snapshots."""
-    labellers = [record for record in records if "status" in record and "pseudo" in record]
+    labellers = [record for record in records if "pseudo" in record]
     hits: list[bool] = []
     for record in labellers:
         path = folder.device(record["name"]) / "snapshots" / str(record.get("snapshot"))

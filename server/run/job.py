@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from fewfed.common.data.examples import Example
 from fewfed.common.models.source import Source, public_name
-from fewfed.common.protocol.config import ClientConfig, Needed
+from fewfed.common.protocol.config import ClientConfig, Member, Needed
 from fewfed.common.recipe.schema import Recipe
 
 
@@ -17,7 +17,10 @@ class Joining(BaseModel, frozen=True):
     wait_s: float = 300
     real: bool = False
     roster: dict[int, str] = {}  # enrolled names by node, which outrank what a device calls itself
+    light: list[str] = []  # the enrolled devices that have no torch
     skip_misfits: bool = False
+    pods: list[dict[str, str]] = []  # those of the fleet's last run: each member's public key, by name
+    regroup: bool = False  # deal new pods, without the devices whose absence stopped the run
     window: int | None = None  # of requests under way
     reserved: float | None = None  # the share of gold labels that is kept back
 
@@ -40,6 +43,14 @@ class Job(BaseModel, frozen=True):
         source, encoder = self.source, self.encoder
         known: dict[str, object] = {"layouts": self.layouts}
         known |= {"needs": _needed(source), "encoder_needs": encoder and _needed(encoder)}
+        known["others"] = [
+            Member(
+                fingerprint=each.fingerprint,
+                model=public_name(each.name) if self.joining.real else None,
+                needs=_needed(each),
+            )
+            for each in source.others
+        ] or None
         if self.joining.real:
             known |= {"model": public_name(source.name), "encoder": encoder and public_name(encoder.name)}
             known |= {"reserved": self.joining.reserved}
@@ -49,4 +60,4 @@ class Job(BaseModel, frozen=True):
 
 def _needed(source: Source) -> Needed:
     revision = None if Path(source.name).is_absolute() else source.revision
-    return Needed(revision=revision, reading=source.reading, backend=source.backend)
+    return Needed(revision=revision, reading=source.reading, backend=source.backend, prompt=source.prompt)

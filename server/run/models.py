@@ -1,4 +1,4 @@
-"""The server's models: one, or one for each level."""
+"""The server's models: one, one for each level, or one for each member of an ensemble."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -20,6 +20,7 @@ class Models:
     main: Encoder  # the deepest that is trained
     lower: dict[int, Encoder]  # the others that are, by depth
     levels: list[Level]  # of every depth
+    others: list[Encoder]  # the members that follow `main`
 
     @classmethod
     def of(cls, source: Source, recipe: Recipe) -> "Models":
@@ -30,18 +31,37 @@ class Models:
         }
         led = dict(pairwise(each)) if recipe.levels.rule == "life" else {}
         levels = [_level(each[depth], each.get(led.get(depth, 0)), recipe.update.batch) for depth in each]
-        return cls(main, {depth: each[depth] for depth in recipe.levels.trained[1:]}, levels)
+        others = [build_encoder(member, recipe.task, recipe.tune) for member in source.others]
+        return cls(main, {depth: each[depth] for depth in recipe.levels.trained[1:]}, levels, others)
+
+    @property
+    def members(self) -> list[Encoder]:
+        """Each has its own task, which is prompted only if it reads the template."""
+        return [self.main, *self.others]
+
+    @property
+    def every(self) -> list[Encoder]:
+        return [*self.members, *self.lower.values()]
 
     @property
     def ref(self) -> ModelRef:
-        source = self.main.source
-        return ModelRef(fingerprint=source.fingerprint, depth=self.main.tune.depth, backend=source.backend)
+        return _ref(self.main)
+
+    @property
+    def refs(self) -> list[ModelRef]:
+        return list(map(_ref, self.members))
 
     def __getitem__(self, ref: ModelRef) -> Encoder:
-        return {self.ref.at(each.tune.depth): each for each in (self.main, *self.lower.values())}[ref]
+        return {_ref(each): each for each in self.every}[ref]
 
     def loaded(self) -> Arrays:
-        return self.main.loaded() | {f"{LEVEL}{depth}": each.weights() for depth, each in self.lower.items()}
+        model = self.main.loaded() | {f"{LEVEL}{depth}": each.weights() for depth, each in self.lower.items()}
+        return model | {f"member{at}.weights": each.weights() for at, each in enumerate(self.others, 1)}
+
+
+def _ref(encoder: Encoder) -> ModelRef:
+    source = encoder.source
+    return ModelRef(fingerprint=source.fingerprint, depth=encoder.tune.depth, backend=source.backend)
 
 
 def _level(classifier: Any, led: Encoder | None, batch: int) -> Level:

@@ -1,10 +1,10 @@
 """A prepared graph behind the encoder seam: a task's rows in, features out."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import numpy as np
 
-from fewfed.common.backends.onnx.prepared import Prepared
 from fewfed.common.backends.onnx.session import Session
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.pictures import pixels_of
@@ -16,23 +16,15 @@ from fewfed.common.protocol.payload import Arrays
 from fewfed.common.recipe.schema import Task, Tune
 
 
-def source_of(prepared: Prepared) -> Source:
-    """Its fingerprint covers the precision, so cache keys and saved models do."""
-    manifest = prepared.manifest
-    return Source(
-        manifest.model, manifest.revision, prepared.folder, prepared.fingerprint, manifest.reading, "onnx"
-    )
-
-
 def build_encoder(source: Source, task: Task, tune: Tune, seed: int = 0) -> Encoder:
-    """`source` has a prepared folder, and the fingerprint that it must have."""
+    """`source` has a prepared folder."""
     return (OnnxImageEncoder if task.kind == "image" else OnnxTextEncoder)(source, task, tune)
 
 
 class OnnxEncoder(Encoder):
     def __init__(self, source: Source, task: Task, tune: Tune) -> None:
         super().__init__(source, task, tune)
-        self.session = Session(source.folder, source.fingerprint)
+        self.session = Session(source.folder, source.graph)
         manifest = self.session.manifest
         self.feature_width = manifest.width
         made = _use("image" if manifest.side else "text", manifest.masked, manifest.depth)
@@ -40,6 +32,13 @@ class OnnxEncoder(Encoder):
             raise InputError(
                 f"{source.name} was prepared for {made}, not {wanted}. Prepare it for this task."
             )
+
+    def cache_space(self, precision: str) -> str:
+        """The graph alone decides the precision."""
+        return f"{self.source.backend} {self.source.graph}"
+
+    def for_training(self) -> NoReturn:
+        raise InputError(f'{self.source.name} is frozen on the light path. Train it with backend = "torch".')
 
     def load(self, model: Arrays) -> None:
         if len(model.get("weights", ())):

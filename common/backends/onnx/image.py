@@ -12,10 +12,9 @@ from torch.nn.utils import fuse_conv_bn_eval
 from fewfed.common.backends.onnx.graph import Graph, array, parameters, parts_of
 from fewfed.common.backends.onnx.probes import pictures
 from fewfed.common.backends.onnx.session import Feeds
+from fewfed.common.backends.torch.classifier import counted
 from fewfed.common.backends.torch.image.pretrained import _preprocessing
-from fewfed.common.backends.torch.loading import load_pretrained
-from fewfed.common.backends.torch.tuning import find_layers
-from fewfed.common.backends.torch.work import counted
+from fewfed.common.backends.torch.loading import find_layers, load_pretrained
 from fewfed.common.models.source import Source
 
 

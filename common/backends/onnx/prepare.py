@@ -1,29 +1,27 @@
-"""On the server: turn a pretrained model into the fastest graph whose features match its own, once."""
+"""Turn a pretrained model into the fastest graph whose features match its own, once."""
 
 import hashlib
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 
 from fewfed.common.backends.onnx.prepared import (
     GRAPH,
+    PRECISIONS,
     Manifest,
     Precision,
     Prepared,
     open_prepared,
     write_manifest,
 )
-from fewfed.common.backends.onnx.session import start_runtime
 from fewfed.common.errors import DamagedError, InputError
-from fewfed.common.files import new_folder
+from fewfed.common.files import make_folder, new_folder, writing
 from fewfed.common.models.declared import PROCESSOR
-from fewfed.common.models.source import Source, public_name
+from fewfed.common.models.source import CACHE_VARIABLE, Source, has_torch, public_name
 
-PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 _VERSION = 1  # raise it when the same model would give another graph
 
 
@@ -42,6 +40,13 @@ def prepare(
         with suppress(DamagedError):
             return open_prepared(folder, None)
         shutil.rmtree(folder)
+    if not has_torch():
+        raise InputError(
+            f"Preparing {public_name(source.name)} needs torch, which this machine lacks. Copy the run's "
+            "folder whole, with model/graphs, or give this device a new kit with --model."
+        )
+    with writing(cache, f"Set {CACHE_VARIABLE} to a folder that you can write to."):
+        make_folder(cache)
     try:
         with new_folder(folder) as draft:
             _write(draft, source, masked, depth, PRECISIONS[PRECISIONS.index(precision) :])
@@ -64,6 +69,7 @@ def _write(
     # Late, so that a cached model needs no torch.
     from fewfed.common.backends.onnx.graph import Graph, UnsupportedError
     from fewfed.common.backends.onnx.image import ImageModel
+    from fewfed.common.backends.onnx.session import start_runtime
     from fewfed.common.backends.onnx.text import TextModel
 
     name = public_name(source.name)
@@ -88,8 +94,8 @@ def _write(
             raise UnsupportedError("layers that differ from its family's")
     except UnsupportedError as error:
         raise InputError(
-            f"The model {name} has {error}, so it cannot run on ONNX Runtime. Run it on torch, or choose "
-            "a model such as intfloat/e5-small-v2 for text, or facebook/dinov2-small for images."
+            f"The model {name} has {error}, so it cannot run on ONNX Runtime. Run it on torch, with "
+            'backend = "torch", or choose a model such as intfloat/e5-small-v2 or facebook/dinov2-small.'
         ) from None
     model.write_files(folder)
     origin = name, source.revision, source.fingerprint, source.reading, masked, depth

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from fewfed.common.errors import DamagedError
+from fewfed.common.errors import DamagedError, InputError
 from fewfed.common.files import check_format, reading
 from fewfed.common.portable.reading import Reading
 
@@ -15,6 +16,7 @@ REMEDY = "Delete its folder, then prepare or copy the model again."
 _FORMAT = 1
 
 Precision = Literal["int8", "int8-mixed", "int8-blocks", "fp32"]  # from the fastest to the safest
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Manifest:
     side: int | None = None
 
     @property
+    def backend(self) -> str:
+        """How requests and saved models name this form of the model, as in `onnx:int8`."""
+        return f"onnx:{self.precision}{':masked' * self.masked}{f':{self.depth}' * bool(self.depth)}"
+
+    @property
     def note(self) -> str | None:
         """For the user, if it is slower than it could have been."""
         if not self.drifted:
@@ -55,6 +62,19 @@ class Prepared:
     @property
     def files(self) -> list[Path]:
         return [*_pinned(self.folder, self.manifest), self.folder / MANIFEST]
+
+
+def form_of(backend: str) -> dict[str, Any]:
+    """The inverse of `Manifest.backend`, as options for `prepare`."""
+    if not (parts := re.fullmatch(rf"onnx:({'|'.join(PRECISIONS)})(:masked)?(?::([1-9]\d?))?", backend)):
+        raise InputError(f"This version of fewfed cannot prepare a model as {backend!r}. Upgrade it.")
+    return {"precision": parts[1], "masked": bool(parts[2]), "depth": parts[3] and int(parts[3])}
+
+
+def is_prepared(folder: Path) -> bool:
+    return not (folder / "config.json").exists() and any(
+        (folder / each).exists() for each in (GRAPH, MANIFEST)
+    )
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -11,8 +11,7 @@ from fewfed.common.backends.onnx.graph import Graph, UnsupportedError, array, pa
 from fewfed.common.backends.onnx.prepared import TOKENIZER
 from fewfed.common.backends.onnx.probes import TEXTS
 from fewfed.common.backends.onnx.session import Feeds, text_feeds
-from fewfed.common.backends.torch.loading import load_dense, load_pretrained, load_tokenizer
-from fewfed.common.backends.torch.tuning import find_layers
+from fewfed.common.backends.torch.loading import find_layers, load_dense, load_pretrained, load_tokenizer
 from fewfed.common.models.source import Source
 from fewfed.common.portable.filling import Filler, Tokens
 from fewfed.common.portable.pooling import pooled

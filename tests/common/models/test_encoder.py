@@ -57,7 +57,7 @@ import json, sys
 sys.modules.update(torch=None, transformers=None)  # importing either fails
 
 import fewfed, word_counts
-import fewfed.client.worker, fewfed.deploy.workflows.earlier as sources
+import fewfed.client.worker, fewfed.common.models.choice as sources
 from fewfed.common.models.saved import BACKENDS
 from fewfed.deploy.cli.main import main
 

@@ -13,7 +13,7 @@ import transformers
 from tokenizers import processors
 
 from fewfed.common.backends.onnx import prepare as preparing
-from fewfed.common.backends.onnx.encoder import build_encoder, source_of
+from fewfed.common.backends.onnx.encoder import build_encoder
 from fewfed.common.backends.onnx.graph import quantised
 from fewfed.common.backends.onnx.prepare import PRECISIONS, centred_cosine, prepare
 from fewfed.common.backends.onnx.prepared import GRAPH, MANIFEST, TOKENIZER, open_prepared, write_manifest
@@ -21,7 +21,7 @@ from fewfed.common.backends.onnx.session import Session
 from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.data.pictures import stored_picture
 from fewfed.common.errors import DamagedError, InputError
-from fewfed.common.models.source import find_model
+from fewfed.common.models.source import find_model, locate
 from fewfed.common.recipe.schema import Task, Tune
 from fewfed.deploy.simulation.tiny import TOPICS, write_model
 from tests.helpers import DAMAGES, TEXTS, plant, write_image_model, write_pictures
@@ -30,6 +30,10 @@ FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "mpnet"]
 PLAIN = Task(inputs=["text"], labels={topic: topic for topic in TOPICS})
 PROMPTED = Task(template="{text} it is {mask} .", labels={topic: topic for topic in TOPICS})
 ROWS = [*TEXTS, ("cat fig red " * 40,)]
+
+
+def source_of(prepared):
+    return locate(str(prepared.folder))
 
 
 def stirred(folder):
@@ -254,7 +258,8 @@ def test_running_needs_no_torch_and_sends_no_telemetry(original):
         assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
         session = Session(pathlib.Path(sys.argv[1]), sys.argv[2])
         session.tokenizer(), session.text(Tokens([0, 9, 2], None))
-        from fewfed.common.backends.onnx.encoder import Task, Tune, build_encoder, source_of
-        build_encoder(source_of(session.prepared), Task(inputs=["text"]), Tune()).embed([("cat",)], "auto")
+        from fewfed.common.backends.onnx.encoder import Task, Tune, build_encoder
+        from fewfed.common.models.source import locate
+        build_encoder(locate(sys.argv[1]), Task(inputs=["text"]), Tune()).embed([("cat",)], "auto")
         assert not {"torch", "transformers", "onnx"} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", script, original.folder, original.fingerprint], check=True)
