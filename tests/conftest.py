@@ -52,3 +52,9 @@ def cli(monkeypatch, capsys):
         return end.value.code, *capsys.readouterr()
 
     return cli
+
+
+@pytest.fixture(scope="session", autouse=True)
+def graph_cache(tmp_path_factory):
+    """Or the tests would fill the user's own."""
+    os.environ["FEWFED_CACHE"] = str(tmp_path_factory.mktemp("graphs"))
