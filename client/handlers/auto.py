@@ -7,9 +7,21 @@ import numpy as np
 from fewfed.client.context import RequestContext
 from fewfed.client.handlers.fes import relabel
 from fewfed.client.handlers.validation import note_teacher
-from fewfed.common.protocol.auto import ClassSums, FeatureMoments, MomentSums, SumClasses, Teach
+from fewfed.common.models.features import Features
+from fewfed.common.protocol.auto import (
+    ClassSums,
+    FeatureMoments,
+    MomentSums,
+    ScoreBlends,
+    Scores,
+    SumClasses,
+    Teach,
+)
 from fewfed.common.protocol.message import Reply
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.stats import moments
+
+_GOLD_AT_ONCE = 2048  # rows whose logits are kept while each of an ensemble's models has its turn
 
 
 def feature_moments(request: FeatureMoments, context: RequestContext) -> MomentSums:
@@ -20,6 +32,21 @@ def sum_classes(request: SumClasses, context: RequestContext) -> ClassSums:
     return moments.class_sums(request, _blocks(context))
 
 
+def score_blends(request: ScoreBlends, context: RequestContext) -> Scores:
+    def logits(member: int, rows: slice) -> np.ndarray:
+        own = context.under(request.refs[member], Parameters(context.model).member(member))
+        gold = own.features(context.gold_ids[rows]), context.gold_labels[rows], context.gold_folds[rows]
+        return moments.held_out_logits(request.panels[member], _blocks_of(*gold))
+
+    def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for first in range(0, len(context.gold_ids), _GOLD_AT_ONCE):
+            rows = slice(first, first + _GOLD_AT_ONCE)
+            each = [logits(member, rows) for member in range(len(request.refs))]
+            yield np.concatenate(each), context.gold_labels[rows]
+
+    return moments.blend_scores(request.blends, batches())
+
+
 def teach(request: Teach, context: RequestContext) -> Reply:
     note_teacher(context)
     teaching = context.name in request.pools and context.setup.label.rule != "none"
@@ -27,9 +54,12 @@ def teach(request: Teach, context: RequestContext) -> Reply:
 
 
 def _blocks(context: RequestContext) -> Iterator[moments.Block]:
-    unlabelled = context.pool, np.full(len(context.pool), -1), np.zeros(len(context.pool), int)
-    for features, labels, folds in [(context.gold, context.gold_labels, context.gold_folds), unlabelled]:
-        for block in features.outputs(cache_outputs=True):
-            rows = slice(block.start, block.start + len(block.features))
-            logits = block.logits if context.setup.task.prompted else None
-            yield moments.Block(block.features, logits, labels[rows], folds[rows])
+    yield from _blocks_of(context.gold, context.gold_labels, context.gold_folds)
+    yield from _blocks_of(context.pool, np.full(len(context.pool), -1), np.zeros(len(context.pool), int))
+
+
+def _blocks_of(features: Features, labels: np.ndarray, folds: np.ndarray) -> Iterator[moments.Block]:
+    for block in features.outputs(cache_outputs=True):
+        rows = slice(block.start, block.start + len(block.features))
+        logits = block.logits if features.encoder.task.prompted else None
+        yield moments.Block(block.features, logits, labels[rows], folds[rows])

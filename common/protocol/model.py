@@ -1,5 +1,6 @@
 """What a run has learnt of a model, as it is sent and saved."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from fewfed.common.protocol.payload import HEAD, Arrays
 
 NONE = np.empty(0)  # in place of an array that there is no need for
+_MEMBER = "member"
 
 
 class Parameters(Arrays):
@@ -37,6 +39,24 @@ class Parameters(Arrays):
         """In place of any that it has."""
         return type(self)({name: array for name, array in self.items() if name not in HEAD} | head)
 
+    def member(self, place: int) -> Self:
+        """Of an ensemble, under the names that one model's arrays have. A frozen one may have none."""
+        prefix = _prefix(place)
+        own = (name for name in self if name.startswith(prefix) and (place or not name.startswith(_MEMBER)))
+        return type(self)(
+            {"weights": np.empty(0, np.float32)} | {name[len(prefix) :]: self[name] for name in own}
+        )
+
+    def with_heads(self, heads: Sequence[Arrays]) -> Self:
+        """One for each member, in place of any that it has."""
+        old = {_prefix(place) + name for place in range(len(heads)) for name in HEAD}
+        new = {_prefix(place) + name: head[name] for place, head in enumerate(heads) for name in head}
+        return type(self)({name: array for name, array in self.items() if name not in old} | new)
+
     def with_bias(self, bias: np.ndarray) -> Self:
         """Added to the logits."""
         return self.but(head_bias=self.get("head_bias", 0) + bias)
+
+
+def _prefix(member: int) -> str:
+    return f"{_MEMBER}{member}." if member else ""

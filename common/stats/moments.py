@@ -12,7 +12,16 @@ import numpy as np
 
 from fewfed.common.data.examples import FOLDS
 from fewfed.common.portable.head import softmax
-from fewfed.common.protocol.auto import GROUPS, SPLITS, ClassSums, MomentSums, SumClasses
+from fewfed.common.protocol.auto import (
+    GROUPS,
+    SPLITS,
+    ClassSums,
+    MomentSums,
+    Panel,
+    Scores,
+    SumClasses,
+    Track,
+)
 
 _CHUNK_ROWS = 256
 # A held-out label is taken to be random this often, so that one wrong label cannot veto a candidate.
@@ -40,35 +49,50 @@ def feature_moments(blocks: Iterable[Block], classes: int) -> MomentSums:
 
 
 def class_sums(request: SumClasses, blocks: Iterable[Block]) -> ClassSums:
-    classes, projection = request.teacher.shape[-1], request.projection.astype(np.float64)
+    classes, tracks = request.teachers.shape[-1], request.tracks
     total: dict[str, Any] = defaultdict(float)
     for chunk in _chunks(blocks, classes):
-        if chunk.x.shape[1] != len(projection):
-            raise ValueError(f"Got {chunk.x.shape[1]} features, not {len(projection)}; use the same model.")
-        f = (chunk.x - request.centre) @ projection
-        f = unit_rows(f) if request.unit else f
-        z = np.zeros((len(f), classes)) if chunk.z is None else chunk.z
-        ones = np.ones((len(f), 1))
-        rows, inputs = np.hstack([f, z, ones]), np.hstack([f, ones])
-        group = np.where(chunk.gold >= 0, chunk.fold // (FOLDS // GROUPS), -1)
+        inputs, z, group = _projected(request, chunk, classes)
+        f, known = inputs[:, :-1], group >= 0
+        rows = np.hstack([f, z, inputs[:, -1:]]) if request.prompted else inputs
+        z = f @ request.names if request.names.size else z
 
-        labels = softmax(inputs @ request.teacher + request.teacher_prompt_weight * z)
+        labels = softmax(np.stack([inputs @ each.teacher + each.teacher_prior_weight * z for each in tracks]))
         for split in range(SPLITS):
             # Hidden gold rows keep their soft label, so all splits share the one scatter matrix.
-            shown = (group >= 0) & (group != split)
-            labels[split, shown] = np.eye(classes)[chunk.gold[shown]]
-        _add(total, count=len(f), scatter=pack(f.T @ f), soft=labels.swapaxes(1, 2) @ rows)
+            shown = known & (group != split)
+            labels[:, split, shown] = np.eye(classes)[chunk.gold[shown]]
+        _add(total, count=len(f), scatter=pack(f.T @ f), soft=labels.swapaxes(-1, -2) @ rows)
 
-        if (known := group >= 0).any():
+        if known.any():
             gold = np.zeros((GROUPS, classes, rows.shape[1]))
             np.add.at(gold, (group[known], chunk.gold[known]), rows[known])
             scatters = [pack(f[group == each].T @ f[group == each]) for each in range(GROUPS)]
             _add(total, gold=gold, gold_scatter=np.stack(scatters))
         for held_out in np.unique(group[known]) if request.candidates.size else ():
             mine = group == held_out
-            log_likelihood, hits = _scores(request, held_out, inputs[mine], z[mine], chunk.gold[mine])
-            _add(total, scored=mine.sum(), log_likelihood=log_likelihood, hits=hits)
+            settings = _settings(tracks, request.scales, held_out, inputs[mine], z[mine])
+            _add(total, **_scores(settings, chunk.gold[mine]))
     return ClassSums(**total)
+
+
+def held_out_logits(panel: Panel, gold: Iterable[Block]) -> np.ndarray:
+    """[experts, rows, C], each gold row under the split that hides it."""
+    classes, parts = panel.linear.shape[-1], []
+    for chunk in _chunks(gold, classes):
+        inputs, z, group = _projected(panel, chunk, classes)
+        parts.append(np.multiply.outer(panel.prompt_weights, z))
+        for split in range(GROUPS):
+            parts[-1][:, group == split] += inputs[group == split] @ panel.linear[:, split]
+    return np.concatenate(parts, axis=1)
+
+
+def blend_scores(blends: np.ndarray, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> Scores:
+    """A batch is all the experts' `held_out_logits` of some rows, and those rows' labels."""
+    total: dict[str, Any] = defaultdict(float)
+    for logits, gold in batches:
+        _add(total, **_scores((np.tensordot(blend, logits, axes=1)[None] for blend in blends), gold))
+    return Scores(**total)
 
 
 def unit_rows(vectors: np.ndarray) -> np.ndarray:
@@ -108,20 +132,40 @@ def _chunks(blocks: Iterable[Block], classes: int) -> Iterator[Block]:
             yield Block(x, None if z is None else z - z.mean(axis=1, keepdims=True), gold, fold)
 
 
-def _scores(
-    request: SumClasses, split: int, inputs: np.ndarray, z: np.ndarray, gold: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The summed log likelihood and hits of gold rows that ``split`` has not seen."""
-    count, classes = z.shape
-    prompt = request.prompt_weights[:, None, None] * (z - request.prompt_offset[split])
-    rest = prompt + request.log_shares[split]
+def _projected(basis: SumClasses | Panel, chunk: Block, classes: int) -> tuple[np.ndarray, ...]:
+    """``[f, 1]``, the prompt's logits or zeros, and each row's group: -1 where it has no label."""
+    if chunk.x.shape[1] != len(basis.projection):
+        raise ValueError(f"Got {chunk.x.shape[1]} features, not {len(basis.projection)}; use the same model.")
+    f = (chunk.x - basis.centre) @ basis.projection
+    inputs = np.hstack([unit_rows(f) if basis.unit else f, np.ones((len(f), 1))])
+    z = np.zeros((len(f), classes)) if chunk.z is None else chunk.z
+    return inputs, z, np.where(chunk.gold >= 0, chunk.fold // (FOLDS // GROUPS), -1)
+
+
+def _settings(
+    tracks: list[Track], scales: list[float], split: int, inputs: np.ndarray, z: np.ndarray
+) -> Iterator[np.ndarray]:
+    """The logits [prior weights, rows, C] of each candidate at each scale."""
+    for track in tracks:
+        rest = np.multiply.outer(track.prior_weights, z - track.prior_offset[split]) + track.log_shares[split]
+        for candidate in track.candidates[:, split]:
+            logits = inputs @ candidate
+            yield from (scale * logits + rest for scale in scales)
+
+
+def _scores(settings: Iterable[np.ndarray], gold: np.ndarray) -> dict[str, Any]:
+    """The summed log likelihood and hits of each setting, from batches of their logits."""
     log_likelihood, hits = [], []
-    for candidate in request.candidates[:, split]:
-        probabilities = softmax(request.scales[:, None, None, None] * (inputs @ candidate) + rest)
-        of_truth = probabilities[..., np.arange(count), gold]
-        log_likelihood.append(np.log((1 - _LABEL_NOISE) * of_truth + _LABEL_NOISE / classes).sum(axis=-1))
-        hits.append((probabilities.argmax(axis=-1) == gold).sum(axis=-1, dtype=np.float64))
-    return np.stack(log_likelihood), np.stack(hits)
+    for logits in settings:
+        of_truth = softmax(logits)[:, np.arange(len(gold)), gold]
+        noisy = (1 - _LABEL_NOISE) * of_truth + _LABEL_NOISE / logits.shape[-1]
+        log_likelihood.append(np.log(noisy).sum(axis=-1))
+        hits.append((logits.argmax(axis=-1) == gold).sum(axis=-1, dtype=np.float64))
+    return {
+        "scored": len(gold),
+        "log_likelihood": np.concatenate(log_likelihood),
+        "hits": np.concatenate(hits),
+    }
 
 
 def _add(total: dict[str, Any], **parts: Any) -> None:

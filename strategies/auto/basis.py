@@ -3,29 +3,31 @@
 import numpy as np
 
 from fewfed.common.protocol.auto import MomentSums
-from fewfed.common.stats.moments import unpack
+from fewfed.common.stats.moments import unit_rows, unpack
 
 _MIN_COMPONENTS = 96
 _MIN_UNIT_COMPONENTS = 32
 _MAX_COMPONENTS = 256
+_LABELS_A_COMPONENT = 8
 _ROUNDING = 1e-6  # A spread below this fraction of a feature's mean is rounding, not signal.
 _STEP = 2.0**-24  # A device's sums are trusted no more finely than this.
 _MANY_DEVICES = 1024
+_NAMES_SPREAD = 2.0  # Of their logits over the examples: about that of a prompt's.
 _EMPTY = 1e-9  # A component with this share of the first one's variance holds no example.
 
 
-def fit_basis(total: MomentSums, classes: int, *, prompted: bool) -> tuple[np.ndarray, np.ndarray, bool]:
+def fit_basis(
+    total: MomentSums, classes: int, *, prompted: bool, named: bool
+) -> tuple[np.ndarray, np.ndarray, bool]:
     """``centre`` [d], ``projection`` [d, k] and ``unit``: f = (x - centre) @ projection.
 
     Constant features get no weight. The components keep their variances, so that shrinking toward the
     identity later damps the minor ones most.
 
-    With no prompt, an encoder's wide features do better with fewer components, and with f scaled to ``unit``
-    length: its direction tells the class, and its length only how typical the example is.
+    With no prompt, an encoder's wide features do better with f scaled to ``unit`` length: its direction tells
+    the class, and its length only how typical the example is. With no names either, fewer components do.
     """
-    rows = total.count
-    centre = total.sum / rows
-    covariance = unpack(total.scatter) / rows - np.outer(centre, centre)
+    rows, centre, covariance = total.count, total.sum / total.count, _covariance(total)
 
     # Each device adds a step of error. Allowing for the most there could be keeps the split out of it.
     floor = max(total.devices, min(rows, _MANY_DEVICES)) * _STEP * (1 + 2 * abs(centre)) / rows
@@ -35,6 +37,25 @@ def fit_basis(total: MomentSums, classes: int, *, prompted: bool) -> tuple[np.nd
     sizes, directions = np.linalg.eigh(covariance * scale * scale[:, None])
     directions *= sizes > _EMPTY * sizes[-1]  # rounding alone decides where the others point
     unit = not prompted and len(centre) > _MAX_COMPONENTS
-    components = min(max(2 * classes, _MIN_UNIT_COMPONENTS if unit else _MIN_COMPONENTS), _MAX_COMPONENTS)
+    fewest = _MIN_UNIT_COMPONENTS if unit and not named else _MIN_COMPONENTS
+    components = min(max(fewest, 2 * classes, int(total.labelled) // _LABELS_A_COMPONENT), _MAX_COMPONENTS)
     projection = scale[:, None] * directions[:, ::-1][:, :components]
     return centre, np.ascontiguousarray(projection, dtype=np.float32), unit
+
+
+def nearness(names: np.ndarray, total: MomentSums, projection: np.ndarray, *, unit: bool) -> np.ndarray:
+    """The map [k, C] from f to logits that say how near it is to each of the embedded ``names`` [C, d].
+
+    Names are centred on each other, since all differ from whole texts in the same way. Comparing them within
+    the basis leaves out the directions in which the examples hardly vary, which are mostly noise.
+    """
+    directions = unit_rows((names - names.mean(axis=0)) @ projection).T
+    directions -= directions.mean(axis=1, keepdims=True)
+    variances = ((_covariance(total) @ projection) * projection).sum(axis=0)
+    variance = (variances @ directions**2).mean() / (max(variances.sum(), _EMPTY) if unit else 1)
+    return directions * _NAMES_SPREAD / np.sqrt(max(variance, _EMPTY))
+
+
+def _covariance(total: MomentSums) -> np.ndarray:
+    centre = total.sum / total.count
+    return unpack(total.scatter) / total.count - np.outer(centre, centre)

@@ -14,8 +14,9 @@ from fewfed.common.stats.moments import unpack
 # Each pair offers one choice for plentiful labels and one for scarce ones.
 GOLD_SHRINKAGES = (0.9, 0.3)
 TAUGHT_SHRINKAGES = (0.6, 0.15)
+_PLENTY = 512  # Of gold labels. Beyond so many, minor components can be trusted more.
 _GOLD_WEIGHT = 4.0  # In a class mean, a gold example counts as this many soft-labelled ones.
-_SEED_EXAMPLES = 4.0  # The prompt's view of a class is worth this many gold examples.
+_SEED_EXAMPLES = 4.0  # The prior's view of a class is worth this many gold examples.
 # Soft counts carry the teacher's bias, so even a large pool is worth only so many true labels.
 _SOFT_COUNT_WORTH = 100.0
 _SOFT_COUNT_WORTH_PER_CLASS = 10.0
@@ -54,7 +55,7 @@ def gold_discriminants(
 
     means = class_means(gold)[..., :width]
     noise = (counts > 0) / np.maximum(counts, 1)
-    plain = [_discriminant(means, within, shrinkage, noise) for shrinkage in GOLD_SHRINKAGES]
+    plain = [_discriminant(means, within, shrinkage, noise) for shrinkage in _eased(GOLD_SHRINKAGES, gold)]
     seed_means = 0.0 if seeds is None else class_means(seeds)[..., :width]
     weights = counts + _SEED_EXAMPLES
     means = (gold[..., :width] + _SEED_EXAMPLES * seed_means) / weights[..., None]
@@ -70,11 +71,11 @@ def taught_discriminants(soft: np.ndarray, scatter: np.ndarray, gold: np.ndarray
     within = _within(total, soft) / soft[-1, :, -1].sum()
     means = class_means(soft + (_GOLD_WEIGHT - 1) * gold)[..., : len(total)]
     noise = np.zeros(means.shape[:2])
-    return np.stack([_discriminant(means, within, shrinkage, noise) for shrinkage in TAUGHT_SHRINKAGES])
+    return np.stack([_discriminant(means, within, each, noise) for each in _eased(TAUGHT_SHRINKAGES, gold)])
 
 
-def prompt_offset(soft: np.ndarray, gold: np.ndarray) -> np.ndarray:
-    """The label words' own bias [S, C]: the mean of z if all classes were equally common.
+def prior_offset(soft: np.ndarray, gold: np.ndarray) -> np.ndarray:
+    """The prior's own bias [S, C]: the mean of z if all classes were equally common.
 
     The plain mean of z would also take away the real lead of a common class.
     """
@@ -112,6 +113,11 @@ def log_shares(counts: np.ndarray) -> np.ndarray:
 def class_means(class_sums: np.ndarray) -> np.ndarray:
     """Mean rows from summed ones. An empty class gets zeros, which for f is the mean of all examples."""
     return class_sums / (class_sums[..., -1:] + _TINY)
+
+
+def _eased(shrinkages: tuple[float, float], gold: np.ndarray) -> tuple[float, float]:
+    heavy, light = shrinkages
+    return heavy, light * (_PLENTY / max(_PLENTY, gold[-1, :, -1].sum())) ** 2
 
 
 def _within(scatter: np.ndarray, class_sums: np.ndarray) -> np.ndarray:

@@ -1,51 +1,112 @@
-"""The moment head as a stage: each round is one exchange of sums with every client."""
+"""The moment head as a stage: each round is one exchange of sums with every client, about one model."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from fewfed.common.protocol.auto import FeatureMoments
+import numpy as np
+
+from fewfed.common.protocol.auto import FeatureMoments, ScoreBlends, Scores
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Arrays
-from fewfed.strategies.auto import fit
+from fewfed.strategies.auto import fit, guard, tracks
+from fewfed.strategies.auto.blend import Blend, gold_only_heads
+from fewfed.strategies.auto.fit import Fit
+from fewfed.strategies.auto.names import Member
 from fewfed.strategies.core.exchange import Steps, ask_sum
 from fewfed.strategies.core.stage import Stage, Work, Workload
-from fewfed.strategies.core.state import State
+from fewfed.strategies.core.state import State, array, forks, number
 
 _USUAL_COMPONENTS = 96
 
 
+@dataclass(frozen=True)
+class _Memory:
+    fits: dict[str, State] = forks("fit.*")
+    blend_scored: float = number()
+    blend_log_likelihood: np.ndarray = array()
+    blend_hits: np.ndarray = array()
+
+    @property
+    def scores(self) -> Scores:
+        return Scores(
+            scored=self.blend_scored, log_likelihood=self.blend_log_likelihood, hits=self.blend_hits
+        )
+
+
 class Moments(Stage):
-    """Hands on, as `unfitted`, a head that has not seen the validation fold."""
+    """An ensemble's members take their rounds in turn, and the last round also weighs them.
 
-    name, most_rounds = "moments", fit.MAX_EXCHANGES
+    It hands on, as `unfitted`, heads that have not seen the validation fold.
+    """
 
-    def __init__(self, classes: int, *, prompted: bool) -> None:
-        self._classes, self._prompted = classes, prompted
+    name = "moments"
+
+    def __init__(self, classes: int, members: Sequence[Member] = (), *, prompted: bool = False) -> None:
+        members = members or [Member(prompted)]
+        self._classes, self._members = classes, members
+        self.most_rounds = len(members) * fit.MAX_EXCHANGES
 
     def round(self, state: State) -> Steps[State]:
-        state, known = state.with_head({}), state.recall(fit.Fit)
-        if known.projection.size:
-            total = yield from ask_sum(state, fit.request(known, self._classes), state.clients)
-            state, known = state.accepting(total.senders), fit.refitted(known, total.sums)
+        state, members = state.but(model=state.model.with_heads([{}] * len(self._members))), self.fits(state)
+        at = next(at for at, fits in enumerate(members) if not fit.finished(fits[0]))
+        about = state.but(model=state.model.member(at), ref=self._members[at].ref or state.ref)
+        if members[at][0].projection.size:
+            request = tracks.request(members[at], self._classes)
+            total = yield from ask_sum(about, request, state.clients)
+            state, members[at] = (
+                state.accepting(total.senders),
+                tracks.refitted(members[at], request, total.sums),
+            )
         else:
-            raw = yield from ask_sum(state, FeatureMoments(), state.clients)
+            raw = yield from ask_sum(about, FeatureMoments(), state.clients)
             state = state.accepting(raw.senders)
-            known = fit.with_basis(known, raw.sums, self._classes, prompted=self._prompted)
-        unfitted = state.model.with_head(fit.held_out_head(known))
-        state = state.keeping(known).with_head(fit.head(known))
-        return state.but(round=state.round + 1, done=fit.finished(known), unfitted=unfitted)
+            members[at] = tracks.begun(members[at][0], raw.sums, self._classes, self._members[at])
+
+        blend, done = Blend.of(members, self._classes), all(fit.finished(fits[0]) for fits in members)
+        labels, scores = max(fits[0].gold_count for fits in members), Scores()
+        if done and labels and len(blend.kinds) > 1:
+            refs = [member.ref or state.ref for member in self._members]
+            asked = ScoreBlends.of(blend.panels, refs, blend.settings)
+            scored = yield from ask_sum(state, asked, state.clients)
+            state, scores = state.accepting(scored.senders), scored.sums
+        kept = {
+            f"{member}.{track}": State(Parameters()).keeping(each)
+            for member, fits in enumerate(members)
+            for track, each in enumerate(fits)
+        }
+        return state.keeping(_Memory(kept, scores.scored, scores.log_likelihood, scores.hits)).but(
+            model=state.model.with_heads(blend.heads(scores)),
+            unfitted=state.model.with_heads(blend.heads(scores, split=0)),
+            round=state.round + 1,
+            done=done,
+        )
+
+    def fits(self, state: State) -> list[list[Fit]]:
+        """By member and track. A checkpoint of format 1 holds one track, in the state itself."""
+        members: list[list[Fit]] = [[] for _ in self._members]
+        for name, each in sorted((state.recall(_Memory).fits or {"0.0": state}).items()):
+            members[int(name.partition(".")[0])].append(each.recall(Fit))
+        return [fits or [Fit()] for fits in members]
 
     def gold_only(self, state: State) -> Arrays | None:
-        head = fit.gold_only_head(state.recall(fit.Fit))
-        return state.model.with_head(head) if head else None
+        members = self.fits(state)
+        labelled = any(fits[0].gold_count for fits in members)
+        return state.model.with_heads(gold_only_heads(members)) if labelled else None
 
     def findings(self, state: State) -> dict[str, Any]:
-        estimate = fit.estimate(known := state.recall(fit.Fit))
+        members, scores = self.fits(state), state.recall(_Memory).scores
+        blend = Blend.of(members, self._classes)
+        estimate = fit.estimate(members[0][-1])
+        if scores.scored:
+            estimate = guard.estimate_accuracy(blend.belief(scores), scores.hits, round(scores.scored))
         return {
             "estimated_accuracy": estimate and estimate.accuracy,
             "estimated_accuracy_interval": estimate and [estimate.low, estimate.high],
-            "class_shares": known.shares.tolist() or None,
+            "class_shares": blend.class_shares(scores),
         }
 
     def estimate(self, device: Workload) -> Work:
-        rows, rounds = device.gold + device.pool, self.most_rounds
+        rows, rounds = device.gold + device.pool, fit.MAX_EXCHANGES
         up = device.width**2 + rounds * _USUAL_COMPONENTS**2  # the first is a triangle in float64
         return Work(rows, rows, 0, up, rounds * (device.weights + device.width * _USUAL_COMPONENTS))
