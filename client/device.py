@@ -37,6 +37,7 @@ from fewfed.common.models.coverage import SAMPLE, unreadable_share
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import ProgressCallback
 from fewfed.common.models.ref import ModelRef
+from fewfed.common.models.source import has_torch
 from fewfed.common.progress import ProgressFile
 from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.protocol.message import Reply, Request, RunEnvelope, read_request
@@ -199,6 +200,7 @@ class Device:
         settings = self.settings
         own: dict[str, Any] = {"name": settings.name, "version": version("fewfed"), "protocol": PROTOCOL}
         own |= {"board": settings.board, **capacity(settings)}
+        own["light"] = not has_torch() or (not settings.real and settings.profile.light)
         if not settings.real:
             with self.local_data() as local_data:
                 return own | _counts(local_data.store)

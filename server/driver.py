@@ -27,6 +27,7 @@ from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
 from fewfed.server.run.models import Models
 from fewfed.server.run.summary import Results, RoundRecord, Summary
+from fewfed.strategies.auto.names import Member
 from fewfed.strategies.core.exchange import Round
 from fewfed.strategies.core.stage import Stage
 from fewfed.strategies.core.state import State
@@ -54,14 +55,14 @@ class Driver:
     ) -> None:
         recipe = job.recipe
         self._folder, self._job, self._models = folder, job, models
-        self._untrained = models.main.loaded()
+        self._untrained = models.loaded()
         transport = Transport(grid, folder.work, job.joining.window, own_worker)
         self._clients = ClientManager(
             transport, job.setup, recipe.round, job.joining, folder.say, lambda ref: models[ref].feature_width
         )
         self._cache = FeatureCache(Path(recipe.cache.folder or folder.test_cache), recipe.cache.limit_bytes)
         progress = ProgressFile(folder.progress / "the server")
-        self._evaluate = Evaluator(models.main, job.test, self._cache, progress)
+        self._evaluate = Evaluator(models.main, job.test, self._cache, progress, models.others)
         self._evaluate_lower = {
             depth: Evaluator(each, job.test, self._cache, progress) for depth, each in models.lower.items()
         }
@@ -78,7 +79,8 @@ class Driver:
                 self._record("zero_shot_", self._untrained)
             now.state = now.state.accepting(self._clients.gather(self._ledger))
             self._require_examples()
-            for stage in stages_of(self._job.recipe, self._models.levels)[now.stage :]:
+            members = list(map(Member.of, self._models.members, self._models.refs))
+            for stage in stages_of(self._job.recipe, self._models.levels, members)[now.stage :]:
                 if not now.results.get("stopped_by"):
                     self._run_stage(stage)
             self._folder.write_summary(dict(self._summary()))

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fewfed.common.recipe.schema import Merge, Recipe
+from fewfed.common.recipe.schema import CLOSED_FORM, Merge, Recipe
 from fewfed.common.rules import rule
 from fewfed.strategies.auto.moments import Moments
+from fewfed.strategies.auto.names import Member
 from fewfed.strategies.auto.teaching import Teaching
 from fewfed.strategies.core.averaging import GOLD_DEVICES, Averaging
 from fewfed.strategies.core.stage import Stage
@@ -28,14 +29,16 @@ _LEADS_IN_A_PERIOD = 20
 _ROUNDS_WORTH_A_SEARCH = 60  # ten times what the quick search adds
 
 
-def stages_of(recipe: Recipe, levels: Sequence[Level] = ()) -> list[Stage]:
+def stages_of(recipe: Recipe, levels: Sequence[Level] = (), members: Sequence[Member] = ()) -> list[Stage]:
     """Numbers are scaled first. An opening corrects a prompt, and a closing ends what centring began."""
     task = recipe.task
     wanted = {"opening": task.prompted, "closing": recipe.label.centred}
     names = [name for name in recipe.stages if wanted.get(name, True)]
-    stages = [_levels(recipe, levels) if name == "levels" else rule("stage", name)(recipe) for name in names]
+    given = {"levels": lambda: _levels(recipe, levels), "moments": lambda: moments(recipe, members)}
+    stages = [given[name]() if name in given else rule("stage", name)(recipe) for name in names]
     stages += [Personalising()] * recipe.personal.on_devices
-    return [Scaling(), *stages] if task.kind == "numbers" and task.scale != "none" else stages
+    scaling = Scaling(logs=recipe.model in CLOSED_FORM)
+    return [scaling, *stages] if task.kind == "numbers" and task.scale != "none" else stages
 
 
 def opening(recipe: Recipe) -> Stage:
@@ -96,8 +99,8 @@ def _levels(recipe: Recipe, levels: Sequence[Level]) -> Stage:
     return kind(*arguments)
 
 
-def moments(recipe: Recipe) -> Stage:
-    return Moments(len(recipe.task.classes), prompted=recipe.task.prompted)
+def moments(recipe: Recipe, members: Sequence[Member] = ()) -> Stage:
+    return Moments(len(recipe.task.classes), members or [Member(recipe.task.prompted)])
 
 
 def teaching(recipe: Recipe) -> Stage:

@@ -20,6 +20,7 @@ class Description(BaseModel, frozen=True):
     pool: Whole = 0
     memory_bytes: Amount = 0
     flops_per_s: Positive | None = None
+    light: bool = False  # it has no torch, so it cannot train by gradients
     # Of a real device.
     identity: Line | None = None
     celsius: float | None = None

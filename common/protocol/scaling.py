@@ -23,5 +23,7 @@ class ChannelSums(Reply):
 class Scale(Request[ChannelSums]):
     verb, reply = "scale", ChannelSums
 
+    logs: bool = False  # for the model's `input_logs`, which come before its `input_scale`
+
     def sizes(self, scope: Scope) -> Sizes:
         return {"channels": scope.model.input_scale.shape[1]}

@@ -39,7 +39,6 @@ class Kit(Section):
     models: list[str]
     data: str = DEFAULT_DATA
     encoding: str = "utf-8"
-    light: bool = False  # it has no torch
 
 
 class Owner(Consent):

@@ -11,7 +11,7 @@ from filelock import Timeout
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.flower.control import Control
-from fewfed.common.models.bundle import bundle_id, bundle_of, read_description, read_task
+from fewfed.common.models.bundle import bundle_id, bundle_of, graphs_in, read_members, read_task
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.stats.measures import kappa_of
@@ -95,6 +95,8 @@ class FleetEngine(SuperLink):
     def joining(self, dataset: Dataset) -> Joining:
         roster, reserved = self._fleet.roster(), dataset.recipe.publish.held_out
         own = {"awaited": self.awaited or len(roster), "roster": roster, "reserved": reserved}
+        enrolled = self._fleet.enrolled().values()
+        own["light"] = sorted(each.name for each in enrolled if each.light and not each.revoked)
         return super().joining(dataset).model_copy(update=own)
 
     def finish(self, folder: RunFolder, job: Job) -> None:
@@ -135,6 +137,7 @@ class FleetEngine(SuperLink):
         request = assessment(model, job.recipe.task, job.joining.reserved or 0)
         replies = ask_devices(self._fleet, request, levels)
         for settings in settings_of(folder, job):  # the server's labels
-            own = settings.model_copy(update={"approved": [read_description(model)["pretrained"]["name"]]})
+            approved = [*map(str, graphs_in(model)), *(each.name for each in read_members(model))]
+            own = settings.model_copy(update={"approved": approved})
             replies[own.name] = Payload.from_bytes(Device(own, ModelCache(), None).answer(request.to_bytes()))
         return replies
