@@ -3,7 +3,6 @@
 import numpy as np
 
 from fewfed.client.context import RequestContext
-from fewfed.common.data.numbers import channels_of
 from fewfed.common.protocol.scaling import ChannelSums, Scale
 from fewfed.common.stats.spread import exact_sums, pooled, spread_sums
 
@@ -12,11 +11,11 @@ _AT_ONCE = 256
 
 def scale(request: Scale, context: RequestContext) -> ChannelSums:
     """Of a replayed stream's whole share, since none of it has arrived yet."""
-    whole, channels = context.unbuffered(), channels_of(task := context.setup.task)
-    total = context.live.take_spread(task) if context.live else np.zeros((3, channels.shape[0]))
+    whole, channels = context.unbuffered(), context.encoder.loaded()["input_scale"].shape[1]
+    total = context.live.take_spread(context.setup.task) if context.live else np.zeros((3, channels))
     for examples in (whole.gold.examples, whole.pool.examples):
         for start in range(0, len(examples), _AT_ONCE):
-            values = np.hstack([channels.values(each) for each in examples[start : start + _AT_ONCE]])
+            values = context.encoder.unscaled(examples[start : start + _AT_ONCE], logs=request.logs)
             total = pooled([total, spread_sums(values)])
     context.snapshot = whole.snapshot
     counts, sums, squares = exact_sums(total)
