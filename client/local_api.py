@@ -7,10 +7,11 @@ from contextlib import closing
 from pathlib import Path
 
 from fewfed.client.device import Device
-from fewfed.client.storage.intake import arrivals_in, rows_in, take_answers
+from fewfed.client.storage.intake import arrivals_in, keep_waiting, rows_in, take_answers, waiting_readings
 from fewfed.client.storage.local_data import erase
 from fewfed.client.storage.served import Served
 from fewfed.common.data.examples import class_finder
+from fewfed.common.data.windows import END, START
 from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import read_task
 from fewfed.common.models.model import TrainedModel
@@ -33,19 +34,22 @@ class LocalApi:
             raise InputError("This device is emulated. Feed one that `fewfed device up` started.")
         with device.turns.taken(), device.local_data() as local_data:
             task, store = local_data.require_task(), local_data.store
-            arrivals, live = arrivals_in(request, task), device.live(store)
+            arrivals, live = arrivals_in(request, task, waiting_readings(store, task)), device.live(store)
             answered = take_answers(store, task, {} if live else arrivals.answers)
+            keep_waiting(store, task, arrivals.waiting)
             if not live:
                 store.add(task.columns, arrivals.examples)
             elif arrivals.examples:
                 encoder = device.encoder(live.setup)
                 with device.meter.phase("keep"):
                     live.admit(encoder, arrivals.examples)
+            store.database.commit()
             class_of = class_finder(task)
             labels = {*arrivals.answers.values(), *(each.label for each in arrivals.examples)}
             notes = {
                 "answered": answered,
                 "unmatched": len(arrivals.answers) - answered,
+                "waiting": len(arrivals.waiting),
                 "skipped": arrivals.skipped,
                 "unknown_labels": sorted(label for label in labels if label and class_of(label) is None),
             }
@@ -58,8 +62,10 @@ class LocalApi:
         with self._device.turns.taken():
             if served not in self._loaded:
                 self._loaded = {served: TrainedModel(*served, self._device.settings.thread_count)}
-            answers = self._loaded[served].predict(rows_in(request, read_task(served[0])))
-        reply = [{key: row[key] for key in ("prediction", "confidence")} for row in answers]
+            task = read_task(served[0])
+            answers = self._loaded[served].predict(rows_in(request, task))
+        keys = [*([START, END, *task.window.by] if task.window else []), "prediction", "confidence"]
+        reply = [{key: row[key] for key in keys if key in row} for row in answers]
         return json.dumps(reply).encode()
 
     def tidy(self) -> None:

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from fewfed.common.data.folders import files_under
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.pictures import is_embedded, picture_path
 from fewfed.common.data.table import Table, read_records
+from fewfed.common.data.windows import NoWindowError, read_for
 from fewfed.common.errors import InputError
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.recipe.schema import Task
@@ -56,9 +57,9 @@ class DataFile:
         So a row leaves the store and the cache only once it has been missing for `settle_s`. Returns the
         seconds until the next would.
         """
-        signature = b"%d" % seed_of(
-            self.stamps(), self.encoding, task.shape, task.label_column, task.range, *task.unlabelled
-        )
+        read_as = [task.shape, task.label_column, task.range, *task.unlabelled]
+        read_as += [task.window.model_dump()] if task.window else []
+        signature = b"%d" % seed_of(self.stamps(), self.encoding, *read_as)
         if _is_read(store, signature) and not store.note("missing"):
             return 0
         with store.database:
@@ -71,7 +72,7 @@ class DataFile:
     def _read(self, store: Store, task: Task) -> None:
         database, unread, lost = store.database, "", list[str]()
         reading, inputs = _last_reading(store) + 1, set(map(spelling, task.columns))
-        for table, rows in batches(str(self.path), task, self.encoding):
+        for table, rows in self._tables(task):
             lost += self._take(store, task, table, rows, reading)
             for note in table.notes:
                 log.warning("%s", note)
@@ -82,6 +83,16 @@ class DataFile:
             raise self._no_rows()
         database.execute("REPLACE INTO notes VALUES ('unread labels', ?)", [unread.encode()])
         database.execute("REPLACE INTO notes VALUES ('lost pictures', ?)", [json.dumps(lost).encode()])
+
+    def _tables(self, task: Task) -> Iterable[tuple[Table, range]]:
+        """A log is read whole, since its rows may be in any order."""
+        if not task.window:
+            return batches(str(self.path), task, self.encoding)
+        try:
+            table = read_for(task, str(self.path), self.encoding)
+        except NoWindowError as error:  # as when it has just been started again
+            raise NoRowsError(str(error)) from None
+        return [(table, range(len(table.rows)))]
 
     def _no_rows(self) -> NoRowsError:
         return NoRowsError(

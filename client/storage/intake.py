@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import Example, Inputs, tag_of
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.table import Table, table_of_records
+from fewfed.common.data.windows import Record, continued, holds_series
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Task
 
@@ -25,6 +26,7 @@ class FedRows:
     answers: dict[str, str]  # labels of suggested rows, by row id
     rows: int
     skipped: list[str]  # rows with no input, and cells that count as missing
+    waiting: Sequence[Record] = ()  # a log's readings that do not fill a window yet
 
 
 def row_id(example_id: int, inputs: Inputs) -> str:
@@ -36,17 +38,35 @@ def _row_id(example_id: int, tag: int) -> str:
     return f"row-{example_id}-{tag % 16**6:06x}"
 
 
-def arrivals_in(request: bytes, task: Task) -> FedRows:
+def waiting_readings(store: Store, task: Task) -> list[Record]:
+    """None, if they were fed for other columns."""
+    columns, readings = json.loads(store.note("readings") or "[[], []]")
+    return readings if task.window and columns == [*task.columns, *task.window.time] else []
+
+
+def keep_waiting(store: Store, task: Task, readings: Sequence[Record]) -> None:
+    """Not committed, so that they change together with the windows that are stored next."""
+    if task.window:
+        note = json.dumps([[*task.columns, *task.window.time], readings]).encode()
+        store.database.execute("REPLACE INTO notes VALUES ('readings', ?)", [note])
+
+
+def arrivals_in(request: bytes, task: Task, waiting: Sequence[Record] = ()) -> FedRows:
     """All of them, or an error."""
     if not (rows := rows_in(request, task)):
-        return FedRows([], {}, 0, [])
+        return FedRows([], {}, 0, [], waiting)
+    if task.window and not any(ROW_ID in row or holds_series(row) for row in rows):
+        windows, waiting = continued(waiting, rows, task)
+        examples, _, faults = sorted_rows(windows, task, range(len(windows.rows)))
+        notes = [note.removeprefix("Skipped ") for note in windows.notes]
+        return FedRows(examples, {}, len(rows), notes + faults, waiting)
     answering = {ROW_ID: "", **dict.fromkeys(task.columns)} if any(ROW_ID in row for row in rows) else {}
     records = enumerate((answering | row if ROW_ID in row else row for row in rows), 1)
     table = table_of_records("The request", records, task.columns)
     examples, answers, faults = sorted_rows(table, task, range(len(rows)))
     if faults and task.kind == "image":
         raise InputError(f"{faults[0]} Send an image's absolute path, or a data: URI.")
-    return FedRows(examples, answers, len(rows), faults)
+    return FedRows(examples, answers, len(rows), faults, waiting)
 
 
 def sorted_rows(table: Table, task: Task, rows: range) -> tuple[list[Example], dict[str, str], list[str]]:

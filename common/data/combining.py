@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +12,7 @@ from fewfed.common.data.cells import MissingColumnError
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.numbers import numbers_in
+from fewfed.common.data.readings import span_columns
 from fewfed.common.data.table import Table, read_table
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Task
@@ -29,6 +31,11 @@ def read_tables(
         try:
             table = read([*needed, label] if label else needed)
         except MissingColumnError as error:
+            if error.column != label and len(sources) > 1:  # a log's labels may be in a file of spans
+                with suppress(InputError):
+                    if span_columns(table := read([label] if label else [])):
+                        tables.append(table)
+                        continue
             if error.column != label or (lacking := lacking + 1) == len(sources):
                 raise
             table = read(needed)
@@ -55,7 +62,7 @@ def _without_totals(table: Table) -> Table:
     for end in range(max(5, len(rows) - 3), len(rows)):
         if all(_totals(row, rows[:end]) for row in rows[end:]):
             notes = (f"Skipped {source}, row {at}, which totals the rows above it." for at in numbers[end:])
-            return Table(source, table.header, rows[:end], numbers[:end], (*table.notes, *notes))
+            return replace(table.only(range(end)), notes=(*table.notes, *notes))
     return table
 
 

@@ -1,4 +1,4 @@
-"""A folder of examples: an image or a `.txt` file each, in a subfolder named after its class."""
+"""A folder of examples: an image, a text or a recording each, in a subfolder named after its class."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,8 @@ from fewfed.common.data.lines import lines_of
 from fewfed.common.data.pictures import SUFFIXES
 from fewfed.common.errors import InputError, listed
 
+FILE = "file"  # the column that names a row's file
+_TABLES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
 _NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".toml", ".xml", ".xmp", ".db", ".ini")
 _ABOUT = re.compile(r"(read[ _-]?me([._-].*)?|licen[cs]e|copying|citation|changelog)(\.\w+)?", re.IGNORECASE)
 _SPLIT = re.compile(
@@ -40,10 +42,23 @@ def folder_records(
     for file in texts or images:
         name, parts = file.as_posix(), file.relative_to(root).parts
         cells = (
-            {"file": name, "text": "".join(lines_of(folder / file, encoding))} if texts else {"image": name}
+            {FILE: name, "text": "".join(lines_of(folder / file, encoding))} if texts else {"image": name}
         )
         records.append({**cells, "label": parts[0] if len(parts) > 1 else ""})
     return list(enumerate(records, 1)), notes
+
+
+def recordings_in(folder: Path, needed: Sequence[str], split: str) -> tuple[dict[str, str], list[str]] | None:
+    """If it holds mostly tables: each with its subfolder's name, and a sentence on what was left out."""
+    files = [path.relative_to(folder) for path in files_under(folder) if not _ABOUT.fullmatch(path.name)]
+    tables = {file for file in files if file.name.casefold().removesuffix(".gz").endswith(_TABLES)}
+    if 2 * len(tables) <= len(files) or {"image", "text"} & set(map(spelling, needed)) and len(tables) < len(files):
+        return None
+    root, notes = _split_folder(folder, files, split)
+    if left := set(files) - tables:
+        notes.append(f"{folder} is read as recordings, without {listed(sorted(left), 3)}.")
+    parts = {file: file.relative_to(root).parts for file in sorted(tables) if file.is_relative_to(root)}
+    return {file.as_posix(): own[0] if len(own) > 1 else "" for file, own in parts.items()}, notes
 
 
 def _split_folder(folder: Path, files: Sequence[Path], split: str) -> tuple[Path, list[str]]:

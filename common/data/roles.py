@@ -125,7 +125,7 @@ def describe(
 ) -> Description:
     """The inputs are those `named` and, with `choose`, the best of the rest for a model of that `kind`."""
     source = tables[0].source
-    columns = {key: _column(name, tables) for key, name in _names(tables, [label]).items()}
+    columns = {spelling(column.name): column for column in described_columns(tables, label)}
     for key in _beside_labels(tables, label, [key for key, column in columns.items() if not column.why]):
         columns[key] = replace(columns[key], role="note", why="only labelled rows have it", words=0)
     if (key := spelling(owner or "")) in columns:
@@ -159,6 +159,11 @@ def describe(
     else:
         others = _best(rest, "numbers")[1] if any(each.numeric and not each.why for each in rest) else []
     return Description(shown, task, [column.name for column in others])
+
+
+def described_columns(tables: Sequence[Table], label: str) -> list[Column]:
+    """Each by its own values, but for the labels."""
+    return [_column(name, tables) for name in _names(tables, [label]).values()]
 
 
 def _beside_labels(tables: Sequence[Table], label: str, names: list[str]) -> list[str]:

@@ -17,7 +17,7 @@ from fewfed.common.data.cells import (
     require,
     spelling,
 )
-from fewfed.common.data.folders import folder_records
+from fewfed.common.data.folders import FILE, folder_records, recordings_in
 from fewfed.common.data.grid import TITLE_ROWS, Numbered, likeness, under_header
 from fewfed.common.data.lines import TEXT_FORMATS, delimited_rows, format_of, is_pipe, opened
 from fewfed.common.data.pictures import is_embedded
@@ -32,6 +32,7 @@ class Table:
     rows: list[list[str]]
     numbers: list[int]  # where each row stands in the file, for messages
     notes: tuple[str, ...] = ()  # sentences on what the reader left out
+    files: Sequence[str] = ()  # the one that each row is in, if `source` is a folder of tables
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:
@@ -47,7 +48,12 @@ class Table:
 
     def where(self, row: int, column: str | None = None) -> str:
         """For a message."""
-        return f"{self.source}, row {self.numbers[row]}" + ("" if column is None else f", column {column!r}")
+        source = self.files[row] if self.files else self.source
+        return f"{source}, row {self.numbers[row]}" + ("" if column is None else f", column {column!r}")
+
+    def only(self, rows: Sequence[int]) -> "Table":
+        numbers, files = [self.numbers[at] for at in rows], self.files and [self.files[at] for at in rows]
+        return replace(self, rows=[self.rows[at] for at in rows], numbers=numbers, files=files)
 
     def has(self, name: str) -> bool:
         return spelling(name) in self._places
@@ -93,6 +99,8 @@ def read_table(
         if source.startswith(HUB_PREFIX):
             return table_of_records(source, _hub_records(source, hub_split), needed)
         if path.is_dir():
+            if recordings := recordings_in(path, needed, hub_split):
+                return _of_recordings(source, *recordings, needed, encoding)
             in_folder, notes = folder_records(path, encoding, needed, hub_split)
             return replace(table_of_records(source, in_folder, needed), notes=tuple(notes))
         if path.suffix.casefold() == ".parquet":
@@ -135,6 +143,22 @@ def read_records(
     names = {spelling(name): name for name in header}  # of other repeated names, the last stands
     keys = [names[spelling(name)] for name in header]
     yield from ((number, dict(zip(keys, row, strict=True))) for number, row in rows)
+
+
+def _of_recordings(
+    source: str, labels: Mapping[str, str], notes: list[str], needed: Sequence[str], encoding: str
+) -> Table:
+    """The files one after another. Each row names its file, and has its folder's label or its own."""
+    records, files = list[tuple[int, dict[str, str]]](), list[str]()
+    for name, label in labels.items():
+        table = read_table(str(Path(source, name)), [], encoding=encoding)
+        added = {FILE: name} | ({"label": label} if label else {})
+        added = {key: cell for key, cell in added.items() if not table.has(key)}
+        rows = (added | dict(zip(table.header, row, strict=True)) for row in table.rows)
+        records += zip(table.numbers, rows, strict=True)
+        files += [table.source] * len(table.rows)
+        notes += table.notes
+    return replace(table_of_records(source, records, needed), notes=tuple(notes), files=files)
 
 
 def _from_grid(source: str, grid: Numbered, needed: Sequence[str]) -> Table:

@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from fewfed.client.storage.intake import MOST_BYTES, ROW_ID, sorted_rows
+from fewfed.client.storage.intake import MOST_BYTES, MOST_ROWS, ROW_ID, sorted_rows
 from fewfed.common.data.batches import batches
 from fewfed.common.data.lines import is_pipe
+from fewfed.common.data.folders import FILE
+from fewfed.common.data.table import Table, read_table
+from fewfed.common.data.windows import is_log, plain_records
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.protocol.worker_socket import calling
 from fewfed.common.recipe.schema import Task
@@ -61,12 +64,32 @@ def _so_far(fed: Fed) -> str:
 
 def _rows(source: str, task: Task, encoding: str, say: Callable[[str], None]) -> Iterator[Rows]:
     names = [*task.columns, task.label_column]
+    if task.window and not is_pipe(source):  # whole, since its rows may be in any order
+        table = read_table(source, task.columns, encoding=encoding)
+        if is_log(table, task):
+            yield from _readings(table, task, None, say)
+            return
     for table, rows in batches(source, task, encoding):
+        if is_log(table, task):
+            yield from _readings(table, task, rows, say)
+            continue
         examples, answers, faults = sorted_rows(table, task, rows)
         for note in [*table.notes, *(f"Skipped {fault}" for fault in faults)]:
             say(note)
         new: Rows = [dict(zip(names, [*each.inputs, each.label], strict=True)) for each in examples]
         yield new + [{ROW_ID: row, task.label_column: label} for row, label in answers.items()]
+
+
+def _readings(table: Table, task: Task, rows: range | None, say: Callable[[str], None]) -> Iterator[Rows]:
+    """The device cuts them, so that a window may begin in one feed and end in the next."""
+    records, notes = plain_records(table, task, rows)
+    for note in notes:
+        say(note)
+    # With no times, only its name parts one file from the next.
+    named = {} if task.window and task.window.time else {FILE: table.source}
+    label = task.label_column
+    readings = [{**named, **each, label: each.get(label) or None} for each in records]
+    yield from (readings[at : at + MOST_ROWS] for at in range(0, len(readings), MOST_ROWS))
 
 
 def _requests(rows: Rows) -> Iterator[tuple[bytes, Rows]]:

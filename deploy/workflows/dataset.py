@@ -15,6 +15,7 @@ from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.pictures import thumbnail_of
 from fewfed.common.data.roles import describe
 from fewfed.common.data.table import Table
+from fewfed.common.data.windows import windowed
 from fewfed.common.errors import InputError, listed
 from fewfed.common.protocol.payload import SERVER
 from fewfed.common.recipe.reading import settled
@@ -71,11 +72,9 @@ def load_dataset(recipe: Recipe) -> Dataset:
 
 def _completed(dataset: Dataset, server: Sequence[Table], owners: Collection[str] | None = None) -> Dataset:
     """With the server's rows and the test rows."""
-    recipe, shares, task, data = dataset.recipe, dataset.shares, dataset.recipe.task, dataset.recipe.data
+    recipe, shares, data = dataset.recipe, dataset.shares, dataset.recipe.data
     own, skipped = _examples(server, recipe)
-    tests = read_tables(data.test or [], [*task.columns, task.label_column], None, data.encoding, "test")
-    for table in tests:
-        _require_labels(table, task)
+    tests = _tests(recipe)
     test, faults = _examples(tests, recipe, data.test_rows, "test")
     return replace(
         dataset,
@@ -126,7 +125,24 @@ def spelt_out(recipe: Recipe) -> Recipe:
 
 def _tables(recipe: Recipe, sources: Files, *, labelled: bool = True) -> list[Table]:
     named, label = [name for name in recipe.task.columns if name != EVERY_COLUMN], recipe.task.label_column
-    return with_labels(read_tables(sources, named, label if labelled else None, recipe.data.encoding), label)
+    tables = read_tables(sources, named, label if labelled else None, recipe.data.encoding)
+    return with_labels(windowed(tables, recipe.task, by=recipe.split.by), label)
+
+
+def _tests(recipe: Recipe) -> list[Table]:
+    """Every row has a label. A log is seldom labelled throughout, so its other windows are left out."""
+    task, data, label = recipe.task, recipe.data, recipe.task.label_column
+    if not task.window:
+        tests = read_tables(data.test or [], [*task.columns, label], None, data.encoding, "test")
+        for table in tests:
+            _require_labels(table, task)
+        return tests
+    logs, unlabelled = read_tables(data.test or [], task.columns, label, data.encoding, "test"), is_unlabelled(task)
+    tests = with_labels(windowed(logs, task, by=recipe.split.by), label)
+    tests = [each.only([at for at, cell in enumerate(each.column(label)) if not unlabelled(cell)]) for each in tests]
+    if tests and not any(table.rows for table in tests):
+        raise InputError(f"No window of {tests[0].source} has a label. Label longer stretches of it.")
+    return tests
 
 
 def _settled(recipe: Recipe, train: Sequence[Table], server: Sequence[Table]) -> tuple[Recipe, list[str]]:

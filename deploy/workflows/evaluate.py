@@ -9,7 +9,7 @@ import numpy as np
 
 from fewfed.common.data.examples import class_finder, tag_of
 from fewfed.common.data.inputs import stored_examples
-from fewfed.common.data.table import read_table
+from fewfed.common.data.windows import read_for
 from fewfed.common.errors import InputError, RunError, listed
 from fewfed.common.models.bundle import read_task
 from fewfed.common.models.model import Predictor
@@ -61,7 +61,7 @@ def on_file(
 ) -> FileEvaluation:
     """Rows that the model has fitted are scored apart, since it knows their labels."""
     task, fitted = read_task(run), RunFolder(run).read_fitted()
-    table = read_table(source, [*task.columns, task.label_column], encoding=encoding, hub_split="test")
+    table = read_for(task, source, encoding, labelled=True, split="test")
     usable, faults = stored_examples(table, task, keep_unknown=True)
     examples = [example for example in usable.values() if example.label is not None]
     labels, class_of = [str(example.label) for example in examples], class_finder(task)

@@ -1,10 +1,11 @@
 """`fewfed predict`: a prediction and its confidence for each row of a file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fewfed.common.data.inputs import stored_inputs
-from fewfed.common.data.table import Table, read_table
+from fewfed.common.data.table import Table
+from fewfed.common.data.windows import read_for
 from fewfed.common.models.bundle import read_task
 from fewfed.common.models.model import Predictor
 from fewfed.deploy.workflows.observer import SILENT, Observer
@@ -21,7 +22,7 @@ def predict(
 ) -> Predictions:
     """A row with no input, or a broken image, is named in a notice, and gets no answer."""
     task = read_task(run)
-    table = read_table(source, task.columns, encoding=encoding, hub_split="test")
+    table = read_for(task, source, encoding, split="test", overlap=True)
     (stored, faults), predictor = stored_inputs(table, task), Predictor(run, level)
     usable = predictor.answerable(stored)
     if blank := len(stored) - len(usable):
@@ -29,4 +30,8 @@ def predict(
     observer.left_out(table.notes, faults)
     with observer.progress("predicting") as callback:
         answers = predictor.classify(list(usable.values()), callback)
+    if task.window:  # a window's start and end say more than its values do
+        kept = [at for at in range(len(table.header)) if at not in map(table.place, task.columns)]
+        header, rows = [table.header[at] for at in kept], [[row[at] for at in kept] for row in table.rows]
+        table = replace(table, header=header, rows=rows)
     return Predictions(table, dict(zip(usable, answers, strict=True)))
