@@ -192,7 +192,10 @@ def table_of_records(
 
 
 def _parquet_records(path: Path) -> Iterable[tuple[int, dict[str, Any]]]:
-    import pyarrow.parquet
+    try:
+        import pyarrow.parquet
+    except ModuleNotFoundError:
+        raise InputError(f"A light device cannot read Parquet. Save {path} as CSV or JSON Lines.") from None
 
     try:
         with path.open("rb") as file:

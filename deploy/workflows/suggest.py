@@ -10,7 +10,7 @@ import numpy as np
 from fewfed.common.data.examples import Example
 from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.pictures import is_embedded
-from fewfed.common.data.table import read_table
+from fewfed.common.data.windows import read_for
 from fewfed.common.errors import InputError
 from fewfed.common.files import located
 from fewfed.common.models.bundle import read_task
@@ -66,7 +66,7 @@ def suggest(
     observer: Observer = SILENT,
 ) -> Suggestions:
     task = read_task(run)
-    table = read_table(source, task.columns, encoding=encoding).with_column(task.label_column)
+    table = read_for(task, source, encoding).with_column(task.label_column)
     examples, faults = stored_examples(table, task)
     observer.left_out(table.notes, faults)
     encoder, model = load_model(run, level)
