@@ -38,11 +38,18 @@ def write_log(path: Path, stretches: Sequence[list[dict]], shown: set[int] | Non
         writer = csv.writer(file)
         writer.writerow(["timestamp", "user", *CHANNELS, "label"])
         for own in stretches:
-            signal = [[value for each in own for value in each[name][:HALF]] + own[-1][name][HALF:] for name in CHANNELS]
-            halves = {at + half for at in range(len(own)) if shown is None or first + at in shown for half in (0, 1)}
+            signal = [
+                [value for each in own for value in each[name][:HALF]] + own[-1][name][HALF:]
+                for name in CHANNELS
+            ]
+            halves = {
+                at + half for at in range(len(own)) if shown is None or first + at in shown for half in (0, 1)
+            }
             for at, values in enumerate(zip(*signal, strict=True)):
                 label = own[0]["label"] if at // HALF in halves else ""
-                writer.writerow([time := time + INTERVAL_MS, own[0]["user"], *(f"{each:.5g}" for each in values), label])
+                writer.writerow(
+                    [time := time + INTERVAL_MS, own[0]["user"], *(f"{each:.5g}" for each in values), label]
+                )
             time, first = time + PAUSE_MS, first + len(own)
 
 
@@ -63,7 +70,9 @@ def table(bench: Bench) -> None:
             fewfed.run(recipe, run.path, engine="inline", overrides=overrides, resume=True)
         summaries.append(run.read_summary())
     scores = [percent(summaries, key) for key in ("accuracy", "gold_only_accuracy")]
-    print_table(["", "Labelled windows", "Default", "Its labels alone"], [["`uci_har` as a log", LABELS, *scores]])
+    print_table(
+        ["", "Labelled windows", "Default", "Its labels alone"], [["`uci_har` as a log", LABELS, *scores]]
+    )
 
 
 if __name__ == "__main__":

@@ -41,9 +41,7 @@ def folder_records(
     records = []
     for file in texts or images:
         name, parts = file.as_posix(), file.relative_to(root).parts
-        cells = (
-            {FILE: name, "text": "".join(lines_of(folder / file, encoding))} if texts else {"image": name}
-        )
+        cells = {FILE: name, "text": "".join(lines_of(folder / file, encoding))} if texts else {"image": name}
         records.append({**cells, "label": parts[0] if len(parts) > 1 else ""})
     return list(enumerate(records, 1)), notes
 
@@ -52,7 +50,11 @@ def recordings_in(folder: Path, needed: Sequence[str], split: str) -> tuple[dict
     """If it holds mostly tables: each with its subfolder's name, and a sentence on what was left out."""
     files = [path.relative_to(folder) for path in files_under(folder) if not _ABOUT.fullmatch(path.name)]
     tables = {file for file in files if file.name.casefold().removesuffix(".gz").endswith(_TABLES)}
-    if 2 * len(tables) <= len(files) or {"image", "text"} & set(map(spelling, needed)) and len(tables) < len(files):
+    if (
+        2 * len(tables) <= len(files)
+        or ({"image", "text"} & set(map(spelling, needed))
+        and len(tables) < len(files))
+    ):
         return None
     root, notes = _split_folder(folder, files, split)
     if left := set(files) - tables:

@@ -21,7 +21,10 @@ from fewfed.common.data.times import seconds_in, time_cells
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Task, Window
 
-_ENDS = [re.compile(rf"(time |t )?({names})(ed)?\W*(time(stamp)?|at)?\W*(m?s|sec)?\W*") for names in ("start|begin", "end|stop")]
+_ENDS = [
+    re.compile(rf"(time |t )?({names})(ed)?\W*(time(stamp)?|at)?\W*(m?s|sec)?\W*")
+    for names in ("start|begin", "end|stop")
+]
 _RUN = 8  # so many readings in order show that a clock has started again
 _RATE_STEPS, _RATE_FACTOR = 30, 1.6  # the fewest steps that show a rate, and how far off it may be
 
@@ -145,7 +148,9 @@ def labelled_by(spans: Sequence[Table], logs: Sequence[Table], window: Window, l
         labels, idle = table.column(label), []
         for at in np.argsort(starts).tolist():
             if not starts[at] <= ends[at]:
-                raise InputError(f"{table.where(at)}: write a start and a later end, as the log writes times.")
+                raise InputError(
+                    f"{table.where(at)}: write a start and a later end, as the log writes times."
+                )
             hits = [_mark(each, table, at, starts[at], ends[at], window, label) for each in found]
             idle += [at] * bool(labels[at].strip() and not any(hits))
         if idle and len(idle) == sum(bool(cell.strip()) for cell in labels):

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fewfed.common.data.cells import MissingColumnError, require
-from fewfed.common.data.folders import FILE
+from fewfed.common.data.cells import require
 from fewfed.common.data.readings import Readings, labelled_by, naming, parted, values_of
 from fewfed.common.data.table import Table, read_table, table_of_records
 from fewfed.common.data.times import time_cells
@@ -30,20 +29,33 @@ class NoWindowError(InputError):
 
 
 def read_for(
-    task: Task, source: str, encoding: str, *, labelled: bool = False, split: str = "train", overlap: bool = False
+    task: Task,
+    source: str,
+    encoding: str,
+    *,
+    labelled: bool = False,
+    split: str = "train",
+    overlap: bool = False,
 ) -> Table:
     """A file's rows as the task's model reads them. `overlap` is for predicting."""
     needed = [*task.columns, *[task.label_column] * labelled]
-    [table] = windowed([read_table(source, needed, encoding=encoding, hub_split=split)], task, overlap=overlap)
+    [table] = windowed(
+        [read_table(source, needed, encoding=encoding, hub_split=split)], task, overlap=overlap
+    )
     return table
 
 
-def windowed(tables: Sequence[Table], task: Task, *, overlap: bool = False, by: str | None = None) -> list[Table]:
+def windowed(
+    tables: Sequence[Table], task: Task, *, overlap: bool = False, by: str | None = None
+) -> list[Table]:
     """Tables of series stay as they are, and those of spans label the logs. `by` names rows' devices."""
     if not (tables and (window := _window(task, by))):
         return list(tables)
     step = window.step or window.length
-    logs = [_cut(log, task, window, step if overlap else max(step, window.length))[0] for log in _logs(tables, task, window)]
+    logs = [
+        _cut(log, task, window, step if overlap else max(step, window.length))[0]
+        for log in _logs(tables, task, window)
+    ]
     found = logs + [table for table in tables if not is_log(table, task)]
     if not any(table.rows for table in found):
         raise NoWindowError(
@@ -62,7 +74,10 @@ def window_records(rows: Sequence[Record], task: Task) -> list[Record]:
         return list(rows)
     [table] = windowed([_table("The input", rows, task)], task, overlap=True)
     return [
-        {name: json.loads(cell) if cell[:1] == "[" and name in task.columns else cell for name, cell in zip(table.header, row, strict=True)}
+        {
+            name: json.loads(cell) if cell[:1] == "[" and name in task.columns else cell
+            for name, cell in zip(table.header, row, strict=True)
+        }
         for row in table.rows
     ]
 
@@ -100,12 +115,19 @@ def plain_records(
 
 
 def holds_series(row: Record) -> bool:
-    return any(isinstance(cell, list | tuple | np.ndarray) and len(cell) > 1 or (isinstance(cell, str) and cell[:1] == "[" and "," in cell) for cell in row.values())
+    return any(
+        (isinstance(cell, list | tuple | np.ndarray)
+        and len(cell) > 1)
+        or (isinstance(cell, str) and cell[:1] == "[" and "," in cell)
+        for cell in row.values()
+    )
 
 
 def is_log(table: Table, task: Task) -> bool:
     places = [table.place(name) for name in task.columns if table.has(name)]
-    return bool(task.window) and not any(row[at].lstrip()[:1] == "[" for row in table.rows[:100] for at in places)
+    return bool(task.window) and not any(
+        row[at].lstrip()[:1] == "[" for row in table.rows[:100] for at in places
+    )
 
 
 def _window(task: Task, by: str | None = None) -> Window | None:
@@ -118,7 +140,10 @@ def _window(task: Task, by: str | None = None) -> Window | None:
 def _table(source: str, rows: Sequence[Record], task: Task) -> Table:
     """A float's point is never taken to mark thousands."""
     plain = (
-        {key: f"{cell:.17e}" if key in task.columns and isinstance(typed(cell), list) else cell for key, cell in row.items()}
+        {
+            key: f"{cell:.17e}" if key in task.columns and isinstance(typed(cell), list) else cell
+            for key, cell in row.items()
+        }
         for row in rows
     )
     return table_of_records(source, enumerate(plain, 1), task.columns)
@@ -126,7 +151,10 @@ def _table(source: str, rows: Sequence[Record], task: Task) -> Table:
 
 def _logs(tables: Sequence[Table], task: Task, window: Window) -> list[Table]:
     parts = [parted(table, task.columns) for table in tables if is_log(table, task)]
-    logs, spans = [log for log, own in parts if log.rows or not own.rows], [own for _, own in parts if own.rows]
+    logs, spans = (
+        [log for log, own in parts if log.rows or not own.rows],
+        [own for _, own in parts if own.rows],
+    )
     for table in logs or spans:
         require(table.source, table.header, [*task.columns, *window.time])
     return labelled_by(spans, logs, window, task.label_column)
@@ -142,14 +170,24 @@ def _cut(table: Table, task: Task, window: Window, step: int) -> tuple[Table, li
     windows = [each[at : at + length] for each in stretches for at in range(0, len(each) - length + 1, step)]
     times = time_cells(table, window.time) or list(map(str, table.numbers))
     same = [*naming(table, window), *[task.label_column] * table.has(task.label_column)]
-    places, numbers = list(map(table.place, same)), [name for name in task.columns if name not in task.categories]
+    places, numbers = (
+        list(map(table.place, same)),
+        [name for name in task.columns if name not in task.categories],
+    )
     cells = [
-        [times[own[0]], times[own[-1]], *(table.rows[own[0]][at] for at in places), *map(json.dumps, values[own].T.tolist())]
+        [
+            times[own[0]],
+            times[own[-1]],
+            *(table.rows[own[0]][at] for at in places),
+            *map(json.dumps, values[own].T.tolist()),
+        ]
         for own in windows
     ]
     notes = [*table.notes, *readings.notes, *faults]
     if short := sum(len(each) for each in stretches if len(each) < length):
-        notes.append(f"Left out {short:,} readings of {table.source}, in stretches shorter than a window of {length}.")
+        notes.append(
+            f"Left out {short:,} readings of {table.source}, in stretches shorter than a window of {length}."
+        )
     firsts = table.only([own[0] for own in windows])
     newest = {row for own in readings.recordings for row in np.sort(own)[-length:].tolist()}
     left = [each[len(each) - len(each) % length :].tolist() for each in stretches]

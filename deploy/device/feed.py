@@ -7,8 +7,8 @@ from typing import Any
 
 from fewfed.client.storage.intake import MOST_BYTES, MOST_ROWS, ROW_ID, sorted_rows
 from fewfed.common.data.batches import batches
-from fewfed.common.data.lines import is_pipe
 from fewfed.common.data.folders import FILE
+from fewfed.common.data.lines import is_pipe
 from fewfed.common.data.table import Table, read_table
 from fewfed.common.data.windows import is_log, plain_records
 from fewfed.common.errors import InputError, RunError

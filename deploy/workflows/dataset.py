@@ -137,9 +137,15 @@ def _tests(recipe: Recipe) -> list[Table]:
         for table in tests:
             _require_labels(table, task)
         return tests
-    logs, unlabelled = read_tables(data.test or [], task.columns, label, data.encoding, "test"), is_unlabelled(task)
+    logs, unlabelled = (
+        read_tables(data.test or [], task.columns, label, data.encoding, "test"),
+        is_unlabelled(task),
+    )
     tests = with_labels(windowed(logs, task, by=recipe.split.by), label)
-    tests = [each.only([at for at, cell in enumerate(each.column(label)) if not unlabelled(cell)]) for each in tests]
+    tests = [
+        each.only([at for at, cell in enumerate(each.column(label)) if not unlabelled(cell)])
+        for each in tests
+    ]
     if tests and not any(table.rows for table in tests):
         raise InputError(f"No window of {tests[0].source} has a label. Label longer stretches of it.")
     return tests

@@ -49,7 +49,9 @@ def folder(tmp_path_factory):
     write_rows(folder / "log.csv", [HEADER, *log(["slow", "fast", "SLOW", "FAST"] * 4)])
     write_rows(folder / "new.csv", [HEADER, *log(["fast", "slow", "FAST"], 1_800_000_000_000)])
     write_recipe([str(folder / "log.csv")], folder / "recipe.toml")
-    fewfed.run(folder / "recipe.toml", folder / "run", engine="inline", overrides=[f"data.test={folder / 'new.csv'}"])
+    fewfed.run(
+        folder / "recipe.toml", folder / "run", engine="inline", overrides=[f"data.test={folder / 'new.csv'}"]
+    )
     return folder
 
 
@@ -67,13 +69,18 @@ def test_predictions_are_of_windows_with_their_start_and_end(folder):
 def test_a_program_and_an_app_predict_from_readings(folder, device, monkeypatch):
     readings, model = records(log(["FAST"], 0)), fewfed.load(folder / "run")
     answers = model.predict(readings)
-    assert [(each["start"], each["end"], each["prediction"]) for each in answers] == [("0", "1260", "fast"), ("640", "1900", "fast")]
+    assert [(each["start"], each["end"], each["prediction"]) for each in answers] == [
+        ("0", "1260", "fast"),
+        ("640", "1900", "fast"),
+    ]
     assert model.predict([{name: answers[0][name] for name in "xy"}])[0]["prediction"] == "fast"
     with pytest.raises(fewfed.InputError, match="reads 64 readings"):
         model.predict(readings[:63])
     monkeypatch.setattr(Served, "current", lambda _: (folder / "run", None))
     reply = json.loads(api_of(device).predict(json.dumps(readings).encode()))
-    assert reply == [{key: each[key] for key in ("start", "end", "prediction", "confidence")} for each in answers]
+    assert reply == [
+        {key: each[key] for key in ("start", "end", "prediction", "confidence")} for each in answers
+    ]
 
 
 @pytest.mark.parametrize("devices", [1, 5])
@@ -86,7 +93,10 @@ def test_no_reading_is_in_two_examples(folder, devices):
 
 def test_suggested_windows_come_back_as_labels(folder):
     found = suggest(folder / "run", str(folder / "log.csv"), 2, "centres", "utf-8")
-    rows = [["fast" if name == "label" else cell for name, cell in zip(found.header, row, strict=True)] for row in found.rows]
+    rows = [
+        ["fast" if name == "label" else cell for name, cell in zip(found.header, row, strict=True)]
+        for row in found.rows
+    ]
     (folder / "batch.csv").write_text(csv_text([found.header, *rows]))
     write_recipe([str(folder / "log.csv"), str(folder / "batch.csv")], folder / "second.toml")
     [examples] = load_dataset(read_recipe(folder / "second.toml")).shares.values()
@@ -97,7 +107,9 @@ def test_suggested_windows_come_back_as_labels(folder):
 def device(folder, tmp_path):
     recipe, device = load_dataset(read_recipe(folder / "recipe.toml")).recipe, DeviceFolder(tmp_path / "d")
     device.path.mkdir()
-    device.write_settings(settings_for(device, recipe, "a", "pi4").model_copy(update={"data": device.path / "data.csv"}))
+    device.write_settings(
+        settings_for(device, recipe, "a", "pi4").model_copy(update={"data": device.path / "data.csv"})
+    )
     return device
 
 
@@ -107,7 +119,10 @@ def api_of(device):
 
 def stored(device):
     with closing(Store(device.path)) as store:
-        return sorted((store.inputs(at, ["x", "y"]), store.gold().get(at)) for at in [*store.gold(), *store.pool().tolist()])
+        return sorted(
+            (store.inputs(at, ["x", "y"]), store.gold().get(at))
+            for at in [*store.gold(), *store.pool().tolist()]
+        )
 
 
 @pytest.mark.parametrize("way", ["file", "requests", "command"])

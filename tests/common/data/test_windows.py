@@ -107,9 +107,14 @@ def test_an_ambiguous_date_is_named(saved):
 
 @pytest.mark.parametrize("column", ["device_id", "wrist"])
 def test_interleaved_devices_are_parted(saved, column):
-    rows = sorted([at % 120, reading(at), "ab"[at // 60 % 2], ["left", "right"][at // 120]] for at in range(240))
+    rows = sorted(
+        [at % 120, reading(at), "ab"[at // 60 % 2], ["left", "right"][at // 120]] for at in range(240)
+    )
     table, window = recognised(saved(rows, [*HEADER, column]))
-    assert (window["by"], sorted(firsts(table))) == ([column], [0, 16, 32, 60, 76, 92, 120, 136, 152, 180, 196, 212])
+    assert (window["by"], sorted(firsts(table))) == (
+        [column],
+        [0, 16, 32, 60, 76, 92, 120, 136, 152, 180, 196, 212],
+    )
 
 
 def test_a_clock_that_starts_again_starts_a_recording(saved):
@@ -145,17 +150,29 @@ def test_a_file_of_spans_labels_the_log(saved, tmp_path, in_folder):
 
 @pytest.mark.parametrize(
     ("spans", "said"),
-    [([[0, 30, "a"], [20, 50, "b"]], "row 3 gives 'b'"), ([[5000, 6000, "a"]], "No reading"), ([[9, 2, "a"]], "later end")],
+    [
+        ([[0, 30, "a"], [20, 50, "b"]], "row 3 gives 'b'"),
+        ([[5000, 6000, "a"]], "No reading"),
+        ([[9, 2, "a"]], "later end"),
+    ],
 )
 def test_spans_that_cannot_be_right_are_refused(saved, spans, said):
-    sources = [saved([row[:2] for row in log()], HEADER[:2]), saved(spans, ["start", "end", "label"], "s.csv")]
+    sources = [
+        saved([row[:2] for row in log()], HEADER[:2]),
+        saved(spans, ["start", "end", "label"], "s.csv"),
+    ]
     with pytest.raises(InputError, match=said):
         recognised(*sources)
 
 
 @pytest.mark.parametrize(
     ("rows", "said"),
-    [(log(time=lambda at: at / 2), "every 0.5 s"), (log(time=lambda at: at * 1000), "every 1e"), (log(6), "no window"), (log(time=lambda _: "noon"), "not a time")],
+    [
+        (log(time=lambda at: at / 2), "every 0.5 s"),
+        (log(time=lambda at: at * 1000), "every 1e"),
+        (log(6), "no window"),
+        (log(time=lambda _: "noon"), "not a time"),
+    ],
 )
 def test_a_log_that_the_model_cannot_read_is_refused(saved, rows, said):
     with pytest.raises(InputError, match=said):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewfed.common.stats.moments import unit_rows
-from fewfed.deploy.workflows.suggest import by_entropy, doubt, nearest_centres, spread_out
+from fewfed.common.stats.picking import by_entropy, doubt, nearest_centres, spread_out
 
 CLUSTERS = np.repeat([0, 1, 2], [30, 20, 10])
 POINTS = unit_rows(np.eye(3)[CLUSTERS] + np.random.default_rng(0).normal(0, 0.05, (60, 3)))
