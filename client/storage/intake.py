@@ -12,7 +12,7 @@ from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import Example, Inputs, tag_of
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.table import Table, table_of_records
-from fewfed.common.data.windows import Record, continued, holds_series
+from fewfed.common.data.windows import Record, are_readings, continued
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Task
 
@@ -55,7 +55,7 @@ def arrivals_in(request: bytes, task: Task, waiting: Sequence[Record] = ()) -> F
     """All of them, or an error."""
     if not (rows := rows_in(request, task)):
         return FedRows([], {}, 0, [], waiting)
-    if task.window and not any(ROW_ID in row or holds_series(row) for row in rows):
+    if are_readings(rows, task) and not any(ROW_ID in row for row in rows):
         windows, waiting = continued(waiting, rows, task)
         examples, _, faults = sorted_rows(windows, task, range(len(windows.rows)))
         notes = [note.removeprefix("Skipped ") for note in windows.notes]

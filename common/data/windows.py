@@ -5,18 +5,17 @@ labels kept back for publishing, wherever its window goes.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fewfed.common.data.cells import require
+from fewfed.common.data.cells import cell_text, require, spelling
 from fewfed.common.data.readings import Readings, labelled_by, naming, parted, values_of
 from fewfed.common.data.table import Table, read_table, table_of_records
 from fewfed.common.data.times import time_cells
 from fewfed.common.errors import InputError
-from fewfed.common.portable.values import typed
 from fewfed.common.recipe.schema import Task, Window
 
 START, END = "start", "end"
@@ -70,9 +69,9 @@ def windowed(
 
 def window_records(rows: Sequence[Record], task: Task) -> list[Record]:
     """A program's readings as windows to predict. Any other rows stay as they are."""
-    if not task.window or any(map(holds_series, rows)):
+    if not are_readings(rows, task):
         return list(rows)
-    [table] = windowed([_table("The input", rows, task)], task, overlap=True)
+    [table] = windowed([table_of_records("The input", enumerate(rows, 1), task.columns)], task, overlap=True)
     return [
         {
             name: json.loads(cell) if cell[:1] == "[" and name in task.columns else cell
@@ -86,7 +85,7 @@ def continued(waiting: Sequence[Record], rows: Sequence[Record], task: Task) -> 
     """The windows that newly fed readings complete, and the readings that then wait for more."""
     window = _window(task)
     assert window
-    new = _table("The request", rows, task)
+    new = table_of_records("The request", enumerate(rows, 1), task.columns)
     records, notes = plain_records(new, task, range(len(rows)), in_order=False)
     table = table_of_records(new.source, enumerate([*waiting, *records], 1 - len(waiting)), task.columns)
     windows, left = _cut(table, task, window, window.length)
@@ -108,26 +107,25 @@ def plain_records(
     places = list(map(table.place, words))
     records: list[Record] = [
         {name: table.rows[row][at] for name, at in zip(words, places, strict=True)}
-        | {name: f"{value:.17e}" for name, value in zip(numbers, values[row].tolist(), strict=True)}
+        | dict(zip(numbers, values[row].tolist(), strict=True))
         for row in (order if in_order else sorted(order))
     ]
     return records, [*table.notes, *readings.notes, *faults]
 
 
-def holds_series(row: Record) -> bool:
-    return any(
-        (isinstance(cell, list | tuple | np.ndarray)
-        and len(cell) > 1)
-        or (isinstance(cell, str) and cell[:1] == "[" and "," in cell)
-        for cell in row.values()
-    )
+def holds_series(cells: Iterable[Any]) -> bool:
+    return any(cell_text(cell).lstrip().startswith("[") for cell in cells)
 
 
 def is_log(table: Table, task: Task) -> bool:
-    places = [table.place(name) for name in task.columns if table.has(name)]
-    return bool(task.window) and not any(
-        row[at].lstrip()[:1] == "[" for row in table.rows[:100] for at in places
-    )
+    columns = (table.column(name)[:100] for name in task.columns if table.has(name))
+    return bool(task.window) and not any(map(holds_series, columns))
+
+
+def are_readings(rows: Sequence[Record], task: Task) -> bool:
+    inputs = set(map(spelling, task.columns))
+    cells = (cell for row in rows[:100] for key, cell in row.items() if spelling(str(key)) in inputs)
+    return bool(task.window) and not holds_series(cells)
 
 
 def _window(task: Task, by: str | None = None) -> Window | None:
@@ -135,18 +133,6 @@ def _window(task: Task, by: str | None = None) -> Window | None:
     if not task.window:
         return None
     return task.window.model_copy(update={"by": [*task.window.by, *task.categories, *filter(None, [by])]})
-
-
-def _table(source: str, rows: Sequence[Record], task: Task) -> Table:
-    """A float's point is never taken to mark thousands."""
-    plain = (
-        {
-            key: f"{cell:.17e}" if key in task.columns and isinstance(typed(cell), list) else cell
-            for key, cell in row.items()
-        }
-        for row in rows
-    )
-    return table_of_records(source, enumerate(plain, 1), task.columns)
 
 
 def _logs(tables: Sequence[Table], task: Task, window: Window) -> list[Table]:

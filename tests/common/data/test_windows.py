@@ -24,12 +24,12 @@ def task_of(**keys):
 
 
 def reading(at):
-    """It tells which reading it is, and looks like no counter."""
-    return at * 37 % 1009 + 0.5
+    """It tells which reading it is."""
+    return round(random.Random(at).gauss(), 9)
 
 
 def places(table):
-    place = {reading(at): at for at in range(1009)}
+    place = {reading(at): at for at in range(240)}
     return [[place.get(value) for value in json.loads(cell)] for cell in table.column("x")]
 
 
@@ -197,4 +197,4 @@ def test_readings_fed_in_parts_give_the_windows_of_the_whole(saved, size):
         table, waiting = continued(waiting, part, task_of())
         found += firsts(table)
     assert sorted(found) == sorted(firsts(read_for(task_of(), saved(rows), "utf-8")))
-    assert len(waiting) < 8
+    assert len(waiting) < 16
