@@ -3,7 +3,8 @@
 import json
 import logging
 import sqlite3
-from contextlib import closing
+import threading
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from fewfed.client.device import Device
@@ -13,19 +14,19 @@ from fewfed.client.storage.served import Served
 from fewfed.common.data.examples import class_finder
 from fewfed.common.data.windows import END, START
 from fewfed.common.errors import InputError
-from fewfed.common.models.bundle import read_task
+from fewfed.common.models.bundle import read_members, read_task
 from fewfed.common.models.model import TrainedModel
 
 log = logging.getLogger(__name__)
 
 
 class LocalApi:
-    """Each request takes a turn at the device, which training gives between its steps."""
+    """Requests take turns at the device, which training gives between its steps."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._loaded: dict[tuple[Path, int | None], TrainedModel] = {}
-        self._complaint = ""
+        self._predicting, self._complaint = threading.Lock(), ""
 
     def feed(self, request: bytes) -> bytes:
         """Returns once every row has been judged, which is what slows a producer down."""
@@ -59,8 +60,10 @@ class LocalApi:
     def predict(self, request: bytes) -> bytes:
         """With a model of its own, since training may hold the other."""
         served = Served(self._device.settings.folder).current()
-        with self._device.turns.taken():
+        on_torch = any(each.backend == "torch" for each in read_members(served[0]))  # which training shares
+        with self._predicting, self._device.turns.taken() if on_torch else nullcontext():
             if served not in self._loaded:
+                self._loaded = {}  # to make room first
                 self._loaded = {served: TrainedModel(*served, self._device.settings.thread_count)}
             task = read_task(served[0])
             answers = self._loaded[served].predict(rows_in(request, task))

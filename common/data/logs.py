@@ -58,14 +58,17 @@ def as_windows(
         if evenness_apart > evenness - 0.02:  # its words may name devices, whose readings take turns
             window, evenness = apart, evenness_apart
     found = [Readings.of(log, window) for log in labelled_by(spans, logs, window, label)]
-    length = _length(found, task, window, recorded)
-    if spans and not length:
-        raise InputError(
-            f"The spans of {spans[0].source} are too few or short. Label at least {_FEWEST_WINDOWS} "
-            f"stretches of {_LENGTHS[-1]} readings for each class."
-        )
+    sizes = _stretch_sizes(found, task, window)
+    length, short = _length(sizes, recorded), [name for name in sizes if not _fits(_LENGTHS[-1], sizes[name])]
+    lack = f"the labelled stretches of {listed(short)} are too few or short"
+    if not length and short and (spans or recorded):
+        enough = f"{_FEWEST_WINDOWS} stretches of {_LENGTHS[-1]} readings"
+        raise InputError(f"In {tables[-1].source}, {lack}. Give each class at least {enough}.")
     if not (length and (spans or recorded or _is_signal(found, task, window))):
-        return list(tables), {}
+        why = "no column follows its last value" if length else lack
+        note = f"Each row is classified alone, since {why}. For windows, add [task.window] to the recipe."
+        notes = [note] * (len(sizes) - len(short) > 1)
+        return [replace(tables[0], notes=(*tables[0].notes, *notes)), *tables[1:]], {}
     window = window.model_copy(update={"length": length, "step": length // 2})
     first, *rest = windowed(tables, task.model_copy(update={"window": window, "length": length}))
     order = f"in order of {listed(window.time)}" if window.time else "in their order"
@@ -161,25 +164,30 @@ def _paced(logs: Sequence[Table], window: Window, by: list[str]) -> tuple[Window
     return window.model_copy(update=keys), float(np.mean(abs(steps / interval - 1) < 0.4))
 
 
-def _length(found: Sequence[Readings], task: Task, window: Window, recorded: bool) -> int | None:
-    """The longest window that fits in most of every class's labelled stretches, and gives it a few."""
+def _stretch_sizes(found: Sequence[Readings], task: Task, window: Window) -> dict[str, np.ndarray]:
+    """By class."""
     sizes = defaultdict[str, list[int]](list)
     for each in found:
         labels = each.table.with_column(task.label_column).column(task.label_column)
         for rows in each.stretches(task, window):
             if labels[rows[0]] not in task.unlabelled:
                 sizes[label_key(labels[rows[0]])].append(len(rows))
-    if len(classes := [np.array(own) for own in sizes.values()]) < 2:
+    return {name: np.array(own) for name, own in sizes.items()}
+
+
+def _length(sizes: dict[str, np.ndarray], recorded: bool) -> int | None:
+    """That of short recordings that are all alike; else the longest that fits every class."""
+    if len(classes := list(sizes.values())) < 2:
         return None
     shortest, longest = min(map(min, classes)), max(map(max, classes))
     alike = 2 <= shortest <= _LONGEST_WHOLE and longest <= 1.1 * shortest
     if recorded and alike and min(map(len, classes)) > 1:
         return int(shortest)
+    return next((length for length in _LENGTHS if all(_fits(length, own) for own in classes)), None)
 
-    def fits(length: int, own: np.ndarray) -> bool:
-        return own[own >= length].sum() >= 0.8 * own.sum() and (own // length).sum() >= _FEWEST_WINDOWS
 
-    return next((length for length in _LENGTHS if all(fits(length, own) for own in classes)), None)
+def _fits(length: int, sizes: np.ndarray) -> bool:
+    return sizes[sizes >= length].sum() >= 0.8 * sizes.sum() and (sizes // length).sum() >= _FEWEST_WINDOWS
 
 
 def _is_signal(found: Sequence[Readings], task: Task, window: Window) -> bool:

@@ -130,6 +130,12 @@ def test_independent_rows_are_left_as_they_are(saved):
     assert recognised(saved(drifting))[1]["length"] == 32
 
 
+def test_a_class_that_would_have_no_window_is_named(saved):
+    table, window = recognised(saved([*log(), [120, 0.5, "rare"]]))
+    assert (window, len(table.rows)) == (None, 121)
+    assert "'rare' are too few or short" in table.notes[0]
+
+
 def test_each_short_recording_is_one_series(saved, tmp_path):
     for at in range(4):
         saved([[reading(20 * at + step)] for step in range(20)], ["x"], f"takes/{'ab'[at // 2]}/{at}.csv")
