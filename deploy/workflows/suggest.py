@@ -1,6 +1,6 @@
 """`fewfed suggest`: the unlabelled examples most worth a label. An emulated split picks its gold likewise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +15,10 @@ from fewfed.common.errors import InputError
 from fewfed.common.files import located
 from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import FeatureCache
+from fewfed.common.models.choice import source_for
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features, ProgressCallback
-from fewfed.common.models.saved import build_encoder, load_model
-from fewfed.common.models.source import find_model
+from fewfed.common.models.saved import Members, build_encoder
 from fewfed.common.portable.head import apply_head
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.recipe.schema import Recipe
@@ -26,6 +26,7 @@ from fewfed.common.seeds import generator, sample
 from fewfed.common.stats.picking import by_entropy, doubt, nearest_centres, spread_out
 from fewfed.deploy.workflows.observer import SILENT, Observer
 
+Read = Callable[[Sequence[Example]], tuple[np.ndarray, np.ndarray]]
 MOST_CANDIDATES = 10_000  # of more, a seeded sample is read
 
 
@@ -54,6 +55,18 @@ class Reader:
         return np.concatenate([block.features for block in blocks]), logits
 
 
+def saved_reader(run: Path, level: int | None, cache: FeatureCache | None, bar: ProgressCallback) -> Read:
+    """An ensemble's features lie side by side, and its logits add up."""
+    members = Members(run, level)
+
+    def read(examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
+        own = members.each(lambda encoder, model: Reader(encoder, model, "auto", cache, bar)(examples))
+        features, logits = zip(*own, strict=True)
+        return np.hstack(features), np.sum(logits, axis=0)
+
+    return read
+
+
 def suggest(
     run: Path,
     source: str,
@@ -67,9 +80,8 @@ def suggest(
     table = read_for(task, source, encoding).with_column(task.label_column)
     examples, faults = stored_examples(table, task)
     observer.left_out(table.notes, faults)
-    encoder, model = load_model(run, level)
     with observer.progress("reading") as bar:
-        places = picked(list(examples.values()), count, rule, Reader(encoder, model, "auto", None, bar), 0)
+        places = picked(list(examples.values()), count, rule, saved_reader(run, level, None, bar), 0)
     if not places:
         remedy = f"Add some, or empty its column {task.label_column!r}."
         raise InputError(f"{source} has no unlabelled row to suggest. {remedy}")
@@ -86,7 +98,7 @@ def suggest(
 
 def picked_gold(recipe: Recipe, examples: Sequence[Example], count: int) -> list[int]:
     """By the untrained model, which sees no label."""
-    encoder = build_encoder(find_model(recipe.model, recipe.revision), recipe.task, recipe.tune, recipe.seed)
+    encoder = build_encoder(source_for(recipe), recipe.task, recipe.tune, recipe.seed)
     cache = FeatureCache(Path(recipe.cache.folder), recipe.cache.limit_bytes) if recipe.cache.folder else None
     reader = Reader(encoder, encoder.loaded(), recipe.precision, cache, ProgressCallback())
     unlabelled = [Example(each.inputs) for each in examples]
@@ -94,7 +106,7 @@ def picked_gold(recipe: Recipe, examples: Sequence[Example], count: int) -> list
         return picked(unlabelled, count, recipe.split.pick, reader, recipe.seed)
 
 
-def picked(examples: Sequence[Example], count: int, rule: str, read: Reader, seed: int) -> list[int]:
+def picked(examples: Sequence[Example], count: int, rule: str, read: Read, seed: int) -> list[int]:
     """Positions of unlabelled examples, none of them the twin of another or of a labelled one."""
     known = {example.inputs: at for at, example in enumerate(examples) if example.label is not None}
     filled = {row.inputs: at for at, row in enumerate(examples) if any(row.inputs)}
