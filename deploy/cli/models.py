@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -138,10 +138,15 @@ def report(
 
 
 def export(
-    run: Run, out: Annotated[Path, Option(metavar="DIR", help="A new folder.")], level: Level = None
+    run: Run,
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
+    format: Annotated[
+        Literal["transformers", "onnx"], Option(help="onnx writes one graph, which runs without torch.")
+    ] = "transformers",
+    level: Level = None,
 ) -> None:
-    """Write a model that stock transformers or torch loads without fewfed."""
+    """Write a model that transformers or ONNX Runtime loads without fewfed."""
     from fewfed.deploy.workflows.export import export as write
 
-    write(run, out, level)
+    write(run, out, level, format)
     print(f"Exported to {out}. Its README.md says how to use it.")

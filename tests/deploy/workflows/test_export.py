@@ -21,12 +21,11 @@ assert importlib.util.find_spec("fewfed") is None
 jobs = json.load(sys.stdin)
 sys.path.append(next(iter(jobs)))
 from classifier.model import Model
-
-pytestmark = pytest.mark.slow
 print(json.dumps({folder: Model(folder).predict(rows) for folder, rows in jobs.items()}))
 """
 
 
+@pytest.mark.slow
 def test_every_kind_of_model_predicts_the_same_without_fewfed(recipe, tmp_path):
     texts = [{"text": text} for text in ["cat owl", "", "<mask> fig", "red " * 300, "apple the hen"]]
     (tmp_path / "numbers").mkdir()
