@@ -11,6 +11,7 @@ from fewfed.common.data.cells import require, spelling
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import table_of_records
+from fewfed.common.data.windows import window_records
 from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import FeatureCache
@@ -77,12 +78,14 @@ class TrainedModel(Predictor):
 
         A model of a number predicts a float, with a confidence of None.
         A row with no input gets None for both.
+        A model of a raw log takes readings, and answers for each window, with its `start` and `end`.
         """
         rows = list(rows)
         if not all(isinstance(row, Mapping) for row in rows):
             raise InputError('predict takes a list of dicts, such as [{"text": "..."}].')
         if not rows:
             return []
+        rows = window_records(rows, self.task)
         usable = self.answerable(self._stored(rows))
         answers = dict(zip(usable, self.classify(list(usable.values())), strict=True))
         return [

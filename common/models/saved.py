@@ -63,8 +63,7 @@ def logits_of(features: Features, model: Arrays, *, cache_outputs: bool = False)
 def load_model(run: Path, level: int | None = None, member: int = 0) -> tuple[Encoder, Arrays]:
     """One member, at one level: by default the deepest. The encoder holds the arrays."""
     description, pretrained = read_description(run), read_members(run)[member]
-    tensors: Arrays = Parameters(read_tensors(run))
-    tensors = Parameters(tensors).member(member) if len(read_members(run)) > 1 else tensors
+    tensors: Arrays = Parameters(read_tensors(run)).member(member)
     if not (source := find_recorded(pretrained, graphs_in(run))):
         name = pretrained.name
         raise InputError(f"{name} has changed since {run} was trained on it. Restore it, or retrain.")

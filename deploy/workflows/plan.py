@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewfed.common.errors import InputError
+from fewfed.common.models.choice import source_for
 from fewfed.common.models.saved import build_encoder
-from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Budget, Cache, Recipe, Tune
 from fewfed.deploy.workflows.dataset import load_dataset
 from fewfed.deploy.workflows.observer import SILENT, Observer
@@ -69,7 +69,10 @@ def plan(proxy: Recipe, out: Path, observer: Observer = SILENT) -> Plan:
     proxy = load_dataset(proxy).recipe
     if proxy.task.kind != "text":
         raise InputError("Plans can be searched for text models only. Set tune.layers yourself.")
-    task, source = proxy.task, find_model(proxy.model, proxy.revision)
+    if len(proxy.models) > 1:
+        raise InputError("An ensemble is never tuned, so it has no plan. Give the proxy task one model.")
+    proxy = proxy.changed(backend="torch")
+    task, source = proxy.task, source_for(proxy)
 
     def attempt(layers: int, full_layers: int) -> Candidate:
         tune = Tune(rule="plan", layers=layers, full_layers=full_layers)

@@ -47,7 +47,7 @@ class Evaluator:
             # Other heads may be scored on such weights, or the pretrained ones, so their outputs are kept.
             cache_outputs, logits = settled or np.array_equal(model["weights"], self._untrained), []
             for at, features in enumerate(self._features):
-                features.encoder.load(own := Parameters(model).member(at) if len(self._features) > 1 else model)
+                features.encoder.load(own := Parameters(model).member(at))
                 logits.append(logits_of(features, own, cache_outputs=cache_outputs))
             self._known[key] = self._scores(np.sum(logits, axis=0))
         return self._known[key]

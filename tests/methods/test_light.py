@@ -14,19 +14,12 @@ from fewfed.common.models import source as sources
 from fewfed.common.models.bundle import bundle_of, graphs_in, read_members, unbundle
 from fewfed.common.models.choice import graph_for
 from fewfed.common.recipe.reading import LIGHT_MODEL, build_recipe, following, read_recipe, settled
-from fewfed.deploy.simulation.tiny import write_project
+from fewfed.deploy.simulation.tiny import write_model, write_project
 from fewfed.deploy.workflows.earlier import continuing
 from tests.helpers import DAMAGES, lines_of
 
 ROWS = [{"text": text} for text in ("apple pear fig", "cat dog owl", "red blue pink")]
 MPNET = "sentence-transformers/all-mpnet-base-v2"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def graph_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(sources.CACHE_VARIABLE, str(folder := tmp_path_factory.mktemp("graphs")))
-        yield folder
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +123,25 @@ def test_one_light_device_puts_the_run_on_the_light_path_or_is_named(project, tm
         with pytest.raises(InputError, match=f"{cause}.*no torch: '[^']*'\\."):
             fewfed.run(project, tmp_path / "other", engine="inline", overrides=[*mixed, more], quiet=True)
     assert not (tmp_path / "other").exists()
+
+
+_FIRST_RUN = """
+import sys, fewfed
+try:
+    fewfed.run(*sys.argv[1:3], engine="inline", overrides=sys.argv[3:], quiet=True)
+except fewfed.InputError as error:
+    print(error)
+assert "torch" not in sys.modules
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "said"), [("roberta", ""), ("electra", "has the architecture electra")])
+def test_preparing_a_graph_leaves_no_torch_behind(project, tmp_path, family, said):
+    model = write_model(tmp_path / "model", family, num_hidden_layers=1)
+    command = [sys.executable, "-c", _FIRST_RUN, project, tmp_path / "run", f"model={model}"]
+    assert said in subprocess.check_output(command, text=True)
+    assert (tmp_path / "run" / "summary.json").exists() == (not said)
 
 
 _WITHOUT_TORCH = """

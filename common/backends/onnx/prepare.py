@@ -1,10 +1,14 @@
 """Turn a pretrained model into the fastest graph whose features match its own, once."""
 
 import hashlib
+import pickle
 import shutil
+import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -49,7 +53,7 @@ def prepare(
         make_folder(cache)
     try:
         with new_folder(folder) as draft:
-            _write(draft, source, masked, depth, PRECISIONS[PRECISIONS.index(precision) :])
+            _write_apart(draft, source, masked, depth, PRECISIONS[PRECISIONS.index(precision) :])
     except InputError:
         if not folder.exists():  # else another process finished first
             raise
@@ -61,6 +65,16 @@ def centred_cosine(found: np.ndarray, wanted: np.ndarray) -> float:
     found, wanted = found - found.mean(axis=0), wanted - wanted.mean(axis=0)
     lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(wanted, axis=1)
     return float(np.mean((found * wanted).sum(axis=1) / lengths))
+
+
+def _write_apart(*arguments: Any) -> None:
+    """In another process, so that this one need not keep torch's memory for the rest of its life."""
+    if "torch" in sys.modules:
+        return _write(*arguments)
+    command = [sys.executable, "-P", "-m", __name__]
+    if (child := subprocess.run(command, input=pickle.dumps(arguments), stdout=subprocess.PIPE)).returncode:
+        died = "The model could not be prepared for ONNX Runtime. Check that there is free memory and disk."
+        raise InputError(child.stdout.decode() or died)
 
 
 def _write(
@@ -102,3 +116,11 @@ def _write(
     write_manifest(
         folder, Manifest(*origin, precision, tuple(drifted), found.shape[1], flops, **model.settings)
     )
+
+
+if __name__ == "__main__":
+    try:
+        _write(*pickle.load(sys.stdin.buffer))
+    except InputError as error:
+        sys.stdout.buffer.write(str(error).encode())
+        sys.exit(2)
