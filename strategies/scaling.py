@@ -16,12 +16,12 @@ class Scaling(Stage):
 
     name = "scale"
 
-    def __init__(self, *, logs: bool = False) -> None:
+    def __init__(self, *, logs: bool) -> None:
         self._logs, self.most_rounds = logs, 1 + logs
 
     def round(self, state: State) -> Steps[State]:
         logs = self._logs and not state.round
-        total = yield from ask_sum(state, Scale(logs=True) if logs else Scale(), state.clients)
+        total = yield from ask_sum(state, Scale(logs=logs), state.clients)
         state, sums = state.accepting(total.senders).but(round=state.round + 1), total.sums
         if sums.counts.max(initial=0) < 2:  # as when a stream has yet to begin
             return state

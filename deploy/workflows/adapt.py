@@ -12,10 +12,10 @@ from typing import Any
 from fewfed.client.personal import FEWEST_LABELS, Comparison, Personaliser
 from fewfed.common.data.examples import Example, tag_of
 from fewfed.common.data.inputs import stored_examples
-from fewfed.common.data.table import read_table
+from fewfed.common.data.windows import read_for
 from fewfed.common.errors import InputError
 from fewfed.common.files import FORMAT, write_atomically, writing
-from fewfed.common.models.bundle import read_task
+from fewfed.common.models.bundle import read_members, read_task
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.saved import load_model, save_model
 from fewfed.common.recipe.reading import build_recipe, recipe_text
@@ -45,10 +45,12 @@ def adapt(
         raise InputError(
             f"{run} predicts a number, and only a classifier can be adapted. Train with your rows."
         )
+    if len(read_members(run)) > 1:
+        raise InputError(f"{run} is an ensemble, which cannot be adapted. Train with your rows.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Give --out a new or empty folder.")
     recipe, fitted = build_recipe(RunFolder(run).read_recipe()), RunFolder(run).read_fitted()
-    table = read_table(source, [*task.columns, task.label_column], encoding=encoding)
+    table = read_for(task, source, encoding, labelled=True)
     usable, faults = stored_examples(table, task)
     observer.left_out(table.notes, faults)
     examples = [example for example in usable.values() if example.label is not None]
