@@ -17,6 +17,7 @@ from fewfed.common.data.classes import find_classes, range_of
 from fewfed.common.data.combining import read_tables, with_labels, without_duplicates
 from fewfed.common.data.examples import inputs_of
 from fewfed.common.data.inputs import stored_inputs, stored_labels
+from fewfed.common.data.logs import as_windows
 from fewfed.common.data.roles import Description, describe, label_column
 from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError
@@ -24,7 +25,7 @@ from fewfed.common.models.coverage import MOST_UNREADABLE, multilingual, refusal
 from fewfed.common.models.source import find_files
 from fewfed.common.pages import render
 from fewfed.common.recipe.reading import HUB_PREFIX, build_recipe, settled
-from fewfed.common.recipe.schema import NETWORKS, Recipe, Task
+from fewfed.common.recipe.schema import CLOSED_FORM, NETWORKS, Recipe, Task
 
 _SENTIMENTS = {"positive": "great", "negative": "terrible", "neutral": "okay", "good": "good", "bad": "bad"}
 _USUAL_MARKS = ["NA", "N/A", "NaN", "null"]
@@ -59,9 +60,10 @@ def write_recipe(
     label = next(table.header[table.place(label)] for table in tables if table.has(label))
     if spelling(label) in map(spelling, named):
         raise InputError(f"{label!r} holds the labels. Leave it out of --inputs, or give another --label.")
+    tables, window = as_windows(tables, label, named)
     tables = with_labels(tables, label)
     found = describe(tables, label, named=named, choose=not named, kind=NETWORKS.get(model or ""))
-    task = {"label_column": label, **found.task, **_answers(tables, label, _names(classes))}
+    task = {"label_column": label, **found.task, **window, **_answers(tables, label, _names(classes))}
     if on_fleet and "labels" in task:  # devices' files are not here to be looked at
         taken = set(map(spelling, [*task["labels"], *task["unlabelled"]]))
         task["unlabelled"] += [mark for mark in _USUAL_MARKS if spelling(mark) not in taken]
@@ -69,9 +71,11 @@ def write_recipe(
     if task["kind"] == "text":
         model, task = _for_text(tables, task, model, notes)
     elif task["kind"] == "numbers":
-        model = model or ("cnn1d" if task["length"] >= 8 else "mlp")
+        plain, series = ("mlp", "cnn1d") if "range" in task else CLOSED_FORM
+        model = model or (series if task["length"] >= 8 else plain)
     method = "fedavg" if "range" in task or (model in NETWORKS and not on_fleet) else "auto"
     method = "fl2" if method == "auto" and model in NETWORKS else method
+    method = "moments" if model in CLOSED_FORM else method
     findings = _findings(tables, _recipe(task, model, method).task, found, notes)
     paths = [_relative(source, out) for source in sources]
     text = render(
@@ -80,7 +84,7 @@ def write_recipe(
         task=task,
         method=method,
         model=f"./{_relative(model, out)}" if model and Path(model).is_absolute() else model,
-        network=model in NETWORKS,
+        network=model in NETWORKS and model not in CLOSED_FORM,
         left_out=[(repr(column.name), column.role) for column in found.columns if column.why],
         path=paths if len(paths) > 1 else paths[0],
         encoding=encoding,
