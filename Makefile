@@ -5,7 +5,9 @@ SOURCE := client common deploy server strategies
 SELDOM_IMPORTED := /(tests|pip|mypy|rllib|torch/testing|transformers/models/(?!auto|roberta/)\w+)/
 
 PINS := deploy/kit/pins
-RESOLVE := $(BIN)/uv pip compile --quiet --python-version 3.11 --only-binary :all: --no-header --no-annotate
+RESOLVE := "$(CURDIR)/$(BIN)/uv" pip compile --quiet --python-version 3.11 --only-binary :all: --no-header --no-annotate
+ARM64 := --python-platform aarch64-manylinux_2_28
+TX2 := --python-platform aarch64-manylinux2014
 
 .PHONY: demo test quick lint setup faults boards pins
 
@@ -28,9 +30,11 @@ boards: setup
 
 # Keeps the versions that are pinned. To move them, delete the .txt files first.
 pins: setup
-	$(RESOLVE) $(PINS)/device.in $(PINS)/arm64.in --python-platform aarch64-manylinux_2_28 -o $(PINS)/arm64.txt
-	$(RESOLVE) $(PINS)/device.in $(PINS)/tx2.in --python-platform aarch64-manylinux2014 -o $(PINS)/tx2.txt \
-		--override $(PINS)/tx2-overrides.in
+	cd $(PINS) && $(RESOLVE) $(ARM64) device.in runtime.in arm64.in -o arm64.txt
+	cd $(PINS) && $(RESOLVE) $(ARM64) light.in runtime.in --override light-overrides.in -o arm64-light.txt
+	cd $(PINS) && $(RESOLVE) $(TX2) device.in tx2.in --override tx2-overrides.in -o tx2.txt
+	cd $(PINS) && $(RESOLVE) $(TX2) light.in --override light-overrides.in -o tx2-light.txt
+	cd $(PINS) && grep -v '^#' tx2-runtime.in | tee -a tx2.txt >>tx2-light.txt
 
 # mypy and import-linter need the root folders laid out as they are installed.
 lint: setup

@@ -61,7 +61,7 @@ def up(
 def add(
     fleet: Fleet,
     name: Name,
-    board: Annotated[str, Option(help="pi4, pi5, tx2 or orin.")],
+    board: Annotated[str, Option(help="pi4, pi5, zero2, tx2 or orin.")],
     out: Annotated[Path, Option(metavar="KIT.tar.gz", help="The kit to write.")],
     data: Annotated[
         str | None, Option(metavar="PATH", help="Its data file or folder, on the device.")
@@ -71,18 +71,40 @@ def add(
         list[str] | None, Option(metavar="NAME", help="One that it may load. Default: fewfed's defaults.")
     ] = None,
     offline: Annotated[bool, Option("--offline", help="Pack the wheels, and each --model.")] = False,
+    light: Annotated[
+        bool | None,
+        Option(
+            "--light/--full",
+            help="Without torch, so it cannot train by gradients. Default: as its last kit, or full.",
+        ),
+    ] = None,
+    allow_clear: Annotated[
+        bool, Option("--allow-clear", help="A new device may reply unmasked, as in a fleet of one or two.")
+    ] = False,
 ) -> None:
     """Enrol a device and write its kit. For one that is enrolled, write a kit that upgrades it."""
     from fewfed.deploy.fleet import enrolment
+    from fewfed.deploy.kit.packing import CONSENT
 
     keyed = enrolment.add(
-        opened(fleet), name, board.casefold(), out, data, encoding, model or [], offline=offline
+        opened(fleet),
+        name,
+        board.casefold(),
+        out,
+        data,
+        encoding,
+        model or [],
+        offline=offline,
+        light=light,
+        allow_clear=allow_clear,
     )
     kind = (
         "It holds the device's key: keep it private."
         if keyed
         else f"It upgrades {name}, and has no key. For a new key, revoke it first."
     )
+    if allow_clear and not keyed:
+        kind += f" An installed device keeps its owner.toml: its owner adds {CONSENT} at the top of it."
     unpack = shlex.join(["tar", "-xzf", out.name])
     print(f"Wrote {out}. {kind}\nOn the board:\n  {unpack}\n  sudo fewfed-kit/install.sh")
 

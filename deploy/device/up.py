@@ -15,7 +15,7 @@ from fewfed.common.errors import InputError
 from fewfed.common.files import acquired, writing
 from fewfed.common.flower import commands as flower
 from fewfed.common.flower.credentials import loopback_credentials
-from fewfed.common.models.source import find_model, weights_id
+from fewfed.common.models.source import ensemble, find_model, weights_id
 from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.protocol.worker_socket import SOCKET_VARIABLE
 from fewfed.common.recipe.reading import DEFAULT_MODELS
@@ -65,7 +65,7 @@ def settings_for(
             "A stream is fed, and has no data file. Leave --data out, and use `fewfed device feed`."
         )
     recipe = spelt_out(recipe)
-    model = find_model(recipe.model, recipe.revision)
+    model = ensemble(find_model(name, recipe.revision) for name in recipe.models)
     encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
     own = {
         "model": model,

@@ -15,19 +15,25 @@ import psutil
 
 from fewfed.client.meters.health import Health
 from fewfed.client.meters.sensors import board_of, find_sensor
+from fewfed.common.models.source import has_torch
 
-_LEAST_MEMORY_BYTES, _LEAST_DISK_BYTES = 0.9e9, 1e9
-_TEXT_MEMORY_BYTES = 1.7e9
+_LIGHT_MEMORY_BYTES, _TORCH_MEMORY_BYTES, _TEXT_MEMORY_BYTES = 0.38e9, 0.9e9, 1.7e9
+_LEAST_DISK_BYTES = 1e9
 _EARLIEST = datetime(2026, 12, 1, tzinfo=UTC)  # a board with no clock of its own starts long before this
 SET_CLOCK = "Set the clock: sudo timedatectl set-ntp true. A site with no internet needs its own time server."
-_PROBE = """
+_TORCH_PROBE = """
 import torch
-from fewfed.client.meters.capacity import measured_flops_per_s
 from fewfed.client.settings import default_threads
 torch.set_num_threads(default_threads())
 torch.nn.TransformerEncoderLayer(32, 2, 64)(torch.ones(4, 1, 32)).sum().backward()
-print(f"{torch.__version__} trains; {measured_flops_per_s() / 1e9:.0f} GFLOP/s on the CPU")
+print(f"{torch.__version__} trains")
 """
+_RUNTIME_PROBE = """
+from fewfed.client.meters.capacity import measured_flops_per_s
+from fewfed.common.backends.onnx.session import onnxruntime
+print(f"{onnxruntime.__version__} loads; {measured_flops_per_s() / 1e9:.0f} GFLOP/s on the CPU")
+"""
+_CRASHING = {"torch": "2.4.0, 2.6.0 and 2.10.0", "onnxruntime": "1.21.0"}
 
 
 @dataclass(frozen=True)
@@ -53,18 +59,19 @@ def fault_unless(sound: bool, check: str, found: str, remedy: str) -> Finding:
 def machine_findings(folder: Path, system: Path = Path("/"), board: str | None = None) -> Iterator[Finding]:
     yield Finding("Python", f"{platform.python_version()} on {platform.machine()}")
     board, (library, release) = board_of(system) or board, platform.libc_ver()
-    needed = (2, 17) if board == "tx2" else (2, 28)
+    needed = (2, 27) if board == "tx2" else (2, 28)
     modern = library == "glibc" and tuple(map(int, release.split(".")[:2])) >= needed
     found = f"{library} {release}".strip() or "not glibc"
-    remedy = "torch needs glibc 2.28. Use a newer system or, on a TX2, its kit."
+    remedy = "torch and ONNX Runtime need glibc 2.28. Use a newer system or, on a TX2, its kit."
     yield fault_unless(modern or sys.platform != "linux", "C library", found, remedy)
     if board in ("tx2", "orin"):
         yield note("board", f"{board}: fewfed runs on its CPU, since its GPU's torch is for an older Python")
-    yield torch_finding([sys.executable, "-c", _PROBE])
-    total = psutil.virtual_memory().total
-    caveat = ", too little for roberta-base at full depth" * (total < _TEXT_MEMORY_BYTES)
-    remedy = "A worker and Flower need 1 GB. Use a larger board."
-    yield fault_unless(total >= _LEAST_MEMORY_BYTES, "memory", f"{total / 1e9:.1f} GB{caveat}", remedy)
+    yield library_finding("onnxruntime", [sys.executable, "-c", _RUNTIME_PROBE])
+    if light := not has_torch():
+        yield Finding("torch", "none: this is a light device, which cannot train by gradients")
+    else:
+        yield library_finding("torch", [sys.executable, "-c", _TORCH_PROBE])
+    yield memory_finding(psutil.virtual_memory().total, light=light)
     free, remedy = shutil.disk_usage(folder).free, "Free some room. A device's cache/ is safe to delete."
     yield fault_unless(free >= _LEAST_DISK_BYTES, "disk", f"{free / 1e9:.1f} GB free", remedy)
     now = datetime.now(UTC)
@@ -74,23 +81,31 @@ def machine_findings(folder: Path, system: Path = Path("/"), board: str | None =
         yield note("throttling", ", ".join(throttling), "Use the board's own power supply, and cool it.")
 
 
-def torch_finding(command: Sequence[str]) -> Finding:
+def memory_finding(total: float, *, light: bool) -> Finding:
+    found = f"{total / 1e9:.1f} GB"
+    if light:
+        remedy = "A light device needs a board of 512 MB, with little of it set aside for the GPU."
+        return fault_unless(total >= _LIGHT_MEMORY_BYTES, "memory", found, remedy)
+    found += ", too little for roberta-base at full depth" * (total < _TEXT_MEMORY_BYTES)
+    remedy = "With torch, a device needs 1 GB. Use a larger board, or a kit from `fewfed fleet add --light`."
+    return fault_unless(total >= _TORCH_MEMORY_BYTES, "memory", found, remedy)
+
+
+def library_finding(name: str, command: Sequence[str]) -> Finding:
     """In a child, since an illegal instruction cannot be caught."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     except subprocess.TimeoutExpired:
-        return fault(
-            "torch", "no answer in five minutes", "Stop whatever is using the memory, and try again."
-        )
+        return fault(name, "no answer in five minutes", "Stop whatever is using the memory, and try again.")
     if done.returncode == -signal.SIGILL:
         remedy = (
-            "Builds 2.4.0, 2.6.0 and 2.10.0 do so on a Pi 4 and a TX2. Install the board's kit, "
+            f"On a Pi 4 or a TX2, that is known of {_CRASHING[name]}. Install the board's kit, "
             "which pins another."
         )
-        return fault("torch", "it died of an illegal instruction", remedy)
+        return fault(name, "it died of an illegal instruction", remedy)
     last = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
     remedy = "Install it again, with the kit's installer or `make setup`."
-    return fault_unless(not done.returncode, "torch", last or f"status {done.returncode}", remedy)
+    return fault_unless(not done.returncode, name, last or f"status {done.returncode}", remedy)
 
 
 def _sensor_finding(system: Path) -> Finding:

@@ -27,7 +27,8 @@ class Local(Engine):
     def check(self, dataset: Dataset, models: Models) -> None:
         """Workers map one file of frozen weights, so it counts once."""
         devices, frozen = len(dataset.shares), models.main.frozen_bytes
-        each = FLOWER_BYTES + models.main.worker_bytes(dataset.recipe.update.batch) - frozen
+        worker = max(each.worker_bytes(dataset.recipe.update.batch) for each in models.members)
+        each = FLOWER_BYTES + worker - frozen
         needed = frozen + (devices + 1) * each
         if needed > (available := psutil.virtual_memory().available):
             raise InputError(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from fewfed.common.boards import BOARDS
 from fewfed.common.data.lines import check_encoding
 from fewfed.common.errors import InputError, suggest
 from fewfed.common.files import new_folder
@@ -48,12 +49,16 @@ def add(
     models: Sequence[str],
     *,
     offline: bool,
+    light: bool | None = None,
+    allow_clear: bool = False,
 ) -> bool:
     """Write a kit, and say whether it has a key. An enrolled device has its own, of which we keep no copy."""
     address = folder.settings.address
     check_device(name, board)
     if name == SERVER:
         raise InputError(f"The name {SERVER!r} is kept for the server's own labels. Choose another.")
+    if light is False and BOARDS[board].light:
+        raise InputError(f"A {board} has too little memory for torch. Leave --full out.")
     if out.exists():
         raise InputError(f"{out} exists, and may hold a device's only key. Name another file.")
     if data and not data.startswith("/"):
@@ -67,12 +72,13 @@ def add(
         record.board, record.revoked = board, False
         record.data, record.encoding = data or record.data, encoding or record.encoding
         record.models = list(map(approved, models)) or record.models
-        if offline and not record.models:
+        record.light = BOARDS[board].light or (record.light if light is None else light)
+        if offline and not (record.models or record.light):
             raise InputError(
                 "A device with no internet cannot fetch a model. Name yours, as in "
-                "--model FacebookAI/roberta-base, or --model mlp for a built-in network."
+                "--model intfloat/e5-small-v2, or --model mlp for a built-in network."
             )
-        write_kit(out, record, address, folder.authority, key, offline=offline)
+        write_kit(out, record, address, folder.authority, key, offline=offline, allow_clear=allow_clear)
         folder.save(record)
     _tell_superlink(folder)
     return key is not None

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import re
 import shlex
 import subprocess
 import sys
@@ -14,22 +15,34 @@ from pathlib import Path
 
 import tomli_w
 
+from fewfed.common.boards import BOARDS
 from fewfed.common.errors import InputError
 from fewfed.common.files import FORMAT
+from fewfed.common.models.choice import graph_for
 from fewfed.common.models.source import Source, find_model, model_files, weights_id
-from fewfed.common.recipe.reading import DEFAULT_MODELS
-from fewfed.common.recipe.schema import NETWORKS
+from fewfed.common.recipe.reading import DEFAULT_MODELS, LIGHT_MODEL
+from fewfed.common.recipe.schema import CLOSED_FORM, NETWORKS
 from fewfed.server.fleet.folder import Enrolled
 
 _HERE = Path(__file__).parent
 _FILES = _HERE / "files"
 _ROOT = Path("fewfed-kit")
 # Each board's pins, and the minor version of the oldest glibc 2 that they allow.
-PINS = {"pi4": ("arm64", 28), "pi5": ("arm64", 28), "orin": ("arm64", 28), "tx2": ("tx2", 17)}
+PINS = dict.fromkeys(BOARDS, ("arm64", 28)) | {"tx2": ("tx2", 27)}
+# For an environment that has torch, as on an x86 stand-in.
+_STAY_LIGHT = b'import sys\n\nsys.modules["torch"] = None  # this is a light kit\n'
+CONSENT = 'allow_clear = ["all"]'
 
 
 def write_kit(
-    out: Path, device: Enrolled, address: str, authority: Path, key: bytes | None, *, offline: bool
+    out: Path,
+    device: Enrolled,
+    address: str,
+    authority: Path,
+    key: bytes | None,
+    *,
+    offline: bool,
+    allow_clear: bool,
 ) -> None:
     """Only its owner can read it."""
     try:
@@ -37,7 +50,9 @@ def write_kit(
             contents = dict(_contents(device, address, offline)) | dict(_code()) | {Path("ca.crt"): authority}
             if key:
                 contents[Path("node.key")] = key
-            for path in download_wheels(device.board, Path(scratch) / "wheels") if offline else ():
+            if allow_clear:
+                contents[Path("owner.toml")] = f"{CONSENT}\n".encode() + (_FILES / "owner.toml").read_bytes()
+            for path in download_wheels(device, Path(scratch) / "wheels") if offline else ():
                 contents[Path("wheels", path.name)] = path
             (draft := Path(scratch) / "kit").touch(0o600)
             _archive(draft, contents)
@@ -49,28 +64,51 @@ def write_kit(
 
 
 def _contents(device: Enrolled, address: str, offline: bool) -> Iterator[tuple[Path, Path | bytes]]:
-    """A model in a folder always travels in the kit, since no Hub could supply it."""
     yield from ((path.relative_to(_FILES), path) for path in _FILES.rglob("*") if path.is_file())
-    models = list(device.models or DEFAULT_MODELS)
-    for at, name in enumerate(device.models):
-        if name not in NETWORKS and (offline or Path(name).is_absolute()):
-            model = _loadable(find_model(name), device.board)
-            models[at] = f"./pretrained/{weights_id(model.fingerprint)}"
-            yield from ((models[at] / path.relative_to(model.folder), path) for path in model_files(model))
+    models = list(device.models or ([LIGHT_MODEL] if device.light else DEFAULT_MODELS))
+    for at, name in enumerate(models):
+        if carried := _carried(name, device, offline):
+            identity, folder, files = carried
+            models[at] = f"./pretrained/{identity}"
+            yield from ((models[at] / path.relative_to(folder), path) for path in files)
     own = device.model_dump(include={"name", "board", "data", "encoding"}, exclude_none=True)
     settings = {"format": FORMAT, **own, "superlink": address, "models": models}
-    pins, glibc = PINS[device.board]
+    [uv] = re.findall(r"(?m)^uv==.*", _pins(device.board, light=False).read_text())  # which fetches Python
+    variables = {"name": device.name, "board": device.board, "glibc": str(PINS[device.board][1]), "uv": uv}
     yield Path("kit.toml"), tomli_w.dumps(settings).encode()
-    yield Path("kit.env"), f"name={shlex.quote(device.name)}\nboard={device.board}\nglibc={glibc}\n".encode()
-    yield Path("requirements.txt"), _HERE / "pins" / f"{pins}.txt"
+    yield Path("kit.env"), "".join(f"{key}={shlex.quote(text)}\n" for key, text in variables.items()).encode()
+    if device.light:
+        yield Path("code/sitecustomize.py"), _STAY_LIGHT
+    yield Path("requirements.txt"), _pins(device.board, light=device.light)
 
 
-def download_wheels(board: str, folder: Path) -> list[Path]:
-    pins, glibc = PINS[board]
+def _carried(name: str, device: Enrolled, offline: bool) -> tuple[str, Path, list[Path]] | None:
+    """The id, folder and files of a model that the device could not fetch, or could not prepare."""
+    if name in NETWORKS:
+        if device.light and name not in CLOSED_FORM:
+            raise InputError(
+                f"The network {name} needs torch, which a light kit lacks. Give --full, or another --model."
+            )
+        return None
+    if device.light:
+        graph = graph_for(name)
+        return graph.fingerprint[:32], graph.folder, graph.files
+    if not (offline or Path(name).is_absolute()):
+        return None
+    model = _loadable(find_model(name), device.board)
+    return weights_id(model.fingerprint), model.folder, model_files(model)
+
+
+def _pins(board: str, *, light: bool) -> Path:
+    return _HERE / "pins" / f"{PINS[board][0]}{'-light' * light}.txt"
+
+
+def download_wheels(device: Enrolled, folder: Path) -> list[Path]:
+    pins, glibc = _pins(device.board, light=device.light), PINS[device.board][1]
     tags = ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor in range(17, glibc + 1))]
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary", ":all:"]
     command += ["--python-version", "3.11", *(f"--platform={tag}" for tag in tags), "--dest", str(folder)]
-    if subprocess.run([*command, "-r", _HERE / "pins" / f"{pins}.txt"], stdout=sys.__stderr__).returncode:
+    if subprocess.run([*command, "-r", pins], stdout=sys.__stderr__).returncode:
         raise InputError("pip could not download the board's wheels. Check your connection.")
     return sorted(folder.glob("*.whl"))
 

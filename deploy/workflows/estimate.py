@@ -1,12 +1,13 @@
 """`fewfed run --dry-run`: what a run would cost a device, from the work counted on a few of its rows."""
 
-from itertools import cycle
+from itertools import chain, cycle
 from typing import TypedDict
 
 from fewfed.client.keep.pool import kept_count
 from fewfed.common.boards import BOARDS, FLOWER_BYTES, profile_of
-from fewfed.common.models.source import find_model
+from fewfed.common.models.choice import source_for
 from fewfed.common.protocol.payload import SERVER
+from fewfed.common.recipe.schema import CLOSED_FORM
 from fewfed.common.seeds import sample
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.deploy.workflows.run import classifiers_of
@@ -39,29 +40,36 @@ class Estimate(TypedDict):
 def estimate(dataset: Dataset) -> Estimate:
     """Every stage is taken to use all its rounds, and every device to have the deepest level."""
     recipe = dataset.recipe
-    models = classifiers_of(recipe, find_model(recipe.model, recipe.revision))
-    model, rows = models.main, [each.inputs for share in dataset.shares.values() for each in share]
+    models = classifiers_of(recipe, source_for(recipe))
+    members, rows = models.members, [each.inputs for share in dataset.shares.values() for each in share]
     sampled = [rows[at] for at in sample(len(rows), _SAMPLE, 0, "estimate")]
-    frozen, scoring, training = model.flops_per_row(sampled or [model.for_training().noise()])
+    costs = [each.flops_per_row(sampled or [each.noise()]) for each in members]
+    frozen, scoring, training = map(sum, zip(*costs, strict=True))
     counts = {
         name: (sum(each.label is not None for each in share), len(share))
         for name, share in sorted(dataset.shares.items())
         if name != SERVER
     }
     real = not counts
-    counts = counts or dict.fromkeys(BOARDS, (0 if dataset.shares else 16, _ASSUMED_ROWS))
-    boards = list(BOARDS) if real else recipe.split.board or ["pi4"]
+    torchless = all(each.source.graph or each.source.name in CLOSED_FORM for each in members)
+    able = [name for name, board in BOARDS.items() if torchless or not board.light]
+    counts = counts or dict.fromkeys(able, (0 if dataset.shares else 16, _ASSUMED_ROWS))
+    boards = able if real else recipe.split.board or ["pi4"]
     stages, devices = stages_of(recipe, models.levels), []
     speeds: list[float | None] = [*recipe.split.gflops] or [None]
-    memory, weights = round(model.worker_bytes(recipe.update.batch) + FLOWER_BYTES), model.weights().size
+    memory = round(max(each.worker_bytes(recipe.update.batch) for each in members) + FLOWER_BYTES)
     for (name, (gold, total)), board, gflops in zip(counts.items(), cycle(boards), cycle(speeds)):
         pool, fleet = total - gold, 1 if real else len(counts)
         kept = kept_count(pool, recipe.keep)
-        device = Workload(recipe, gold, pool, kept, fleet, weights, model.feature_width)
-        work, profile = [stage.estimate(device) for stage in stages], profile_of(board, gflops)
+        workloads = [
+            Workload(recipe, gold, pool, kept, fleet, each.weights().size, each.feature_width)
+            for each in members
+        ]
+        by_member = [[stage.estimate(each) for stage in stages] for each in workloads]
+        work, sent, profile = by_member[0], [*chain(*by_member)], profile_of(board, gflops)
         flops = frozen * max((each.read for each in work), default=0)
         flops += sum(scoring * each.scored + training * each.trained for each in work)
-        up, down = 4 * round(sum(each.up for each in work)), 4 * round(sum(each.down for each in work))
+        up, down = 4 * round(sum(each.up for each in sent)), 4 * round(sum(each.down for each in sent))
         devices.append(
             DeviceEstimate(
                 name=name,

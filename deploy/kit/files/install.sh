@@ -59,7 +59,7 @@ fetch_python() {
     rm -rf "$prefix/uv"
     { python3 -m pip $download "$prefix/uv" 'pip==21.3.1; python_version < "3.8"' &&
         PYTHONPATH=$(echo "$prefix"/uv/pip-*.whl) python3 -m pip $download "$prefix/uv" --python-version 3.11 \
-            --platform manylinux2014_aarch64 "$(grep '^uv==' "$kit/requirements.txt")"; } ||
+            --platform manylinux2014_aarch64 "$uv"; } ||
         fail "there is no Python 3.11, and pip could not fetch uv. Check python3-pip and the network, or give --python."
     python3 -m zipfile -e "$prefix"/uv/uv-*.whl "$prefix/uv"
     install -m 755 "$prefix"/uv/uv-*.data/scripts/uv "$prefix/uv/uv"

@@ -22,7 +22,7 @@ from fewfed.common.models.source import find_model
 from fewfed.common.recipe.reading import read_recipe
 from fewfed.deploy.device.folder import DeviceFolder, Uplink
 from fewfed.deploy.doctor.link import link_findings
-from fewfed.deploy.doctor.machine import machine_findings, torch_finding
+from fewfed.deploy.doctor.machine import library_finding, machine_findings
 from fewfed.deploy.fleet import authority, enrolment
 from fewfed.deploy.workflows.dataset import fleet_dataset
 from fewfed.server.fleet.folder import FleetFolder
@@ -150,9 +150,9 @@ def test_doctor_names_what_is_wrong_with_a_certificate(fleet, tmp_path, monkeypa
 
 
 def test_doctor_advises_on_an_illegal_instruction_and_on_a_tx2(tmp_path):
-    assert "2.6.0" in torch_finding(["sh", "-c", "ulimit -c 0; kill -ILL $$"]).remedy
+    assert "2.6.0" in library_finding("torch", ["sh", "-c", "ulimit -c 0; kill -ILL $$"]).remedy
     findings = {each.check: each for each in machine_findings(tmp_path, tmp_path, "tx2")}
-    assert "on its CPU" in findings["board"].found and "GFLOP/s" in findings["torch"].found
+    assert "on its CPU" in findings["board"].found and "GFLOP/s" in findings["onnxruntime"].found
     assert "modelled" in findings["sensor"].found
 
 
