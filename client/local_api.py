@@ -11,8 +11,7 @@ from fewfed.client.device import Device
 from fewfed.client.storage.intake import arrivals_in, keep_waiting, rows_in, take_answers, waiting_readings
 from fewfed.client.storage.local_data import erase
 from fewfed.client.storage.served import Served
-from fewfed.common.data.examples import class_finder
-from fewfed.common.data.windows import END, START
+from fewfed.common.data.examples import END, START, class_finder
 from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import read_members, read_task
 from fewfed.common.models.model import TrainedModel

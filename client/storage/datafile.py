@@ -17,7 +17,7 @@ from fewfed.common.data.folders import files_under
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.pictures import is_embedded, picture_path
 from fewfed.common.data.table import Table, read_records
-from fewfed.common.data.windows import NoWindowError, read_for
+from fewfed.common.data.windows import NoWindowError, read_for, spans_of
 from fewfed.common.errors import InputError
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.recipe.schema import Task
@@ -123,8 +123,9 @@ class DataFile:
         usable, faults = stored_inputs(table, task, new, storing=True)
         for fault in faults:
             log.warning("Skipped %s", fault)
+        spans = spans_of(table, task)
         for row, inputs in usable.items():
-            values = [labels[row], tag := tag_of(inputs), cells_of(task.columns, inputs)]
+            values = [labels[row], tag := tag_of(inputs), cells_of(task.columns, inputs, spans[row])]
             insert = f"REPLACE INTO examples VALUES (?4, ?3, {answer})"
             added = database.execute(insert, [*values, _earlier_id(store, tag, reading)]).lastrowid
             key, path = new[row]

@@ -12,7 +12,7 @@ from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import Example, Inputs, tag_of
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.table import Table, table_of_records
-from fewfed.common.data.windows import Record, are_readings, continued
+from fewfed.common.data.windows import Record, are_readings, continued, spans_of
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Task
 
@@ -76,7 +76,8 @@ def sorted_rows(table: Table, task: Task, rows: range) -> tuple[list[Example], d
     labels = stored_labels(table, task, keep_unknown=True)
     usable, faults = stored_inputs(table, task, [row for row in rows if row not in suggested], storing=True)
     answers = {ids[row]: label for row in sorted(suggested) if (label := labels[row]) is not None}
-    return [Example(inputs, labels[row]) for row, inputs in usable.items()], answers, faults
+    spans = spans_of(table, task)
+    return [Example(inputs, labels[row], spans[row]) for row, inputs in usable.items()], answers, faults
 
 
 def take_answers(store: Store, task: Task, answers: Mapping[str, str]) -> int:

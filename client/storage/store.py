@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fewfed.common.data.examples import Example, Inputs, class_finder, is_reserved, is_unlabelled
+from fewfed.common.data.examples import END, START, Example, Inputs, class_finder, is_reserved, is_unlabelled
 from fewfed.common.database import check_structure, querying, shred
 from fewfed.common.errors import DamagedError
 from fewfed.common.files import check_format, make_folder, write_atomically
@@ -135,7 +135,7 @@ class Store:
     def _insert(
         self, columns: Sequence[str], examples: Iterable[tuple[int | None, Example]], table: str = "examples"
     ) -> None:
-        rows = ((at, cells_of(columns, row.inputs), row.label) for at, row in examples)
+        rows = ((at, cells_of(columns, row.inputs, row.span), row.label) for at, row in examples)
         self.database.executemany(f"INSERT INTO {table} VALUES (?, ?, ?)", rows)
 
     def waiting(self, columns: Sequence[str]) -> list[Example]:
@@ -171,6 +171,11 @@ class Store:
         if (cells := self.value("SELECT cells FROM examples WHERE id = ?", example_id)) is None:
             raise KeyError(example_id)
         return _inputs_in(cells, columns)
+
+    def span(self, example_id: int) -> list[str]:
+        """A window's start and end, which are empty if it came as a series."""
+        cells = json.loads(self.value("SELECT cells FROM examples WHERE id = ?", example_id))
+        return [cells.get(name, "") for name in (START, END)]
 
     def texts(self, ids: np.ndarray, columns: Sequence[str]) -> Sequence[Inputs]:
         """Each is read only when asked for."""
@@ -231,8 +236,8 @@ def _total() -> str:
     return " + ".join(f"(SELECT coalesce(sum({_crc(table, table)}), 0) FROM {table})" for table in _TABLES)
 
 
-def cells_of(columns: Sequence[str], inputs: Inputs) -> str:
-    return json.dumps(dict(zip(columns, inputs, strict=True)))
+def cells_of(columns: Sequence[str], inputs: Inputs, span: Sequence[str] = ()) -> str:
+    return json.dumps(dict(zip((START, END), span, strict=False)) | dict(zip(columns, inputs, strict=True)))
 
 
 def _inputs_in(cells: str, columns: Sequence[str]) -> Inputs:

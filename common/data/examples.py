@@ -17,6 +17,7 @@ from fewfed.common.seeds import seed_of
 
 Inputs = tuple[str, ...]  # the cells that the model reads, in the order of the task's columns
 
+START, END = "start", "end"  # columns of a table of windows
 FOLDS = 8
 HELD_OUT_FOLDS = 2  # the first so many are the validation fold
 ONE_LABEL = "A row takes one label: keep one, or empty the cell."
@@ -28,6 +29,7 @@ _QUOTED = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'""")
 class Example:
     inputs: Inputs
     label: str | None = None
+    span: tuple[str, ...] = ()  # a window's start and end, by which its owner can label it
 
 
 def fold_of(inputs: Inputs, seed: int) -> int:

@@ -95,7 +95,7 @@ def _by_clock(rows: np.ndarray, times: np.ndarray, window: Window) -> list[np.nd
     """Parted where the clock starts again. Unlike late rows, those go over times that are already taken."""
     own, gap, starts = times[rows], window.gap_s or math.inf, [0]
     steps = np.diff(own)
-    for at in np.flatnonzero(steps < -(window.gap_s or 0)) + 1:
+    for at in (np.flatnonzero(steps < -(window.gap_s or 0)) + 1).tolist():
         ahead, before = steps[at : at + _RUN - 1], own[starts[-1] : at]
         if len(ahead) == _RUN - 1 and ahead.min() >= 0 and ahead.max() <= gap:
             taken = (before >= own[at]) & (before <= own[at + _RUN - 1])
@@ -103,9 +103,14 @@ def _by_clock(rows: np.ndarray, times: np.ndarray, window: Window) -> list[np.nd
     return np.split(rows, starts[1:])
 
 
+def measured(task: Task) -> list[str]:
+    """The inputs that hold numbers."""
+    return [name for name in task.columns if name not in task.categories]
+
+
 def values_of(table: Table, task: Task, rows: Sequence[int]) -> tuple[np.ndarray, list[str]]:
     """[rows of the table, columns of numbers], with NaN for what is missing, and sentences on that."""
-    names = [name for name in task.columns if name not in task.categories]
+    names = measured(task)
     with suppress(ValueError):  # most logs are plain, and very long
         if (abs(values := np.array([table.column(name) for name in names], float).T) < 1e30).all():
             return values, []

@@ -5,6 +5,7 @@ labels kept back for publishing, wherever its window goes.
 """
 
 import json
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from fewfed.common.data.cells import cell_text, require, spelling
-from fewfed.common.data.readings import Readings, labelled_by, naming, parted, values_of
+from fewfed.common.data.examples import END, START, inputs_of
+from fewfed.common.data.readings import Readings, labelled_by, measured, naming, parted, values_of
 from fewfed.common.data.table import Table, read_table, table_of_records
 from fewfed.common.data.times import time_cells
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import Task, Window
 
-START, END = "start", "end"
+log = logging.getLogger(__name__)
 Record = Mapping[str, Any]
 _MOST_WAITING = 20_000  # readings, over all of a feed's unfinished recordings
 
@@ -38,10 +40,8 @@ def read_for(
 ) -> Table:
     """A file's rows as the task's model reads them. `overlap` is for predicting."""
     needed = [*task.columns, *[task.label_column] * labelled]
-    [table] = windowed(
-        [read_table(source, needed, encoding=encoding, hub_split=split)], task, overlap=overlap
-    )
-    return table
+    table = read_table(source, needed, encoding=encoding, hub_split=split)
+    return windowed([table], task, overlap=overlap)[0]
 
 
 def windowed(
@@ -51,10 +51,8 @@ def windowed(
     if not (tables and (window := _window(task, by))):
         return list(tables)
     step = window.step or window.length
-    logs = [
-        _cut(log, task, window, step if overlap else max(step, window.length))[0]
-        for log in _logs(tables, task, window)
-    ]
+    step = step if overlap else max(step, window.length)
+    logs = [_cut(each, task, window, step)[0] for each in _logs(tables, task, window)]
     found = logs + [table for table in tables if not is_log(table, task)]
     if not any(table.rows for table in found):
         raise NoWindowError(
@@ -72,6 +70,8 @@ def window_records(rows: Sequence[Record], task: Task) -> list[Record]:
     if not are_readings(rows, task):
         return list(rows)
     [table] = windowed([table_of_records("The input", enumerate(rows, 1), task.columns)], task, overlap=True)
+    for note in table.notes:
+        log.warning("%s", note)
     return [
         {
             name: json.loads(cell) if cell[:1] == "[" and name in task.columns else cell
@@ -102,15 +102,20 @@ def plain_records(
     readings = Readings.of(table, window, rows)
     order = np.concatenate([np.empty(0, int), *readings.recordings]).tolist()
     values, faults = values_of(table, task, order)
-    numbers = [name for name in task.columns if name not in task.categories]
     words = [name for name in (*window.time, *naming(table, window), task.label_column) if table.has(name)]
     places = list(map(table.place, words))
     records: list[Record] = [
         {name: table.rows[row][at] for name, at in zip(words, places, strict=True)}
-        | dict(zip(numbers, values[row].tolist(), strict=True))
+        | dict(zip(measured(task), values[row].tolist(), strict=True))
         for row in (order if in_order else sorted(order))
     ]
     return records, [*table.notes, *readings.notes, *faults]
+
+
+def spans_of(table: Table, task: Task) -> list[tuple[str, ...]]:
+    """Each window's start and end. Other rows have none."""
+    known = task.window and table.has(START) and table.has(END)
+    return inputs_of(table, [START, END]) if known else [()] * len(table.rows)
 
 
 def holds_series(cells: Iterable[Any]) -> bool:
@@ -137,10 +142,8 @@ def _window(task: Task, by: str | None = None) -> Window | None:
 
 def _logs(tables: Sequence[Table], task: Task, window: Window) -> list[Table]:
     parts = [parted(table, task.columns) for table in tables if is_log(table, task)]
-    logs, spans = (
-        [log for log, own in parts if log.rows or not own.rows],
-        [own for _, own in parts if own.rows],
-    )
+    logs = [each for each, own in parts if each.rows or not own.rows]
+    spans = [own for _, own in parts if own.rows]
     for table in logs or spans:
         require(table.source, table.header, [*task.columns, *window.time])
     return labelled_by(spans, logs, window, task.label_column)
@@ -156,19 +159,10 @@ def _cut(table: Table, task: Task, window: Window, step: int) -> tuple[Table, li
     windows = [each[at : at + length] for each in stretches for at in range(0, len(each) - length + 1, step)]
     times = time_cells(table, window.time) or list(map(str, table.numbers))
     same = [*naming(table, window), *[task.label_column] * table.has(task.label_column)]
-    places, numbers = (
-        list(map(table.place, same)),
-        [name for name in task.columns if name not in task.categories],
-    )
-    cells = [
-        [
-            times[own[0]],
-            times[own[-1]],
-            *(table.rows[own[0]][at] for at in places),
-            *map(json.dumps, values[own].T.tolist()),
-        ]
-        for own in windows
-    ]
+    places, cells = list(map(table.place, same)), []
+    for own in windows:
+        first, series = table.rows[own[0]], map(json.dumps, values[own].T.tolist())
+        cells.append([times[own[0]], times[own[-1]], *(first[at] for at in places), *series])
     notes = [*table.notes, *readings.notes, *faults]
     if short := sum(len(each) for each in stretches if len(each) < length):
         notes.append(
@@ -178,4 +172,5 @@ def _cut(table: Table, task: Task, window: Window, step: int) -> tuple[Table, li
     newest = {row for own in readings.recordings for row in np.sort(own)[-length:].tolist()}
     left = [each[len(each) - len(each) % length :].tolist() for each in stretches]
     waiting = sorted(row for own in left if not newest.isdisjoint(own) for row in own)
-    return replace(firsts, header=[START, END, *same, *numbers], rows=cells, notes=tuple(notes)), waiting
+    header = [START, END, *same, *measured(task)]
+    return replace(firsts, header=header, rows=cells, notes=tuple(notes)), waiting
