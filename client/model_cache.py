@@ -1,5 +1,7 @@
 """A device's registry: it turns a `ModelRef` into an encoder, and keeps it loaded between requests."""
 
+import gc
+
 from fewfed.client.meters.meter import Meter
 from fewfed.common.errors import RefusalError
 from fewfed.common.models.encoder import Counter, Encoder
@@ -30,7 +32,9 @@ class ModelCache:
             return self._built(ref, source, setup)
         which = ModelRef.of(setup).at(None) if self._shared else (ref.at(None), source)
         if self._model != (model := (which, setup.task, setup.tune.at(None))):
-            self._model, self.held = model, {}
+            self._model, dropped, self.held = model, bool(self.held), {}
+            if dropped:
+                gc.collect()  # a torch model refers to itself
         if (encoder := self.held.pop((source, ref.depth), None)) is None:
             if not self._shared and len(self.held) == _ROOM:
                 del self.held[next(iter(self.held))]

@@ -1,5 +1,6 @@
 """From a model's files, or a run's saved model, to the encoder that runs it."""
 
+import gc
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict
@@ -105,7 +106,9 @@ class Members:
         results = {}
         for at in sorted(range(self._count), key=lambda at: at not in self._held):
             if at not in self._held:
-                self._held = self._held if self._resident else {}
+                if not self._resident:
+                    self._held = {}
+                    gc.collect()  # a torch model refers to itself
                 self._held[at] = load_model(self._run, self._level, at)
             results[at] = work(*self._held[at])
         return [results[at] for at in range(self._count)]
