@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -14,7 +15,7 @@ from helpers import write_image_model, write_pictures
 import fewfed
 from fewfed.common.backends.onnx.prepare import prepare
 from fewfed.common.models.saved import build_encoder, save_model
-from fewfed.common.models.source import find_model
+from fewfed.common.models.source import ensemble, find_model
 from fewfed.common.portable import onnx_model
 from fewfed.common.portable.model import Member, Model
 from fewfed.common.recipe.schema import Task, Tune
@@ -47,15 +48,18 @@ TEXTS = [
 
 
 def save(run, source, task, *, projected=False, **tune):
-    """With random weights and a random head, so that leaving any part out would show."""
-    encoder, random = build_encoder(source, Task(**task), Tune(**tune)), np.random.default_rng(0)
-    classes, width, model = encoder.task.outputs, encoder.feature_width, encoder.loaded()
-    shapes = {"head_weight": (classes, 5 if projected else width), "head_bias": classes, "prompt_weight": 1}
-    shapes |= {"head_centre": width, "head_projection": (width, 5)} if projected else {}
-    model |= {name: random.normal(0.1, 0.1, shape).astype(np.float32) for name, shape in shapes.items()}
-    for name in {"weights", "statistics", "input_scale"} & set(model):
-        model[name] = (model[name] + random.normal(0, 0.03, model[name].shape)).astype(np.float32)
-    save_model(run / "model", encoder, model)
+    """With random weights and random heads, so that leaving any part out would show."""
+    random, whole = np.random.default_rng(0), {}
+    encoders = [build_encoder(each, Task(**task), Tune(**tune)) for each in (source, *source.others)]
+    for at, encoder in enumerate(encoders):
+        classes, width, model = encoder.task.outputs, encoder.feature_width, encoder.loaded()
+        shapes = {"head_weight": (classes, 5 if projected else width), "head_bias": classes, "prompt_weight": 1}
+        shapes |= {"head_centre": width, "head_projection": (width, 5)} if projected else {}
+        model |= {name: random.normal(0.1, 0.1, shape) for name, shape in shapes.items()}
+        for name in sorted({"weights", "statistics", "input_scale"} & set(model)):
+            model[name] = model[name] + random.normal(0, 0.03, model[name].shape)
+        whole |= {f"member{at}." * bool(at) + name: array.astype(np.float32) for name, array in model.items()}
+    save_model(run / "model", encoders[0], whole)
     return run
 
 
@@ -127,6 +131,15 @@ def test_models_on_the_light_path(light, tiny_model, tmp_path):
     for run, rows in runs.items():
         assert_near_in_transformers(run, rows)
         assert "int8" in (run / "stock/README.md").read_text()
+
+
+def test_an_ensemble_is_one_graph_whatever_runs_its_members(light, tiny_model, tmp_path):
+    bert, electra = (write_model(tmp_path / name, name) for name in ("bert", "electra"))
+    members = replace(light(bert), prompt=False), light(tiny_model, masked=True), find_model(str(electra))
+    run = save(tmp_path / "run", ensemble(members), PROMPT, rule="head")
+    assert_agree({run: TEXTS}, tmp_path)
+    assert [path.name for path in (tmp_path / "out").rglob("*.onnx")] == ["model.onnx"]
+    assert_near_in_transformers(run, TEXTS)
 
 
 def test_a_light_model_without_its_pretrained_files_has_only_the_graph(light, tmp_path):
