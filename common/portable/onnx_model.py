@@ -41,9 +41,11 @@ def input_name(member: int, name: str) -> str:
 def _preprocessor(folder: Path) -> Preprocessor:
     settings, tokenizer = read_settings(folder), None
     if settings["kind"] == "text":
-        from tokenizers import Tokenizer
+        import tokenizers
 
-        backend = Tokenizer.from_file(str(folder / TOKENIZER))
+        if not (version := tokenizers.__version__).startswith("0."):  # later ones give no offsets
+            raise ImportError(f'This model cannot use tokenizers {version}. Run: pip install "tokenizers<1"')
+        backend = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
         tokenizer = SimpleNamespace(backend_tokenizer=backend, **settings["special_tokens"])
     return Preprocessor(
         settings, dict(np.load(folder / ARRAYS)) if settings["kind"] == "numbers" else {}, tokenizer

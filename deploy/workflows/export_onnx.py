@@ -86,8 +86,8 @@ def write_graph(path: Path, members: Sequence[tuple[GraphProto, Arrays]], task: 
     last = list(model.graph.node)
     model.graph.ClearField("node")
     for graph, _ in members:
-        graph.ClearField("output")
-        model.graph.MergeFrom(graph)
+        for field in ("input", "initializer", "node"):  # merging it whole would meet protobuf's limit
+            getattr(model.graph, field).extend(getattr(graph, field))
     model.graph.node.extend(last)
     size = sum(len(tensor.raw_data) for tensor in model.graph.initializer)
     onnx.save(model, path, save_as_external_data=size > _LARGEST_FILE, location=f"{path.name}_data")

@@ -53,7 +53,11 @@ def save(run, source, task, *, projected=False, **tune):
     encoders = [build_encoder(each, Task(**task), Tune(**tune)) for each in (source, *source.others)]
     for at, encoder in enumerate(encoders):
         classes, width, model = encoder.task.outputs, encoder.feature_width, encoder.loaded()
-        shapes = {"head_weight": (classes, 5 if projected else width), "head_bias": classes, "prompt_weight": 1}
+        shapes = {
+            "head_weight": (classes, 5 if projected else width),
+            "head_bias": classes,
+            "prompt_weight": 1,
+        }
         shapes |= {"head_centre": width, "head_projection": (width, 5)} if projected else {}
         model |= {name: random.normal(0.1, 0.1, shape) for name, shape in shapes.items()}
         for name in sorted({"weights", "statistics", "input_scale"} & set(model)):
@@ -142,12 +146,29 @@ def test_an_ensemble_is_one_graph_whatever_runs_its_members(light, tiny_model, t
     assert_near_in_transformers(run, TEXTS)
 
 
+@pytest.mark.slow
+def test_a_run_of_an_ensemble_with_weights_too_large_for_one_file(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewfed.deploy.workflows.export_onnx._LARGEST_FILE", 0)
+    models = [str(tmp_path / "tiny-model"), str(write_model(tmp_path / "bert", "bert"))]
+    run("method=moments", f"model={models}", "task.prompt=false", "task.names=true")
+    assert_agree({tmp_path / "run": TEXTS}, tmp_path)
+    assert (tmp_path / "out/run/model.onnx_data").exists()
+
+
 def test_a_light_model_without_its_pretrained_files_has_only_the_graph(light, tmp_path):
     run = save(tmp_path / "run", light(write_model(tmp_path / "model")), PLAIN)
     shutil.rmtree(tmp_path / "model")
     with pytest.raises(fewfed.InputError, match="--format onnx"):
         export(run, tmp_path / "out")
     export(run, tmp_path / "out", format="onnx")
+
+
+def test_tokenizers_with_another_interface_is_named(light, tiny_model, tmp_path, monkeypatch):
+    export(save(tmp_path / "run", light(tiny_model), PLAIN), tmp_path / "out", format="onnx")
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(ImportError, match="tokenizers<1"):
+        onnx_model.Model(tmp_path / "out")
+    assert "tokenizers<1" in (tmp_path / "out/README.md").read_text()
 
 
 @pytest.mark.slow
