@@ -173,3 +173,11 @@ def slips(counts: Mapping[str, int]) -> Iterator[tuple[str, str]]:
             numbered = stem(name) == stem(common) and letters(name) != letters(common)
             if rare and not numbered and max(len(stem(name)), len(stem(common))) >= 3:
                 yield name, common
+
+
+def holds_labels(tables: Sequence[Table], classes: Sequence[str]) -> bool:
+    """Whether some column's filled cells are mostly these classes."""
+    known = set(map(label_key, classes))
+    columns = (column for table in tables for column in zip(*table.rows, strict=True))
+    filled = ([cell for cell in cells if not NO_VALUE.fullmatch(cell.strip())] for cells in columns)
+    return any(2 * sum(label_key(cell) in known for cell in cells) > len(cells) for cells in filled)

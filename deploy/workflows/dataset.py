@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fewfed.common.data.classes import find_classes
+from fewfed.common.data.cells import MissingColumnError
+from fewfed.common.data.classes import find_classes, holds_labels
 from fewfed.common.data.combining import Place, places_in, read_tables, with_labels, without_duplicates
 from fewfed.common.data.examples import Example, is_unlabelled, label_key
 from fewfed.common.data.inputs import stored_examples
@@ -125,7 +126,14 @@ def spelt_out(recipe: Recipe) -> Recipe:
 
 def _tables(recipe: Recipe, sources: Files, *, labelled: bool = True) -> list[Table]:
     named, label = [name for name in recipe.task.columns if name != EVERY_COLUMN], recipe.task.label_column
-    tables = read_tables(sources, named, label if labelled else None, recipe.data.encoding)
+    try:
+        tables = read_tables(sources, named, label if labelled else None, recipe.data.encoding)
+    except MissingColumnError:
+        if not (recipe.task.names and recipe.task.classes):  # which make a model without labels
+            raise
+        tables = read_tables(sources, named, None, recipe.data.encoding)
+        if holds_labels(tables, recipe.task.classes):  # under another name
+            raise
     return with_labels(windowed(tables, recipe.task, by=recipe.split.by), label)
 
 
