@@ -110,4 +110,19 @@ def findings_text(found: Findings) -> str:
         f"An empty cell{marks} means unlabelled. "
         f"The model reads {'images' if task.kind == 'image' else task.kind}."
     )
-    return "\n".join([columns, "", labels, "", summary, *notes])
+    return "\n".join([columns, "", labels, "", *_sizes(found), summary, *notes])
+
+
+def _sizes(found: Findings) -> list[str]:
+    rows = [
+        [
+            cost.size + " (chosen)" * (cost.size == found.size),
+            " + ".join(name.rpartition("/")[2] for name in cost.models),
+            duration(cost.time_s),
+            f"{cost.energy_j:,.0f} J",
+            decimal(round(cost.model_bytes)),
+        ]
+        for cost in found.costs
+    ]
+    table = table_text(["--size", "Model", "Time", "Energy", "Storage"], rows)
+    return ["What these rows would cost a Pi 4, as modelled:", table, ""] if rows else []

@@ -21,12 +21,15 @@ _PRESET_GROUPS = {None: "Method", "research": "For research", "baseline": "Basel
 
 def init(
     data: Annotated[
-        list[str], Argument(help="Data files, or folders per class. Some rows must have labels.")
+        list[str], Argument(help="Data files, or folders per class. With no labels, give --classes.")
     ],
     out: Annotated[Path, Option(metavar="RECIPE", help="The recipe to write.")],
     fleet: OnFleet = None,
     label: Annotated[
         str | None, Option(metavar="COLUMN", help="Default: the one that looks like it.")
+    ] = None,
+    size: Annotated[
+        str | None, Option(metavar="small|best", help="Of a text model. Default: small, the cheapest.")
     ] = None,
     model: Annotated[
         str | None, Option(metavar="NAME", help="A Hub name, a folder or a built-in network.")
@@ -46,7 +49,15 @@ def init(
     if fleet:
         opened(fleet)
     found = write_recipe(
-        data, out, label, encoding, on_fleet=bool(fleet), model=model, classes=classes, inputs=inputs
+        data,
+        out,
+        label,
+        encoding,
+        on_fleet=bool(fleet),
+        model=model,
+        size=size,
+        classes=classes,
+        inputs=inputs,
     )
     words = [program(), "run", str(out), "--out", "runs/first", *(["--fleet", str(fleet)] if fleet else [])]
     print(f"{findings_text(found)}\nWrote {out}. Next: {shlex.join(words)}")

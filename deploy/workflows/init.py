@@ -12,23 +12,28 @@ from typing import Any
 
 import tomli_w
 
-from fewfed.common.data.cells import spelling
+from fewfed.common.data.cells import LABEL_COLUMNS, spelling
 from fewfed.common.data.classes import find_classes, range_of
 from fewfed.common.data.combining import read_tables, with_labels, without_duplicates
-from fewfed.common.data.examples import inputs_of
+from fewfed.common.data.examples import inputs_of, label_key
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.logs import as_windows
 from fewfed.common.data.roles import Description, describe, label_column
 from fewfed.common.data.table import Table
-from fewfed.common.errors import InputError
-from fewfed.common.models.coverage import MOST_UNREADABLE, multilingual, refusal, unreadable_share
+from fewfed.common.errors import InputError, suggest
+from fewfed.common.models.choice import is_masked
+from fewfed.common.models.coverage import MOST_UNREADABLE, MULTILINGUAL_ENCODER, refusal, unreadable_share
 from fewfed.common.models.source import find_files
 from fewfed.common.pages import render
-from fewfed.common.recipe.reading import HUB_PREFIX, build_recipe, settled
+from fewfed.common.recipe.reading import HUB_PREFIX, LIGHT_MODEL, build_recipe, settled
 from fewfed.common.recipe.schema import CLOSED_FORM, NETWORKS, Recipe, Task
+from fewfed.deploy.workflows.sizes import SIZES, Cost, cost_of, models_of
+from fewfed.strategies.auto.names import in_words
 
 _SENTIMENTS = {"positive": "great", "negative": "terrible", "neutral": "okay", "good": "good", "bad": "bad"}
 _USUAL_MARKS = ["NA", "N/A", "NaN", "null"]
+_NAMES_ALONE = "With no label, a run goes by the classes' names alone, and cannot tell how well it does."
+_NEEDS_LABELS = "A run needs labels here. Label a few rows of each class first."
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Findings:
     counts: Counter[str | None]  # of the rows, by label
     twins: int  # rows that another file has with a label
     notes: list[str]
+    size: str
+    costs: list[Cost]  # of each size, where there is a choice
 
 
 def write_recipe(
@@ -48,16 +55,21 @@ def write_recipe(
     *,
     on_fleet: bool = False,
     model: str | None = None,
+    size: str | None = None,
     classes: str | None = None,
     inputs: str | None = None,
 ) -> Findings:
     """`classes` and `inputs` are names with commas between."""
     if out.exists():
         raise InputError(f"{out} exists. Name another file, or delete it.")
-    named, model = _names(inputs), build_recipe({"model": model}).model if model else None
+    if size not in (None, *SIZES):
+        raise InputError(f"There is no size {size!r}. {suggest(size or '', SIZES)}")
+    if size and model:
+        raise InputError("A size stands for a model. Give either --size or --model.")
+    named, model = _names(inputs), build_recipe({"model": model}).models[0] if model else None
     tables = read_tables(sources, named, label, encoding)
-    label = label or label_column(tables)
-    label = next(table.header[table.place(label)] for table in tables if table.has(label))
+    label = label or _label_column(tables, _names(classes))
+    label = next((table.header[table.place(label)] for table in tables if table.has(label)), label)
     if spelling(label) in map(spelling, named):
         raise InputError(f"{label!r} holds the labels. Leave it out of --inputs, or give another --label.")
     tables, window = as_windows(tables, label, named)
@@ -68,22 +80,30 @@ def write_recipe(
         taken = set(map(spelling, [*task["labels"], *task["unlabelled"]]))
         task["unlabelled"] += [mark for mark in _USUAL_MARKS if spelling(mark) not in taken]
     notes = [note for table in tables for note in table.notes]
+    models, costs = [model] if model else [], list[Cost]()
     if task["kind"] == "text":
-        model, task = _for_text(tables, task, model, notes)
+        models, task, costs = _for_text(tables, task, model, size or SIZES[0], notes)
     elif task["kind"] == "numbers":
         plain, series = ("mlp", "cnn1d") if "range" in task else CLOSED_FORM
-        model = model or (series if task["length"] >= 8 else plain)
+        models = [model := model or (series if task["length"] >= 8 else plain)]
+    if size and not costs:
+        notes.append("Only classes of text have a choice of --size, so this is the usual model.")
     method = "fedavg" if "range" in task or (model in NETWORKS and not on_fleet) else "auto"
     method = "fl2" if method == "auto" and model in NETWORKS else method
     method = "moments" if model in CLOSED_FORM else method
-    findings = _findings(tables, _recipe(task, model, method).task, found, notes)
+    recipe = _recipe(task, models, method)
+    counts, twins = _checked_rows(tables, recipe.task, notes)
+    if counts.total() == counts[None] and not on_fleet:
+        notes.append(_NEEDS_LABELS if recipe.needs_labels else _NAMES_ALONE)
+    models = [f"./{_relative(name, out)}" if Path(name).is_absolute() else name for name in models]
     paths = [_relative(source, out) for source in sources]
     text = render(
         "recipe.toml",
         toml=lambda key, value: tomli_w.dumps({key: value}).strip(),
         task=task,
         method=method,
-        model=f"./{_relative(model, out)}" if model and Path(model).is_absolute() else model,
+        model=models[0] if len(models) == 1 else models,
+        light=bool(costs),
         network=model in NETWORKS and model not in CLOSED_FORM,
         left_out=[(repr(column.name), column.role) for column in found.columns if column.why],
         path=paths if len(paths) > 1 else paths[0],
@@ -98,13 +118,23 @@ def write_recipe(
         raise InputError("A recipe is UTF-8, and a path or name given here is not. Rename it.") from None
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Give --out another file.") from None
-    return findings
+    return Findings(recipe.task, found, counts, twins, notes, size or SIZES[0], costs)
 
 
 def _names(option: str | None) -> list[str]:
     """A name that holds a comma is in double quotes, as in CSV."""
     [names] = csv.reader([re.sub(r"[\r\n]", " ", option or "")], skipinitialspace=True)
     return [name.strip() for name in names if name.strip()]
+
+
+def _label_column(tables: Sequence[Table], classes: list[str]) -> str:
+    """Given the classes, the files need have none: a column that holds no class is not guessed to be it."""
+    columns = {name: table.column(name) for table in tables for name in table.columns_but([])}
+    known = set(map(label_key, classes))
+    if not known or any(known.intersection(map(label_key, set(cells))) for cells in columns.values()):
+        return label_column(tables)
+    usual = (name for name in columns if spelling(name) in set(LABEL_COLUMNS) - {"category"})
+    return next(usual, Task().label_column)
 
 
 def option_text(flag: str, names: Sequence[str]) -> str:
@@ -120,48 +150,63 @@ def _answers(tables: Sequence[Table], label: str, classes: list[str]) -> dict[st
     return {"labels": {name: name for name in classes}, "unlabelled": marks}
 
 
-def _recipe(task: dict[str, Any], model: str | None, method: str = "fedavg") -> Recipe:
+def _recipe(task: dict[str, Any], models: list[str], method: str) -> Recipe:
     """As `run` will read it, so that what `run` would refuse is refused here."""
-    return settled(build_recipe({"method": method, "model": model or "", "task": task}), kind=task["kind"])
+    table = {"method": method, "model": models if len(models) > 1 else "".join(models), "task": task}
+    return settled(build_recipe(table), kind=task["kind"])
 
 
 def _for_text(
-    tables: Sequence[Table], task: dict[str, Any], model: str | None, notes: list[str]
-) -> tuple[str | None, dict[str, Any]]:
-    """A model that can read the text, and a prompt if it takes one."""
-    prompt = _prompt(task["inputs"], list(task.get("labels", []))) if not model or _is_masked(model) else {}
+    tables: Sequence[Table], task: dict[str, Any], model: str | None, size: str, notes: list[str]
+) -> tuple[list[str], dict[str, Any], list[Cost]]:
+    """Models that can read the text, the task with their priors, and what each size would cost."""
+    classes = list(task.get("labels", []))
     texts = [" ".join(row) for table in tables for row in inputs_of(table, task["inputs"])]
-    if not model and all(map(str.isascii, texts)):
-        return model, task | prompt
-    usual = _recipe(task | prompt, model).model
-    try:
-        share = unreadable_share(usual, texts)
-    except InputError:
-        notes.append(f"{usual} could not be fetched, so `run` will check whether it can read this text.")
-        share = 0
-    if share <= MOST_UNREADABLE:
-        return model, task | prompt
+    prompt = _prompt(task["inputs"], classes)
+    # Held-out labels show whether names mean anything. With no label, only names in words are trusted.
+    labelled = any(cell.strip() for table in tables for cell in table.column(task["label_column"]))
+    names = {"names": labelled or bool(_words(classes))} if classes else {}
     if model:
-        raise InputError(refusal(model, share, prompted=bool(prompt)))
-    model = multilingual(prompted=False)  # a prompt would have to be in the text's language
-    notes.append(f"{usual} cannot read {share:.0%} of this text, so the model is the multilingual {model}.")
-    return model, task
+        masked = _is_masked(model)
+        if (share := _unreadable(model, texts, notes)) > MOST_UNREADABLE:
+            raise InputError(refusal(model, share, prompted=masked and bool(prompt)))
+        return [model], task | (prompt if masked else names), []
+    share = 0 if all(map(str.isascii, texts)) else _unreadable(LIGHT_MODEL, texts, notes)
+    if foreign := share > MOST_UNREADABLE:
+        notes.append(f"{LIGHT_MODEL} cannot read {share:.0%} of this text, so the model is multilingual.")
+    if not classes:  # a number is learnt by gradients, whose default model the recipe need not name
+        return [MULTILINGUAL_ENCODER] * foreign, task, []
+    choices = {each: models_of(each, multilingual=foreign, prompted=bool(prompt)) for each in SIZES}
+    costs = [cost_of(each, models, texts) for each, models in choices.items()]
+    return choices[size], task | names | (prompt if len(choices[size]) > 1 else {}), costs
+
+
+def _unreadable(model: str, texts: Sequence[str], notes: list[str]) -> float:
+    try:
+        return unreadable_share(model, texts)
+    except InputError:
+        notes.append(f"{model} could not be fetched, so `run` will check whether it can read this text.")
+        return 0
 
 
 def _is_masked(model: str) -> bool:
-    """A sentence encoder's configuration may name a language-model head that its weights lack."""
     folder = find_files(model, None, ["config.json", "modules.json"])
-    if not (config := folder / "config.json").is_file():
+    if not (folder / "config.json").is_file():
         raise InputError(f"{model} has no config.json. Give --model a Hub name, or a model's folder.")
-    return b"ForMaskedLM" in config.read_bytes() and not (folder / "modules.json").exists()
+    return is_masked(folder)
+
+
+def _words(classes: list[str]) -> dict[str, str]:
+    """Each class's name without its digits and single letters; nothing, unless that tells them all apart."""
+    words = {name: " ".join(re.findall(r"[^\W\d_]{2,}", in_words(name).casefold())) for name in classes}
+    return words if len(set(words.values()) - {""}) == len(classes) else {}
 
 
 def _prompt(columns: list[str], classes: list[str]) -> dict[str, Any]:
     """None, unless the classes are words and the columns' names can stand in a template."""
-    words = {name: " ".join(re.findall(r"[^\W\d_]{2,}", name.casefold())) for name in classes}
+    words = _words(classes)
     plain = all(re.fullmatch(r"\w[\w -]*", name) and name.casefold() != "mask" for name in columns)
-    distinct = {frozenset(each.split()) for each in words.values() if each}
-    if not (plain and classes) or len(distinct) < len(classes):
+    if not (plain and words) or len({frozenset(each.split()) for each in words.values()}) < len(classes):
         return {}
     slots = " ".join(f"{{{name}}}" for name in columns)
     if set(words.values()) <= _SENTIMENTS.keys():
@@ -170,14 +215,14 @@ def _prompt(columns: list[str], classes: list[str]) -> dict[str, Any]:
     return {"template": f"{slots} This is about {{mask}}.", "labels": words}
 
 
-def _findings(tables: Sequence[Table], task: Task, found: Description, notes: list[str]) -> Findings:
-    """Reads every label as `run` will, and every number but those of later series, which take long."""
+def _checked_rows(tables: Sequence[Table], task: Task, notes: list[str]) -> tuple[Counter[str | None], int]:
+    """The rows by label, and how many are twins. It reads as `run` will, but not every long series."""
     labels, rows = [stored_labels(table, task) for table in tables], without_duplicates(tables, task)
     for table in tables if task.kind != "image" else ():
         checked = range(len(table.rows))[: 200 if (task.length or 1) > 1 else None]
         notes += [f"Skipped {fault}" for fault in stored_inputs(table, task, checked)[1]]
     twins = sum(len(table.rows) for table in tables) - len(rows)
-    return Findings(task, found, Counter(labels[at][row] for at, row in rows), twins, notes)
+    return Counter(labels[at][row] for at, row in rows), twins
 
 
 def _relative(source: str, out: Path) -> str:

@@ -42,8 +42,7 @@ class Moments(Stage):
 
     name = "moments"
 
-    def __init__(self, classes: int, members: Sequence[Member] = (), *, prompted: bool = False) -> None:
-        members = members or [Member(prompted)]
+    def __init__(self, classes: int, members: Sequence[Member]) -> None:
         self._classes, self._members = classes, members
         self.most_rounds = len(members) * fit.MAX_EXCHANGES
 

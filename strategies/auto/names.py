@@ -33,8 +33,10 @@ def in_words(name: str) -> str:
 
 
 def _embedded(encoder: Encoder) -> np.ndarray:
-    """Each class's mean over its phrases, which stand in the first column."""
-    phrases, rest = encoder.task.labels.values(), ("",) * (len(encoder.task.columns) - 1)
+    """Each class's mean over its phrases, which stand in the first column. A prompt's words say less."""
+    task = encoder.task
+    phrases = [[name, *words] if task.template else words for name, words in task.labels.items()]
+    rest = ("",) * (len(task.columns) - 1)
     rows = [(in_words(phrase), *rest) for own in phrases for phrase in own]
     vectors = np.concatenate([block.features for block in Features(encoder, rows).outputs()], dtype=float)
     ends = np.cumsum([len(own) for own in phrases])
