@@ -170,8 +170,8 @@ def _mark(log: Readings, spans: Table, at: int, start: float, end: float, window
     table, span, marked = log.table, spans.rows[at], 0
     place, name = table.place(label), span[spans.place(label)].strip()
     wanted = {column: label_key(span[spans.place(column)]) for column in naming(spans, window)}
-    if spans.source == table.source:  # in a folder, that cell names the file of spans itself
-        wanted.pop(FILE, None)
+    if spans.files and spans.files[at].endswith(f"/{span[spans.place(FILE)]}"):  # it names only itself
+        del wanted[FILE]
     for rows in log.recordings if name else ():
         own = {each: table.rows[rows[0]][table.place(each)] for each in naming(table, window)}
         own.setdefault(FILE, table.source.rpartition("/")[2])

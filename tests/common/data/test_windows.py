@@ -154,6 +154,13 @@ def test_a_file_of_spans_labels_the_log(saved, tmp_path, in_folder):
     assert labelled == {10: "a", 18: "a", 26: "a", 34: "b", 42: "b", 50: "b"}
 
 
+def test_a_span_labels_only_the_file_that_it_names(saved, tmp_path):
+    for name in ("one", "two"):
+        saved([row[:2] for row in log(16)], HEADER[:2], f"data/{name}.csv")
+    saved([[0, 7, "a", "two.csv"]], ["start", "end", "label", "file"], "data/spans.csv")
+    assert read_for(task_of(), str(tmp_path / "data"), "utf-8").column("label") == ["", "", "a", ""]
+
+
 @pytest.mark.parametrize(
     ("spans", "said"),
     [
