@@ -8,7 +8,7 @@ from fewfed.client.storage.datafile import NoRowsError, picture_file
 from fewfed.client.storage.intake import ROW_ID, row_id
 from fewfed.client.storage.served import Served
 from fewfed.client.storage.store import Labels
-from fewfed.common.data.examples import Example
+from fewfed.common.data.examples import END, START, Example
 from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import read_task
 from fewfed.common.seeds import sample
@@ -40,5 +40,7 @@ def suggest(folder: DeviceFolder, count: int, rule: str, observer: Observer = SI
         for at in places:
             cells, path = examples[at].inputs, picture_file(store, ids[at])
             shown = [path] if path else [cell.strip("[]") for cell in cells] if task.length == 1 else cells
-            rows.append([*shown, "", row_id(ids[at], cells)])
-    return Suggestions([*task.columns, task.label_column, ROW_ID], rows)
+            span = store.span(ids[at]) if task.window else []
+            rows.append([*span, *shown, "", row_id(ids[at], cells)])
+    when = [START, END] if task.window else []
+    return Suggestions([*when, *task.columns, task.label_column, ROW_ID], rows)
