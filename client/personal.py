@@ -1,7 +1,7 @@
 """A model adapted to one owner's labels, and whether that helps on labels that it has not seen."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from itertools import compress
 from operator import add
 
@@ -61,7 +61,7 @@ class Personaliser:
             return self
         from fewfed.client.update.personal import Tuner
 
-        return Tuner(**vars(self) | {"encoder": self.encoder.for_training()}).loosened()
+        return Tuner(**vars(replace(self, encoder=self.encoder.for_training()))).loosened()
 
     def adapted(self, examples: Sequence[Example]) -> Arrays:
         model, blocks = self.model, list(self._features(examples).outputs(cache_outputs=True))
