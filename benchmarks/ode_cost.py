@@ -50,6 +50,7 @@ def _fed(model: str, overrides: list[str], arrivals: int) -> tuple[float, float,
         return json.dumps(rows).encode()
 
     with tempfile.TemporaryDirectory() as folder:
+        DeviceFolder(Path(folder)).allow_clear()
         settings = settings_for(DeviceFolder(Path(folder)), recipe, "bench", "pi4")
         device, setup = Device(settings, ModelCache(), None), settings.own
         classifier = build_classifier(settings.model, setup.task, setup.tune)

@@ -18,6 +18,7 @@ from fewfed.client.approved_models import ApprovedModels
 from fewfed.client.context import RequestContext
 from fewfed.client.handlers.serving import FleetContext
 from fewfed.client.lock import FairLock
+from fewfed.client.masking import Masker
 from fewfed.client.meters.capacity import capacity
 from fewfed.client.meters.clock import CancelledError, Clock
 from fewfed.client.meters.health import Health, reason_to_rest, spend, watching_supply
@@ -40,9 +41,12 @@ from fewfed.common.models.ref import ModelRef
 from fewfed.common.models.source import has_torch
 from fewfed.common.progress import ProgressFile
 from fewfed.common.protocol.config import ClientConfig
-from fewfed.common.protocol.message import Reply, Request, RunEnvelope, read_request
-from fewfed.common.protocol.payload import PROTOCOL, Arrays, Payload
-from fewfed.common.protocol.serving import Describe, FleetRequest, Publish
+from fewfed.common.protocol.consent import ALL, Consent
+from fewfed.common.protocol.masks import Reveal
+from fewfed.common.protocol.message import Reply, Request, RunEnvelope, Scope, read_request
+from fewfed.common.protocol.model import Parameters
+from fewfed.common.protocol.payload import PROTOCOL, Payload
+from fewfed.common.protocol.serving import Assess, Confusions, Describe, FleetRequest, Publish
 from fewfed.common.seeds import generator
 
 log = logging.getLogger(__name__)
@@ -72,6 +76,9 @@ class Device:
     def __init__(self, settings: DeviceSettings, model_cache: ModelCache, memory: PeakMemory | None) -> None:
         self.settings, self._model_cache, self._memory = settings, model_cache, memory
         self._approved_models, self._snapshots = ApprovedModels(settings), Snapshots(settings.folder)
+        self._consent = settings.consent if settings.real else Consent(allow_clear=[ALL])
+        # An emulated device is not asked twice, and many stored replies would fill the one disk.
+        self._masker = Masker(settings.folder, self._consent, keeps_reply=settings.real)
         self._progress = ProgressFile(settings.progress_file)
         cache_folder = settings.cache_folder or settings.folder / "cache"
         self._cache = FeatureCache(cache_folder, settings.cache_limit_bytes)
@@ -125,6 +132,11 @@ class Device:
         settings, (request, model) = self.settings, read_request(payload)
         if isinstance(request, Describe):
             return Payload(self._description(request))
+        if isinstance(request, Reveal):
+            return self._masker.reveal(request)
+        admitted = self._masker.admit(request, payload)
+        if admitted and admitted.sent:
+            return admitted.sent
         run = None if isinstance(request, FleetRequest) else RunEnvelope.model_validate(payload.fields)
         with self.local_data() as local_data:
             if settings.real and not isinstance(request, Publish):
@@ -136,12 +148,20 @@ class Device:
             callback = _Callback(self.meter, clock, self._progress, wanted, self._let_arrivals_in)
             with self._metered(request.phase or request.verb, local_data.store, callback):
                 if run:
-                    reply = self._in_run(request, model, run, local_data, callback)
+                    reply, scope = self._in_run(request, model, run, local_data, callback)
                 else:
                     context = FleetContext(model, local_data, self._approved_models, callback)
                     reply = _handled(request, context)
                 clock.keep_pace(wanted)
-        return Payload(self._description(Describe())) if isinstance(request, Publish) else reply.payload()
+        if isinstance(request, Publish):
+            return Payload(self._description(Describe()))
+        if not admitted:
+            return (
+                reply if reply.declared() else reply.but(envelope=reply.envelope.but(status=None))
+            ).payload()
+        layout = Confusions.layout_for(request.task) if isinstance(request, Assess) else request.layout(scope)
+        with self.meter.phase("mask"):
+            return self._masker.masked(admitted, request, model, layout, reply)
 
     @contextmanager
     def _metered(self, phase: str, store: Store, callback: _Callback) -> Iterator[None]:
@@ -156,8 +176,13 @@ class Device:
         self._require_room(callback.meter)
 
     def _in_run(
-        self, request: Request, model: Arrays, run: RunEnvelope, local_data: LocalData, callback: _Callback
-    ) -> Reply:
+        self,
+        request: Request,
+        model: Parameters,
+        run: RunEnvelope,
+        local_data: LocalData,
+        callback: _Callback,
+    ) -> tuple[Reply, Scope]:
         settings, store = self.settings, local_data.store
         setup = self._admitted(run.setup, local_data, wait=False)
         encoder, epoch = self.encoder(setup, run.ref), store.epoch
@@ -178,10 +203,14 @@ class Device:
             callback,
             self.live(store),
         )
+        scope, name = Scope(setup, encoder.feature_width, model), run.snapshot
         reply = _handled(request, context)
-        name = run.snapshot if context.snapshot is snapshot else self._snapshots.save(context.snapshot, epoch)
+        if context.snapshot is not snapshot:
+            # Its name is its digest, against which the server could otherwise try guesses at pseudo labels.
+            salt = {"salt": self._masker.salt} if settings.real else {}
+            name = self._snapshots.save(context.snapshot | salt, epoch)
         counts = Labels.of(store, setup.task, setup.reserved).counts
-        return reply.but(envelope=reply.envelope.but(snapshot=name, **counts))
+        return reply.but(envelope=reply.envelope.but(snapshot=name, **counts)), scope
 
     def _admitted(self, described: dict[str, Any], local_data: LocalData, *, wait: bool) -> ClientConfig:
         """A run's setup, if this device can serve it."""
@@ -199,17 +228,18 @@ class Device:
         """A real device gives one even if its store is damaged, so that the server can say so."""
         settings = self.settings
         own: dict[str, Any] = {"name": settings.name, "version": version("fewfed"), "protocol": PROTOCOL}
-        own |= {"board": settings.board, **capacity(settings)}
+        own |= {"board": settings.board, "consent": self._consent.model_dump(), **capacity(settings)}
         own["light"] = not has_torch() or (not settings.real and settings.profile.light)
         if not settings.real:
             with self.local_data() as local_data:
-                return own | _counts(local_data.store)
+                return own | _counts(local_data.store) | {"key": self._masker.public_key}
         health = Health.of(settings.system)
         own |= asdict(health) | {"identity": settings.identity, "served": Served(settings.folder).id}
         run = asked.run
         if asked.version and (asked.version, asked.protocol) != (own["version"], PROTOCOL):
             run, own["misfit"] = None, "it runs another version of fewfed; install the same one on both"
         try:
+            own["key"] = self._masker.public_key
             with self.local_data() as local_data:
                 state = self._fit(run, local_data) if run else self._serving(local_data)
                 state["fault"] = local_data.fault() or state.get("fault")

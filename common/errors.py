@@ -16,6 +16,10 @@ class RunError(RuntimeError):
     """A run started and could not finish. Exit status 1."""
 
 
+class PodError(RunError):
+    """A run has stopped for want of some devices, and could go on if the others were dealt into new pods."""
+
+
 def listed(names: Iterable[object], most: int = 12) -> str:
     quoted = [repr(str(name)[:60]) for name in names]
     return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")

@@ -1,7 +1,7 @@
 """The one loop that runs every stage. It owns metering, evaluation and checkpoints."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict
 from itertools import count
@@ -10,15 +10,18 @@ from typing import Any, cast
 
 from flwr.serverapp import Grid
 
-from fewfed.common.errors import RunError
+from fewfed.common.errors import PodError, RunError
 from fewfed.common.files import FORMAT
 from fewfed.common.models.bundle import model_sha256
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.saved import save_model
 from fewfed.common.progress import ProgressFile
+from fewfed.common.protocol.description import Description
 from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import LEVEL, SERVER, Arrays
+from fewfed.server.clients.admission import Admission
 from fewfed.server.clients.manager import ClientManager
+from fewfed.server.clients.pods import Cohort
 from fewfed.server.clients.transport import Transport
 from fewfed.server.run.checkpoint import Checkpoint
 from fewfed.server.run.costs import Ledger, exhausted, level_totals, totals
@@ -31,7 +34,7 @@ from fewfed.strategies.auto.names import Member
 from fewfed.strategies.core.exchange import Round
 from fewfed.strategies.core.stage import Stage
 from fewfed.strategies.core.state import State
-from fewfed.strategies.method import stages_of
+from fewfed.strategies.method import clear_verbs, stages_of
 
 _RECOUNT_ROUNDS = 3
 _SCORES = ("accuracy", "macro_f1")
@@ -41,7 +44,7 @@ def begin(folder: RunFolder, models: Models, model: Arrays) -> None:
     """Save the first model and checkpoint, so that a run has both however it ends."""
     state = State(Parameters(model))
     save_model(folder.model, models.main, state.model)
-    Checkpoint(state).save(folder)
+    Checkpoint(state, cohort=Cohort(masked=True)).save(folder)
 
 
 class Driver:
@@ -57,8 +60,19 @@ class Driver:
         self._folder, self._job, self._models = folder, job, models
         self._untrained = models.loaded()
         transport = Transport(grid, folder.work, job.joining.window, own_worker)
+        self._now = Checkpoint.load(folder, models.ref)
+        self._stages = stages_of(recipe, models.levels, list(map(Member.of, models.members, models.refs)))
+        admission = Admission(
+            self._now.cohort, job.joining, folder.say, clear_verbs(recipe), masking=recipe.privacy.masking
+        )
         self._clients = ClientManager(
-            transport, job.setup, recipe.round, job.joining, folder.say, lambda ref: models[ref].feature_width
+            transport,
+            job.setup,
+            recipe.round,
+            job.joining,
+            folder.say,
+            lambda ref: models[ref].feature_width,
+            admission,
         )
         self._cache = FeatureCache(Path(recipe.cache.folder or folder.test_cache), recipe.cache.limit_bytes)
         progress = ProgressFile(folder.progress / "the server")
@@ -66,7 +80,6 @@ class Driver:
         self._evaluate_lower = {
             depth: Evaluator(each, job.test, self._cache, progress) for depth, each in models.lower.items()
         }
-        self._now = Checkpoint.load(folder, models.ref)
         self._earlier_wall_s = self._now.wall_s
         self._ledger = Ledger(by_level=bool(models.levels))
         self._test_again_at = 0.0
@@ -77,12 +90,15 @@ class Driver:
         with closing(self._cache):
             if not now.lines and self._job.recipe.task.prompted:
                 self._record("zero_shot_", self._untrained)
-            now.state = now.state.accepting(self._clients.gather(self._ledger))
+            self._admit(self._clients.gather(self._ledger), launching=True)
             self._require_examples()
-            members = list(map(Member.of, self._models.members, self._models.refs))
-            for stage in stages_of(self._job.recipe, self._models.levels, members)[now.stage :]:
-                if not now.results.get("stopped_by"):
-                    self._run_stage(stage)
+            try:
+                for stage in self._stages[now.stage :]:
+                    if not now.results.get("stopped_by"):
+                        self._run_stage(stage)
+            except PodError:
+                now.save(self._folder)  # the last whole round again, with who is to blame
+                raise
             self._folder.write_summary(dict(self._summary()))
 
     def _run_stage(self, stage: Stage) -> None:
@@ -106,7 +122,17 @@ class Driver:
         state = self._now.state
         due = self._now.lines % _RECOUNT_ROUNDS == 0
         lacking = [name for name, client in state.clients.items() if due and not client.gold]
-        self._now.state = state.accepting(self._clients.greet(self._ledger, lacking))
+        if said := self._clients.greet(self._ledger, lacking):
+            self._admit(said, launching=False)
+
+    def _admit(self, said: Mapping[str, Description], *, launching: bool) -> None:
+        """New pods are saved before they are used, since a device accepts no other in this run."""
+        now, before = self._now, self._now.cohort.model_copy()
+        state = now.state.accepting(said).but(pods=[])
+        levels = {name: level for stage in self._stages for name, level in stage.levels(state).items()}
+        now.state = state.but(pods=self._clients.deal(levels, launching=launching))
+        if now.cohort != before:
+            now.save(self._folder)
 
     def _require_examples(self) -> None:
         """Emulated devices' data was checked before the run began."""
@@ -184,6 +210,7 @@ class Driver:
             "devices_joined": len(state.clients.keys() - {SERVER}),
             "devices_contributed": len(contributed),
             **totals(lines),
+            "masked": self._now.cohort.masked,
             "model_sha256": model_sha256(state.model),
             "levels": self._levels(state.model, lines) if self._models.levels else None,
         }

@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fewfed.common.protocol.fedavg import Train
+from fewfed.common.protocol.fl2 import TrainWithPeers
+from fewfed.common.protocol.life import Distil
+from fewfed.common.protocol.ode import StreamReport, StreamTrain
 from fewfed.common.recipe.schema import CLOSED_FORM, Merge, Recipe
 from fewfed.common.rules import rule
 from fewfed.strategies.auto.moments import Moments
@@ -39,6 +43,18 @@ def stages_of(recipe: Recipe, levels: Sequence[Level] = (), members: Sequence[Me
     stages += [Personalising()] * recipe.personal.on_devices
     scaling = Scaling(logs=recipe.model in CLOSED_FORM)
     return [scaling, *stages] if task.kind == "numbers" and task.scale != "none" else stages
+
+
+def clear_verbs(recipe: Recipe) -> list[str]:
+    """The requests to which its stages need each device's own reply."""
+    needed = {
+        Train.verb: recipe.merge.rule != "mean" and bool(recipe.rounds) and not recipe.stream.capacity,
+        TrainWithPeers.verb: recipe.update.loss == "fedmatch",
+        StreamReport.verb: recipe.stream.capacity,
+        StreamTrain.verb: recipe.stream.capacity,
+        Distil.verb: "levels" in recipe.stages and recipe.levels.rule == "life" and recipe.levels.share,
+    }
+    return [verb for verb, wanted in needed.items() if wanted]
 
 
 def opening(recipe: Recipe) -> Stage:

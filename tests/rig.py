@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from fewfed.common.flower.commands import LOOPBACK
+from fewfed.deploy.device.folder import DeviceFolder
 from fewfed.deploy.processes.group import ProcessGroup, environment, reserve_port
 
 FEWFED = [sys.executable, "-P", "-m", "fewfed.deploy.cli"]
@@ -105,8 +106,8 @@ class Rig:
     def on_device(self, name: str, verb: str, *words: object) -> str:
         return self.call(self.home / name / "fewfed", "device", verb, self.device(name), *words, on=name)
 
-    def install(self, name: str, *options: object) -> None:
-        """From a new kit, over any that it has, and start it."""
+    def install(self, name: str, *options: object, allow_clear: bool = True) -> None:
+        """From a new kit, over any that it has, and start it. In a pod it masks, whatever it allows."""
         if name in self.group.children:
             self.group.stop(name)
         (kit := self.home / "kit.tar.gz").unlink(missing_ok=True)
@@ -129,6 +130,8 @@ class Rig:
         settings = self.device(name) / "kit.toml"
         settings.write_text(settings.read_text().replace(f":{self.port}", f":{self._relays[name]}"))
         (self.device(name) / "owner.toml").write_text("threads = 1")
+        if allow_clear:
+            DeviceFolder(self.device(name)).allow_clear()
         self.power_on(name)
 
     def power_on(self, name: str) -> None:

@@ -50,7 +50,7 @@ def assess(request: Assess, context: FleetContext) -> Confusions:
         predictions = [name for name, _ in model.classify(texts, context.callback, local_data.cache)]
         return confusion_of(task, list(own.values()), predictions)
 
-    said = Envelope(unknown=labels.unknown)
+    said = Envelope(unknown=labels.unknown).but(**labels.counts)
     return Confusions(fitted=confusion(labels.gold), reserved=confusion(labels.reserved), envelope=said)
 
 

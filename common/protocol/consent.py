@@ -9,12 +9,13 @@ from fewfed.common.recipe.schema import Section
 SMALLEST_POD = 3  # of two devices, each can subtract itself from the total
 ALL = "all"
 Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]  # an X25519 public key
+_Verb = Annotated[str, Field(pattern="^[a-z_]{1,40}$")]
 
 
 class Consent(Section):
     min_pod: Annotated[int, Field(ge=SMALLEST_POD)] = SMALLEST_POD
-    allow_clear: list[Annotated[str, Field(pattern="^[a-z_]{1,40}$")]] = []  # verbs, or ALL
-    pod_mates: list[Key] = []  # the only devices that may share its pod, if any are given
+    allow_clear: list[_Verb] = Field(default=[])  # or ALL
+    pod_mates: list[Key] = Field(default=[])  # the only devices that may share its pod, if any are given
 
     def allows_clear(self, verb: str) -> bool:
         return bool({verb, ALL} & set(self.allow_clear))

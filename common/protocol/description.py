@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
+from fewfed.common.protocol.consent import Consent, Key
 from fewfed.common.protocol.payload import PROTOCOL, Payload
 from fewfed.common.recipe.schema import Amount, BoardName, Positive, Whole
 
@@ -21,6 +22,8 @@ class Description(BaseModel, frozen=True):
     memory_bytes: Amount = 0
     flops_per_s: Positive | None = None
     light: bool = False  # it has no torch, so it cannot train by gradients
+    key: Key | None = None  # for masks
+    consent: Consent = Consent()
     # Of a real device.
     identity: Line | None = None
     celsius: float | None = None

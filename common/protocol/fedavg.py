@@ -16,7 +16,8 @@ class Update(Reply):
     share: NotNegative = 0
     count: NotNegative = 0  # of examples, each by its weight
     loss: Number = 0  # count * the mean loss
-    delta: Annotated[np.ndarray, Array("weights", compared=False)] = NONE  # share * (weights - those sent)
+    # share * (weights - those sent)
+    delta: Annotated[np.ndarray, Array("weights", compared=False, bits=32)] = NONE
     statistics: Annotated[np.ndarray, Array("statistics")] = NONE  # share * two moments about the means sent
 
     @classmethod

@@ -38,8 +38,13 @@ class Array:
         most: float = 1e100,
         counts_rows: bool = False,
         compared: bool = True,
+        bits: int = 24,
     ) -> None:
-        """`counts_rows`: it sums to at most the device's rows. `compared`: its size is like others'."""
+        """`counts_rows`: it sums to at most the device's rows. `compared`: its size is like others'.
+
+        `bits` follow the binary point when it is summed, unless it is small enough to be sent more finely.
+        """
+        self.bits = bits
         self.axes, self.dtype, self.compared = axes, dtype if axes else np.float64, compared and bool(axes)
         self.least, self.most, self.counts_rows = 0 if counts_rows else least, most, counts_rows
 
@@ -76,7 +81,7 @@ class Envelope(Record):
     pool: Whole | None = None
     snapshot: Annotated[str, Field(max_length=100)] | None = None
     pseudo: Whole | None = None  # after a labelling
-    status: Amount | None = None  # (FL)²'s learning status, likewise
+    status: Amount | None = None  # (FL)²'s learning status, sent only beside an update in clear
     work_done: Amount | None = None  # the share that there was time for, if not all
     unknown: Whole | None = None  # labels of classes that the model lacks
 
@@ -107,7 +112,9 @@ class Reply(Record):
         """Arrays of zeros are only named, so that they cost nothing and a lost one is still noticed."""
         declared = self.declared()
         nonzero = {name: each for name, each in self.arrays().items() if each.any()}
-        arrays: Arrays = {name: each.astype(declared[name].dtype) for name, each in nonzero.items()}
+        arrays: Arrays = {
+            name: each.astype(declared[name].dtype, copy=False) for name, each in nonzero.items()
+        }
         zeros = [name for name in declared if name not in arrays]
         return Payload(self.envelope.model_dump(exclude_none=True) | {_ZEROS: zeros}, arrays)
 
@@ -158,6 +165,10 @@ class Request(Record, Generic[R]):
     def sizes(self, scope: Scope) -> Sizes:
         """Of the reply's axes."""
         return {"classes": len(scope.setup.task.classes), "width": scope.width}
+
+    def layout(self, scope: Scope) -> Layout:
+        """It follows from the run and the request, never from other replies."""
+        return self.reply.layout(self.sizes(scope))
 
     def possible(self, reply: R, rows: int) -> bool:
         """Whether a device with so many rows could give this reply, beyond what each `Array` says."""

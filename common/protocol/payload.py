@@ -11,7 +11,7 @@ Arrays = dict[str, np.ndarray]
 
 # The arrays of a model that `apply_head` reads.
 HEAD = ("head_weight", "head_bias", "prompt_weight", "head_centre", "head_projection")
-PROTOCOL = 2  # rises whenever a request or a reply changes; a device that gives none speaks 1
+PROTOCOL = 3  # rises whenever a request or a reply changes; a device that gives none speaks 1
 SERVER = "server"  # the worker that holds the server's labels
 LEVEL = "level."  # and a depth: the flat weights of a model below the deepest
 MOST_MESSAGE_BYTES = 2_000_000_000  # gRPC carries little more

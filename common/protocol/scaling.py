@@ -9,7 +9,7 @@ from fewfed.common.protocol.message import Array, Reply, Request, Scope, Sizes
 from fewfed.common.protocol.model import NONE
 from fewfed.common.stats.spread import BASE, DIGITS
 
-_Column = partial(Array, dtype=np.float64, compared=False)  # sensors' ranges may differ vastly
+_Column = partial(Array, dtype=np.float64, compared=False, bits=0)  # sensors' ranges may differ vastly
 
 
 class ChannelSums(Reply):

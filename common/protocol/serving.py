@@ -41,8 +41,8 @@ class Publish(FleetRequest[Reply]):
 class Confusions(Reply):
     """Of the gold labels that runs may fit, and of the reserved ones."""
 
-    fitted: Annotated[np.ndarray, Array("confusion", dtype=np.float64)] = NONE
-    reserved: Annotated[np.ndarray, Array("confusion", dtype=np.float64)] = NONE
+    fitted: Annotated[np.ndarray, Array("confusion", dtype=np.float64, compared=False)] = NONE
+    reserved: Annotated[np.ndarray, Array("confusion", dtype=np.float64, compared=False)] = NONE
 
     @classmethod
     def layout_for(cls, task: Task) -> Layout:
@@ -56,3 +56,6 @@ class Assess(FleetRequest[Confusions]):
 
     task: Task
     reserved: float | None  # the share of gold labels that no run fits
+
+    def possible(self, reply: Confusions, rows: int) -> bool:
+        return bool(self.task.range or min(reply.fitted.min(), reply.reserved.min()) >= 0)

@@ -40,6 +40,13 @@ def up(
         Path | None, Option(exists=True, dir_okay=False, resolve_path=True, help="The node's private key.")
     ] = None,
     insecure: Annotated[bool, Option("--insecure", help="Dial without TLS.")] = False,
+    allow_clear: Annotated[
+        bool,
+        Option(
+            "--allow-clear",
+            help="Note in owner.toml that it may reply unmasked, as in a fleet of one or two.",
+        ),
+    ] = False,
     overrides: Overrides = None,
 ) -> None:
     """Run a worker, a SuperNode and its executor. A kit's folder needs no options."""
@@ -60,6 +67,8 @@ def up(
         uplink = Uplink(address=superlink, authority=authority, key=key)
     if overrides and not recipe:
         raise InputError("--set changes a recipe. Give --recipe too.")
+    if allow_clear:
+        device.allow_clear()
     settings = starting.settings_for(
         device,
         read_recipe(recipe, overrides or ()) if recipe else None,

@@ -165,6 +165,9 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
         "Run": f"{counted(summary['rounds'], 'round')} in {duration(summary['wall_s'])}; "
         f"{summary['devices_contributed']} of {counted(summary['devices_joined'], 'device')} contributed"
         + (f"; stopped by the {summary['stopped_by']}" if summary["stopped_by"] else ""),
+        "Masks": "the server read only sums over pods"
+        if summary.get("masked")
+        else "none, or not on every reply",
         "Devices": f"{duration(summary['device_cpu_s'])} of CPU, {decimal(summary['bytes_up'])} up, "
         f"{decimal(summary['bytes_down'])} down{peak}",
         "On boards": f"{duration(summary['modelled_s'])} (modelled) and {summary['energy_j']:,.0f} J "

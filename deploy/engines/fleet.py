@@ -1,11 +1,11 @@
 """Real devices, behind a SuperLink on this machine: your own, or a fleet's."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from filelock import Timeout
 
@@ -13,6 +13,7 @@ from fewfed.common.errors import InputError, RunError
 from fewfed.common.flower.control import Control
 from fewfed.common.models.bundle import bundle_id, bundle_of, graphs_in, read_members, read_task
 from fewfed.common.protocol.payload import Payload
+from fewfed.common.protocol.serving import Confusions
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.stats.measures import kappa_of
 from fewfed.deploy.engines.engine import Engine, follow, start_worker
@@ -20,16 +21,15 @@ from fewfed.deploy.fleet import enrolment
 from fewfed.deploy.processes.group import ProcessGroup
 from fewfed.deploy.simulation.emulated import settings_of
 from fewfed.deploy.workflows.dataset import Dataset, fleet_dataset
-from fewfed.server.fleet.folder import FleetFolder
+from fewfed.server.fleet.folder import FleetFolder, Pods
 from fewfed.server.fleet.publishing import delivery_text, levels_in, publish, verdict
 from fewfed.server.fleet.tasks import ask_devices, assessment, confusions_in, require_up
 from fewfed.server.handover import Handover
+from fewfed.server.run.checkpoint import cohort_of
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job, Joining
 from fewfed.server.run.models import Models
-
-if TYPE_CHECKING:
-    from fewfed.server.run.models import Models
+from fewfed.strategies.core.exchange import Total
 
 
 @dataclass
@@ -38,6 +38,7 @@ class SuperLink(Engine):
     awaited: int | None = None
     wait_s: float = 120
     skip_misfits: bool = False
+    regroup: bool = False
 
     def dataset(self, recipe: Recipe) -> Dataset:
         return fleet_dataset(recipe)
@@ -51,7 +52,11 @@ class SuperLink(Engine):
 
     def joining(self, dataset: Dataset) -> Joining:
         return Joining(
-            awaited=self.awaited or 1, wait_s=self.wait_s, real=True, skip_misfits=self.skip_misfits
+            awaited=self.awaited or 1,
+            wait_s=self.wait_s,
+            real=True,
+            skip_misfits=self.skip_misfits,
+            regroup=self.regroup,
         )
 
     def run(self, folder: RunFolder, job: Job, models: Models) -> None:
@@ -74,11 +79,18 @@ class SuperLink(Engine):
 
 
 class FleetEngine(SuperLink):
-    def __init__(self, folder: FleetFolder, awaited: int | None, wait_s: float, skip_misfits: bool) -> None:
-        super().__init__(enrolment.control_of(folder), awaited, wait_s, skip_misfits)
+    def __init__(
+        self,
+        folder: FleetFolder,
+        awaited: int | None,
+        wait_s: float,
+        skip_misfits: bool,
+        regroup: bool = False,
+    ) -> None:
+        super().__init__(enrolment.control_of(folder), awaited, wait_s, skip_misfits, regroup)
         self._fleet = folder
 
-    def check(self, dataset: Dataset, classifiers: "Models") -> None:
+    def check(self, dataset: Dataset, models: Models) -> None:
         if all(each.revoked for each in self._fleet.enrolled().values()):
             raise InputError(f"{self._fleet.path} has no devices. Add one with `fewfed fleet add`.")
         require_up(self._fleet)
@@ -94,7 +106,12 @@ class FleetEngine(SuperLink):
 
     def joining(self, dataset: Dataset) -> Joining:
         roster, reserved = self._fleet.roster(), dataset.recipe.publish.held_out
-        own = {"awaited": self.awaited or len(roster), "roster": roster, "reserved": reserved}
+        own = {
+            "awaited": self.awaited or len(roster),
+            "roster": roster,
+            "reserved": reserved,
+            "pods": self._fleet.pods(),
+        }
         enrolled = self._fleet.enrolled().values()
         own["light"] = sorted(each.name for each in enrolled if each.light and not each.revoked)
         return super().joining(dataset).model_copy(update=own)
@@ -102,6 +119,7 @@ class FleetEngine(SuperLink):
     def finish(self, folder: RunFolder, job: Job) -> None:
         summary = folder.read_summary()
         if summary["publication"] is None:
+            self._fleet.save(Pods(pods=cohort_of(folder).pods))
             earned, reason, skill = self._judged(folder, job)
             if earned:
                 publication = publish(self._fleet, folder.path, skill)
@@ -115,29 +133,41 @@ class FleetEngine(SuperLink):
     def _judged(self, folder: RunFolder, job: Job) -> tuple[bool, str, float | None]:
         """Whether to publish, why, and the model's skill on all gold labels."""
         task, current = job.recipe.task, self._fleet.published()
-        new = self._assessed(folder.path, levels_in(folder), folder, job)
-        total = confusions_in(new, task, folder.say)
-        skill = kappa_of(total.sums.fitted + total.sums.reserved)
+        assessed = partial(self._assessed, folder, job)
+        ours = assessed(folder.path, levels_in(folder))
+        skill = kappa_of(ours.sums.fitted + ours.sums.reserved)
         if current is None or current.id == bundle_id(bundle_of(folder.path)):
             return True, "the fleet had no other model", skill
         if read_task(self._fleet.model(current.id)).shape != task.shape:
             return False, "the current model reads other columns, so the two cannot be compared", skill
-        old = self._assessed(self._fleet.model(current.id), current.levels, folder, job)
-        both = total.senders.keys() & confusions_in(old, task, folder.say).senders.keys()
-        ours = confusions_in({name: new[name] for name in both}, task, folder.say)
-        theirs = confusions_in({name: old[name] for name in both}, task, folder.say)
+        theirs = assessed(self._fleet.model(current.id), current.levels, ours.senders)
+        if theirs.senders.keys() != ours.senders.keys():  # no device can be taken out of a masked total
+            ours = assessed(folder.path, levels_in(folder), theirs.senders)
+        if theirs.senders.keys() != ours.senders.keys():
+            return False, "devices kept leaving while the two models were compared", skill
         return *verdict(ours.sums, theirs.sums, current.skill), skill
 
     def _assessed(
-        self, model: Path, levels: dict[str, int], folder: RunFolder, job: Job
-    ) -> dict[str, Payload]:
+        self,
+        folder: RunFolder,
+        job: Job,
+        model: Path,
+        levels: dict[str, int],
+        names: Collection[str] | None = None,
+    ) -> Total[Confusions]:
+        """The server's own labels are added to the devices' total."""
         from fewfed.client.device import Device
         from fewfed.client.model_cache import ModelCache
 
-        request = assessment(model, job.recipe.task, job.joining.reserved or 0)
-        replies = ask_devices(self._fleet, request, levels)
-        for settings in settings_of(folder, job):  # the server's labels
+        task = job.recipe.task
+        request, layout = assessment(model, task, job.joining.reserved or 0), Confusions.layout_for(task)
+        total = confusions_in(ask_devices(self._fleet, request, levels, names), task, folder.say)
+        parts = [total.sums.arrays()]
+        for settings in settings_of(folder, job):
             approved = [*map(str, graphs_in(model)), *(each.name for each in read_members(model))]
             own = settings.model_copy(update={"approved": approved})
-            replies[own.name] = Payload.from_bytes(Device(own, ModelCache(), None).answer(request.to_bytes()))
-        return replies
+            reply = Payload.from_bytes(Device(own, ModelCache(), None).answer(request.to_bytes()))
+            if reply.error:
+                raise RunError(f"The server's own labels could not score {model}: {reply.error}.")
+            parts.append(reply.arrays)
+        return Total(total.senders, Confusions.total(parts, layout))

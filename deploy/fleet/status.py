@@ -8,7 +8,7 @@ from fewfed.common.protocol.payload import PROTOCOL
 from fewfed.deploy.fleet.authority import expiry
 from fewfed.server.fleet.folder import Enrolled, FleetFolder, Report
 
-_SAID = ("version", "protocol", "celsius", "throttling", "resting", "served", "gold", "pool")
+_SAID = ("version", "protocol", "celsius", "throttling", "resting", "served", "gold", "pool", "key")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class DeviceStatus:
     served: str | None  # a publication's id
     gold: int | None
     pool: int | None
+    key: str | None  # for masks
+    pod: int | None  # counted from 1
+    allow_clear: list[str] | None
     reported_at: float | None
     fault: str | None  # why it did not take the published model
     faults: list[str]
@@ -35,6 +38,7 @@ class Published:
     id: str
     run: str
     at: float
+    masked: bool  # whether its run was
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,19 @@ class FleetStatus:
 
 def status_of(folder: FleetFolder) -> FleetStatus:
     address, up, reports = folder.settings.address, folder.is_held("service"), folder.reports().devices
-    devices = [_device(each, reports.get(name, Report()), up) for name, each in folder.enrolled().items()]
+    pods = {name: number for number, pod in enumerate(folder.pods(), 1) for name in pod}
+    devices = [
+        _device(each, reports.get(name, Report()), up, pods.get(name))
+        for name, each in folder.enrolled().items()
+    ]
     expires = expiry(folder).date().isoformat()
-    publications = [Published(each.id, each.run, each.at) for each in folder.history().publications]
+    publications = [
+        Published(each.id, each.run, each.at, each.masked) for each in folder.history().publications
+    ]
     return FleetStatus(up, address, version("fewfed"), PROTOCOL, expires, publications, devices)
 
 
-def _device(record: Enrolled, report: Report, up: bool) -> DeviceStatus:
+def _device(record: Enrolled, report: Report, up: bool, pod: int | None) -> DeviceStatus:
     said: dict[str, Any] = {key: getattr(report.said, key, None) for key in _SAID}
     return DeviceStatus(
         name=record.name,
@@ -64,6 +74,8 @@ def _device(record: Enrolled, report: Report, up: bool) -> DeviceStatus:
         state="revoked" if record.revoked else "online" if up and report.online else "offline",
         seen_at=report.seen_at or None,
         **said,
+        pod=pod,
+        allow_clear=report.said.consent.allow_clear if report.said else None,
         reported_at=report.asked_at or None,
         fault=report.fault,
         faults=faults_of(report),

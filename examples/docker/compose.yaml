@@ -1,4 +1,4 @@
-# A server and one device. docs/fleets.md has the commands.
+# A server and one device, which is too few for masks. docs/fleets.md has the commands.
 x-fewfed: &fewfed
   build: { context: ../.., dockerfile: examples/docker/Dockerfile }
   restart: unless-stopped
@@ -14,7 +14,7 @@ services:
       - |
         [ -d fleet ] || fewfed fleet init fleet --address "$$ADDRESS"
         [ -f fleet/devices/device-1.json ] ||
-          fewfed fleet add fleet device-1 --board pi4 --data /data/train.csv --out /home/fewfed/kits/device-1.tar.gz
+          fewfed fleet add fleet device-1 --board pi4 --allow-clear --data /data/train.csv --out /home/fewfed/kits/device-1.tar.gz
         exec fewfed fleet up fleet
     environment: { ADDRESS: "${FEWFED_ADDRESS:-server:9092}" }
     ports: ["9092:9092"] # never the control port

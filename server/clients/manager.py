@@ -2,28 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 from fewfed.common.errors import RunError, listed
 from fewfed.common.models.coverage import MOST_UNREADABLE, refusal
 from fewfed.common.models.ref import ModelRef
+from fewfed.common.protocol.checks import UNREADABLE, WRONG_SHAPE
 from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.protocol.description import Description
-from fewfed.common.protocol.message import Layout, RunEnvelope, Scope, envelope_of
+from fewfed.common.protocol.message import RunEnvelope, Scope
 from fewfed.common.protocol.payload import PROTOCOL, SERVER, Payload
 from fewfed.common.protocol.serving import Describe
 from fewfed.common.recipe.schema import Round
-from fewfed.server.clients.aggregator import each_of, total_of
-from fewfed.server.clients.checks import UNREADABLE, WRONG_SHAPE, faults
+from fewfed.server.clients.admission import Admission
+from fewfed.server.clients.aggregator import OFFLINE, Aggregation, Replies
 from fewfed.server.clients.transport import OWN_NODE, UNNEEDED, Transport
 from fewfed.server.run.costs import Ledger
 from fewfed.server.run.job import Joining
 from fewfed.strategies.core.exchange import Each, Exchange, Query, Total
 
-Replies = dict[str, Payload]
 Descriptions = dict[str, Description]
+Parts = list[tuple[Query, Aggregation]]  # of an exchange
 _MALFORMED = UNREADABLE, WRONG_SHAPE
 _POLL_S, _RETRY_S = 0.2, 3
 _FIRST_GREETING_S, _LATER_GREETING_S = 600, 30  # the first may include reading a large data file
@@ -39,15 +41,17 @@ class ClientManager:
         joining: Joining,
         say: Callable[[str], None],
         width_of: Callable[[ModelRef], int],
+        admission: Admission,
     ) -> None:
-        self._config, self._width_of = setup, width_of
+        self._config, self._width_of, self._admission = setup, width_of, admission
         self._transport, self._rules, self._joining, self._say = transport, rules, joining, say
         self._setup = setup.model_dump(exclude_none=True)
         self._nodes: dict[str, int] = {}
         self._members: dict[str, Description] = {}
         self._met: set[int] = set()  # a restarted device's old node lingers for a minute
         self._mute: set[int] = set()  # that have failed to describe themselves
-        self._failures: dict[str, Payload] = {}  # of those whose last exchange failed
+        self._failures: Replies = {}  # of those whose last exchange failed
+        self._moves: dict[int | None, float] = {}  # of each level's last masked update
         self._short_rounds = 0
 
     def gather(self, ledger: Ledger) -> Descriptions:
@@ -77,41 +81,61 @@ class ClientManager:
             self._say(reason)
         return replies
 
+    def deal(self, levels: Mapping[str, int], *, launching: bool) -> list[list[str]]:
+        """The pods, with new ones for the devices that have joined."""
+        self._admission.deal(self._members, levels, launching=launching)
+        return [sorted(pod) for pod in self._admission.cohort.pods]
+
     def exchange(
         self, exchange: Exchange, turn: list[Any], keep: Callable[[str], Iterable[str]], ledger: Ledger
     ) -> Sequence[Total | Each]:
         """`turn` seeds the devices; `keep` gives the snapshots that a device must not delete."""
-        requests = {}
         usual = RunEnvelope(setup=self._setup, turn=turn, keep=[], deadline_s=self._rules.deadline_s)
-        for name, query in exchange.asked.items():
-            envelope = usual.but(ref=query.ref, snapshot=query.snapshots[name], keep=sorted(set(keep(name))))
-            requests[name] = query.request_for(name).payload(query.model, envelope)
-        replies = self._quorate(exchange, self._insisting(exchange, requests, ledger), ledger)
-        for name, reply in replies.items():
-            ledger.accept(name, envelope_of(reply))
-        answer = total_of if exchange.summed else each_of
-        return [answer(own.request.reply, self._layout(own), _to(own, replies)) for own in exchange.queries]
+        parts = [(query, self._aggregation(query, exchange.summed)) for query in exchange.queries]
+        requests = {}
+        for query, part in parts:
+            for name in sorted(part.names):  # with pod-mates that the stage had no need of
+                envelope = usual.but(
+                    ref=query.ref, snapshot=query.snapshots.get(name), keep=sorted(set(keep(name)))
+                )
+                requests[name] = query.request_for(name).payload(query.model, envelope)
+        self._insist(exchange, parts, requests, ledger)
+        self._admission.cohort.blamed = []
+        senders = {name: said for _, part in parts for name, said in part.senders.items()}
+        if not self._quorate(exchange, senders.keys(), ledger):
+            return [Total({}, own.request.reply()) if exchange.summed else Each({}, {}) for own, _ in parts]
+        for name, said in senders.items():
+            ledger.accept(name, said)
+        answers = []
+        for query, part in parts:
+            named = {name: senders[name] for name in query.snapshots if name in senders}
+            answers.append(replace(part.total(), senders=named) if exchange.summed else part.each())
+        return answers
 
-    def _layout(self, query: Query) -> Layout:
-        """It follows from the run and the request, never from other replies."""
-        scope = Scope(self._config, self._width_of(query.ref), query.model)
-        return query.request.reply.layout(query.request.sizes(scope))
+    def _aggregation(self, query: Query, summed: bool) -> Aggregation:
+        request, admission = query.request, self._admission
+        layout = request.layout(Scope(self._config, self._width_of(query.ref), query.model))
+        pods = admission.masking_pods if summed and layout else []
+        return Aggregation(
+            request, query.model, layout, query.snapshots, pods, admission.cohort.run, summed=summed
+        )
 
-    def _insisting(self, exchange: Exchange, requests: dict[str, Payload], ledger: Ledger) -> Replies:
+    def _insist(self, exchange: Exchange, parts: Parts, requests: Replies, ledger: Ledger) -> None:
         """If real devices are all away, they are asked again for as long as the run first waited for them."""
-        replies, give_up = self._ask(exchange, requests, ledger), time.monotonic() + self._joining.wait_s
+        faults = self._ask(exchange, parts, requests, ledger)
+        give_up = time.monotonic() + self._joining.wait_s
         if self._lifeless(requests):  # one malformed reply is no reason to end, even from the only device
-            malformed = {name for name, own in self._failures.items() if own.error in _MALFORMED}
-            again = {name: requests[name] for name in sorted(malformed & requests.keys())}
-            replies |= self._ask(exchange, again, ledger)
+            malformed = [name for name, own in faults.items() if own.error in _MALFORMED]
+            faults = self._ask(exchange, parts, requests, ledger, malformed) if malformed else faults
         while lifeless := self._lifeless(requests):
-            away = {name: requests[name] for name in requests if self._failures.get(name, Payload()).absent}
+            away = [name for name, own in faults.items() if own.absent]
             if not (self._joining.real and away and time.monotonic() < give_up):
-                raise RunError(lifeless)
+                raise self._admission.stopped(
+                    lifeless, {name: str(own.error) for name, own in faults.items()}
+                )
             time.sleep(_RETRY_S)
             self._greeted(ledger, [], _LATER_GREETING_S, newcomers=False)
-            replies |= self._ask(exchange, away, ledger)
-        return replies
+            faults = self._ask(exchange, parts, requests, ledger, away)
 
     def _greeted(
         self, ledger: Ledger, again: Iterable[int], deadline_s: float, *, newcomers: bool = True
@@ -170,51 +194,83 @@ class ClientManager:
         if said.unreadable > MOST_UNREADABLE:
             model, prompted = self._config.model or "the model", self._config.task.prompted
             return f"{name} does not fit this run: {refusal(model, said.unreadable, prompted=prompted)}"
-        return said.misfit and f"{name} does not fit this run: {said.misfit}."
+        if said.misfit:
+            return f"{name} does not fit this run: {said.misfit}."
+        return self._admission.lacking_consent(name, said)
 
-    def _ask(self, exchange: Exchange, requests: dict[str, Payload], ledger: Ledger) -> Replies:
-        online, queries = self._transport.nodes(), exchange.asked
-        asked = {self._nodes[name]: name for name in requests if self._nodes.get(name) in online}
-        spare = [node for node, name in asked.items() if name != SERVER and exchange.enough]
-        by_node = {node: requests[name] for node, name in asked.items()}
-        answers = self._transport.send(by_node, self._rules.deadline_s, spare, exchange.enough or 0)
-        replies = {name: Payload.failure("it is offline", absent=True) for name in requests}
-        for node, name in asked.items():
-            request, reply = queries[name].request, answers[node]
-            ledger.note(name, self._members[name], request.phase or request.verb, requests[name], reply)
-            replies[name] = reply
+    def _ask(
+        self, exchange: Exchange, parts: Parts, requests: Replies, ledger: Ledger, again: Collection[str] = ()
+    ) -> Replies:
+        """Those who have not answered yet, and these `again`. It gives the failures of those at fault."""
+        online, barred = self._transport.nodes(), self._admission.barred
+        hindered = {name: OFFLINE for name in requests if self._nodes.get(name) not in online}
+        hindered |= {name: Payload.failure(barred[name]) for name in barred if name in requests}
+        due, groups, faults = Replies(), list[Collection[str]](), Replies()
+        for query, part in parts:
+            for name, masking in part.due(hindered, again).items():
+                due[name] = masking.attached(requests[name]) if masking else requests[name]
+            groups += [*part.pods, *([name] for name in part.clear - {SERVER})]
+            self._admission.note_clear(part.clear & due.keys() if query.request.reply.declared() else ())
+        phases = {
+            name: query.request.phase or query.request.verb for query, part in parts for name in part.names
+        }
+        enough = (self._rules.extra and exchange.enough) or 0
+        replies = self._sent(due, ledger, phases, groups if enough else [], enough)
+        for query, part in parts:
+            part.settle(
+                replies, lambda repairs: self._sent(repairs, ledger), self._moves.get(query.ref.depth)
+            )
+            self._moves |= {query.ref.depth: part.move} if part.move else {}
+            if part.opened:
+                self._say("A total looked wrong, so the server read each pod's own, to compare them.")
+            faults, failures = faults | part.faults, part.failures
+            for name in sorted(part.names):
+                self._failures.pop(name, None)
+                if failure := failures.get(name):
+                    ledger.exclude(name, str(failure.error))
+                    self._failures |= {} if failure.error == UNNEEDED else {name: failure}
+                ledger.place(name, query.ref)
+        return faults
+
+    def _sent(
+        self,
+        requests: Replies,
+        ledger: Ledger,
+        phases: Mapping[str, str] | None = None,
+        groups: Iterable[Collection[str]] = (),
+        enough: int = 0,
+    ) -> Replies:
+        """One trip, metered. It ends once whole `groups` with `enough` devices have answered."""
+        spare = [{self._nodes[name] for name in group} for group in groups if requests.keys() >= set(group)]
+        by_node = {self._nodes[name]: request for name, request in requests.items()}
+        answers = self._transport.send(by_node, self._rules.deadline_s, spare, enough)
+        replies = {name: answers[self._nodes[name]] for name in requests}
+        for name, request in requests.items():
+            phase = phases[name] if phases else request.fields["verb"]
+            ledger.note(name, self._members[name], phase, request, replies[name])
         ledger.close_exchange()
-        found: dict[str, str] = {}
-        for query in exchange.queries:
-            found |= faults(query, self._layout(query), _to(query, replies))
-        for name, reply in replies.items():
-            self._failures.pop(name, None)
-            if name in found:
-                ledger.exclude(name, found[name])
-                if found[name] != UNNEEDED:
-                    self._failures[name] = Payload.failure(found[name], absent=reply.absent)
-            ledger.place(name, queries[name].ref)
-        return {name: reply for name, reply in replies.items() if name not in found}
+        return replies
 
-    def _quorate(self, exchange: Exchange, replies: Replies, ledger: Ledger) -> Replies:
-        quorum = self._rules.quorum
-        wanted = min(exchange.enough or 0, len(exchange.asked.keys() - {SERVER}))
+    def _quorate(self, exchange: Exchange, senders: Collection[str], ledger: Ledger) -> bool:
+        quorum, devices = self._rules.quorum, exchange.asked.keys() - {SERVER}
+        wanted = min(exchange.enough or 0, len(devices))
         if not (quorum and wanted):
-            return replies
+            return True
         needed = min(wanted, quorum if isinstance(quorum, int) else math.ceil(quorum * wanted))
-        came = len(replies.keys() - {SERVER})
+        came = len(devices.intersection(senders))
         self._short_rounds = self._short_rounds + 1 if came < needed else 0
         if self._short_rounds >= _SHORT_ROUNDS:
             raise RunError(
                 f"{_SHORT_ROUNDS} rounds in a row lacked the quorum of {needed} devices. Bring more online."
             )
-        for name in replies if came < needed else ():
+        for name in senders if came < needed else ():
             ledger.exclude(name, f"only {came} of a quorum of {needed} answered")
-        return replies if came >= needed else {}
+        return came >= needed
 
     def _lifeless(self, asked: Collection[str]) -> str | None:
         """Why the run cannot go on."""
-        devices, failed = set(self._nodes) - {SERVER}, self._failures.keys()
+        devices = {*self._nodes, *asked} - {SERVER} - self._admission.barred.keys()
+        failed = self._failures.keys()
         labelled = {name for name, said in self._members.items() if said.gold}
         if devices and devices <= failed:
             who, name = "device", min(devices & set(asked) or devices)
@@ -223,7 +279,3 @@ class ClientManager:
         else:
             return None
         return f"Every {who} has failed. {name}: {self._failures[name].error}."
-
-
-def _to(query: Query, replies: Replies) -> Replies:
-    return {name: replies[name] for name in query.snapshots if name in replies}

@@ -40,14 +40,21 @@ class Transport:
         return {*self._grid.get_node_ids(), *[OWN_NODE] * bool(self._own)}
 
     def send(
-        self, requests: Mapping[int, Payload], deadline_s: float, spare: Collection[int] = (), enough: int = 0
+        self,
+        requests: Mapping[int, Payload],
+        deadline_s: float,
+        spare: Collection[set[int]] = (),
+        enough: int = 0,
     ) -> dict[int, Payload]:
-        """Of the `spare` nodes, only `enough` need answer. Every node gets a reply or a failure."""
+        """Of the `spare` groups, only whole ones with `enough` nodes in all need answer.
+
+        Every node gets a reply or a failure.
+        """
         # Popped from the end, with our own worker last, since calling it blocks.
         unsent = sorted(requests, reverse=True, key=bool)[::-1]
         replies, spill = dict[int, Payload](), _SpillFile(self._scratch)
         waiting: dict[str, tuple[int, float]] = {}
-        spare, answered, began = set(spare), 0, time.monotonic()
+        optional, answered, began = set[int]().union(*spare), set(), time.monotonic()
         while unsent or waiting:
             while unsent and len(waiting) < (self._window or len(requests)):
                 node = unsent.pop()
@@ -62,9 +69,10 @@ class Transport:
             for sent, reply in self._pull(waiting):
                 node, _ = waiting.pop(sent)
                 replies[node] = spill.held(reply)
-                answered += node in spare and not reply.error
+                answered |= set() if reply.error else {node}
+            sated = sum(len(group) for group in spare if group <= answered) >= enough
             for sent, (node, due) in list(waiting.items()):
-                unneeded = node in spare and answered >= enough
+                unneeded = sated and node in optional
                 if unneeded or now >= due:
                     replies[node] = Payload.failure(UNNEEDED) if unneeded else replies[node]
                     self._late[sent] = waiting.pop(sent)[1] + _LINGER_S

@@ -61,8 +61,8 @@ def levels_in(run: RunFolder) -> dict[str, int]:
 def publish(folder: FleetFolder, run: Path, skill: float | None = None) -> Publication:
     """The fleet keeps a copy, so that it can go back to any model without its run."""
     model_id, source = bundle_id(bundle_of(run)), RunFolder(run)
-    if skill is None and source.summary.exists():
-        skill = (source.read_summary().get("publication") or {}).get("skill")
+    summary = source.read_summary() if source.summary.exists() else {}
+    skill = (summary.get("publication") or {}).get("skill") if skill is None else skill
     with folder.lock("records"):
         try:
             folder.bundle(model_id)
@@ -71,7 +71,14 @@ def publish(folder: FleetFolder, run: Path, skill: float | None = None) -> Publi
             with new_folder(folder.model(model_id)) as draft:
                 shutil.copytree(source.model, RunFolder(draft).model)
         history = folder.history()
-        fresh = Publication(id=model_id, run=run.resolve().name, at=0, skill=skill, levels=levels_in(source))
+        fresh = Publication(
+            id=model_id,
+            run=run.resolve().name,
+            at=0,
+            skill=skill,
+            levels=levels_in(source),
+            masked=summary.get("masked", False),
+        )
         publication = next((each for each in history.publications if each.id == model_id), fresh)
         history.publications.append(publication := publication.model_copy(update={"at": time.time()}))
         folder.save(history)

@@ -4,18 +4,23 @@ Only a ServerApp can reach devices, so this is one that never ends.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
 from flwr.serverapp import Grid
 
 from fewfed.common.errors import DamagedError
+from fewfed.common.files import write_atomically
 from fewfed.common.protocol.description import Description
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Payload
-from fewfed.common.protocol.serving import Describe, Publish
+from fewfed.common.protocol.serving import Assess, Confusions, Describe, Publish
+from fewfed.server.clients.aggregator import OFFLINE, Aggregation, Replies
+from fewfed.server.clients.pods import Pod, dealt, intact, new_token
 from fewfed.server.clients.transport import Transport
-from fewfed.server.fleet.folder import FleetFolder, Report, Reports
+from fewfed.server.fleet.folder import FleetFolder, Pods, Report, Reports
+from fewfed.server.run.costs import Readings
 
 TASK_S = 1800
 _TICK_S = 1
@@ -118,11 +123,45 @@ class FleetService:
             with suppress(FileNotFoundError):  # whoever asked has given up
                 request = Payload.from_bytes(path.read_bytes())
                 path.unlink()
-                levels = request.fields.pop("levels")
-                requests = {node: _at_level(request, levels, name) for node, name in online.items()}
-                for node, reply in self._send(requests, online, TASK_S).items():
-                    (path.parent / f"{online[node]}.reply").write_bytes(reply.to_bytes())
-                (path.parent / "done").touch()
+                write_atomically(path.with_name("total"), self._assessed(request, online).to_bytes())
+
+    def _assessed(self, task: Payload, online: Mapping[int, str]) -> Payload:
+        """The total, with who is in it and why others are not. No device's own reply is written down."""
+        levels, names = task.fields.pop("levels"), task.fields.pop("names")
+        nodes = {name: node for node, name in online.items() if names is None or name in names}
+        request, pods = Assess.model_validate(task.fields), self._pods(nodes)
+        layout = Confusions.layout_for(request.task)
+        aggregation = Aggregation(request, Parameters(), layout, nodes, pods, new_token())
+        hindered = dict.fromkeys(aggregation.names - nodes.keys(), OFFLINE)
+        if pods and not levels:  # a small level has no pod, and never will
+            hindered |= dict.fromkeys(aggregation.clear, Payload.failure("it has no pod yet"))
+
+        def ask(requests: Replies) -> Replies:
+            replies = self._send({nodes[name]: each for name, each in requests.items()}, online, TASK_S)
+            for reply in replies.values():
+                Readings.taken_from(reply)  # no run is charged for this
+            return {online[node]: reply for node, reply in replies.items()}
+
+        requests = {}
+        for name, masking in aggregation.due(hindered).items():
+            requests[name] = _at_level(masking.attached(task) if masking else task, levels, name)
+        aggregation.settle(ask(requests), ask)
+        total = aggregation.total()
+        senders = {name: said.model_dump() for name, said in total.senders.items()}
+        faults = {name: failure.error for name, failure in sorted(aggregation.failures.items())}
+        return Payload({"senders": senders, "faults": faults}, total.sums.arrays())
+
+    def _pods(self, online: Collection[str]) -> list[Pod]:
+        """The fleet's, and new ones for those of these devices that have none. An absence breaks no pod."""
+        reports = {name: self._reports.devices[name] for name in self._folder.roster().values()}
+        devices = {name: each.said for name, each in reports.items() if each.said}
+        kept = [pod for pod in self._folder.pods() if intact(pod, devices, {})]
+        present = {
+            name: said for name, said in devices.items() if name in online and not self._hindrance(name)
+        }
+        if (pods := dealt(kept, present, {}, fixed=True)) != kept:
+            self._folder.save(Pods(pods=pods))
+        return pods
 
     def _save(self) -> None:
         self._folder.save(self._reports)

@@ -2,20 +2,18 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.files import write_atomically
 from fewfed.common.models.bundle import bundle_of
+from fewfed.common.protocol.message import Envelope
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.protocol.serving import Assess, Confusions
 from fewfed.common.recipe.schema import Task
-from fewfed.server.clients.aggregator import total_of
-from fewfed.server.clients.checks import IMPOSSIBLE, malformed
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.fleet.service import TASK_S
-from fewfed.server.run.costs import Readings
 from fewfed.strategies.core.exchange import Total
 
 _STARTING_S = 90
@@ -43,31 +41,29 @@ def assessment(run: Path, task: Task, reserved: float, level: int | None = None)
 
 
 def ask_devices(
-    folder: FleetFolder, request: Payload, levels: Mapping[str, int] | None = None
-) -> dict[str, Payload]:
-    """Of those that are online. With `levels`, each is asked about the one that it would serve."""
-    request = Payload(request.fields | {"levels": dict(levels or {})}, request.arrays)
+    folder: FleetFolder,
+    request: Payload,
+    levels: Mapping[str, int] | None = None,
+    names: Collection[str] | None = None,
+) -> Payload:
+    """The total of those that are online, or of those among `names`.
+
+    With `levels`, each is asked about the one that it would serve.
+    """
+    whom = {"levels": dict(levels or {}), "names": None if names is None else list(names)}
+    folder.pods()  # if that file is damaged, say so here
     folder.tasks.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.tasks) as scratch:
-        write_atomically(Path(scratch) / "request", request.to_bytes())
-        done = Path(scratch) / "done"
-        waited(lambda: done.exists() or not folder.is_held("service"), 2 * TASK_S)
-        if not done.exists():
+        write_atomically(Path(scratch) / "request", Payload(request.fields | whom, request.arrays).to_bytes())
+        total = Path(scratch) / "total"
+        waited(lambda: total.exists() or not folder.is_held("service"), 2 * TASK_S)
+        if not total.exists():
             raise RunError(f"The fleet went down before its devices had answered. See {folder.logs}.")
-        replies = sorted(Path(scratch).glob("*.reply"))
-        return {path.stem: Payload.from_bytes(path.read_bytes()) for path in replies}
+        return Payload.from_bytes(total.read_bytes())
 
 
-def confusions_in(
-    replies: Mapping[str, Payload], task: Task, say: Callable[[str], None]
-) -> Total[Confusions]:
-    """The sum of the sound replies."""
-    layout, sound = Confusions.layout_for(task), {}
-    for name, reply in replies.items():
-        Readings.taken_from(reply)  # no run is charged for this
-        fault = malformed(Confusions, layout, reply)
-        if fault or not (task.range or all(each.min() >= 0 for each in reply.arrays.values())):
-            say(f"{name} did not score the model: {fault or IMPOSSIBLE!r}")
-        else:
-            sound[name] = reply
-    return total_of(Confusions, layout, sound)
+def confusions_in(total: Payload, task: Task, say: Callable[[str], None]) -> Total[Confusions]:
+    for name, fault in total.fields["faults"].items():
+        say(f"{name} did not score the model: {fault!r}")
+    senders = {name: Envelope(**said) for name, said in total.fields["senders"].items()}
+    return Total(senders, Confusions.from_arrays(total.arrays, Confusions.layout_for(task)))

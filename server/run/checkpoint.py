@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from fewfed.common.files import FORMAT, write_arrays
 from fewfed.common.models.ref import ModelRef
 from fewfed.common.protocol.payload import Payload
+from fewfed.server.clients.pods import Cohort
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.summary import Results, RoundRecord
 from fewfed.strategies.core.state import State
@@ -19,6 +20,7 @@ class Checkpoint:
     lines: int = 0  # of rounds.jsonl
     wall_s: float = 0.0
     results: Results = field(default_factory=Results)  # the summary's figures that are known so far
+    cohort: Cohort = field(default_factory=Cohort)
 
     def save(self, folder: RunFolder, line: RoundRecord | None = None) -> None:
         """The line goes first: one that no checkpoint vouches for is dropped."""
@@ -30,6 +32,7 @@ class Checkpoint:
             self.lines += 1
         state = self.state.packed()
         values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values["cohort"] = self.cohort.model_dump()
         stored = Payload({**values, "format": FORMAT, "state": state.fields}, state.arrays)
         write_arrays(folder.checkpoint, stored.to_arrays())
 
@@ -37,4 +40,14 @@ class Checkpoint:
     def load(cls, folder: RunFolder, ref: ModelRef) -> "Checkpoint":
         """`ref` is of the run's model, which its job records."""
         stored = folder.read_checkpoint()
+        stored.fields["cohort"] = _cohort(stored)
         return cls(State.unpacked(stored.fields.pop("state"), stored.arrays, ref), **stored.fields)
+
+
+def cohort_of(folder: RunFolder) -> Cohort:
+    return _cohort(folder.read_checkpoint())
+
+
+def _cohort(stored: Payload) -> Cohort:
+    """A checkpoint that has none is of a run that began without masks."""
+    return Cohort.model_validate(stored.fields.get("cohort", {}))

@@ -83,7 +83,11 @@ class Ledger:
         """A reply to a labelling also says how it went."""
         record = self._record(name)
         record["contributed"] = True
-        keys = {"work_done", *(["status", "pseudo", "pool", "snapshot"] if said.status is not None else [])}
+        keys = {
+            "work_done",
+            "status",
+            *(["pseudo", "pool", "snapshot"] if said.pseudo is not None and said.pool else []),
+        }
         record |= said.model_dump(include=keys, exclude_none=True)
 
     def place(self, name: str, ref: ModelRef) -> None:

@@ -70,5 +70,6 @@ class Summary(Results, Costs):
     wall_s: float
     devices_joined: int
     devices_contributed: int
+    masked: bool
     model_sha256: str
     levels: dict[str, dict[str, Any]] | None

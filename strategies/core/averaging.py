@@ -40,7 +40,7 @@ class Averaging:
             return {"gold": client.gold, "pool": pool, "all": client.gold + client.pseudo}[self.examples]
 
         random = generator(self.seed, stage, state.round, "train")
-        return sample(filter(able, state.clients), self.devices + self.extra, random)
+        return sample(filter(able, state.clients), self.devices, random, state.pods, self.extra)
 
     def train(self, state: State, trainers: Iterable[str]) -> Steps[State]:
         query = Query.of(state, self.request(Train, state), trainers)

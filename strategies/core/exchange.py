@@ -68,7 +68,7 @@ Steps = Generator[Exchange, Any, Result]
 
 
 def ask_sum(state: State, request: Request[R], names: Iterable[str]) -> Steps[Total[R]]:
-    """About the state's model."""
+    """About the state's model. Under masks, their pod-mates are asked too, and add whatever they have."""
     return (yield from ask_sums([Query.of(state, request, names)]))[0]
 
 
@@ -103,9 +103,25 @@ class Round:
             self.exchange, self.result = None, end.value
 
 
-def sample(names: Iterable[str], count: int, random: np.random.Generator) -> list[str]:
-    """Uniformly without replacement. The server's own worker is never sampled: it always takes part."""
-    names = sorted(names)
-    devices = [name for name in names if name != SERVER]
-    chosen = [devices[at] for at in random.permutation(len(devices))[:count]]
+def sample(
+    names: Iterable[str],
+    count: int,
+    random: np.random.Generator,
+    pods: Iterable[Sequence[str]] = (),
+    extra: int = 0,
+) -> list[str]:
+    """Uniformly without replacement, in whole `pods`, until there are `count` and then `extra` more.
+
+    The server's own worker is never sampled: it always takes part.
+    """
+    names, first = sorted(names), {name: pod[0] for pod in pods for name in pod}
+    by_pod: dict[str, list[str]] = {}
+    for name in (name for name in names if name != SERVER):
+        by_pod.setdefault(first.get(name, name), []).append(name)
+    groups, chosen = [*by_pod.values()], list[str]()
+    drawn = (groups[at] for at in random.permutation(len(groups)))
+    for more in (count, extra):
+        wanted = len(chosen) + more
+        while len(chosen) < wanted and (group := next(drawn, None)):
+            chosen += group
     return chosen + [SERVER] * (SERVER in names)

@@ -58,6 +58,10 @@ class Stage(ABC):
     def estimate(self, device: Workload) -> Work:
         """For `--dry-run`, if it uses all its rounds."""
 
+    def levels(self, state: State) -> dict[str, int]:
+        """Each client's, if it sums levels apart. A pod lies within one."""
+        return {}
+
     def begin(self, state: State) -> State:
         """The state to start from, given the one that the stage before left."""
         return state

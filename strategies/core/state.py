@@ -81,6 +81,7 @@ class State:
     done: bool = False  # this stage needs no more
     unfitted: Parameters | None = None  # for the next stage: a model that has not seen the validation fold
     ref: ModelRef = ModelRef(fingerprint="")  # noqa: RUF009 (immutable)
+    pods: list[list[str]] = field(default_factory=list)  # of devices that are summed only together
     _stored: Mapping[tuple[str, str], Any] = field(default_factory=dict)  # by part and name
 
     def but(self, **changes: Any) -> "State":
@@ -122,7 +123,7 @@ class State:
         return bool(self.round or self._part(_NOTES))
 
     def for_next_stage(self) -> "State":
-        return State(self.model, self.clients, unfitted=self.unfitted, ref=self.ref)
+        return State(self.model, self.clients, unfitted=self.unfitted, ref=self.ref, pods=self.pods)
 
     def bare(self) -> "State":
         """With only the notes of its memory, to be kept as a fork."""
@@ -160,6 +161,7 @@ class State:
             "holders": {name: vars(client) for name, client in self.clients.items()},
             "round": self.round,
             "done": self.done,
+            "pods": self.pods,
             _NOTES: self._part(_NOTES),
             _ARRAYS: list(self._part(_ARRAYS)),
             _FORKS: {name: each.fields for name, each in packed.items()},
@@ -183,6 +185,7 @@ class State:
             values["done"],
             unfitted.model if unfitted else None,
             ref,
+            values.get("pods", []),
             {(part, name): each for part, own in parts.items() for name, each in own.items()},
         )
 

@@ -22,6 +22,7 @@ _PROTOTYPE_WEIGHT = 1.5  # how far they separate the classes, where the prompt's
 _WHITENED_WEIGHT = 3.0
 _RIDGE = 10.0  # directions with less variance than this, in features' worth, are hardly discounted
 _VARIANCE_FLOOR = 0.1  # of the mean variance
+_LEAST_COUNT = 1e-4  # of a class, below which its summed features are mostly rounding
 _CLOSING_FITS = 3  # a closing's head gains from each of these, and then drifts from the true classes
 _ROUNDS_OF_POOLS = 4  # a closing reads no more pools than so many rounds would
 
@@ -57,7 +58,7 @@ def head_of(sums: CentreSums, sketch: np.ndarray = NONE) -> Arrays:
 
     Means are taken within each class first, so a skewed sample of devices hardly moves the result.
     """
-    logits, seen = sums.logits / np.maximum(sums.counts, 1e-9)[:, None], sums.counts > 0
+    logits, seen = sums.logits / np.maximum(sums.counts, 1e-9)[:, None], sums.counts > _LEAST_COUNT
     means, variance = _class_spread(sums)
     if seen.sum() < 2:
         return {}
@@ -134,7 +135,7 @@ class Closing(Stage):
 
 
 def _sampled(state: State, held: str, count: int, seed: int) -> list[str]:
-    return sample(state.having(held), count, generator(seed, "head", held))
+    return sample(state.having(held), count, generator(seed, "head", held), state.pods)
 
 
 def _work(device: Workload, rows: int, fits: int) -> Work:

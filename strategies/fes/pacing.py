@@ -182,9 +182,9 @@ class Pseudo(Stage):
     def _centre(self, state: State, devices: int) -> Steps[tuple[State, list[str]]]:
         """Sample this round's labellers and, if the recipe says so, centre the model on their pools."""
         random = generator(self._averaging.seed, self.name, state.round, "label")
-        labellers = sample(state.having("pool"), devices, random)
+        labellers = sample(state.having("pool"), devices, random, state.pods)
         if self._label.centred and labellers:
-            labelled = sample(state.having("gold"), GOLD_DEVICES, random)
+            labelled = sample(state.having("gold"), GOLD_DEVICES, random, state.pods)
             # The first head is refined once more. Devices cache their pass, so it costs little.
             for _ in range(2 if state.round == 0 else 1):
                 state = yield from centred(state, labellers, labelled, hold_out=self._averaging.hold_out)

@@ -72,7 +72,7 @@ class Levelled(Stage):
         self._levels = [level for level in levels if level.depth in settings.trained]
 
     def round(self, state: State) -> Steps[State]:
-        state = state.keeping(Places(self._places(state)))
+        state = state.keeping(Places(self.levels(state)))
         if not self._members(state, deepest := self._levels[0].depth):
             raise RunError(
                 f"No device with labels is at level {deepest}, so that model would learn nothing. In a new "
@@ -88,6 +88,11 @@ class Levelled(Stage):
     def _combine(self, state: State, trained: Trained) -> Steps[State]:
         yield from ()
         return self._stepped(state, trained.means)
+
+    def levels(self, state: State) -> dict[str, int]:
+        """A pod stays together, should a member's capacity change."""
+        places = self._places(state)
+        return places | {name: min(places[mate] for mate in pod) for pod in state.pods for name in pod}
 
     def _places(self, state: State) -> dict[str, int]:
         """The server's own worker is at the deepest level, and takes no device's seat."""
@@ -116,7 +121,7 @@ class Levelled(Stage):
         total = max(self._averaging.devices + self._averaging.extra, len(members))
         seats = dict(zip(members, apportioned(total, list(map(len, members.values()))), strict=True))
         random = generator(self._averaging.seed, self.name, state.round)
-        drawn = {depth: sample(members[depth], count, random) for depth, count in seats.items()}
+        drawn = {depth: sample(members[depth], count, random, state.pods) for depth, count in seats.items()}
         return {level.depth: drawn.get(level.depth, []) for level in self._levels}
 
     def _train(self, state: State) -> Steps[tuple[State, Trained]]:

@@ -58,7 +58,7 @@ class Streamed(Life):
         clients = {name: state.clients[name] for name in self._members(state, depth)}
         level = self._at(state, depth)
         kept = state.recall(_Servers).states.get(str(depth), State(Parameters()))
-        return kept.but(model=level.model, ref=level.ref, clients=clients, round=state.round)
+        return kept.but(model=level.model, ref=level.ref, clients=clients, round=state.round, pods=state.pods)
 
     def _rejoined(self, state: State, depth: int, own: State) -> State:
         kept = State(Parameters()).keeping(own.recall(Reports))

@@ -109,7 +109,7 @@ class Streaming(Stage):
 
     def _exact_direction(self, state: State) -> Steps[np.ndarray]:
         random = generator(self.averaging.seed, self.name, state.round, "exact")
-        asked = sample(state.clients, _EXACT_DEVICES, random)
+        asked = sample(state.clients, _EXACT_DEVICES, random, state.pods)
         sums = (yield from ask_sum(state, ExactGradient(), asked)).sums
         return (sums.gradient / sums.count).astype(np.float32) if sums.count else NONE
 

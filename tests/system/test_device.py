@@ -29,7 +29,7 @@ def test_a_worker_is_fed_while_it_trains_and_keeps_its_buffer_when_killed(tmp_pa
     with ProcessGroup(tmp_path) as group, ExitStack() as ports:
         device, variables = group.scratch / "device", environment(group.scratch / "home")
         fleet_port, control_port = reserve_port(ports), reserve_port(ports)
-        up = [FEWFED, "device", "up", device, "--recipe", recipe, "--insecure"]
+        up = [FEWFED, "device", "up", device, "--recipe", recipe, "--insecure", "--allow-clear"]
         up += ["--superlink", f"{flower.LOOPBACK}:{fleet_port}"]
         run = [FEWFED, "run", recipe, "--out", tmp_path / "run", "--superlink", str(control_port), "--resume"]
 

@@ -144,7 +144,7 @@ def test_two_months(tmp_path):
 
         for name, pool in pools.items():
             write_rows(tmp_path / f"{name}.csv", [["text"], *pool])
-            rig.install(name, "--data", tmp_path / f"{name}.csv", "--model", model)
+            rig.install(name, "--data", tmp_path / f"{name}.csv", "--model", model, allow_clear=False)
 
         # The first month. In mid-round, one link goes silent for good.
         first = train("first")
@@ -153,6 +153,7 @@ def test_two_months(tmp_path):
         assert first.wait(600) == 0, rig.group.log("first").read_text()
         assert all(record["contributed"] for record in lines_of(tmp_path / "first")[-1]["devices"])
         assert "3 of 3 devices serve it" in rig.group.log("first").read_text()
+        assert "from a masked run" in rig.fewfed("fleet", "status", rig.fleet)
         assert predictions()[:2] == ["fruit", "animal"]
         probe = [
             sys.executable,
@@ -210,7 +211,7 @@ def test_two_months(tmp_path):
         fed = json.loads(rig.on_device("north", "feed", "--input", tmp_path / "answers.csv", "--json"))
         assert (fed["answered"], fed["stored"], fed["unknown_labels"]) == (30, 109, ["colour"])
         key = (rig.device("north") / "node.key").read_bytes()
-        rig.install("north")
+        rig.install("north")  # which allows replies in clear, since it will be alone
         assert (rig.device("north") / "node.key").read_bytes() == key and "colour" not in predictions()
         recipe.write_text(RECIPE + "[task.labels]\n" + "".join(f'{topic} = "{topic}"\n' for topic in TOPICS))
         second = train("second", "--from", tmp_path / "first", "--wait-for", 1)

@@ -51,6 +51,7 @@ def count_and_mean(board):
 class Board:
     def __init__(self, path, table=RECIPE, overrides=()):
         self.folder, self.table = DeviceFolder(path), table
+        self.folder.allow_clear()
         self.settings = settings_for(self.folder, build_recipe(table, overrides), "a", "pi4")
         self.folder.write_settings(self.settings)
         own = self.settings.own

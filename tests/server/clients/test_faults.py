@@ -31,7 +31,12 @@ GARBAGE = {
 
 @pytest.mark.parametrize(
     "settings",
-    [["method=fedavg", "rounds=6"], ["method=fedavg", "rounds=6", "merge.rule=median"], ["method=moments"]],
+    [
+        ["method=fedavg", "rounds=6", "privacy.masking=false"],
+        ["method=fedavg", "rounds=6", "merge.rule=median", "privacy.masking=false"],
+        ["method=moments", "privacy.masking=false"],
+        ["method=moments"],
+    ],
     ids=str,
 )
 def test_two_of_ten_devices_sending_garbage_cost_under_two_points(tmp_path, monkeypatch, settings):
@@ -54,10 +59,10 @@ def test_two_of_ten_devices_sending_garbage_cost_under_two_points(tmp_path, monk
 
         monkeypatch.setattr(Device, "answer", spoilt)
         assert accuracy(name) >= clean - 0.02 > 0.9
-        assert [each["name"] for each in lines_of(tmp_path / name)[-1]["devices"] if each["excluded"]] == [
-            "device-03",
-            "device-07",
-        ]
+        out = {each["name"] for each in lines_of(tmp_path / name)[-1]["devices"] if each["excluded"]}
+        assert out >= {"device-03", "device-07"} and len(out) == (
+            2 if "privacy.masking=false" in settings else 7
+        )
 
 
 @pytest.mark.parametrize("method", ["fedavg", "fl2", "moments"])

@@ -1,52 +1,19 @@
 """The server with devices that are fed, on an inline grid."""
 
-import json
-
 import pytest
 from helpers import lines_of
+from link import ROWS, TABLE, Link, device_named
 
 from fewfed import InputError, RunError
-from fewfed.client.device import Device
 from fewfed.client.local_api import LocalApi
-from fewfed.client.model_cache import ModelCache
-from fewfed.common.flower.grid import InlineGrid
 from fewfed.common.recipe.reading import build_recipe
-from fewfed.deploy.device.folder import DeviceFolder
-from fewfed.deploy.device.up import settings_for
-from fewfed.deploy.engines.fleet import SuperLink
 from fewfed.deploy.engines.inline import node_of
 from fewfed.deploy.workflows.run import launch
-from fewfed.server.driver import Driver
-
-TASK = {"inputs": ["x"], "labels": {"a": "a", "b": "b"}}
-TABLE = {"method": "fedavg", "model": "linear", "rounds": 4, "threads": 1, "task": TASK}
-ROWS = json.dumps([{"x": 0, "label": "a"}, {"x": 1, "label": "b"}]).encode()
-
-
-class Link(SuperLink):
-    """Stands in for a SuperLink."""
-
-    def __init__(self, nodes):
-        super().__init__(None, len(nodes), 0)
-        self.nodes = nodes
-
-    def check(self, dataset, classifiers):
-        pass
-
-    def run(self, folder, job, classifiers):
-        Driver(folder, job, InlineGrid(self.nodes), classifiers).run()
 
 
 @pytest.fixture
 def device(tmp_path_factory):
-    def device(name, rows=b"[]"):
-        folder = DeviceFolder(tmp_path_factory.mktemp("d"))
-        settings = settings_for(folder, build_recipe(TABLE), name, "pi4")
-        made = Device(settings.model_copy(update={"identity": folder.path.name}), ModelCache(), None)
-        LocalApi(made).feed(rows)
-        return made
-
-    return device
+    return lambda *arguments: device_named(tmp_path_factory.mktemp("d"), *arguments)
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from helpers import lines_of, write_number_project, write_picture_project
 
 import fewfed
 from fewfed.client.device import Device
+from fewfed.common.protocol.checks import own_fault
 from fewfed.common.protocol.payload import Payload
-from fewfed.server.clients.checks import faults
 
 pytestmark = pytest.mark.slow
 
@@ -58,16 +58,15 @@ def test_a_malformed_reply_ends_no_run_and_its_device_is_named(
         spoilt[verb], sound = self.settings.name, Payload.from_bytes(reply)
         return Payload(sound.fields | {"name": 7}, sound.arrays).to_bytes()
 
-    def checking(query, layout, replies):
+    def checking(asked, model, layout, reply, fixed):
         """Every other way to spoil a reply is tried without a run of its own."""
-        found = faults(query, layout, replies)
-        for name in replies.keys() - found.keys():
-            checked.add(query.request.verb)
-            assert all(faults(query, layout, {name: each}) for each in spoilings(replies[name]))
+        if not (found := own_fault(asked, model, layout, reply, fixed)):
+            checked.add(asked.verb)
+            assert all(own_fault(asked, model, layout, each, fixed) for each in spoilings(reply))
         return found
 
     monkeypatch.setattr(Device, "answer", spoiling)
-    monkeypatch.setattr("fewfed.server.clients.manager.faults", checking)
+    monkeypatch.setattr("fewfed.server.clients.aggregator.own_fault", checking)
     fewfed.run(recipe, tmp_path / "run", engine="inline", overrides=settings, quiet=True)
     excluded = {
         each["name"] for line in lines_of(tmp_path / "run") for each in line["devices"] if each["excluded"]

@@ -19,7 +19,9 @@ from fewfed.common.protocol.payload import PROTOCOL, Payload
 from fewfed.common.recipe.reading import build_recipe
 from fewfed.common.recipe.schema import Merge, Round
 from fewfed.server.clients import transport as transport
+from fewfed.server.clients.admission import Admission
 from fewfed.server.clients.manager import ClientManager
+from fewfed.server.clients.pods import Cohort
 from fewfed.server.clients.transport import Transport
 from fewfed.server.run.costs import Ledger
 from fewfed.server.run.job import Joining
@@ -66,8 +68,9 @@ class Rig:
     def __init__(self, nodes, joining=None, **rules):
         self.grid, self.said = InlineGrid(nodes), []
         rules = Round(**{"deadline_s": 0.05} | rules)
+        joining, say = joining or Joining(), self.said.append
         self.fleet = ClientManager(
-            Transport(self.grid), SETUP, rules, joining or Joining(), self.said.append, lambda _: 0
+            Transport(self.grid), SETUP, rules, joining, say, lambda _: 0, Admission(Cohort(), joining, say)
         )
         self.joined = self.fleet.gather(Ledger())
 
@@ -162,9 +165,9 @@ def test_a_device_that_has_left_is_not_waited_for():
 
 def test_a_round_with_extra_devices_ends_without_the_slow_one(monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited"))
-    replies, line = Rig([node("a", update()), node("b", None), node("c", update())], deadline_s=3600).train(
-        enough=2
-    )
+    replies, line = Rig(
+        [node("a", update()), node("b", None), node("c", update())], deadline_s=3600, extra=1
+    ).train(enough=2)
     assert list(replies) == ["a", "c"] and "enough replies" in line["devices"][1]["excluded"]
 
 

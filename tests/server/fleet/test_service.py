@@ -18,6 +18,7 @@ from fewfed.client.settings import DeviceSettings, Limits
 from fewfed.client.storage.served import Served
 from fewfed.common.flower.grid import InlineGrid
 from fewfed.common.models.bundle import bundle_of
+from fewfed.common.protocol.consent import Consent
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.protocol.serving import Confusions
 from fewfed.common.recipe.reading import build_recipe
@@ -62,6 +63,7 @@ class Site(FleetEngine):
             "data": data,
             "approved": [str(self.model)],
             "system": self.path / "none",
+            "consent": Consent(allow_clear=["all"]),
         }
         folder = self.path / name
         device = Device(
@@ -176,6 +178,21 @@ def test_only_counts_come_back_and_held_out_labels_are_never_fitted(site):
     ]
 
 
+def test_a_fleet_of_three_trains_scores_and_compares_under_masks_in_the_same_pod(site):
+    for name in "abc":
+        site.add(name, labelled=20, consent=Consent())
+    assert site.train("bad", "method=fedavg", "rounds=0")["masked"]
+    pods = site.fleet.pods()
+    assert "held-out labels right" in site.train("good")["publication"]["verdict"]
+    assert on_fleet(site.path / "good", site.fleet).scores.rows == 60 and site.fleet.pods() == pods != []
+    assert {name for reply in site.traffic[1::2] for name in Payload.from_bytes(reply).arrays} == {"words"}
+    status = status_of(site.fleet)
+    assert status.publications[-1].masked and [each.pod for each in status.devices] == [1, 1, 1]
+    del site.steward_grid.nodes[2]
+    with pytest.raises(RunError, match="0 devices answered"):
+        on_fleet(site.path / "good", site.fleet)
+
+
 def test_new_rows_alone_cost_a_pass_and_deleted_ones_leave_the_sums(site):
     site.add("a")
     first = site.train("first")
@@ -252,7 +269,7 @@ def test_an_owners_limits_have_a_device_sit_out(site):
     site.add(
         "weak", system=plant(site.path / "weak-system", {"usr/bin/vcgencmd": "#!/bin/sh\necho throttled=0x1"})
     )
-    site.train("run")
+    site.train("run", "privacy.masking=false")
     reasons = [each["excluded"] for each in lines_of(site.path / "run")[-1]["devices"]]
     assert [each and each.partition("since ")[2] for each in reasons] == [
         None,

@@ -23,6 +23,8 @@ def test_seeds_a_dropout_and_a_run_in_progress_at_both_widths(run, tmp_path, mon
         [f'task.labels."{SCRIPT}"=good', "rounds=3", "data.test_every=1", "split.devices=3"],
     )
 
+    settings.append("privacy.masking=false")  # or the dropout would stop the only pod
+
     def dropping(self, request, *rest):
         out = (
             self.settings.name == "device-2"

@@ -1,0 +1,127 @@
+"""Which devices of a run mask together, which reply in clear, and which cannot take part."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from fewfed.common.errors import PodError, RunError, listed
+from fewfed.common.protocol.consent import ALL, SMALLEST_POD
+from fewfed.common.protocol.description import Description
+from fewfed.common.protocol.payload import SERVER
+from fewfed.server.clients.pods import Cohort, Devices, Pod, dealt, intact, members, new_token
+from fewfed.server.run.job import Joining
+
+_CONSENT = (
+    f'An owner allows that with allow_clear = ["{ALL}"] at the top of owner.toml, and a restart. '
+    "`fewfed device up --allow-clear` writes that line, as `fewfed fleet add --allow-clear` does for a new "
+    "device."
+)
+
+
+class Admission:
+    def __init__(
+        self,
+        cohort: Cohort,
+        joining: Joining,
+        say: Callable[[str], None],
+        clear_verbs: Sequence[str] = (),
+        *,
+        masking: bool = True,
+    ) -> None:
+        """`cohort` is kept up to date. To `clear_verbs`, the method needs each device's own reply."""
+        self.cohort, self._joining, self._say, self._said = cohort, joining, say, set[str]()
+        self._clear_verbs, self._masking = clear_verbs, masking
+        self.barred: dict[str, str] = {}  # why each of these can be in no sum
+
+    @property
+    def masking_pods(self) -> list[Pod]:
+        return self.cohort.pods if self._masking else []
+
+    def lacking_consent(self, name: str, said: Description) -> str | None:
+        if verbs := [verb for verb in self._clear_verbs if not said.consent.allows_clear(verb)]:
+            return (
+                f"{name} only masks its replies, and this method needs its own to {listed(verbs)}. "
+                "Choose another method, or have its owner add those to allow_clear in owner.toml."
+            )
+        if not (self._masking or said.consent.allow_clear):
+            return f"{name} only masks its replies, and privacy.masking is false. {_CONSENT}"
+        return None
+
+    def deal(self, joined: Devices, levels: Mapping[str, int], *, launching: bool) -> None:
+        """Pods are fixed within a run. Only at its start, or on regrouping, do they break up or grow."""
+        cohort, regrouping = self.cohort, launching and self._joining.regroup
+        left_out = {*cohort.left_out, *cohort.blamed * regrouping}
+        devices = {name: said for name, said in joined.items() if name != SERVER and name not in left_out}
+        if afresh := regrouping or (launching and not cohort.pods):
+            kept = [pod for pod in cohort.pods or self._joining.pods if intact(pod, devices, levels)]
+        pods = dealt(kept if afresh else cohort.pods, devices, levels, fixed=not afresh)
+        self.barred = dict.fromkeys(left_out, "the run was regrouped without it")
+        if self._masking:
+            self._bar(devices, pods, levels, launching)
+        if regrouping:
+            cohort.run, cohort.left_out, cohort.blamed = new_token(), sorted(left_out), []
+            if gone := sorted(members(cohort.pods) - members(pods)):
+                self._say(
+                    f"Regrouped without {listed(gone)}, whose share of the earlier sums is now exposed."
+                )
+        cohort.pods = pods
+        cohort.masked &= self._masking
+        if launching and pods and self._masking:
+            self._remark(devices)
+
+    def note_clear(self, names: Collection[str]) -> None:
+        """Before these are asked for their own numbers."""
+        self.cohort.masked &= not set(names) - {SERVER}
+
+    def stopped(self, reason: str, faults: Mapping[str, str]) -> RunError:
+        """The error that ends a run, given the devices at fault in its last exchange."""
+        blamed = sorted(faults.keys() & members(self.masking_pods))
+        if not blamed:
+            return RunError(reason)
+        self.cohort.blamed = blamed
+        text = (
+            f"The run has stopped, since masked devices count only in whole pods, and it lacks "
+            f"{listed(blamed)}. {blamed[0]}: {faults[blamed[0]]}. Every finished round is kept."
+        )
+        if not self._joining.real:
+            return RunError(
+                f"{text} With privacy.masking = false, a run leaves out only the device at fault."
+            )
+        return PodError(text)
+
+    def _bar(self, devices: Devices, pods: list[Pod], levels: Mapping[str, int], launching: bool) -> None:
+        """A device with no pod replies in clear only if its whole level has none, and its owner agrees."""
+        keys = {name: key for pod in pods for name, key in pod.items()}
+        masked_levels, loose = set(map(levels.get, keys)), sorted(devices.keys() - keys.keys())
+        clear = [name for name in loose if levels.get(name) not in masked_levels]
+        unwilling = [name for name in clear if not devices[name].consent.allow_clear]
+        cause = (
+            f"Masks need a pod of at least {SMALLEST_POD} devices{' of one level' * bool(levels)}, "
+            f"and there is none for {listed(clear)}"
+        )
+        if unwilling and launching and not (self._joining.skip_misfits and len(unwilling) < len(devices)):
+            raise RunError(
+                f"{cause}. Bring more online. Without a pod the server reads each device's own sums, which "
+                f"is not allowed on {listed(unwilling)}. {_CONSENT}"
+            )
+        if clear != unwilling:
+            self._say_once(f"Not masked. {cause}, so the server reads each one's own sums.")
+        for name in sorted({*loose} - {*clear} | {*unwilling}):
+            self.barred[name] = "it has no pod yet"
+            self._say_once(f"{name} has no pod, and sits out until more devices join or the next run begins.")
+        rekeyed = [name for name, key in keys.items() if name in devices and devices[name].key != key]
+        self.barred |= dict.fromkeys(rekeyed, "it has a new key, which its pod does not know")
+
+    def _remark(self, devices: Devices) -> None:
+        if self._clear_verbs:
+            self._say(
+                f"Not masked. This method reads each device's own reply to {listed(self._clear_verbs)}."
+            )
+        elif 0 < len(holders := [name for name in sorted(devices) if devices[name].gold]) < SMALLEST_POD:
+            self._say(
+                f"Only {listed(holders)} of the devices hold labels. Masks hide a sum over labels only among "
+                "its holders, so the server learns much of theirs."
+            )
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._say(text)
