@@ -62,8 +62,9 @@ def load_dataset(recipe: Recipe) -> Dataset:
     dataset = _completed(Dataset(recipe, shares, [], {}, skipped, notes=notes), server, owners or [])
     if recipe.needs_labels and not any(row.label for rows in dataset.shares.values() for row in rows):
         raise InputError(
-            "No row has a label, so there is nothing to learn from. Label some rows, "
-            'or use method "auto" with a template.'
+            "No row has a label, so there is nothing to learn from. Label some rows. For text, "
+            'method "auto" can also start from a template, or from task.names = true and classes that '
+            "[task.labels] describes in words."
         )
     numbers = {name: number for number, name in enumerate(recipe.task.classes)}
     truth = {example.inputs: numbers.get(example.label or "", -1) for example in dealt.values()}
