@@ -127,7 +127,7 @@ def _trace(member: Member, path: Path) -> None:
     first, *others = _probes(member)
     tensors = {name: torch.tensor(array) for name, array in first.items()}
     names: dict[str, Any] = {"input_names": list(first), "output_names": ["logits", "features"]}
-    # The newer exporter takes ten times as long, and writes this machine's paths into the graph.
+    # The newer exporter would need onnxscript.
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             member, (tensors, {}), path, dynamo=False, opset_version=_OPSET, dynamic_axes=_TOKEN_AXES, **names
