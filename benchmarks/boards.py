@@ -18,6 +18,7 @@ from fewfed.client.settings import DeviceSettings
 from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.models.source import find_model
 from fewfed.common.protocol.config import ClientConfig
+from fewfed.common.protocol.consent import Consent
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.protocol.worker_socket import relayed
 from fewfed.common.recipe.reading import read_recipe
@@ -70,6 +71,7 @@ def train_a_round(board: str, out: Path, scratch: Path) -> None:
         threads=1,
         progress_file=scratch / "progress",
         identity=board,
+        consent=Consent(allow_clear=["train"]),
         data=scratch / "train.csv",
     )
     (scratch / "settings.json").write_text(settings.model_dump_json())

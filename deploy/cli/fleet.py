@@ -153,16 +153,21 @@ def status_text(fleet: "FleetStatus") -> str:
             "°C": each.celsius and f"{each.celsius:.0f}",
             "Throttling": None if each.throttling is None else ", ".join(each.throttling) or "none",
             "Labelled": None if each.gold is None else f"{each.gold:,} of {each.gold + (each.pool or 0):,}",
+            "Pod": each.pod,
             "Serves": models.get(each.served, each.served),
             "Note": "; ".join([f"sits out, since {each.resting}"] * bool(each.resting) + each.faults),
         }
         for each in fleet.devices
     ]
+    published = "nothing yet"
+    if fleet.publications:
+        last = fleet.publications[-1]
+        published = f"{models[last.id]}, from {'a masked' if last.masked else 'an unmasked'} run"
     table = rows and table_text([*rows[0]], [[*row.values()] for row in rows])
     return (
         f"The fleet at {fleet.address} is {'up' if fleet.up else 'down'}. "
         f"Its certificate lasts until {fleet.certificate_expires}.\n"
-        f"Published: {models[fleet.publications[-1].id] if models else 'nothing yet'}\n\n"
+        f"Published: {published}\n\n"
         f"{table or 'It has no devices. Add one with `fewfed fleet add`.'}"
     )
 

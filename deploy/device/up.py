@@ -3,15 +3,16 @@
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
 from filelock import FileLock
 
+from fewfed.client.masking import Masker
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.storage.local_data import mismatch
-from fewfed.common.errors import InputError
+from fewfed.common.errors import DamagedError, InputError
 from fewfed.common.files import acquired, writing
 from fewfed.common.flower import commands as flower
 from fewfed.common.flower.credentials import loopback_credentials
@@ -86,6 +87,8 @@ def up(
         require_sound(credential_damage(uplink))
         for damage in store_damage(folder.path):  # it starts all the same, so that the fleet hears of it
             say(damage)
+        with suppress(DamagedError):  # the fleet hears of that too
+            say(f"Its key, for other owners' pod_mates: {Masker(folder.path, settings.consent).public_key}")
         folder.write_uplink(uplink)
         group, port = stack.enter_context(ProcessGroup(folder.logs)), reserve_port(stack)
         variables = flower.SMALL_PIECES | environment(group.scratch) | {SOCKET_VARIABLE: str(folder.socket)}

@@ -10,6 +10,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
+from fewfed.client.masking import Masker
 from fewfed.client.storage.datafile import DataFile, filed_examples
 from fewfed.client.storage.local_data import LocalData, is_unused
 from fewfed.client.storage.served import Served
@@ -17,6 +18,7 @@ from fewfed.client.storage.snapshots import Snapshots
 from fewfed.client.storage.store import Store
 from fewfed.common.errors import InputError
 from fewfed.common.models.bundle import read_description, read_tensors
+from fewfed.common.protocol.consent import Consent
 from fewfed.deploy.device.folder import DeviceFolder, Uplink
 from fewfed.deploy.doctor.damage import Check, failures, require_sound, unparsed
 from fewfed.deploy.doctor.machine import Finding, fault, note
@@ -43,6 +45,8 @@ def device_damage(device: DeviceFolder) -> Iterator[str]:
     ]
     if (personal := device.path / "personal" / "model").is_dir() and any(personal.iterdir()):
         checks += [partial(read, personal.parent) for read in (read_description, read_tensors)]
+    if (device.path / "masks.db").exists():
+        checks.append(lambda: Masker(device.path, Consent()).public_key)
     if device.settings.exists():
         checks.append(device.read_settings)
         yield from store_damage(device.path)
