@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from fewfed.common.errors import InputError, RunError
+from fewfed.common.errors import InputError, PodError, RunError
 from fewfed.common.wording import table_text
 from fewfed.deploy.cli.fleet import opened
 from fewfed.deploy.cli.options import AsJson, Authority, Encoding, OnFleet, Overrides
-from fewfed.deploy.cli.terminal import json_text, program
+from fewfed.deploy.cli.terminal import json_text, program, say
 
 if TYPE_CHECKING:
     from fewfed.deploy.workflows.plan import Plan
@@ -43,11 +43,12 @@ def init(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Write a commented recipe that fits your data. With --fleet, the data is the server's labels."""
+    from fewfed.common.protocol.consent import SMALLEST_POD
     from fewfed.deploy.cli.results import findings_text
     from fewfed.deploy.workflows.init import write_recipe
 
-    if fleet:
-        opened(fleet)
+    if fleet and 0 < sum(not each.revoked for each in opened(fleet).enrolled().values()) < SMALLEST_POD:
+        say('Masks need three devices. With fewer, each owner must set allow_clear = ["all"] in owner.toml.')
     found = write_recipe(
         data,
         out,
@@ -72,6 +73,9 @@ def run(
     fleet: OnFleet = None,
     overrides: Overrides = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in RUN from its last round.")] = False,
+    regroup: Annotated[
+        bool, Option("--regroup", help="With --resume: deal new pods, without the devices that stopped it.")
+    ] = False,
     earlier: Annotated[
         Path | None, Option("--from", metavar="RUN", help="Start from this run's model and caches.")
     ] = None,
@@ -110,10 +114,12 @@ def run(
         raise InputError(
             "--wait-for and --skip-misfits need --fleet or --superlink, and --root-certificates the latter."
         )
+    if regroup and not (resume and (fleet or superlink)):
+        raise InputError("--regroup needs --resume, and --fleet or --superlink.")
     if fleet:
-        where: Engine = FleetEngine(opened(fleet), wait_for, wait, skip_misfits)
+        where: Engine = FleetEngine(opened(fleet), wait_for, wait, skip_misfits, regroup)
     elif superlink:
-        where = SuperLink(Control(superlink, authority), wait_for, wait, skip_misfits)
+        where = SuperLink(Control(superlink, authority), wait_for, wait, skip_misfits, regroup)
     else:
         where = engine_named(engine or "local")
     settings = read_recipe(recipe, overrides or ())
@@ -140,9 +146,12 @@ def run(
         words = [word for name, value in options.items() if value for word in (f"--{name}", str(value))]
         words += ["--skip-misfits"] * skip_misfits
         again = shlex.join([program(), "run", str(folder.recipe), "--out", str(out), *words, "--resume"])
+        without = "\nOr go on without them, which shows the server their share of the sums so far:"
         raise RunError(
             f"{error if isinstance(error, RunError) else 'Interrupted.'}\n"
             f"The model so far is in {folder.model}, and the logs in {folder.logs}. To continue:\n  {again}"
+            + f"{without}\n  {again} --regroup"
+            * isinstance(error, PodError)
         ) from None
     print(json_text(summary) if as_json else result_text(summary, out, program()))
 
