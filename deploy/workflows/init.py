@@ -13,9 +13,9 @@ from typing import Any
 import tomli_w
 
 from fewfed.common.data.cells import LABEL_COLUMNS, spelling
-from fewfed.common.data.classes import find_classes, range_of
+from fewfed.common.data.classes import find_classes, holds_labels, range_of
 from fewfed.common.data.combining import read_tables, with_labels, without_duplicates
-from fewfed.common.data.examples import inputs_of, label_key
+from fewfed.common.data.examples import inputs_of
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.logs import as_windows
 from fewfed.common.data.roles import Description, describe, label_column
@@ -33,7 +33,7 @@ from fewfed.strategies.auto.names import in_words
 _SENTIMENTS = {"positive": "great", "negative": "terrible", "neutral": "okay", "good": "good", "bad": "bad"}
 _USUAL_MARKS = ["NA", "N/A", "NaN", "null"]
 _NAMES_ALONE = "With no label, a run goes by the classes' names alone, and cannot tell how well it does."
-_NEEDS_LABELS = "A run needs labels here. Label a few rows of each class first."
+_NEEDS_LABELS = "A run needs labels here, so label a few rows of each class first."
 
 
 @dataclass(frozen=True)
@@ -129,11 +129,10 @@ def _names(option: str | None) -> list[str]:
 
 def _label_column(tables: Sequence[Table], classes: list[str]) -> str:
     """Given the classes, the files need have none: a column that holds no class is not guessed to be it."""
-    columns = {name: table.column(name) for table in tables for name in table.columns_but([])}
-    known = set(map(label_key, classes))
-    if not known or any(known.intersection(map(label_key, set(cells))) for cells in columns.values()):
+    if not classes or holds_labels(tables, classes):
         return label_column(tables)
-    usual = (name for name in columns if spelling(name) in set(LABEL_COLUMNS) - {"category"})
+    sure = set(LABEL_COLUMNS) - {"category"}  # which is as often an input
+    usual = (name for table in tables for name in table.header if spelling(name) in sure)
     return next(usual, Task().label_column)
 
 
@@ -163,9 +162,7 @@ def _for_text(
     classes = list(task.get("labels", []))
     texts = [" ".join(row) for table in tables for row in inputs_of(table, task["inputs"])]
     prompt = _prompt(task["inputs"], classes)
-    # Held-out labels show whether names mean anything. With no label, only names in words are trusted.
-    labelled = any(cell.strip() for table in tables for cell in table.column(task["label_column"]))
-    names = {"names": labelled or bool(_words(classes))} if classes else {}
+    names = {"names": True} if classes else {}
     if model:
         masked = _is_masked(model)
         if (share := _unreadable(model, texts, notes)) > MOST_UNREADABLE:
@@ -196,17 +193,12 @@ def _is_masked(model: str) -> bool:
     return is_masked(folder)
 
 
-def _words(classes: list[str]) -> dict[str, str]:
-    """Each class's name without its digits and single letters; nothing, unless that tells them all apart."""
-    words = {name: " ".join(re.findall(r"[^\W\d_]{2,}", in_words(name).casefold())) for name in classes}
-    return words if len(set(words.values()) - {""}) == len(classes) else {}
-
-
 def _prompt(columns: list[str], classes: list[str]) -> dict[str, Any]:
     """None, unless the classes are words and the columns' names can stand in a template."""
-    words = _words(classes)
+    words = {name: " ".join(re.findall(r"[^\W\d_]{2,}", in_words(name).casefold())) for name in classes}
     plain = all(re.fullmatch(r"\w[\w -]*", name) and name.casefold() != "mask" for name in columns)
-    if not (plain and words) or len({frozenset(each.split()) for each in words.values()}) < len(classes):
+    distinct = {frozenset(each.split()) for each in words.values() if each}
+    if not (plain and classes) or len(distinct) < len(classes):
         return {}
     slots = " ".join(f"{{{name}}}" for name in columns)
     if set(words.values()) <= _SENTIMENTS.keys():

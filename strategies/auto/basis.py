@@ -38,9 +38,12 @@ def fit_basis(
     directions *= sizes > _EMPTY * sizes[-1]  # rounding alone decides where the others point
     unit = not prompted and len(centre) > _MAX_COMPONENTS
     fewest = _MIN_UNIT_COMPONENTS if unit and not named else _MIN_COMPONENTS
-    components = min(max(fewest, 2 * classes, int(total.labelled) // _LABELS_A_COMPONENT), _MAX_COMPONENTS)
-    projection = scale[:, None] * directions[:, ::-1][:, :components]
+    projection = scale[:, None] * directions[:, ::-1][:, : components(classes, total.labelled, fewest)]
     return centre, np.ascontiguousarray(projection, dtype=np.float32), unit
+
+
+def components(classes: int, labels: float, fewest: int = _MIN_COMPONENTS) -> int:
+    return min(max(fewest, 2 * classes, int(labels) // _LABELS_A_COMPONENT), _MAX_COMPONENTS)
 
 
 def nearness(names: np.ndarray, total: MomentSums, projection: np.ndarray, *, unit: bool) -> np.ndarray:

@@ -14,7 +14,7 @@ from fewfed.strategies.auto import discriminant, guard
 from fewfed.strategies.core.state import array, number
 
 MAX_EXCHANGES = 7
-_PASSES = 5  # Exchanges of class sums. With the basis, that leaves one exchange spare.
+PASSES = 5  # Exchanges of class sums. With the basis, that leaves one exchange spare.
 _GOLD_ONLY = len(discriminant.GOLD_SHRINKAGES)
 _UNTAUGHT = _GOLD_ONLY + 1  # Candidates are ordered: gold only, seeded, then each step of self-training.
 _PER_STEP = len(discriminant.TAUGHT_SHRINKAGES)
@@ -75,7 +75,7 @@ def track(fit: Fit, classes: int) -> Track:
 def finished(fit: Fit) -> bool:
     """Whether there is nothing more to ask."""
     # Gold labels that came only in the last pass have yet to teach, so they earn the spare exchange.
-    settled = fit.passes >= _PASSES and not fit.gold_grew
+    settled = fit.passes >= PASSES and not fit.gold_grew
     return bool(settled or fit.exchanges >= MAX_EXCHANGES)
 
 

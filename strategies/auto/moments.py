@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fewfed.common.protocol.auto import FeatureMoments, ScoreBlends, Scores
+from fewfed.common.protocol.auto import GROUPS, SPLITS, FeatureMoments, ScoreBlends, Scores
 from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Arrays
 from fewfed.strategies.auto import fit, guard, tracks
+from fewfed.strategies.auto.basis import components
 from fewfed.strategies.auto.blend import Blend, gold_only_heads
 from fewfed.strategies.auto.fit import Fit
 from fewfed.strategies.auto.names import Member
@@ -17,7 +18,7 @@ from fewfed.strategies.core.exchange import Steps, ask_sum
 from fewfed.strategies.core.stage import Stage, Work, Workload
 from fewfed.strategies.core.state import State, array, forks, number
 
-_USUAL_COMPONENTS = 96
+_USUAL_CANDIDATES = 6  # of a track, in a pass
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,8 @@ class Moments(Stage):
         if members[at][0].projection.size:
             request = tracks.request(members[at], self._classes)
             total = yield from ask_sum(about, request, state.clients)
-            state, members[at] = (
-                state.accepting(total.senders),
-                tracks.refitted(members[at], request, total.sums),
-            )
+            state = state.accepting(total.senders)
+            members[at] = tracks.refitted(members[at], request, total.sums)
         else:
             raw = yield from ask_sum(about, FeatureMoments(), state.clients)
             state = state.accepting(raw.senders)
@@ -106,6 +105,10 @@ class Moments(Stage):
         }
 
     def estimate(self, device: Workload) -> Work:
-        rows, rounds = device.gold + device.pool, fit.MAX_EXCHANGES
-        up = device.width**2 + rounds * _USUAL_COMPONENTS**2  # the first is a triangle in float64
-        return Work(rows, rows, 0, up, rounds * (device.weights + device.width * _USUAL_COMPONENTS))
+        """Of one member."""
+        rows, width, task = device.gold + device.pool, device.width, device.recipe.task
+        kept = min(width, components(self._classes, device.gold))
+        table, tracks = (kept + 1) * self._classes, 1 + bool(task.prompted or task.names)
+        sums = SPLITS * kept**2 / 2 + (SPLITS * tracks + GROUPS) * table
+        asked = device.weights + width * kept + (SPLITS + GROUPS * _USUAL_CANDIDATES) * tracks * table
+        return Work(rows, rows, 0, width**2 + fit.PASSES * sums, fit.PASSES * asked)  # a triangle in float64

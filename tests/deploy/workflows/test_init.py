@@ -83,10 +83,7 @@ def test_a_dry_run_is_within_a_factor_of_two(run, recipe, method):
     settings = [f"method={method}", "rounds=4", "round.gold_rounds=3"]
     figures, summary = estimate(load_dataset(read_recipe(recipe, settings))), run(*settings)
     assert 0.5 < sum(each["flops"] for each in figures["devices"]) / summary["flops"] < 2
-    assert (
-        method == "moments"
-        or 0.5 < sum(each["bytes_up"] for each in figures["devices"]) / summary["bytes_up"] < 2
-    )
+    assert 0.5 < sum(each["bytes_up"] for each in figures["devices"]) / summary["bytes_up"] < 2
     assert "device-2  pi4" in estimate_text(figures)
 
 
@@ -168,3 +165,15 @@ def test_names_that_are_not_words_make_no_model_without_labels(tmp_path):
     out = written(texts_of(tmp_path, [""]), classes="A,B,cat_17")
     with pytest.raises(fewfed.InputError, match="label"):
         load_dataset(read_recipe(out))
+
+
+def test_one_name_without_words_does_not_spoil_the_others(tmp_path):
+    assert not read_recipe(written(texts_of(tmp_path, [""]), classes="w2,taxes,pay_bill")).needs_labels
+
+
+@pytest.mark.parametrize(("size", "model"), [("small", "MiniLM-L12-v2"), ("best", "mpnet-base-v2")])
+def test_each_size_has_a_multilingual_form(recipe, tmp_path, monkeypatch, size, model):
+    monkeypatch.setattr("fewfed.common.models.coverage.find_files", lambda *_: tmp_path / "tiny-model")
+    found = read_recipe(written(texts_of(tmp_path, ["late", "lost"], "พัสดุยังมาไม่ถึง"), size=size))
+    assert found.model == f"sentence-transformers/paraphrase-multilingual-{model}"
+    assert found.task.names and not found.task.prompted
