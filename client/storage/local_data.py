@@ -152,7 +152,7 @@ def erase(folder: Path) -> None:
     with suppress(DamagedError), closing(Store(folder)) as store:
         kept = {name: note for name in _KEPT_NOTES if (note := store.note(name))}
     FeatureCache(folder / "cache", 0).erase()
-    for path in [*folder.glob("snapshots/*"), *folder.glob("personal/**/*")]:
+    for path in [*folder.glob("snapshots/*"), *folder.glob("personal/**/*"), folder / "reply.safetensors"]:
         if path.is_file():
             shred(path)
     for log in folder.glob("logs/worker.*"):  # it may quote a row, and the worker holds it open
