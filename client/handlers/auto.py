@@ -55,7 +55,12 @@ def teach(request: Teach, context: RequestContext) -> Reply:
 
 def _blocks(context: RequestContext) -> Iterator[moments.Block]:
     yield from _blocks_of(context.gold, context.gold_labels, context.gold_folds)
-    yield from _blocks_of(context.pool, np.full(len(context.pool), -1), np.zeros(len(context.pool), int))
+    reached, size = 0, len(context.pool)
+    for block in _blocks_of(context.pool, np.full(size, -1), np.zeros(size, int)):
+        reached += len(block.x)
+        yield block
+    if reached < size:  # were it to get further next time, two totals would differ by its rows alone
+        context.snapshot = context.snapshot | {"kept_ids": context.pool_ids[:reached]}
 
 
 def _blocks_of(features: Features, labels: np.ndarray, folds: np.ndarray) -> Iterator[moments.Block]:

@@ -62,8 +62,7 @@ class Teaching(Stage):
     def _enrol(self, state: State) -> Steps[State]:
         """Devices still hold their outputs under the pretrained weights, so this costs them no pass."""
         teacher = state.bare().but(model=state.unfitted or state.model)
-        labellers = sample(
-            state.having("pool"), GOLD_DEVICES, generator(self._averaging.seed, self.name, "label")
-        )
+        random = generator(self._averaging.seed, self.name, "label")
+        labellers = sample(state.having("pool"), GOLD_DEVICES, random, state.pods)
         total = yield from ask_sum(teacher, Teach(pools=labellers), {*labellers, *state.having("gold")})
         return teacher.accepting(total.senders)
