@@ -1,10 +1,12 @@
 """A real fleet under faults, and over many rounds: `python -m benchmarks.faults [campaign|soak] [--seed N]`.
 
 Both train a linear model, so that nearly all the time is Flower's and ours. They exit 1 if a promise is
-broken.
+broken. The campaign runs masked, on two pods. It notes each trial under --out, and goes on from there when it
+is started again.
 """
 
 import argparse
+import json
 import random
 import sqlite3
 import subprocess
@@ -15,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.frame import print_table
+from fewfed.server.run.checkpoint import cohort_of
 from fewfed.server.run.folder import RunFolder
 from tests.rig import FEWFED, Rig, until
 
@@ -35,8 +38,13 @@ FAULTS = [
     "worker in a save",
     "device",
     "link",
+    "worker before repair",
+    "device before repair",
+    "server before repair",
 ]
+PODS = ["abc", "def"]
 _HANG_S = 400
+_STALL_S = 20  # after which a round waits only for a worker that is held, and is within its deadline
 
 
 def _rows(path: Path, start: int, count: int) -> Path:
@@ -55,7 +63,7 @@ class Site:
         self.run = RunFolder(rig.home / "run")
         (rig.home / "recipe.toml").write_text(RECIPE)
         for name in devices:
-            rig.install(name, "--data", _rows(rig.home / f"{name}.csv", 0, 100))
+            rig.install(name, "--data", _rows(rig.home / f"{name}.csv", 0, 100), allow_clear=len(devices) < 3)
         self.starts = 0
         self._launcher: subprocess.Popen[bytes] | None = None
 
@@ -89,6 +97,11 @@ class Site:
         with closing(sqlite3.connect(self.rig.device(name) / "examples.db", timeout=60)) as database:
             return {cells for [cells] in database.execute("SELECT cells FROM examples")}
 
+    def nonces(self, name: str) -> set[tuple[str, str]]:
+        """Each with the one request that it answers. One that the device forgot could be used again."""
+        with closing(sqlite3.connect(self.rig.device(name) / "masks.db", timeout=60)) as database:
+            return set(database.execute("SELECT nonce, request FROM nonces"))
+
 
 def _kill(processes: list[psutil.Process]) -> None:
     if not processes:
@@ -109,7 +122,9 @@ def _when(path: Path) -> bool:
 
 def _strike(site: Site, fault: str, name: str, trial: int) -> None:
     rig = site.rig
-    if fault == "link":
+    if fault.endswith("before repair"):
+        _before_repair(site, fault.split()[0], name, trial)
+    elif fault == "link":
         rig.cut(name)
     elif fault in ("launcher", "device"):
         rig.group.children["run" if fault == "launcher" else name].kill()
@@ -126,10 +141,8 @@ def _strike(site: Site, fault: str, name: str, trial: int) -> None:
     elif fault == "superlink":
         _kill(rig.processes("fleet", "flower-superlink"))
     else:
-        word = {"supernode": "flower-supernode", "executor": "flower-superexec"}.get(
-            fault, "fewfed.client.worker"
-        )
-        victims = rig.processes(name, word)
+        victims = rig.processes(name, "fewfed.client.worker" if "worker" in fault else "flower-supernode")[:1]
+        victims = victims[0].children() if fault == "executor" else victims  # which the SuperNode forks
         if fault.endswith("save"):
             rows = _rows(rig.home / "more.csv", 10_000 * (trial + 1), 3000)
             rig.start(
@@ -140,37 +153,57 @@ def _strike(site: Site, fault: str, name: str, trial: int) -> None:
         _kill(victims)
 
 
-def campaign(out: Path, seed: int, trials: int) -> None:
+def _before_repair(site: Site, fault: str, name: str, trial: int) -> None:
+    """The other pod's worker is held until `name` has replied and the fault has struck, and then killed."""
+    [other] = [pod[0] for pod in PODS if name not in pod]
+    [held] = site.rig.processes(other, "fewfed.client.worker")
+    held.suspend()
+    time.sleep(_STALL_S)
+    _strike(site, fault, name, trial)
+    _kill([held])
+
+
+def campaign(out: Path, seed: int, trials: int, part: int | None, faults: list[str]) -> None:
     """After each fault, the run must come to a round in which every device counts, with nothing lost."""
-    chance, devices, recoveries = random.Random(seed), ["a", "b"], {}
-    order = chance.sample(FAULTS * -(-trials // len(FAULTS)), trials)
-    with ExitStack() as stack:
-        site = Site(stack, out, devices)
-        site.advance(2, all_present=2)
-        for trial, fault in enumerate(order):
-            name, done = chance.choice(devices), site.run.read_rounds()
-            stored = {each: site.stored(each) for each in devices}
-            time.sleep(chance.uniform(0.5, 5))
-            _strike(site, fault, name, trial)
-            began, starts = time.monotonic(), site.starts
-            site.advance(len(site.run.read_rounds()) + 2, all_present=2)
-            lines = site.run.read_rounds()
-            if lines[: len(done)] != done or [line["round"] for line in lines] != list(
-                range(1, len(lines) + 1)
-            ):
-                raise SystemExit(f"Trial {trial + 1}, {fault}: a completed round was lost.")
-            if any(not stored[each] <= site.stored(each) for each in devices):
-                raise SystemExit(f"Trial {trial + 1}, {fault}: a stored example was lost.")
-            recoveries.setdefault(fault, []).append((time.monotonic() - began, site.starts > starts))
-            print(
-                f"Trial {trial + 1}, {fault}: whole again after {time.monotonic() - began:.0f} s", flush=True
-            )
-    rows = [
-        [fault, len(own), sum(resumed for _, resumed in own), f"{max(own)[0]:.0f}"]
-        for fault in FAULTS
-        if (own := recoveries.get(fault))
-    ]
-    print_table(["Killed or cut", "Trials", "That needed `--resume`", "Longest recovery, s"], rows)
+    order = random.Random(seed).sample(faults * -(-trials // len(faults)), trials)
+    (path := out / f"campaign-{seed}.jsonl").touch()
+    if due := list(enumerate(order))[len(path.read_text().splitlines()) :][:part]:
+        with ExitStack() as stack, path.open("a", buffering=1) as notes:
+            site = Site(stack, out, [*"".join(PODS)])
+            site.advance(2, all_present=6)
+            for trial, fault in due:
+                print(outcome := _trial(site, fault, trial, random.Random(f"{seed} {trial}")), flush=True)
+                notes.write(json.dumps(outcome) + "\n")
+    outcomes, rows = [json.loads(line) for line in path.read_text().splitlines()], []
+    for fault in FAULTS:
+        if own := [each for each in outcomes if each["fault"] == fault]:
+            sums = [sum(each[key] for each in own) for key in ("resumed", "repaired")]
+            rows.append([fault, len(own), *sums, f"{max(each['recovery_s'] for each in own):.0f}"])
+    print_table(
+        ["Killed or cut", "Trials", "That needed `--resume`", "With a repair", "Longest recovery, s"], rows
+    )
+
+
+def _trial(site: Site, fault: str, trial: int, chance: random.Random) -> dict[str, object]:
+    devices, done = "".join(PODS), site.run.read_rounds()
+    time.sleep(chance.uniform(0.5, 5))
+    kept = {each: (site.stored(each), site.nonces(each)) for each in devices}
+    _strike(site, fault, chance.choice(devices), trial)
+    began, starts = time.monotonic(), site.starts
+    site.advance(len(site.run.read_rounds()) + 2, all_present=len(devices))
+    lines, cohort = site.run.read_rounds(), cohort_of(site.run)
+    numbered = [line["round"] for line in lines] == list(range(1, len(lines) + 1))
+    promises = {
+        "a completed round was lost": lines[: len(done)] == done and numbered,
+        "a stored example was lost": all(kept[each][0] <= site.stored(each) for each in devices),
+        "a used nonce was forgotten": all(kept[each][1] <= site.nonces(each) for each in devices),
+        "the run left its masks or its pods": cohort.masked and list(map("".join, cohort.pods)) == PODS,
+    }
+    if broken := [text for text, held in promises.items() if not held]:
+        raise SystemExit(f"Trial {trial + 1}, {fault}: {'; '.join(broken)}.")
+    repaired = any("reveal" in each["phases"] for line in lines[len(done) :] for each in line["devices"])
+    recovery_s = round(time.monotonic() - began)
+    return {"fault": fault, "recovery_s": recovery_s, "resumed": site.starts > starts, "repaired": repaired}
 
 
 def soak(out: Path, rounds: int) -> None:
@@ -213,11 +246,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["campaign", "soak"])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, help="default: 30 trials, or 200 rounds")
+    parser.add_argument("--count", type=int, help="default: 100 trials, or 200 rounds")
+    parser.add_argument("--part", type=int, metavar="TRIALS", help="stop after so many more")
+    parser.add_argument("--fault", action="append", choices=FAULTS, help="default: all of them")
     parser.add_argument("--out", type=Path, default=Path("runs/faults"), help="for the logs")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     if arguments.what == "soak":
         soak(arguments.out, arguments.count or 200)
     else:
-        campaign(arguments.out, arguments.seed, arguments.count or 30)
+        campaign(
+            arguments.out, arguments.seed, arguments.count or 100, arguments.part, arguments.fault or FAULTS
+        )
