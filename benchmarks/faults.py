@@ -25,7 +25,7 @@ RECIPE = """method = "fedavg"
 model = "linear"
 threads = 1
 task = { inputs = ["x"], labels = { low = "low", high = "high" } }
-round.deadline_s = 45
+round.deadline_s = 30
 """
 FAULTS = [
     "launcher",
@@ -44,7 +44,7 @@ FAULTS = [
 ]
 PODS = ["abc", "def"]
 _HANG_S = 400
-_STALL_S = 20  # after which a round waits only for a worker that is held, and is within its deadline
+_STALL_S = 10  # after which a round waits only for a worker that is held, and is within its deadline
 
 
 def _rows(path: Path, start: int, count: int) -> Path:

@@ -17,6 +17,7 @@ from fewfed.client import handlers
 from fewfed.client.approved_models import ApprovedModels
 from fewfed.client.context import RequestContext
 from fewfed.client.handlers.serving import FleetContext
+from fewfed.client.held import HeldStore
 from fewfed.client.lock import FairLock
 from fewfed.client.masking import Masker
 from fewfed.client.meters.capacity import capacity
@@ -148,7 +149,9 @@ class Device:
             callback = _Callback(self.meter, clock, self._progress, wanted, self._let_arrivals_in)
             with self._metered(request.phase or request.verb, local_data.store, callback):
                 if run:
-                    reply, scope = self._in_run(request, model, run, local_data, callback)
+                    setup = self._admitted(run.setup, local_data, wait=False)
+                    with self._rows(run, local_data.store) as store:
+                        reply, scope = self._in_run(request, model, run, setup, store, callback)
                 else:
                     context = FleetContext(model, local_data, self._approved_models, callback)
                     reply = _handled(request, context)
@@ -175,16 +178,22 @@ class Device:
                 spend(store, sum(cost.get("measured_j") or profile.energy_j(cost["flops"]) for cost in costs))
         self._require_room(callback.meter)
 
+    def _rows(self, run: RunEnvelope, store: Store) -> AbstractContextManager[Store]:
+        """An emulated device's never change, and a stream's must."""
+        if run.stage and self.settings.real and not self.settings.live:
+            return closing(HeldStore(store.folder, run.stage))
+        return nullcontext(store)
+
     def _in_run(
         self,
         request: Request,
         model: Parameters,
         run: RunEnvelope,
-        local_data: LocalData,
+        setup: ClientConfig,
+        store: Store,
         callback: _Callback,
     ) -> tuple[Reply, Scope]:
-        settings, store = self.settings, local_data.store
-        setup = self._admitted(run.setup, local_data, wait=False)
+        settings = self.settings
         encoder, epoch = self.encoder(setup, run.ref), store.epoch
         self._snapshots.keep_only(run.keep)
         snapshot = self._snapshots.load(run.snapshot, epoch)

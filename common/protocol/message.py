@@ -70,6 +70,7 @@ class RunEnvelope(Record):
     snapshot: str | None = None  # to start from
     keep: list[str]  # the snapshots that the server may yet name
     deadline_s: float = float("inf")
+    stage: str | None = None  # under masks, with the run's id; rows that arrive during it wait for the next
 
 
 class Envelope(Record):

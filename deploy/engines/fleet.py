@@ -116,6 +116,13 @@ class FleetEngine(SuperLink):
         own["light"] = sorted(each.name for each in enrolled if each.light and not each.revoked)
         return super().joining(dataset).model_copy(update=own)
 
+    def run(self, folder: RunFolder, job: Job, models: Models) -> None:
+        try:
+            super().run(folder, job, models)
+        finally:
+            if pods := cohort_of(folder).pods:  # the next run should have them, even if this one is given up
+                self._fleet.save(Pods(pods=pods))
+
     def finish(self, folder: RunFolder, job: Job) -> None:
         summary = folder.read_summary()
         if summary["publication"] is None:

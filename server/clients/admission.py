@@ -35,13 +35,17 @@ class Admission:
     def masking_pods(self) -> list[Pod]:
         return self.cohort.pods if self._masking else []
 
+    def barred_from(self, *, summed: bool) -> dict[str, str]:
+        """Only a sum needs a pod."""
+        return {name: why for name, why in self.barred.items() if summed or name in self.cohort.left_out}
+
     def lacking_consent(self, name: str, said: Description) -> str | None:
         if verbs := [verb for verb in self._clear_verbs if not said.consent.allows_clear(verb)]:
             return (
                 f"{name} only masks its replies, and this method needs its own to {listed(verbs)}. "
                 "Choose another method, or have its owner add those to allow_clear in owner.toml."
             )
-        if not (self._masking or said.consent.allow_clear):
+        if not (self._masking or said.consent.allows_clear(ALL)):
             return f"{name} only masks its replies, and privacy.masking is false. {_CONSENT}"
         return None
 
@@ -50,22 +54,23 @@ class Admission:
         cohort, regrouping = self.cohort, launching and self._joining.regroup
         left_out = {*cohort.left_out, *cohort.blamed * regrouping}
         devices = {name: said for name, said in joined.items() if name != SERVER and name not in left_out}
+        pods = earlier = cohort.pods or self._joining.pods * launching
         if afresh := regrouping or (launching and not cohort.pods):
-            kept = [pod for pod in cohort.pods or self._joining.pods if intact(pod, devices, levels)]
-        pods = dealt(kept if afresh else cohort.pods, devices, levels, fixed=not afresh)
+            pods = [pod for pod in earlier if intact(pod, devices, levels)]
+        unexposed = {name: said for name, said in devices.items() if name not in cohort.clear}
+        pods = dealt(
+            [pod for pod in pods if pod.keys().isdisjoint(cohort.clear)], unexposed, levels, fixed=not afresh
+        )
         self.barred = dict.fromkeys(left_out, "the run was regrouped without it")
         if self._masking:
             self._bar(devices, pods, levels, launching)
+        changed = [pod for pod in earlier if pod not in pods]
         if regrouping:
             cohort.run, cohort.left_out, cohort.blamed = new_token(), sorted(left_out), []
-            if gone := sorted(members(cohort.pods) - members(pods)):
-                self._say(
-                    f"Regrouped without {listed(gone)}, whose share of the earlier sums is now exposed."
-                )
+        cohort.masked &= self._masking and not (regrouping and changed and cohort.pods)
         cohort.pods = pods
-        cohort.masked &= self._masking
         if launching and pods and self._masking:
-            self._remark(devices)
+            self._remark(devices, changed)
 
     def note_clear(self, names: Collection[str]) -> None:
         """Before these are asked for their own numbers."""
@@ -91,34 +96,45 @@ class Admission:
         """A device with no pod replies in clear only if its whole level has none, and its owner agrees."""
         keys = {name: key for pod in pods for name, key in pod.items()}
         masked_levels, loose = set(map(levels.get, keys)), sorted(devices.keys() - keys.keys())
-        clear = [name for name in loose if levels.get(name) not in masked_levels]
-        unwilling = [name for name in clear if not devices[name].consent.allow_clear]
+        clear = [name for name in loose if name in self.cohort.clear or levels.get(name) not in masked_levels]
+        unwilling = [name for name in clear if not devices[name].consent.allows_clear(ALL)]
         cause = (
-            f"Masks need a pod of at least {SMALLEST_POD} devices{' of one level' * bool(levels)}, "
-            f"and there is none for {listed(clear)}"
+            f"Masks need a pod of at least {SMALLEST_POD} devices with examples"
+            f"{' in a level' * bool(levels)}, and there is none for {listed(clear)}"
         )
-        if unwilling and launching and not (self._joining.skip_misfits and len(unwilling) < len(devices)):
+        excused = self.cohort.clear or (self._joining.skip_misfits and len(unwilling) < len(devices))
+        if unwilling and launching and not excused:
             raise RunError(
                 f"{cause}. Bring more online. Without a pod the server reads each device's own sums, which "
                 f"is not allowed on {listed(unwilling)}. {_CONSENT}"
             )
         if clear != unwilling:
+            self.cohort.masked, self.cohort.clear = False, sorted({*self.cohort.clear, *clear} - {*unwilling})
             self._say_once(f"Not masked. {cause}, so the server reads each one's own sums.")
         for name in sorted({*loose} - {*clear} | {*unwilling}):
             self.barred[name] = "it has no pod yet"
-            self._say_once(f"{name} has no pod, and sits out until more devices join or the next run begins.")
+            self._say_once(f"{name} has no pod, so it is in no sum until two more join, or the next run.")
         rekeyed = [name for name, key in keys.items() if name in devices and devices[name].key != key]
         self.barred |= dict.fromkeys(rekeyed, "it has a new key, which its pod does not know")
 
-    def _remark(self, devices: Devices) -> None:
+    def _remark(self, devices: Devices, changed: list[Pod]) -> None:
+        """On what masks will not hide in this run."""
         if self._clear_verbs:
             self._say(
                 f"Not masked. This method reads each device's own reply to {listed(self._clear_verbs)}."
             )
-        elif 0 < len(holders := [name for name in sorted(devices) if devices[name].gold]) < SMALLEST_POD:
+        if changed:
             self._say(
-                f"Only {listed(holders)} of the devices hold labels. Masks hide a sum over labels only among "
-                "its holders, so the server learns much of theirs."
+                f"The pods of {listed(sorted(members(changed)))} have changed. By comparing totals, the "
+                "server could work out the sums of a device that has left or entered."
+            )
+        holders = (
+            [name for name in pod if name in devices and devices[name].gold] for pod in self.cohort.pods
+        )
+        if few := sorted(name for own in holders if len(own) < SMALLEST_POD for name in own):
+            self._say(
+                f"Too few pod-mates of {listed(few)} hold labels. Masks hide a sum over labels only among "
+                "its holders, so the server can learn much of theirs."
             )
 
     def _say_once(self, text: str) -> None:

@@ -19,6 +19,7 @@ from fewfed.common.protocol.serving import Describe
 from fewfed.common.recipe.schema import Round
 from fewfed.server.clients.admission import Admission
 from fewfed.server.clients.aggregator import OFFLINE, Aggregation, Replies
+from fewfed.server.clients.pods import members
 from fewfed.server.clients.transport import OWN_NODE, UNNEEDED, Transport
 from fewfed.server.run.costs import Ledger
 from fewfed.server.run.job import Joining
@@ -92,15 +93,19 @@ class ClientManager:
         """`turn` seeds the devices; `keep` gives the snapshots that a device must not delete."""
         usual = RunEnvelope(setup=self._setup, turn=turn, keep=[], deadline_s=self._rules.deadline_s)
         parts = [(query, self._aggregation(query, exchange.summed)) for query in exchange.queries]
-        requests = {}
+        requests, cohort = {}, self._admission.cohort
+        stages = dict.fromkeys(members(self._admission.masking_pods), f"{cohort.run} {turn[:1]}")
         for query, part in parts:
             for name in sorted(part.names):  # with pod-mates that the stage had no need of
                 envelope = usual.but(
-                    ref=query.ref, snapshot=query.snapshots.get(name), keep=sorted(set(keep(name)))
+                    ref=query.ref,
+                    stage=stages.get(name),
+                    snapshot=query.snapshots.get(name),
+                    keep=sorted(set(keep(name))),
                 )
                 requests[name] = query.request_for(name).payload(query.model, envelope)
         self._insist(exchange, parts, requests, ledger)
-        self._admission.cohort.blamed = []
+        cohort.blamed = []
         senders = {name: said for _, part in parts for name, said in part.senders.items()}
         if not self._quorate(exchange, senders.keys(), ledger):
             return [Total({}, own.request.reply()) if exchange.summed else Each({}, {}) for own, _ in parts]
@@ -202,7 +207,7 @@ class ClientManager:
         self, exchange: Exchange, parts: Parts, requests: Replies, ledger: Ledger, again: Collection[str] = ()
     ) -> Replies:
         """Those who have not answered yet, and these `again`. It gives the failures of those at fault."""
-        online, barred = self._transport.nodes(), self._admission.barred
+        online, barred = self._transport.nodes(), self._admission.barred_from(summed=exchange.summed)
         hindered = {name: OFFLINE for name in requests if self._nodes.get(name) not in online}
         hindered |= {name: Payload.failure(barred[name]) for name in barred if name in requests}
         due, groups, faults = Replies(), list[Collection[str]](), Replies()

@@ -23,6 +23,7 @@ class Cohort(BaseModel):
     run: str = Field(default_factory=new_token)  # within which a device accepts only one pod
     pods: list[Pod] = []
     masked: bool = False  # whether no device has been asked for its own numbers
+    clear: list[str] = []  # that have had no pod, and so could be subtracted from any that they joined
     blamed: list[str] = []  # for the run's having stopped
     left_out: list[str] = []  # by regrouping
 
@@ -75,8 +76,8 @@ def maskings_of(run: str, pods: Sequence[Pod], summands: int) -> dict[str, Maski
 
 def _grouped(keys: Pod, devices: Devices) -> list[Pod]:
     """The owners who ask most are served first. Those left over enlarge these pods, if they can."""
-    consents = {name: devices[name].consent for name in keys}
-    waiting = sorted(keys, key=lambda name: (not consents[name].pod_mates, -consents[name].min_pod, name))
+    consents = {name: devices[name].consent for name in keys if devices[name].gold + devices[name].pool}
+    waiting = sorted(consents, key=lambda name: (not consents[name].pod_mates, -consents[name].min_pod, name))
     pods, left = [], []
     while waiting:
         first = waiting.pop(0)
@@ -107,4 +108,6 @@ def _agreed(pod: Pod, devices: Devices) -> bool:
 
 
 def _full(pod: Collection[str], devices: Devices) -> bool:
-    return all(len(pod) >= devices[name].consent.min_pod for name in pod)
+    """A device with no examples adds zeros, which hide nobody."""
+    holders = sum(bool(devices[name].gold + devices[name].pool) for name in pod)
+    return all(holders >= devices[name].consent.min_pod for name in pod)

@@ -1,5 +1,7 @@
 """Whole runs under masks, on an inline grid."""
 
+from contextlib import closing
+
 import pytest
 from flwr.app import Error, Message
 from helpers import lines_of, write_number_project
@@ -7,6 +9,8 @@ from link import ROWS, TABLE, Link, device_named
 
 import fewfed
 from fewfed.client.device import Device
+from fewfed.client.held import HeldStore
+from fewfed.client.local_api import LocalApi
 from fewfed.common.errors import PodError, RunError
 from fewfed.common.flower.messages import unwrap, wrap
 from fewfed.common.protocol.payload import Payload
@@ -74,11 +78,13 @@ def test_an_emulated_run_that_cannot_be_masked_goes_on_and_says_so(run, tmp_path
 class Fleet:
     """Real devices whose owners have agreed to nothing. One that is `away` still describes itself."""
 
-    def __init__(self, tmp_path_factory, names):
+    def __init__(self, tmp_path_factory, names, consenting=""):
         self.run, self.away, self.verbs = tmp_path_factory.mktemp("run"), {}, []
-        self.nodes = [
-            self._node(device_named(tmp_path_factory.mktemp("d"), name, ROWS, "")) for name in names
+        owners = {name: 'allow_clear = ["all"]' * (name in consenting) for name in names}
+        self.devices = [
+            device_named(tmp_path_factory.mktemp("d"), name, ROWS, owners[name]) for name in names
         ]
+        self.nodes = list(map(self._node, self.devices))
 
     def train(self, *overrides, regroup=False):
         (link := Link(self.nodes)).regroup = regroup
@@ -119,7 +125,7 @@ def test_an_absence_stops_a_single_pod_with_its_rounds_kept_until_it_regroups(tm
     with pytest.raises(RunError, match="none for 'b', 'd'"):
         fleet.train(regroup=True)
     del fleet.away["a"]
-    assert fleet.train()["masked"] and len(done) == 2 and lines_of(fleet.run)[:2] == done
+    assert not fleet.train()["masked"] and len(done) == 2 and lines_of(fleet.run)[:2] == done
     assert [each["contributed"] for each in lines_of(fleet.run)[-1]["devices"]] == [True, True, False, True]
 
 
@@ -128,3 +134,32 @@ def test_a_dropout_costs_its_pod_and_one_trip(tmp_path_factory):
     assert fleet.train()["masked"] and fleet.verbs.count("reveal") == 3
     reasons = [each["excluded"] for each in lines_of(fleet.run)[-1]["devices"]]
     assert reasons[:4] == [None, None, None, "its pod is incomplete without e"]
+
+
+def test_a_device_that_only_masks_is_given_no_pod_with_two_whose_sums_are_known(tmp_path_factory):
+    fleet = Fleet(tmp_path_factory, "abc", consenting="ab")
+    fleet.away, late = {"a": 2, "b": 2}, fleet.nodes.pop()
+    with pytest.raises(RunError, match="Every device has failed"):
+        fleet.train()
+    fleet.nodes.append(late), fleet.away.clear()
+    assert not fleet.train()["masked"]
+    assert [each["excluded"] for each in lines_of(fleet.run)[-1]["devices"]] == [
+        None,
+        None,
+        "it has no pod yet",
+    ]
+
+
+def test_rows_and_labels_that_arrive_during_a_stage_wait_for_the_next(tmp_path_factory):
+    def model(fed):
+        (fleet := Fleet(tmp_path_factory, "abc")).away = {"a": 2}
+        with pytest.raises(PodError):
+            fleet.train()
+        LocalApi(fleet.devices[0]).feed(fed), fleet.away.clear()
+        return fleet.train()["model_sha256"], fleet.devices[0].settings.folder
+
+    (quiet, _), (fed, folder) = model(b"[]"), model(b'[{"x": 9, "label": "a"}, {"x": 8}]')
+    assert fed == quiet
+    with closing(HeldStore(folder, "next")) as store:
+        store.database.executescript("UPDATE examples SET label = 'b'; DELETE FROM examples WHERE id = 1")
+        assert (store.gold(), store.pool().tolist()) == ({2: "b", 3: "a"}, [4])

@@ -121,7 +121,7 @@ def test_a_spoilt_word_or_an_absurd_update_is_traced_to_its_pod(site):
 
 
 def described(names, gold="", **consents):
-    usual = {"version": "", "board": "pi4"}
+    usual = {"version": "", "board": "pi4", "pool": 1}
     return {
         name: Description(
             name=name, key=key_of(name), gold=name in gold, consent=consents.get(name, Consent()), **usual
@@ -143,6 +143,8 @@ def spelt(pods):
     [
         (described("ab"), {}, []),
         (described("abcde"), {}, ["abcde"]),
+        (described("abc") | {"a": described("a")["a"].model_copy(update={"pool": 0})}, {}, []),
+        (described("abcdef") | {"a": described("a")["a"].model_copy(update={"pool": 0})}, {}, ["abcdef"]),
         (described(NAMES), {}, ["abcj", "def", "ghi"]),
         (described("abcdefg", gold="bdfg"), {}, ["ace", "bdfg"]),
         (described("abcdef", gold="bdfa"), {}, ["abcdef"]),
