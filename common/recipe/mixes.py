@@ -64,11 +64,6 @@ def _of_frozen_models(recipe: Recipe, method: str) -> Iterator[str]:
             yield "a revision belongs to one model; remove it, and give a member's folder to pin that"
         if recipe.personal.on_devices or recipe.personal.shots:
             yield "an ensemble cannot be adapted to an owner; give one model, or remove [personal]"
-    if "onnx" in recipe.backends:
-        if models[0] in NETWORKS:
-            yield f"only a pretrained model runs on onnx, and {models[0]} is built in; remove backend"
-        if recipe.precision == "bf16":
-            yield 'onnx has no bf16; set precision to "auto", which is int8, or to "fp32"'
 
 
 def _of_streams(recipe: Recipe, method: str, streamed: bool) -> Iterator[str]:

@@ -20,6 +20,7 @@ _MASKED_MODEL = "FacebookAI/roberta-base"
 _ENCODERS = {"text": "sentence-transformers/all-mpnet-base-v2", "image": "facebook/dinov2-small"}
 LIGHT_MODEL = "intfloat/e5-small-v2"
 DEFAULT_MODELS = [LIGHT_MODEL, _MASKED_MODEL, *_ENCODERS.values()]
+_TRAINABLE = {"kernel": "mlp", "summary": "cnn1d"}
 # Presets are written for pretrained models. A built-in network takes these, then its preset's [scratch].
 _SCRATCH = {
     "precision": "fp32",
@@ -68,7 +69,14 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
     method = str(table.get("method", Recipe.model_fields["method"].default))
     if method not in _PRESETS:
         raise InputError(f"Unknown method {method!r}. {suggest(method, _PRESETS)}")
-    defaults, model = tomllib.loads(_PRESETS[method]), str(table.get("model", "")).casefold()
+    defaults = tomllib.loads(_PRESETS[method])
+    only_method = table.get("method") != written.get("method") and table.get("model") == written.get("model")
+    if (
+        only_method
+        and Recipe.model_construct(stages=defaults["stages"], rounds=table.get("rounds", 1)).needs_gradients
+    ):
+        table = _trainable(table)
+    model = str(table.get("model", "")).casefold()
     for_scratch = defaults.pop("scratch", {})
     defaults = {key: value for key, value in defaults.items() if key not in ("use", "group")}
     if isinstance(table.get("levels"), dict) and "depths" in table["levels"]:
@@ -82,6 +90,16 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
         defaults = _merged(_merged(defaults, {**_SCRATCH, "task": task}), for_scratch)
         table = {**table, "model": model}
     return _checked(_anchored(_merged(defaults, table), Path.cwd()))
+
+
+def _trainable(table: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With the nearest model that gradients can train, in place of an ensemble or of fixed features."""
+    if isinstance(model := table.get("model"), list) and model:
+        prompted = isinstance(task := table.get("task"), dict) and "template" in task
+        masked = _MASKED_MODEL if _MASKED_MODEL in model else model[-1]
+        return {**table, "model": masked if prompted else model[0], "backend": "torch"}
+    network = _TRAINABLE.get(str(model).casefold())
+    return {"rounds": 30, **table, "model": network} if network else table  # as `init` gives a network
 
 
 def settled(recipe: Recipe, **task: Any) -> Recipe:
@@ -102,7 +120,7 @@ def _default_model(recipe: Recipe, kind: str) -> Table:
         return {"model": _MASKED_MODEL}
     if kind != "text" or recipe.needs_gradients or "moments" not in recipe.stages:
         return {"model": _ENCODERS.get(kind, "")}
-    backend = "onnx" if recipe.backend == "auto" and recipe.precision != "bf16" else recipe.backend
+    backend = "onnx" if recipe.backend == "auto" else recipe.backend
     return {"model": LIGHT_MODEL, "backend": backend, "task": {"names": recipe.task.names is not False}}
 
 

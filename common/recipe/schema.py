@@ -521,8 +521,8 @@ class Recipe(Section):
 
     @property
     def backends(self) -> list[Backend]:
-        """One for each of `models`. Gradients need torch, so that a recipe stays good for any method."""
-        if self.needs_gradients:
+        """One for each of `models`. What onnx cannot do goes to torch, so that any other key can change."""
+        if self.needs_gradients or self.precision == "bf16" or self.models[0] in NETWORKS:
             return ["torch"] * len(self.models)
         return [self.backend] * len(self.models) if isinstance(self.backend, str) else self.backend
 

@@ -21,7 +21,7 @@ def for_light_devices(dataset: Dataset, joining: Joining) -> Recipe:
         fault, remedy = f"The method {recipe.method} trains by gradients", 'Choose "auto"'
     elif recipe.models[0] in NETWORKS:
         fault, remedy = f"{recipe.model} runs on torch", "Choose another model"
-    elif "torch" in recipe.backends or recipe.precision == "bf16":
+    elif "torch" in recipe.backends:
         fault, remedy = "The recipe asks for torch", "Remove backend and precision"
     else:
         return recipe.changed(backend="onnx")

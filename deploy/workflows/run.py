@@ -166,8 +166,10 @@ def _introduce(dataset: Dataset, engine: str | None, observer: Observer, models:
         if source.graph and (note := open_prepared(source.folder, source.graph).manifest.note):
             observer.say(note)
     if recipe.frozen and "teaching" in recipe.stages:
-        frozen = "An ensemble" if models.others else "On the light path the model"
-        observer.say(f"{frozen} stays frozen, so the run ends with the moment head and tunes nothing.")
+        needs = "one model, and " * bool(models.others)
+        observer.say(
+            f'This run ends with the moment head, and tunes nothing. That needs {needs}backend = "torch".'
+        )
     if not all(each.fast for each in models.members):
         observer.say(
             "Notice: this model runs through its stock forward pass, with no cache. "
