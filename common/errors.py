@@ -19,6 +19,9 @@ class RunError(RuntimeError):
 class PodError(RunError):
     """A run has stopped for want of some devices, and could go on if the others were dealt into new pods."""
 
+    # Only its text reaches the launcher from a ServerApp.
+    OPENING = "The run has stopped, since masked devices count only in whole pods"
+
 
 def listed(names: Iterable[object], most: int = 12) -> str:
     quoted = [repr(str(name)[:60]) for name in names]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from fewfed.common.errors import InputError, RunError
+from fewfed.common.errors import InputError, PodError, RunError
 from fewfed.common.flower.control import Control
 from fewfed.common.models.bundle import bundle_id, bundle_of, graphs_in, read_members, read_task
 from fewfed.common.protocol.payload import Payload
@@ -71,10 +71,12 @@ class SuperLink(Engine):
                 needs = "which needs fewfed beside the SuperLink, the same user as this command and its /tmp,"
                 group.wait(folder.server_pid.exists, f"the ServerApp, {needs}")
                 follow(folder, group, list(group.children), "See the SuperLink's log.", self.control)
-            except (KeyboardInterrupt, RunError):
+            except (KeyboardInterrupt, RunError) as error:
                 with suppress(RunError):
                     if self.control.is_up and not folder.failure.exists():
                         self.control.stop(run_id)
+                if str(error).startswith(PodError.OPENING):
+                    raise PodError(str(error)) from None
                 raise
 
 

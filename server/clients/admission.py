@@ -83,8 +83,8 @@ class Admission:
             return RunError(reason)
         self.cohort.blamed = blamed
         text = (
-            f"The run has stopped, since masked devices count only in whole pods, and it lacks "
-            f"{listed(blamed)}. {blamed[0]}: {faults[blamed[0]]}. Every finished round is kept."
+            f"{PodError.OPENING}, and it lacks {listed(blamed)}. "
+            f"{blamed[0]}: {faults[blamed[0]]}. Every finished round is kept."
         )
         if not self._joining.real:
             return RunError(

@@ -277,9 +277,11 @@ class ClientManager:
         devices = {*self._nodes, *asked} - {SERVER} - self._admission.barred.keys()
         failed = self._failures.keys()
         labelled = {name for name, said in self._members.items() if said.gold}
+        # Holders of labels share pods, so one absence could take every label out of a sum over all devices.
+        pods_asked = members(self._admission.masking_pods).intersection(asked)
         if devices and devices <= failed:
             who, name = "device", min(devices & set(asked) or devices)
-        elif labelled and {*labelled, *asked} <= failed:
+        elif labelled and labelled <= failed and (set(asked) <= failed or labelled & pods_asked):
             who, name = "holder of gold labels", min(labelled)
         else:
             return None

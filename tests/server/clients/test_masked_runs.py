@@ -1,8 +1,10 @@
 """Whole runs under masks, on an inline grid."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
+import tomli_w
 from flwr.app import Error, Message
 from helpers import lines_of, write_number_project
 from link import ROWS, TABLE, Link, device_named
@@ -78,11 +80,12 @@ def test_an_emulated_run_that_cannot_be_masked_goes_on_and_says_so(run, tmp_path
 class Fleet:
     """Real devices whose owners have agreed to nothing. One that is `away` still describes itself."""
 
-    def __init__(self, tmp_path_factory, names, consenting=""):
+    def __init__(self, tmp_path_factory, names, consenting="", unlabelled=""):
         self.run, self.away, self.verbs = tmp_path_factory.mktemp("run"), {}, []
         owners = {name: 'allow_clear = ["all"]' * (name in consenting) for name in names}
+        rows = {name: b'[{"x": 1}]' if name in unlabelled else ROWS for name in names}
         self.devices = [
-            device_named(tmp_path_factory.mktemp("d"), name, ROWS, owners[name]) for name in names
+            device_named(tmp_path_factory.mktemp("d"), name, rows[name], owners[name]) for name in names
         ]
         self.nodes = list(map(self._node, self.devices))
 
@@ -163,3 +166,23 @@ def test_rows_and_labels_that_arrive_during_a_stage_wait_for_the_next(tmp_path_f
     with closing(HeldStore(folder, "next")) as store:
         store.database.executescript("UPDATE examples SET label = 'b'; DELETE FROM examples WHERE id = 1")
         assert (store.gold(), store.pool().tolist()) == ({2: "b", 3: "a"}, [4])
+
+
+def test_a_run_does_not_go_on_without_the_pod_that_holds_every_label(tmp_path_factory):
+    (fleet := Fleet(tmp_path_factory, "abcdef", unlabelled="def")).away = {"b": 1}
+    with pytest.raises(PodError, match="lacks 'b'"):
+        fleet.train("method=moments")
+
+
+def test_a_stop_in_the_server_app_ends_with_the_command_that_regroups(tmp_path, monkeypatch, cli):
+    def follow(*_):
+        raise RunError(f"{PodError.OPENING}, and it lacks 'b'.")
+
+    control = SimpleNamespace(is_up=True, submit=lambda _: 1, stop=lambda _: None)
+    monkeypatch.setattr("fewfed.common.flower.control.Control", lambda *_: control)
+    monkeypatch.setattr("fewfed.server.handover.Handover.leave", lambda _: "")
+    monkeypatch.setattr("fewfed.deploy.processes.group.ProcessGroup.wait", lambda *_: None)
+    monkeypatch.setattr("fewfed.deploy.engines.fleet.follow", follow)
+    (recipe := tmp_path / "recipe.toml").write_text(tomli_w.dumps(TABLE))
+    status, _, errors = cli("run", recipe, "--out", tmp_path / "run", "--superlink", 1)
+    assert status == 1 and errors.split()[-2:] == ["--resume", "--regroup"]
