@@ -5,7 +5,18 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from fewfed.common.portable.reading import Reading
-from fewfed.common.recipe.schema import Keep, Label, Personal, Recipe, Section, Stream, Task, Tune, Update
+from fewfed.common.recipe.schema import (
+    Keep,
+    Label,
+    Personal,
+    Positive,
+    Recipe,
+    Section,
+    Stream,
+    Task,
+    Tune,
+    Update,
+)
 
 COMMIT = "^[0-9a-f]{40}$"
 
@@ -27,6 +38,13 @@ class Member(BaseModel, frozen=True):
     needs: Needed
 
 
+class Spending(BaseModel, frozen=True):
+    """What a run with `privacy.epsilon` may cost a device, however often it is resumed."""
+
+    run: Annotated[str, Field(max_length=32)]
+    rho: Positive
+
+
 class ClientConfig(Section):
     fingerprint: str  # of the pretrained model, which the device must already have
     seed: int
@@ -45,6 +63,7 @@ class ClientConfig(Section):
     encoder_needs: Needed | None = None
     others: list[Member] | None = None
     layouts: list[str] | None = None  # of the flat vectors, one for each level or member
+    spending: Spending | None = None
 
     @classmethod
     def of(cls, recipe: Recipe, fingerprint: str, encoder_fingerprint: str | None = None) -> "ClientConfig":

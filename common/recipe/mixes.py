@@ -9,6 +9,8 @@ def objections(recipe: Recipe) -> Iterator[str]:
     stages, method = set(recipe.stages), f"method {recipe.method!r}"
     label, update, tune = recipe.label, recipe.update, recipe.tune
     model = recipe.models[0]
+    if recipe.privacy.epsilon:
+        yield from _of_private_runs(recipe, method)
     yield from _of_frozen_models(recipe, method)
     if model in CLOSED_FORM and (recipe.needs_gradients or stages - {"moments", "gold"}):
         yield f'{model} has no weights to train; set method = "moments", or model to "mlp" or "cnn1d"'
@@ -49,6 +51,17 @@ def objections(recipe: Recipe) -> Iterator[str]:
         yield f'{model} reads lists of at least 8 values; for plain numbers choose "{plain}"'
     if recipe.budget.memory_bytes and recipe.task.kind not in (None, "text"):
         yield "a worker's memory can be estimated for text models only; remove budget.memory_bytes"
+
+
+def _of_private_runs(recipe: Recipe, method: str) -> Iterator[str]:
+    if recipe.stages not in (["moments"], ["moments", "teaching"]):
+        yield f'{method} sends updates, to which privacy.epsilon adds no noise; choose "auto" or "moments"'
+    if recipe.task.kind == "numbers" or recipe.models[0] in NETWORKS or len(recipe.models) > 1:
+        yield "privacy.epsilon serves one pretrained model of text or images; name one, or remove it"
+    if recipe.task.prompted:
+        yield "privacy.epsilon cannot use a prompt; remove task.template, or set task.prompt = false"
+    if recipe.personal.on_devices:
+        yield "adapting reports its scores without noise; remove personal.on_devices, or privacy.epsilon"
 
 
 def _of_frozen_models(recipe: Recipe, method: str) -> Iterator[str]:

@@ -22,6 +22,7 @@ MergeRule = Annotated[str, AfterValidator(partial(checked, "merge"))]
 BoardName = Literal["pi4", "pi5", "tx2", "orin", "zero2"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
 Kind = Literal["text", "image", "numbers"]
 Backend = Literal["auto", "torch", "onnx"]
 View = Literal["none", "weak", "strong"]
@@ -471,6 +472,10 @@ class Cache(Section):
 class Privacy(Section):
     masking: bool = True
     """Devices mask their sums and updates, so the server reads only totals. See [privacy](privacy.md)."""
+    epsilon: Annotated[float, Field(ge=0.1, le=1000)] | None = None
+    """What the run may spend of [differential privacy](differential-privacy.md). Default: no noise."""
+    delta: Delta = 1e-6
+    """The chance that goes with `epsilon`. Keep it well below one over the number of examples."""
 
 
 class Publish(Section):
@@ -534,7 +539,7 @@ class Recipe(Section):
     @property
     def frozen(self) -> bool:
         """Whether its model cannot be tuned."""
-        return len(self.models) > 1 or "onnx" in self.backends
+        return len(self.models) > 1 or "onnx" in self.backends or bool(self.privacy.epsilon)
 
     @property
     def needs_labels(self) -> bool:

@@ -34,6 +34,7 @@ from fewfed.deploy.workflows.earlier import continuing, inherited, sources_of
 from fewfed.deploy.workflows.light import for_light_devices, untuned
 from fewfed.deploy.workflows.memory import within_budget
 from fewfed.deploy.workflows.observer import SILENT, Observer
+from fewfed.server.clients.pods import new_token
 from fewfed.server.driver import begin
 from fewfed.server.report.page import write_report
 from fewfed.server.run.folder import RunFolder
@@ -56,6 +57,8 @@ def launch(
     """Return the summary. Nothing is written, and no process starts, until all input has been checked."""
     began_at, folder = time.time(), RunFolder(out.resolve())
     engine = engine_named(engine) if isinstance(engine, str) else engine
+    if earlier and recipe.privacy.epsilon:
+        raise InputError(f"privacy.epsilon would not cover what {earlier} has learnt. Leave --from out.")
     resumed = None
     if resume and folder.checkpoint.exists():
         folder.read_recipe()  # if it is cut, that is the fault to name, and not the key that it lost
@@ -98,6 +101,7 @@ def launch(
                 data_digest=dataset.digest(),
                 began_at=began_at,
                 inherited=before.inherited if before else bool(earlier),
+                token=before.token if before else new_token(),
             )
             if not before:
                 write_atomically(folder.recipe, recipe_text(recipe).encode())
@@ -165,7 +169,9 @@ def _introduce(dataset: Dataset, engine: str | None, observer: Observer, models:
     for source in models.main.source.members:
         if source.graph and (note := open_prepared(source.folder, source.graph).manifest.note):
             observer.say(note)
-    if recipe.frozen and "teaching" in recipe.stages:
+    if recipe.privacy.epsilon:
+        observer.say("With privacy.epsilon, the run fits a head to noisy sums, and tunes nothing.")
+    elif recipe.frozen and "teaching" in recipe.stages:
         needs = "one model, and " * bool(models.others)
         observer.say(
             f'This run ends with the moment head, and tunes nothing. That needs {needs}backend = "torch".'

@@ -6,8 +6,9 @@ from pydantic import BaseModel
 
 from fewfed.common.data.examples import Example
 from fewfed.common.models.source import Source, public_name
-from fewfed.common.protocol.config import ClientConfig, Member, Needed
+from fewfed.common.protocol.config import ClientConfig, Member, Needed, Spending
 from fewfed.common.recipe.schema import Recipe
+from fewfed.common.stats.accounting import rho_of
 
 
 class Joining(BaseModel, frozen=True):
@@ -37,6 +38,7 @@ class Job(BaseModel, frozen=True):
     began_at: float  # this launch, in seconds since the epoch
     inherited: bool = False  # whether it began from an earlier run
     layouts: list[str] | None = None  # of its classifiers
+    token: str = ""  # names the run in devices' ledgers of privacy
 
     @property
     def setup(self) -> ClientConfig:
@@ -54,6 +56,8 @@ class Job(BaseModel, frozen=True):
         if self.joining.real:
             known |= {"model": public_name(source.name), "encoder": encoder and public_name(encoder.name)}
             known |= {"reserved": self.joining.reserved}
+        if epsilon := self.recipe.privacy.epsilon:
+            known["spending"] = Spending(run=self.token, rho=rho_of(epsilon, self.recipe.privacy.delta))
         setup = ClientConfig.of(self.recipe, source.fingerprint, encoder.fingerprint if encoder else None)
         return setup.model_copy(update=known)
 
