@@ -81,6 +81,7 @@ def estimate_text(figures: Mapping[str, Any]) -> str:
         f"At most {counted(figures['rounds'], 'round')}. Modelled costs, of {whose}:\n\n"
         f"{table_text(['Device', 'Board', 'Rows', 'Time', 'Energy', 'Memory', 'Up', 'Down'], rows)}\n\n"
         "Memory includes Flower. Time leaves out its several seconds an exchange. Nothing was run."
+        + (f"\n\n{figures['privacy']}" if figures.get("privacy") else "")
     )
 
 
