@@ -96,3 +96,12 @@ def test_an_error_that_was_not_written_for_the_server_stays_in_the_log(ask, monk
     monkeypatch.setattr(ModelCache, "get", load)
     assert ask("train").fields["error"] == f"{kind.__name__}; see the device's log"
     assert "/home/owner/a secret" in caplog.text
+
+
+def test_a_device_that_ran_out_of_time_sums_the_same_rows_again(ask, monkeypatch):
+    monkeypatch.setattr("fewfed.common.models.encoder.Encoder.block", 2)
+    with monkeypatch.context() as late:
+        late.setattr("fewfed.client.meters.clock.Clock.spent", lambda _: 1)
+        first = ask("moments")
+    snapshot = first.fields["snapshot"]
+    assert first.arrays["count"] == ask("moments", snapshot=snapshot, keep=[snapshot]).arrays["count"] == 4
