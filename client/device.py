@@ -15,6 +15,7 @@ from pydantic.alias_generators import to_snake
 
 from fewfed.client import handlers
 from fewfed.client.approved_models import ApprovedModels
+from fewfed.client.budget import Budget
 from fewfed.client.context import RequestContext
 from fewfed.client.handlers.serving import FleetContext
 from fewfed.client.held import HeldStore
@@ -46,7 +47,8 @@ from fewfed.common.protocol.consent import ALL, Consent
 from fewfed.common.protocol.masks import Reveal
 from fewfed.common.protocol.message import Reply, Request, RunEnvelope, Scope, read_request
 from fewfed.common.protocol.model import Parameters
-from fewfed.common.protocol.payload import PROTOCOL, Payload
+from fewfed.common.protocol.payload import PROTOCOL, SERVER, Payload
+from fewfed.common.protocol.private import NoisySums, SumPrivately
 from fewfed.common.protocol.serving import Assess, Confusions, Describe, FleetRequest, Publish
 from fewfed.common.seeds import generator
 
@@ -80,6 +82,8 @@ class Device:
         self._consent = settings.consent if settings.real else Consent(allow_clear=[ALL])
         # An emulated device is not asked twice, and many stored replies would fill the one disk.
         self._masker = Masker(settings.folder, self._consent, keeps_reply=settings.real)
+        self._budget = Budget(settings.folder, self._consent)
+        self._private = bool(self._consent.epsilon)  # then all that depends on its examples is withheld
         self._progress = ProgressFile(settings.progress_file)
         cache_folder = settings.cache_folder or settings.folder / "cache"
         self._cache = FeatureCache(cache_folder, settings.cache_limit_bytes)
@@ -103,7 +107,9 @@ class Device:
                 reply = Payload.failure(self._reason(error))
             self._progress.end()
             self.meter = self._new_meter()
-            return Payload(reply.fields | self._readings(meter), reply.arrays).to_bytes()
+            # Meters betray the length of texts. An emulated device's are the server's own.
+            readings = {"phases": {}} if self._private and self.settings.real else self._readings(meter)
+            return Payload(reply.fields | readings, reply.arrays).to_bytes()
 
     @contextmanager
     def local_data(self) -> Iterator[LocalData]:
@@ -131,6 +137,10 @@ class Device:
 
     def _serve(self, payload: Payload, wanted: Callable[[], bool], left_s: float) -> Payload:
         settings, (request, model) = self.settings, read_request(payload)
+        described = payload.fields.get("run" if isinstance(request, Describe) else "setup")
+        if described:
+            private = bool(described.get("spending")) and (settings.real or settings.name != SERVER)
+            self._private = private or bool(self._consent.epsilon)
         if isinstance(request, Describe):
             return Payload(self._description(request))
         if isinstance(request, Reveal):
@@ -139,6 +149,9 @@ class Device:
         if admitted and admitted.sent:
             return admitted.sent
         run = None if isinstance(request, FleetRequest) else RunEnvelope.model_validate(payload.fields)
+        spending = ClientConfig.model_validate(run.setup).spending if run and self._private else None
+        if not isinstance(request, Publish):
+            self._budget.admit(spending, request)
         with self.local_data() as local_data:
             if settings.real and not isinstance(request, Publish):
                 health = Health.of(settings.system)
@@ -158,6 +171,10 @@ class Device:
                 clock.keep_pace(wanted)
         if isinstance(request, Publish):
             return Payload(self._description(Describe()))
+        if spending and isinstance(request, SumPrivately) and isinstance(reply, NoisySums):
+            reply = self._budget.noised(
+                request, reply, spending, len(admitted.masking.pod) if admitted else 1
+            )
         if not admitted:
             return (
                 reply if reply.declared() else reply.but(envelope=reply.envelope.but(status=None))
@@ -218,7 +235,7 @@ class Device:
             # Its name is its digest, against which the server could otherwise try guesses at pseudo labels.
             salt = {"salt": self._masker.salt} if settings.real else {}
             name = self._snapshots.save(context.snapshot | salt, epoch)
-        counts = Labels.of(store, setup.task, setup.reserved).counts
+        counts = _counts(store) if self._private else Labels.of(store, setup.task, setup.reserved).counts
         return reply.but(envelope=reply.envelope.but(snapshot=name, **counts)), scope
 
     def _admitted(self, described: dict[str, Any], local_data: LocalData, *, wait: bool) -> ClientConfig:
@@ -229,6 +246,8 @@ class Device:
             its, runs = ("a", "none") if settings.live else ("no", "one")
             remedy = "give both the same method"
             raise RefusalError(f"its recipe has {its} stream, and the run has {runs}; {remedy}")
+        if setup.spending and setup.stream.capacity:
+            raise RefusalError("a stream cannot be private, since each arrival decides what else is kept")
         if settings.real:
             local_data.adopt(setup.task, wait=wait)
         return setup
@@ -248,7 +267,7 @@ class Device:
         if asked.version and (asked.version, asked.protocol) != (own["version"], PROTOCOL):
             run, own["misfit"] = None, "it runs another version of fewfed; install the same one on both"
         try:
-            own["key"] = self._masker.public_key
+            own |= {"key": self._masker.public_key, "epsilon_spent": self._budget.spent}
             with self.local_data() as local_data:
                 state = self._fit(run, local_data) if run else self._serving(local_data)
                 state["fault"] = local_data.fault() or state.get("fault")
@@ -260,6 +279,9 @@ class Device:
     def _fit(self, run: dict[str, Any], local_data: LocalData) -> dict[str, Any]:
         try:
             setup = self._admitted(run, local_data, wait=True)
+            self._budget.admit(setup.spending)
+            if setup.spending:
+                return {}
             unreadable = self._unreadable(setup, local_data.store)
         except InputError as error:
             return {"misfit": self._reason(error)}

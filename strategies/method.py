@@ -25,6 +25,7 @@ from fewfed.strategies.life.stage import Inclusive, Levelled
 from fewfed.strategies.life.streamed import Streamed
 from fewfed.strategies.ode.streaming import Streaming
 from fewfed.strategies.personal import Personalising
+from fewfed.strategies.private import Private
 from fewfed.strategies.scaling import Scaling
 
 _PSEUDO_DEVICES = 5
@@ -36,6 +37,8 @@ _ROUNDS_WORTH_A_SEARCH = 60  # ten times what the quick search adds
 def stages_of(recipe: Recipe, levels: Sequence[Level] = (), members: Sequence[Member] = ()) -> list[Stage]:
     """Numbers are scaled first. An opening corrects a prompt, and a closing ends what centring began."""
     task = recipe.task
+    if recipe.privacy.epsilon:
+        return [Private(len(task.classes), members[0] if members else Member(), recipe.privacy)]
     wanted = {"opening": task.prompted, "closing": recipe.label.centred}
     names = [name for name in recipe.stages if wanted.get(name, True)]
     given = {"levels": lambda: _levels(recipe, levels), "moments": lambda: moments(recipe, members)}

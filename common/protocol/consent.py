@@ -1,10 +1,11 @@
 """What a device's owner lets the server read. The device enforces it, and tells the server of it."""
 
+import math
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from fewfed.common.recipe.schema import Section
+from fewfed.common.recipe.schema import Delta, Positive, Section
 
 SMALLEST_POD = 3  # of two devices, each can subtract itself from the total
 ALL = "all"
@@ -16,6 +17,11 @@ class Consent(Section):
     min_pod: Annotated[int, Field(ge=SMALLEST_POD)] = SMALLEST_POD
     allow_clear: list[_Verb] = Field(default=[])  # or ALL
     pod_mates: list[Key] = Field(default=[])  # the only devices that may share its pod, if any are given
+    # The device's budget of differential privacy, over all runs. With one, nothing leaves it without noise.
+    epsilon: Annotated[
+        Positive | None, BeforeValidator(lambda given: None if given == math.inf else given)
+    ] = None
+    delta: Delta = 1e-6
 
     def allows_clear(self, verb: str) -> bool:
         return bool({verb, ALL} & set(self.allow_clear))
@@ -25,7 +31,11 @@ class Consent(Section):
 
     def lifted_unsaid(self, before: "Consent") -> list[str]:
         """For each safeguard that this lifts only by leaving it out, a line of TOML that would say so."""
-        unsaid = [key for key in ("min_pod", "pod_mates") if key not in self.model_fields_set]
+        unsaid = [
+            key for key in ("min_pod", "pod_mates", "epsilon", "delta") if key not in self.model_fields_set
+        ]
         return [
-            f"{key} = {getattr(self, key)}" for key in unsaid if getattr(before, key) != getattr(self, key)
+            f"{key} = {math.inf if key == 'epsilon' else getattr(self, key)}"
+            for key in unsaid
+            if getattr(before, key) != getattr(self, key)
         ]

@@ -29,6 +29,7 @@ class Description(BaseModel, frozen=True):
     celsius: float | None = None
     throttling: list[Line] | None = None
     resting: Line | None = None  # why it sits out
+    epsilon_spent: Amount | None = None  # over all runs
     served: Line | None = None  # the id of its model
     fault: Line | None = None  # of its data file, its stored files or its served model
     # Of one that was told of a run.

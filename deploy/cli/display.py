@@ -168,6 +168,10 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
         "Masks": "the server read only sums over pods"
         if summary.get("masked")
         else "none, or not on every reply",
+        "Privacy": summary.get("epsilon")
+        and "at most epsilon {epsilon:g} at delta {delta:g}; real devices withhold their meters".format(
+            **summary
+        ),
         "Devices": f"{duration(summary['device_cpu_s'])} of CPU, {decimal(summary['bytes_up'])} up, "
         f"{decimal(summary['bytes_down'])} down{peak}",
         "On boards": f"{duration(summary['modelled_s'])} (modelled) and {summary['energy_j']:,.0f} J "

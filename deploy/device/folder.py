@@ -85,7 +85,7 @@ class DeviceFolder:
             )
         if lines := owner.lifted_unsaid(before.consent):
             raise DamagedError(
-                f"{path} has lost rules for pods that the device last ran under. Put them back from "
+                f"{path} has lost rules of privacy that the device last ran under. Put them back from "
                 f"{self.settings} or, to lift them, write at its top: {'; '.join(lines)}."
             )
         if path.exists() and not path.stat().st_size:

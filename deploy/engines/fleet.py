@@ -142,6 +142,13 @@ class FleetEngine(SuperLink):
     def _judged(self, folder: RunFolder, job: Job) -> tuple[bool, str, float | None]:
         """Whether to publish, why, and the model's skill on all gold labels."""
         task, current = job.recipe.task, self._fleet.published()
+        if job.recipe.privacy.epsilon:  # scores on devices' labels would leave without noise
+            first = current is None
+            return (
+                first,
+                "the fleet had no other model" if first else "a private run compares no models",
+                None,
+            )
         assessed = partial(self._assessed, folder, job)
         ours = assessed(folder.path, levels_in(folder))
         skill = kappa_of(ours.sums.fitted + ours.sums.reserved)

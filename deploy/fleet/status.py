@@ -28,6 +28,8 @@ class DeviceStatus:
     key: str | None  # for masks
     pod: int | None  # counted from 1
     allow_clear: list[str] | None
+    epsilon_spent: float | None  # over all runs
+    epsilon: float | None  # its owner's budget
     reported_at: float | None
     fault: str | None  # why it did not take the published model
     faults: list[str]
@@ -76,6 +78,8 @@ def _device(record: Enrolled, report: Report, up: bool, pod: int | None) -> Devi
         **said,
         pod=pod,
         allow_clear=report.said.consent.allow_clear if report.said else None,
+        epsilon_spent=report.said.epsilon_spent if report.said else None,
+        epsilon=report.said.consent.epsilon if report.said else None,
         reported_at=report.asked_at or None,
         fault=report.fault,
         faults=faults_of(report),

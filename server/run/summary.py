@@ -55,6 +55,8 @@ class Results(TypedDict, total=False):
     estimated_accuracy_interval: list[float] | None
     class_shares: list[float] | None
     tuning_kept: bool | None
+    epsilon: float | None
+    delta: float | None
     stopped_by: str | None
     personal_models: dict[str, float] | None
     unseen_owners: dict[str, Any] | None
