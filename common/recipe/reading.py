@@ -71,10 +71,8 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
         raise InputError(f"Unknown method {method!r}. {suggest(method, _PRESETS)}")
     defaults = tomllib.loads(_PRESETS[method])
     only_method = table.get("method") != written.get("method") and table.get("model") == written.get("model")
-    if (
-        only_method
-        and Recipe.model_construct(stages=defaults["stages"], rounds=table.get("rounds", 1)).needs_gradients
-    ):
+    asked = Recipe.model_construct(stages=defaults["stages"], rounds=table.get("rounds", 1))
+    if only_method and asked.needs_gradients:
         table = _trainable(table)
     model = str(table.get("model", "")).casefold()
     for_scratch = defaults.pop("scratch", {})
