@@ -154,6 +154,7 @@ def status_text(fleet: "FleetStatus") -> str:
             "Throttling": None if each.throttling is None else ", ".join(each.throttling) or "none",
             "Labelled": None if each.gold is None else f"{each.gold:,} of {each.gold + (each.pool or 0):,}",
             "Pod": each.pod,
+            "Epsilon spent": _spent_text(each.epsilon_spent, each.epsilon),
             "Serves": models.get(each.served, each.served),
             "Note": "; ".join([f"sits out, since {each.resting}"] * bool(each.resting) + each.faults),
         }
@@ -170,6 +171,10 @@ def status_text(fleet: "FleetStatus") -> str:
         f"Published: {published}\n\n"
         f"{table or 'It has no devices. Add one with `fewfed fleet add`.'}"
     )
+
+
+def _spent_text(spent: float | None, budget: float | None) -> str | None:
+    return f"{spent or 0:.3g}" + (f" of {budget:g}" if budget else "") if spent or budget else None
 
 
 @app.command()

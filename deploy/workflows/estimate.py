@@ -13,6 +13,7 @@ from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.deploy.workflows.run import classifiers_of
 from fewfed.strategies.core.stage import Workload
 from fewfed.strategies.method import stages_of
+from fewfed.strategies.private import Private
 
 _SAMPLE = 8
 _ASSUMED_ROWS = 1000  # on a real device, whose data the server cannot see
@@ -35,6 +36,7 @@ class Estimate(TypedDict):
     rounds: int
     assumed_rows: int | None
     devices: list[DeviceEstimate]
+    privacy: str | None  # what would be spent, and whether noise would drown the examples
 
 
 def estimate(dataset: Dataset) -> Estimate:
@@ -85,4 +87,8 @@ def estimate(dataset: Dataset) -> Estimate:
             )
         )
     rounds = sum(stage.most_rounds for stage in stages)
-    return Estimate(rounds=rounds, assumed_rows=_ASSUMED_ROWS if real else None, devices=devices)
+    held, width = [] if real else [*counts.values()], members[0].feature_width
+    privacy = stages[0].forecast(held, width) if isinstance(stages[0], Private) else None
+    return Estimate(
+        rounds=rounds, assumed_rows=_ASSUMED_ROWS if real else None, devices=devices, privacy=privacy
+    )
