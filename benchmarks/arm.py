@@ -8,7 +8,13 @@ from pathlib import Path
 # Each board's processor, as qemu and as Linux name it. The others share the Pi 4's pins.
 PROCESSORS = {"pi4": ("cortex-a72", "0xd08"), "tx2": ("cortex-a57", "0xd07")}
 _PACKAGES = ["python3.11", "libstdc++6", "libgomp1"]
-_CPUINFO = "processor\t: 0\nFeatures\t: fp asimd evtstrm crc32 cpuid\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: {}\n\n"
+_CPUINFO = """processor\t: 0
+Features\t: fp asimd evtstrm crc32 cpuid
+CPU implementer\t: 0x41
+CPU architecture: 8
+CPU part\t: {}
+
+"""
 
 
 def unpack_debian(folder: Path, architecture: str, *apt_words: str) -> Path:
