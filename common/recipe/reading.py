@@ -19,7 +19,8 @@ HUB_PREFIX = "hf:"
 _MASKED_MODEL = "FacebookAI/roberta-base"
 _ENCODERS = {"text": "sentence-transformers/all-mpnet-base-v2", "image": "facebook/dinov2-small"}
 LIGHT_MODEL = "intfloat/e5-small-v2"
-DEFAULT_MODELS = [LIGHT_MODEL, _MASKED_MODEL, *_ENCODERS.values()]
+BASE_MODEL = "intfloat/e5-base-v2"
+DEFAULT_MODELS = [LIGHT_MODEL, BASE_MODEL, _MASKED_MODEL, *_ENCODERS.values()]
 _TRAINABLE = {"kernel": "mlp", "summary": "cnn1d"}
 # Presets are written for pretrained models. A built-in network takes these, then its preset's [scratch].
 _SCRATCH = {

@@ -1,5 +1,6 @@
 """Every key of a recipe, with its type, default and meaning."""
 
+import re
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
@@ -128,6 +129,13 @@ class Task(Section):
         if EVERY_COLUMN not in self.columns and (lost := sorted(set(self.categories) - set(self.columns))):
             raise ValueError(f"task.categories has {lost[0]!r}, which is no input; add it to task.inputs")
         return self
+
+    @property
+    def described(self) -> bool:
+        """Whether words tell most classes apart, as digits and single letters do not."""
+        phrases = (" ".join(each).casefold() for each in self.labels.values())
+        words = {tuple(re.findall(r"[a-z]{2,}|[^\x00-\x7f]", each)) for each in phrases}
+        return 2 * len(words - {()}) > len(self.labels) or not self.labels
 
     @property
     def prompted(self) -> bool:
@@ -545,7 +553,7 @@ class Recipe(Section):
     def needs_labels(self) -> bool:
         """A prompt can teach itself, in a method that reads the unlabelled examples. So can names."""
         teaches_itself = self.task.prompted and self.stages not in (["gold"], ["levels"])
-        teaches_itself |= bool(self.task.names) and "moments" in self.stages
+        teaches_itself |= bool(self.task.names) and self.task.described and "moments" in self.stages
         return bool(self.rounds or "moments" in self.stages) and not teaches_itself
 
     def changed(self, **keys: Any) -> Self:
