@@ -165,14 +165,14 @@ def test_a_run_can_follow_another_and_auto_has_nothing_to_tune(tmp_path):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("method=fedavg", "no weights to train"),
+        ("method=fedavg model=kernel", "no weights to train"),
         ("task.scale=none", "always scales"),
         ("model=summary", "lists"),
     ],
 )
 def test_what_it_cannot_do_is_refused(tmp_path, setting, message):
     with pytest.raises(fewfed.InputError, match=message):
-        Project(tmp_path, xor).run(setting)
+        Project(tmp_path, xor).run(*setting.split())
 
 
 _WITHOUT_TORCH = """
