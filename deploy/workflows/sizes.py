@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from fewfed.common.boards import BOARDS
 from fewfed.common.models.coverage import MULTILINGUAL_ENCODER
-from fewfed.common.recipe.reading import LIGHT_MODEL
+from fewfed.common.recipe.reading import BASE_MODEL, LIGHT_MODEL
 from fewfed.common.recipe.schema import Task
 
 SIZES = ("small", "best")
-_BASE, _MASKED = "intfloat/e5-base-v2", "FacebookAI/roberta-base"
+_MASKED = "FacebookAI/roberta-base"
 _MULTILINGUAL_BASE = "sentence-transformers/paraphrase-multilingual-mpnet-base-v2"
 # Each one's width, and the bytes of its graph. All have twelve layers.
 _SHAPES = {
     LIGHT_MODEL: (384, 34e6),
-    _BASE: (768, 111e6),
+    BASE_MODEL: (768, 111e6),
     _MASKED: (768, 131e6),
     MULTILINGUAL_ENCODER: (384, 119e6),
     _MULTILINGUAL_BASE: (768, 280e6),
@@ -38,7 +38,7 @@ def models_of(size: str, *, multilingual: bool, prompted: bool) -> list[str]:
     """A prompt would have to be in the text's language, so only English gets one."""
     if size == "small":
         return [MULTILINGUAL_ENCODER if multilingual else LIGHT_MODEL]
-    return [_MULTILINGUAL_BASE] if multilingual else [_BASE, *[_MASKED] * prompted]
+    return [_MULTILINGUAL_BASE] if multilingual else [BASE_MODEL, *[_MASKED] * prompted]
 
 
 def cost_of(size: str, models: list[str], texts: Sequence[str]) -> Cost:
