@@ -1,4 +1,4 @@
-"""Whether `moments` predicts the same however many devices hold the rows.
+"""Whether `moments` predicts the same however many devices hold the rows, with their classes skewed.
 
 python -m benchmarks.agreement [--data FOLDER] [--table NAME]...
 """
@@ -20,12 +20,15 @@ MODELS = {
     "intfloat/e5-small-v2": ("agnews", _PLAIN),
     "FacebookAI/roberta-base": ("agnews", _PROMPTED),
     "facebook/dinov2-small": ("cifar10", ["split.rows=200"]),
+    "summary": ("uci_har", ["split.rows=400", 'split.by=""']),
+    "kernel": ("iscx_vpn", ["split.rows=400"]),
 }
 
 
 def agreement(model: str, bench: Bench) -> None:
     task, own = MODELS[model]
     settings = ["method=moments", f"model={model}", "split.labels=40", "data.test_rows=200", *own]
+    settings.append("split.class_skew=0.1")
     test = load_dataset(bench.recipe(task, settings)).test
     accuracies, answers = [], []
     for devices in DEVICES:
@@ -47,4 +50,4 @@ def agreement(model: str, bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {model.split("/")[1]: partial(agreement, model) for model in MODELS})
+    main(__doc__, {model.split("/")[-1]: partial(agreement, model) for model in MODELS})

@@ -43,9 +43,7 @@ def test_random_search_approaches_the_sensitivity_and_never_exceeds_it():
     random, distances = np.random.default_rng(0), []
 
     def wild(*shape):
-        return random.normal(size=shape) * random.choice(
-            [0, 1e-200, 1e-9, 1, 1, 50, 1e200, np.inf, np.nan]
-        )
+        return random.normal(size=shape) * random.choice([0, 1e-200, 1e-9, 1, 1, 50, 1e200, np.inf, np.nan])
 
     for trial in range(3000):
         request = SumPrivately(rho=1, **{"axis": wild(3), "teacher": wild(4, 2)} if trial % 4 else {})
