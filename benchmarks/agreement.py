@@ -35,7 +35,8 @@ def agreement(model: str, bench: Bench) -> None:
         name = f"agreement/{model}-{devices}"
         accuracies.append(bench.run(name, task, [*settings, f"split.devices={devices}"])["accuracy"])
         answers.append(Predictor(bench.out / name).classify([each.inputs for each in test]))
-    classes, confidences = (np.array([[row[at] for row in rows] for rows in answers]) for at in (0, 1))
+    classes = np.array([[each.value for each in rows] for rows in answers])
+    confidences = np.array([[each.confidence for each in rows] for rows in answers])
     print_table(
         ["Model", "Accuracy, by devices", "Rows on which all agree", "Widest gap in confidence"],
         [

@@ -47,7 +47,7 @@ def assess(request: Assess, context: FleetContext) -> Confusions:
 
     def confusion(own: dict[int, str]) -> np.ndarray:
         texts = local_data.store.texts(np.array(list(own)), task.columns)
-        predictions = [name for name, _ in model.classify(texts, context.callback, local_data.cache)]
+        predictions = [each.value for each in model.classify(texts, context.callback, local_data.cache)]
         return confusion_of(task, list(own.values()), predictions)
 
     said = Envelope(unknown=labels.unknown).but(**labels.counts)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,25 @@ from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import EXACT, Features
-from fewfed.common.models.saved import Members, logits_of
-from fewfed.common.portable.head import softmax
+from fewfed.common.models.saved import Members, finite
+from fewfed.common.portable.head import apply_head, softmax
 from fewfed.common.portable.values import has_input, is_blank, typed
 from fewfed.common.progress import ProgressCallback
 from fewfed.common.protocol.payload import Arrays
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    value: Any  # a class's name, or a number
+    probabilities: np.ndarray | None  # in the order of the task's classes; None for a number
+    unfamiliar: bool | None  # None if the model cannot tell
+    features: np.ndarray | None = None  # of an ensemble, its first member's
+
+    @property
+    def confidence(self) -> float | None:
+        return None if self.probabilities is None else float(self.probabilities.max())
 
 
 class Predictor:
@@ -51,19 +64,32 @@ class Predictor:
         texts: Sequence[Inputs],
         callback: ProgressCallback | None = None,
         cache: FeatureCache | None = None,
-    ) -> list[tuple[Any, float | None]]:
+        *,
+        keep_features: bool = False,
+    ) -> list[Prediction]:
         task, precision = self.task, "auto" if cache else EXACT  # as training left it there
 
-        def own_logits(encoder: Encoder, model: Arrays) -> np.ndarray:
+        def own_logits(encoder: Encoder, model: Arrays) -> tuple[np.ndarray, list[np.ndarray]]:
             if self._threads:
                 encoder.use_threads(self._threads)
-            features = Features(encoder, texts, precision, cache, callback, shared_cache=True)
-            return logits_of(features, model, cache_outputs=cache is not None)
+            rows = Features(encoder, texts, precision, cache, callback, shared_cache=True)
+            logits, kept = [np.empty((0, task.outputs))], []
+            for block in rows.outputs(cache_outputs=cache is not None):
+                logits.append(apply_head(model, block.logits, block.features))
+                kept += list(block.features) if keep_features else [None] * len(block.features)
+            return finite(np.concatenate(logits)), kept
 
-        logits = np.sum(self._members.each(own_logits), axis=0)
+        each = self._members.each(own_logits)
+        logits, features = np.sum([own for own, _ in each], axis=0), each[0][1]
         if task.range:
-            return [(task.number(output), None) for output in logits[:, 0].tolist()]
-        return [(task.classes[row.argmax()], float(row.max())) for row in softmax(logits)]
+            return [
+                Prediction(task.number(float(row[0])), None, None, own)
+                for row, own in zip(logits, features, strict=True)
+            ]
+        return [
+            Prediction(task.classes[row.argmax()], row, None, own)
+            for row, own in zip(softmax(logits), features, strict=True)
+        ]
 
 
 class TrainedModel(Predictor):
@@ -80,6 +106,17 @@ class TrainedModel(Predictor):
         A row with no input gets None for both.
         A model of a raw log takes readings, and answers for each window, with its `start` and `end`.
         """
+        return [{**row, **self.answer(each)} for row, each in self.predictions(rows)]
+
+    def answer(self, prediction: Prediction | None) -> dict[str, Any]:
+        """The keys that `predict` adds to a row."""
+        own = (prediction.value, prediction.confidence) if prediction else (None, None)
+        return dict(zip(("prediction", "confidence"), own, strict=True))
+
+    def predictions(
+        self, rows: Iterable[Mapping[str, Any]], *, keep_features: bool = False
+    ) -> list[tuple[Mapping[str, Any], Prediction | None]]:
+        """Each row or window, with None if it has no input."""
         rows = list(rows)
         if not all(isinstance(row, Mapping) for row in rows):
             raise InputError('predict takes a list of dicts, such as [{"text": "..."}].')
@@ -87,11 +124,9 @@ class TrainedModel(Predictor):
             return []
         rows = window_records(rows, self.task)
         usable = self.answerable(self._stored(rows))
-        answers = dict(zip(usable, self.classify(list(usable.values())), strict=True))
-        return [
-            {**row, **dict(zip(("prediction", "confidence"), answers.get(at, (None, None)), strict=True))}
-            for at, row in enumerate(rows)
-        ]
+        found = self.classify(list(usable.values()), keep_features=keep_features)
+        by_row = dict(zip(usable, found, strict=True))
+        return [(row, by_row.get(at)) for at, row in enumerate(rows)]
 
     def _stored(self, rows: Sequence[Mapping[str, Any]]) -> dict[int, Inputs]:
         task = self.task

@@ -56,7 +56,11 @@ def save_model(folder: Path, encoder: Encoder, model: Arrays) -> None:
 
 def logits_of(features: Features, model: Arrays, *, cache_outputs: bool = False) -> np.ndarray:
     """`Features.logits`, for predictions that a person will see."""
-    if not np.isfinite(logits := features.logits(model, cache_outputs=cache_outputs)).all():
+    return finite(features.logits(model, cache_outputs=cache_outputs))
+
+
+def finite(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits).all():
         raise RunError("The model's outputs are not finite. Train it again with a lower update.rate.")
     return logits
 

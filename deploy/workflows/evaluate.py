@@ -78,7 +78,7 @@ def on_file(
 
     with observer.progress("scoring") as bar:
         answers = Predictor(run, level).classify([example.inputs for example in examples], bar)
-    pairs = list(zip(labels, (name for name, _ in answers), strict=True))
+    pairs = list(zip(labels, (each.value for each in answers), strict=True))
     seen = [tag_of(example.inputs) in fitted for example in examples]
 
     def scored(wanted: bool) -> Scores:

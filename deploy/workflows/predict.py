@@ -34,4 +34,6 @@ def predict(
         kept = [at for at in range(len(table.header)) if at not in map(table.place, task.columns)]
         header, rows = [table.header[at] for at in kept], [[row[at] for at in kept] for row in table.rows]
         table = replace(table, header=header, rows=rows)
-    return Predictions(table, dict(zip(usable, answers, strict=True)))
+    return Predictions(
+        table, {at: (each.value, each.confidence) for at, each in zip(usable, answers, strict=True)}
+    )
