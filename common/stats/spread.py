@@ -6,6 +6,7 @@ import numpy as np
 
 BASE, DIGITS = 2**40, 8  # room for a billion of the largest float32
 _ONE = 2**160  # finer than the smallest
+_ROUNDING = 2.0**-24  # of the float32 in which values are read
 
 
 def spread_sums(values: np.ndarray) -> np.ndarray:
@@ -39,6 +40,12 @@ def mean_and_spread(counts: np.ndarray, sums: np.ndarray, squares: np.ndarray) -
     count, first, second = _number(np.maximum(counts, 1)[None]), _number(sums), _number(squares)
     variance = np.maximum(count * second - first**2, 0) / (count * _ONE) ** 2
     return np.stack([(first / (count * _ONE)).astype(float), np.sqrt(variance.astype(float))])
+
+
+def input_scale(counts: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """As a model holds it. A constant channel is never trained, so it gets a spread of 0, which mutes it."""
+    mean, spread = mean_and_spread(counts, sums, squares)
+    return np.stack([mean, np.where(spread > _ROUNDING * abs(mean), spread, 0)]).astype(np.float32)
 
 
 def _digits(numbers: np.ndarray, count: int) -> np.ndarray:
