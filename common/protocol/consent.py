@@ -22,6 +22,7 @@ class Consent(Section):
         Positive | None, BeforeValidator(lambda given: None if given == math.inf else given)
     ] = None
     delta: Delta = 1e-6
+    statistics: bool = True  # whether it keeps sums of what it serves, and adds them to masked totals
 
     def allows_clear(self, verb: str) -> bool:
         return bool({verb, ALL} & set(self.allow_clear))
@@ -31,11 +32,9 @@ class Consent(Section):
 
     def lifted_unsaid(self, before: "Consent") -> list[str]:
         """For each safeguard that this lifts only by leaving it out, a line of TOML that would say so."""
-        unsaid = [
-            key for key in ("min_pod", "pod_mates", "epsilon", "delta") if key not in self.model_fields_set
-        ]
+        usual = {"min_pod": SMALLEST_POD, "pod_mates": [], "epsilon": "inf", "delta": self.delta}
         return [
-            f"{key} = {math.inf if key == 'epsilon' else getattr(self, key)}"
-            for key in unsaid
-            if getattr(before, key) != getattr(self, key)
+            f"{key} = {value}"
+            for key, value in (usual | {"statistics": "true"}).items()
+            if key not in self.model_fields_set and getattr(before, key) != getattr(self, key)
         ]

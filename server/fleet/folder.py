@@ -14,6 +14,8 @@ from fewfed.common.files import FORMAT, Subpath, check_format, write_atomically
 from fewfed.common.models.bundle import DESCRIPTION, TENSORS, bundle_id, bundle_of
 from fewfed.common.protocol.description import Description
 from fewfed.common.protocol.payload import Payload
+from fewfed.common.stats.drift import Monitor
+from fewfed.common.stats.serving import Figures, Source
 
 
 class Record(BaseModel):
@@ -70,6 +72,27 @@ class Pods(Record):
     pods: list[dict[str, str]] = []  # each member's public key, by name
 
 
+class Period(Figures):
+    """One total of serving statistics."""
+
+    day: int  # its last, counted from 1970 in UTC
+    model: str
+    source: Source
+    devices: int
+    masked: bool
+    shift: float | None = None  # of the mean features from what is usual, in standard deviations
+    alert: bool = False  # whether drift stood once it was counted
+
+
+class Statistics(Record):
+    periods: list[Period] = []
+    asked_at: float = 0
+    # Of the model that was in force then.
+    model: str | None = None
+    monitors: dict[Source, Monitor] = {}
+    blind_spots: list[str] = []
+
+
 Kind = TypeVar("Kind", bound=Record)
 _OR: dict[type[Record], str] = {
     Settings: ", or write its address, listen and control_port again",
@@ -77,6 +100,7 @@ _OR: dict[type[Record], str] = {
     History: ", or delete it and publish again",
     Reports: ", or delete it: the fleet writes it afresh",
     Pods: ", or delete it: the next run deals new pods",
+    Statistics: ", or delete it: the history of use and drift starts afresh",
 }
 
 
@@ -146,8 +170,12 @@ class FleetFolder:
     def pods(self) -> list[dict[str, str]]:
         return _read(Pods, self.path / "pods.json").pods
 
+    def statistics(self) -> Statistics:
+        return _read(Statistics, self.path / "statistics.json")
+
     def save(self, record: Record) -> None:
         names = {Settings: "fleet", History: "published", Reports: "status", Pods: "pods"}
+        names |= {Statistics: "statistics"}
         name = f"devices/{record.name}" if isinstance(record, Enrolled) else names[type(record)]
         write_atomically(self.path / f"{name}.json", record.model_dump_json(indent=2).encode() + b"\n")
 
