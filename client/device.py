@@ -171,10 +171,9 @@ class Device:
                 clock.keep_pace(wanted)
         if isinstance(request, Publish):
             return Payload(self._description(Describe()))
-        if spending and isinstance(request, SumPrivately) and isinstance(reply, NoisySums):
-            reply = self._budget.noised(
-                request, reply, spending, len(admitted.masking.pod) if admitted else 1
-            )
+        if run and spending and isinstance(request, SumPrivately) and isinstance(reply, NoisySums):
+            pod = admitted.masking.pod if admitted else []
+            reply = self._budget.noised(request, reply, spending, run.turn, pod)
         if not admitted:
             return (
                 reply if reply.declared() else reply.but(envelope=reply.envelope.but(status=None))
@@ -278,8 +277,8 @@ class Device:
 
     def _fit(self, run: dict[str, Any], local_data: LocalData) -> dict[str, Any]:
         try:
+            self._budget.admit(ClientConfig.model_validate(run).spending)  # before it adopts the run's task
             setup = self._admitted(run, local_data, wait=True)
-            self._budget.admit(setup.spending)
             if setup.spending:
                 return {}
             unreadable = self._unreadable(setup, local_data.store)

@@ -63,7 +63,12 @@ class Driver:
         self._now = Checkpoint.load(folder, models.ref)
         self._stages = stages_of(recipe, models.levels, list(map(Member.of, models.members, models.refs)))
         admission = Admission(
-            self._now.cohort, job.joining, folder.say, clear_verbs(recipe), masking=recipe.privacy.masking
+            self._now.cohort,
+            job.joining,
+            folder.say,
+            clear_verbs(recipe),
+            masking=recipe.privacy.masking,
+            min_pod=recipe.privacy.min_pod,
         )
         self._clients = ClientManager(
             transport,

@@ -15,12 +15,11 @@ import numpy as np
 
 from fewfed.common.portable.head import softmax
 from fewfed.common.protocol.auto import GROUPS, SPLITS, FeatureMoments, Panel, ScoreBlends, Scores
-from fewfed.common.protocol.consent import SMALLEST_POD
 from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import SERVER, Arrays
 from fewfed.common.protocol.private import SENSITIVITY, SumPrivately
 from fewfed.common.recipe.schema import Privacy
-from fewfed.common.stats.accounting import rho_of
+from fewfed.common.stats.accounting import epsilon_of, rho_of
 from fewfed.common.stats.moments import unit_rows
 from fewfed.common.wording import counted
 from fewfed.strategies.auto import discriminant, guard, tracks
@@ -48,6 +47,8 @@ class _Memory:
     own_experts: np.ndarray = array()  # its discriminants [E, S, width + 1, C]
     noisy: np.ndarray = array()  # the devices' sums over all passes: gold, then soft
     variance: float = number()  # of each of those numbers
+    passes: float = number()  # each counted by the share of devices that sent more than noise
+    rho: float = number()  # the most that a device has spent
     log_likelihood: np.ndarray = array()  # of each setting, on the server's labels
 
 
@@ -62,24 +63,25 @@ class Private(Stage):
         state, known = state.with_head({}), state.recall(_Memory)
         request = SumPrivately(rho=self._rho * _SHARES[state.round])
         if state.round:
-            request = request.but(
-                axis=known.axis, teacher=_TEACHER_SHARPNESS * self._blend(known, state.round - 1)
-            )
+            request = request.but(axis=known.axis, teacher=_TEACHER_SHARPNESS * self._blend(known))
         total = yield from ask_sum(state, request, state.clients.keys() - {SERVER})
-        state, reply = state.accepting(total.senders), total.sums
+        state, reply, said = state.accepting(total.senders), total.sums, total.senders.values()
         if state.round:
-            known = replace(known, noisy=known.noisy + reply.sums, variance=known.variance + reply.variance)
+            share = sum(each.work_done is None for each in said) / len(said)
+            noisy, variance = known.noisy + share * reply.sums, known.variance + share**2 * reply.variance
+            known = replace(known, noisy=noisy, variance=variance, passes=known.passes + share)
         else:
             known = yield from self._begun(state, _discounted(reply.sums[0], reply.variance))
+        known = replace(known, rho=max(known.rho, *(each.rho or 0 for each in said)))
         if known.own.any():
-            experts = self._experts(known, state.round)
+            experts = self._experts(known)
             panel = Panel(
                 np.zeros_like(known.axis), _projection(known.axis), True, experts, [0] * len(experts)
             )
             asked = ScoreBlends.of([panel], [state.ref], _settings(len(experts)))
             scores: Scores = (yield from ask_sum(state, asked, [SERVER])).sums
             known = replace(known, log_likelihood=scores.log_likelihood if scores.scored else np.empty(0))
-        head = _head(known.axis, self._blend(known, state.round))
+        head = _head(known.axis, self._blend(known))
         return state.keeping(known).with_head(head).but(round=state.round + 1)
 
     def gold_only(self, state: State) -> Arrays | None:
@@ -95,7 +97,9 @@ class Private(Stage):
         )
 
     def findings(self, state: State) -> dict[str, Any]:
-        return {"epsilon": self._privacy.epsilon, "delta": self._privacy.delta}
+        delta = self._privacy.delta
+        spent = math.ceil(100 * epsilon_of(state.recall(_Memory).rho, delta)) / 100
+        return {"epsilon": min(spent, self._privacy.epsilon or 0), "delta": delta}
 
     def estimate(self, device: Workload) -> Work:
         rows, table = device.gold + device.pool, (self.most_rounds - 1) * (device.width + 1) * self._classes
@@ -103,8 +107,9 @@ class Private(Stage):
 
     def forecast(self, devices: Sequence[tuple[int, int]], width: int) -> str:
         """For `--dry-run`, from each device's labels and rows if those are known."""
-        count, privacy = len(devices) or SMALLEST_POD, self._privacy
-        draws = count / 2 if privacy.masking and count >= SMALLEST_POD else count
+        privacy = self._privacy
+        count = len(devices) or privacy.min_pod
+        draws = count / (privacy.min_pod - 1) if privacy.masking and count >= privacy.min_pod else count
         noise = SENSITIVITY * math.sqrt(width * draws / (2 * self._rho * sum(_SHARES[1:])))
         needed = round(self._classes * noise * _AUDIBLE)
         text = (
@@ -133,9 +138,9 @@ class Private(Stage):
         experts[:, :, -1] += discriminant.log_shares(gold[..., -1])
         return replace(known, own=gold, own_experts=experts)
 
-    def _experts(self, known: _Memory, passes: int) -> np.ndarray:
+    def _experts(self, known: _Memory) -> np.ndarray:
         """The server's own, and last the nearest class mean by all that is known."""
-        passes, width = max(1, passes), len(known.axis)
+        passes, width = known.passes or 1, len(known.axis)
         gold, soft = np.split(_discounted(known.noisy / passes, known.variance / passes**2), 2)
         sums = known.own + gold + _SOFT_WORTH * soft
         counts, centre = sums[..., -1:], sums[..., :-1].sum(axis=1, keepdims=True)
@@ -150,9 +155,9 @@ class Private(Stage):
         )
         return np.stack([*known.own_experts, taught.swapaxes(1, 2)])
 
-    def _blend(self, known: _Memory, passes: int) -> np.ndarray:
+    def _blend(self, known: _Memory) -> np.ndarray:
         """The map [width + 1, C] from ``[f, 1]``: the settings, as the server's labels bear them out."""
-        experts = self._experts(known, passes)[:, GROUPS]
+        experts = self._experts(known)[:, GROUPS]
         if not known.log_likelihood.size:
             return experts[-1]
         settings = _settings(len(experts))

@@ -14,7 +14,8 @@ def sum_privately(request: SumPrivately, context: RequestContext) -> NoisySums:
     pool = np.union1d(context.store.pool(), np.array(context.labels.blank, np.int64))
     labels = np.concatenate([context.gold_labels, np.full(len(pool), -1)])
     total = sums_of(request, np.empty((0, context.encoder.feature_width)), labels[:0])
-    for block in context.features(np.concatenate([context.gold_ids, pool])).outputs(cache_outputs=True):
+    features = context.features(np.concatenate([context.gold_ids, pool]))
+    for block in features.outputs(cache_outputs=True, alone=True):
         total += sums_of(request, block.features, labels[block.start :][: len(block.features)])
     return NoisySums(sums=total)
 
@@ -22,11 +23,12 @@ def sum_privately(request: SumPrivately, context: RequestContext) -> NoisySums:
 def sums_of(request: SumPrivately, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Whatever the request holds, each row stays within the sensitivity and none raises an error."""
     f, ones = features.astype(float), np.ones((len(features), 1))
+    axis, teacher = request.axis.real, request.teacher.real  # a complex softmax has no bound
     with np.errstate(all="ignore"):
-        if not request.teacher.size:
+        if not teacher.size:
             return ones.T @ np.hstack([_finite(unit_rows(f)), ones])
-        rows = np.hstack([_finite(unit_rows(f - np.outer(f @ request.axis, request.axis))), ones])
-        soft = _finite(softmax(rows @ request.teacher))
+        rows = np.hstack([_finite(unit_rows(f - np.outer(f @ axis, axis))), ones])
+        soft = _finite(softmax(rows @ teacher))
     gold = labels[:, None] == np.arange(soft.shape[1])
     return np.hstack([gold, soft * (labels[:, None] < 0)]).T @ rows
 

@@ -24,6 +24,7 @@ SETTLE_S = 45.0  # for which a row must be missing from the data file before it 
 RUN_SETTLE_S = 10.0  # when a run is waiting to know
 DEFAULT_DATA = "data.csv"
 _logged: dict[Path, str] = {}  # the last fault of each device's data in this process's own log
+_DERIVED = ("snapshots/*", "personal/**/*", "reply.safetensors", "released/*")  # from examples
 _KEPT_NOTES = ("task", "energy")
 
 
@@ -38,8 +39,16 @@ class LocalData:
         """The last run's; else that of the owner's recipe; else, as after an erasure, the served model's."""
         if (task := self._recorded_task) is None:
             with suppress(InputError):  # a damaged model must not keep its replacement away
-                return read_task(Served(self.settings.folder).current()[0])
-        return task
+                task = read_task(Served(self.settings.folder).current()[0])
+        return task and self._permitted(task)
+
+    def _permitted(self, task: Task) -> Task | None:
+        """Counts and faults leave without noise. So under a budget no cell's value may decide them, as it
+        would if the server named a guessed text as a mark of no label, or set a range for a number.
+        """
+        if not self.settings.consent.epsilon:
+            return task
+        return None if task.range or task.kind == "numbers" else task.model_copy(update={"unlabelled": []})
 
     @property
     def _recorded_task(self) -> Task | None:
@@ -68,7 +77,9 @@ class LocalData:
 
     def adopt(self, task: Task, *, wait: bool = True) -> None:
         """For the server. With `wait`, rows that have just left the data file are gone when it returns."""
-        known = self.task
+        if (permitted := self._permitted(task)) is None:
+            raise RefusalError("its owner has set epsilon in owner.toml, which serves only text and images")
+        task, known = permitted, self.task
         key = known and mismatch(known, task)
         # No data file could supply fed examples again.
         if key and (self.settings.own or self.store.sizes()[0] != filed_examples(self.store)):
@@ -152,7 +163,7 @@ def erase(folder: Path) -> None:
     with suppress(DamagedError), closing(Store(folder)) as store:
         kept = {name: note for name in _KEPT_NOTES if (note := store.note(name))}
     FeatureCache(folder / "cache", 0).erase()
-    for path in [*folder.glob("snapshots/*"), *folder.glob("personal/**/*"), folder / "reply.safetensors"]:
+    for path in [path for pattern in _DERIVED for path in folder.glob(pattern)]:
         if path.is_file():
             shred(path)
     for log in folder.glob("logs/worker.*"):  # it may quote a row, and the worker holds it open

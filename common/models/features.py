@@ -64,9 +64,17 @@ class Features:
         return map(self._block, range(0, len(self), self.encoder.block))
 
     def outputs(
-        self, *, cache_outputs: bool = False, view: View = "none", random: np.random.Generator = NO_CHANCE
+        self,
+        *,
+        cache_outputs: bool = False,
+        view: View = "none",
+        random: np.random.Generator = NO_CHANCE,
+        alone: bool = False,
     ) -> Iterator[Outputs]:
-        """Every row under the weights that the encoder holds, a block at a time."""
+        """Every row under the weights that the encoder holds, a block at a time.
+
+        Computed `alone`, a row has no effect on another's last bits.
+        """
         encoder, classes, space = self.encoder, self.encoder.task.outputs, None
         if cache_outputs and view == "none" and encoder.source.pretrained:
             weights = hashlib.sha256(encoder.weights().data).hexdigest()
@@ -74,6 +82,8 @@ class Features:
             space = f"{self._space} {task} {encoder.tune} {weights}"
 
         def score(positions: Sequence[int]) -> list[bytes]:
+            if alone and len(positions) > 1:
+                return [row for at in positions for row in score([at])]
             features, logits = encoder.score(self, positions, view, random)
             prior = np.zeros((len(features), classes)) if logits is None else logits
             return [row.tobytes() for row in np.hstack([prior, features], dtype=np.float32)]

@@ -84,6 +84,7 @@ class Envelope(Record):
     pseudo: Whole | None = None  # after a labelling
     status: Amount | None = None  # (FL)²'s learning status, sent only beside an update in clear
     work_done: Amount | None = None  # the share that there was time for, if not all
+    rho: Amount | None = None  # the privacy that it has spent in this run
     unknown: Whole | None = None  # labels of classes that the model lacks
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fewfed.common.recipe.schema import CLOSED_FORM, NETWORKS, Recipe
+from fewfed.common.recipe.schema import CLOSED_FORM, NETWORKS, Privacy, Recipe
 
 
 def objections(recipe: Recipe) -> Iterator[str]:
@@ -11,6 +11,8 @@ def objections(recipe: Recipe) -> Iterator[str]:
     model = recipe.models[0]
     if recipe.privacy.epsilon:
         yield from _of_private_runs(recipe, method)
+    elif recipe.privacy.min_pod != Privacy().min_pod:
+        yield "privacy.min_pod shares out noise; set privacy.epsilon, or remove it"
     yield from _of_frozen_models(recipe, method)
     if model in CLOSED_FORM and (recipe.needs_gradients or stages - {"moments", "gold"}):
         yield f'{model} has no weights to train; set method = "moments", or model to "mlp" or "cnn1d"'

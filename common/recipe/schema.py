@@ -484,6 +484,8 @@ class Privacy(Section):
     """What the run may spend of [differential privacy](differential-privacy.md). Default: no noise."""
     delta: Delta = 1e-6
     """The chance that goes with `epsilon`. Keep it well below one over the number of examples."""
+    min_pod: Annotated[int, Field(ge=3)] = 3
+    """With `epsilon`: the devices that share the noise. Larger pods add less, and sit out more often."""
 
 
 class Publish(Section):

@@ -10,6 +10,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
+from fewfed.client.budget import Budget
 from fewfed.client.masking import Masker
 from fewfed.client.storage.datafile import DataFile, filed_examples
 from fewfed.client.storage.local_data import LocalData, is_unused
@@ -42,6 +43,7 @@ def device_damage(device: DeviceFolder) -> Iterator[str]:
         lambda: require_sound(credential_damage(uplink) if (uplink := device.uplink) else ()),
         lambda: device.owner,
         Served(device.path).verified_task,
+        lambda: Budget(device.path, Consent()).spent,
     ]
     if (personal := device.path / "personal" / "model").is_dir() and any(personal.iterdir()):
         checks += [partial(read, personal.parent) for read in (read_description, read_tensors)]

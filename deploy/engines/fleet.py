@@ -12,6 +12,7 @@ from filelock import Timeout
 from fewfed.common.errors import InputError, PodError, RunError
 from fewfed.common.flower.control import Control
 from fewfed.common.models.bundle import bundle_id, bundle_of, graphs_in, read_members, read_task
+from fewfed.common.protocol.consent import SMALLEST_POD
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.protocol.serving import Confusions
 from fewfed.common.recipe.schema import Recipe
@@ -112,7 +113,7 @@ class FleetEngine(SuperLink):
             "awaited": self.awaited or len(roster),
             "roster": roster,
             "reserved": reserved,
-            "pods": self._fleet.pods(),
+            "pods": self._fleet.pods() if _in_fleets_pods(dataset.recipe) else [],
         }
         enrolled = self._fleet.enrolled().values()
         own["light"] = sorted(each.name for each in enrolled if each.light and not each.revoked)
@@ -122,13 +123,15 @@ class FleetEngine(SuperLink):
         try:
             super().run(folder, job, models)
         finally:
-            if pods := cohort_of(folder).pods:  # the next run should have them, even if this one is given up
+            # The next run should have them, even if this one is given up.
+            if _in_fleets_pods(job.recipe) and (pods := cohort_of(folder).pods):
                 self._fleet.save(Pods(pods=pods))
 
     def finish(self, folder: RunFolder, job: Job) -> None:
         summary = folder.read_summary()
         if summary["publication"] is None:
-            self._fleet.save(Pods(pods=cohort_of(folder).pods))
+            if _in_fleets_pods(job.recipe):
+                self._fleet.save(Pods(pods=cohort_of(folder).pods))
             earned, reason, skill = self._judged(folder, job)
             if earned:
                 publication = publish(self._fleet, folder.path, skill)
@@ -187,3 +190,8 @@ class FleetEngine(SuperLink):
                 raise RunError(f"The server's own labels could not score {model}: {reply.error}.")
             parts.append(reply.arrays)
         return Total(total.senders, Confusions.total(parts, layout))
+
+
+def _in_fleets_pods(recipe: Recipe) -> bool:
+    """A private run may deal larger ones for itself, since its totals are all noised."""
+    return recipe.privacy.min_pod == SMALLEST_POD

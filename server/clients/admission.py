@@ -25,10 +25,11 @@ class Admission:
         clear_verbs: Sequence[str] = (),
         *,
         masking: bool = True,
+        min_pod: int = SMALLEST_POD,
     ) -> None:
         """`cohort` is kept up to date. To `clear_verbs`, the method needs each device's own reply."""
         self.cohort, self._joining, self._say, self._said = cohort, joining, say, set[str]()
-        self._clear_verbs, self._masking = clear_verbs, masking
+        self._clear_verbs, self._masking, self._min_pod = clear_verbs, masking, min_pod
         self.barred: dict[str, str] = {}  # why each of these can be in no sum
 
     @property
@@ -53,7 +54,7 @@ class Admission:
         """Pods are fixed within a run. Only at its start, or on regrouping, do they break up or grow."""
         cohort, regrouping = self.cohort, launching and self._joining.regroup
         left_out = {*cohort.left_out, *cohort.blamed * regrouping}
-        devices = {name: said for name, said in joined.items() if name != SERVER and name not in left_out}
+        devices = {name: self._raised(joined[name]) for name in joined if name not in {SERVER, *left_out}}
         pods = earlier = cohort.pods or self._joining.pods * launching
         if afresh := regrouping or (launching and not cohort.pods):
             pods = [pod for pod in earlier if intact(pod, devices, levels)]
@@ -92,6 +93,11 @@ class Admission:
             )
         return PodError(text)
 
+    def _raised(self, said: Description) -> Description:
+        """As if its owner had asked for the run's smallest pod."""
+        consent = said.consent.model_copy(update={"min_pod": max(said.consent.min_pod, self._min_pod)})
+        return said.model_copy(update={"consent": consent})
+
     def _bar(self, devices: Devices, pods: list[Pod], levels: Mapping[str, int], launching: bool) -> None:
         """A device with no pod replies in clear only if its whole level has none, and its owner agrees."""
         keys = {name: key for pod in pods for name, key in pod.items()}
@@ -99,7 +105,7 @@ class Admission:
         clear = [name for name in loose if name in self.cohort.clear or levels.get(name) not in masked_levels]
         unwilling = [name for name in clear if not devices[name].consent.allows_clear(ALL)]
         cause = (
-            f"Masks need a pod of at least {SMALLEST_POD} devices with examples"
+            f"Masks need a pod of at least {self._min_pod} devices with examples"
             f"{' in a level' * bool(levels)}, and there is none for {listed(clear)}"
         )
         excused = self.cohort.clear or (self._joining.skip_misfits and len(unwilling) < len(devices))
@@ -113,7 +119,7 @@ class Admission:
             self._say_once(f"Not masked. {cause}, so the server reads each one's own sums.")
         for name in sorted({*loose} - {*clear} | {*unwilling}):
             self.barred[name] = "it has no pod yet"
-            self._say_once(f"{name} has no pod, so it is in no sum until two more join, or the next run.")
+            self._say_once(f"{name} has no pod, so it is in no sum until more join, or the next run.")
         rekeyed = [name for name, key in keys.items() if name in devices and devices[name].key != key]
         self.barred |= dict.fromkeys(rekeyed, "it has a new key, which its pod does not know")
 

@@ -51,6 +51,7 @@ class ClientManager:
         self._members: dict[str, Description] = {}
         self._met: set[int] = set()  # a restarted device's old node lingers for a minute
         self._mute: set[int] = set()  # that have failed to describe themselves
+        self._restarting = False  # whether one of those may well do so if it is asked again
         self._failures: Replies = {}  # of those whose last exchange failed
         self._moves: dict[int | None, float] = {}  # of each level's last masked update
         self._short_rounds = 0
@@ -61,6 +62,11 @@ class ClientManager:
         while len(self._transport.nodes() - {OWN_NODE}) < joining.awaited and time.monotonic() < give_up:
             time.sleep(_POLL_S)
         replies, reasons = self._greeted(ledger, [], _FIRST_GREETING_S)
+        # One that is only restarting would otherwise lose its pod, which shows the server its sums.
+        while self._restarting and not reasons and time.monotonic() < give_up:
+            time.sleep(_RETRY_S)
+            later, reasons = self._greeted(ledger, [], _FIRST_GREETING_S)
+            replies |= later
         if reasons and not joining.skip_misfits:
             remedy = "Correct that, or go on without them by adding --skip-misfits."
             raise RunError("\n".join([*reasons, remedy]))
@@ -153,6 +159,7 @@ class ClientManager:
         silent = [node for node, reply in answers.items() if not Description.of(reply)]
         malformed = [node for node in silent if answers[node].error in (None, UNREADABLE)]
         answers |= self._transport.send(dict.fromkeys(malformed, request), deadline_s)
+        self._restarting = self._joining.real and any(reply.absent for reply in answers.values())
         for node, reply in sorted(answers.items()):
             if (said := Description.of(reply)) is None:
                 if (who := self._joining.roster.get(node)) and node not in self._met | self._mute:

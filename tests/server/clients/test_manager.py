@@ -227,3 +227,13 @@ def test_an_opened_message_lets_go_of_its_payload():
     unheld, content = sys.getrefcount(payload), wrap(payload)
     unwrap(content)
     assert sys.getrefcount(payload) == unheld
+
+
+def test_a_run_waits_for_a_device_whose_worker_is_restarting(monkeypatch):
+    monkeypatch.setattr("fewfed.server.clients.manager._RETRY_S", 0)
+    away = [Payload.failure("its worker did not answer", absent=True)] * 2
+
+    def restarting(message):
+        return Message(wrap(away.pop().to_bytes()), reply_to=message) if away else node("b", None)(message)
+
+    assert list(Rig([node("a", None), restarting], Joining(awaited=2, real=True)).joined) == ["a", "b"]
