@@ -3,20 +3,28 @@
 import json
 import logging
 import sqlite3
-import threading
-from contextlib import closing, nullcontext
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 from fewfed.client.device import Device
+from fewfed.client.lock import FairLock
+from fewfed.client.meters.health import Health, reason_to_rest
+from fewfed.client.statistics.recorder import Recorder
+from fewfed.client.statistics.review import review, take_arrivals
+from fewfed.client.statistics.tally import Tally
 from fewfed.client.storage.intake import arrivals_in, keep_waiting, rows_in, take_answers, waiting_readings
 from fewfed.client.storage.local_data import erase
 from fewfed.client.storage.served import Served
 from fewfed.common.data.examples import END, START, class_finder
-from fewfed.common.errors import InputError
-from fewfed.common.models.bundle import read_members, read_task
+from fewfed.common.errors import InputError, RunError
+from fewfed.common.models.bundle import read_members
 from fewfed.common.models.model import TrainedModel
 
 log = logging.getLogger(__name__)
+_REVIEW_EVERY_S = 3600
 
 
 class LocalApi:
@@ -24,8 +32,9 @@ class LocalApi:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._loaded: dict[tuple[Path, int | None], TrainedModel] = {}
-        self._predicting, self._complaint = threading.Lock(), ""
+        self._loaded: dict[tuple[Path, int | None], tuple[TrainedModel, Recorder]] = {}
+        self._tally, self._review_at = Tally(device.settings.folder), 0.0
+        self._predicting, self._complaint = FairLock(), ""
 
     def feed(self, request: bytes) -> bytes:
         """Returns once every row has been judged, which is what slows a producer down."""
@@ -57,29 +66,60 @@ class LocalApi:
             return json.dumps(reply | {key: value for key, value in notes.items() if value}).encode()
 
     def predict(self, request: bytes) -> bytes:
-        """With a model of its own, since training may hold the other."""
-        served = Served(self._device.settings.folder).current()
-        on_torch = any(each.backend == "torch" for each in read_members(served[0]))  # which training shares
-        with self._predicting, self._device.turns.taken() if on_torch else nullcontext():
-            if served not in self._loaded:
-                self._loaded = {}  # to make room first
-                self._loaded = {served: TrainedModel(*served, self._device.settings.thread_count)}
-            task = read_task(served[0])
-            answers = self._loaded[served].predict(rows_in(request, task))
-        keys = [*([START, END, *task.window.by] if task.window else []), "prediction", "confidence"]
-        reply = [{key: row[key] for key in keys if key in row} for row in answers]
+        settings = self._device.settings
+        served, recording = Served(settings.folder).current(), settings.consent.statistics
+        with self._turn(served[0]):
+            model, recorder = self._served_model(served, keep=True)
+            found = model.predictions(rows_in(request, model.task), keep_features=recording)
+            if recording:
+                recorder.record("classified", [each for _, each in found if each])
+        keys = [START, END, *model.task.window.by] if model.task.window else []
+        reply = [{key: row[key] for key in keys if key in row} | model.answer(each) for row, each in found]
         return json.dumps(reply).encode()
 
     def tidy(self) -> None:
-        """Take in the data file's changes, so that a deleted row does not wait for a run."""
+        """Take in the data file's changes, so that a deleted row does not wait for a run; review new rows."""
         device = self._device
         try:
-            with device.answering, device.turns.taken(), device.local_data() as data, closing(data.cache):
-                data.fault()
-        except (InputError, OSError, sqlite3.Error) as error:
+            if device.settings.data:
+                with device.answering, device.turns.taken(), device.local_data() as data, closing(data.cache):
+                    data.fault()
+            if device.settings.consent.statistics and time.monotonic() >= self._review_at:
+                self._review()
+        except (InputError, RunError, OSError, sqlite3.Error) as error:
             if self._complaint != str(error):
                 log.warning("%s", error)
             self._complaint = str(error)
+
+    def _review(self) -> None:
+        """Between the server's requests, and never at the cost of the owner's limits."""
+        device, settings = self._device, self._device.settings
+        if not (settings.real and Served(settings.folder).id) or device.answering.locked():
+            return
+        served = Served(settings.folder).current()
+        with device.local_data() as data:
+            if reason_to_rest(Health.of(settings.system), settings.limits, data.store):
+                return
+            arrivals = take_arrivals(self._tally, served[0].name, data.store)
+            if arrivals.rows or arrivals.labels:
+                self._review_at = time.monotonic() + _REVIEW_EVERY_S
+                with self._turn(served[0]):  # a device that is only fed need not hold two models
+                    model, recorder = self._served_model(served, keep=False)
+                review(arrivals, data.store, model, recorder, partial(self._turn, served[0]))
+
+    def _served_model(self, served: tuple[Path, int | None], *, keep: bool) -> tuple[TrainedModel, Recorder]:
+        """One of its own, since training may hold the other."""
+        if not (loaded := self._loaded.get(served)):
+            self._loaded = {}  # to make room first
+            loaded = TrainedModel(*served, self._device.settings.thread_count), Recorder(self._tally, *served)
+            self._loaded = {served: loaded} if keep else {}
+        return loaded
+
+    @contextmanager
+    def _turn(self, model: Path) -> Iterator[None]:
+        on_torch = any(each.backend == "torch" for each in read_members(model))  # which training shares
+        with self._predicting.taken(), self._device.turns.taken() if on_torch else nullcontext():
+            yield
 
     def erase(self, _: bytes) -> bytes:
         """Between two of the server's requests."""

@@ -115,6 +115,12 @@ class Masker:
         seeds = b"".join(_seed(key, other, used[0], _OUTER) for other in request.neighbours)
         return Payload({}, {SEEDS: np.frombuffer(seeds, np.uint8).reshape(-1, SEED_BYTES)})
 
+    def forget(self, run: str, nonce: str) -> None:
+        """Only of a request that would be refused if it came again, so that the record need not grow."""
+        with self._opened() as (database, _):
+            database.execute("DELETE FROM pods WHERE run = ?", [run])
+            database.execute("DELETE FROM nonces WHERE nonce = ?", [nonce])
+
     def _check_pod(self, masking: Masking, own: str) -> None:
         keys, consent = [*masking.pod, *masking.neighbours], self._consent
         if own not in masking.pod:

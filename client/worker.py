@@ -9,6 +9,7 @@ from fewfed.client.local_api import LocalApi
 from fewfed.client.meters.meter import PeakMemory
 from fewfed.client.model_cache import ModelCache
 from fewfed.client.settings import DeviceSettings
+from fewfed.client.statistics.tally import Tally
 from fewfed.common.protocol.worker_socket import serve
 
 _TIDY_S = 30
@@ -19,9 +20,11 @@ def main(settings_file: str, socket: str) -> None:
     settings = DeviceSettings.model_validate_json(Path(settings_file).read_bytes())
     device = Device(settings, ModelCache(), PeakMemory())
     local_api = LocalApi(device)
+    if not settings.consent.statistics:
+        Tally(settings.folder).erase()
     calls = {"Feed": local_api.feed, "Predict": local_api.predict, "Erase": local_api.erase}
     server = serve(Path(socket), device.answer, calls)
-    while server.wait_for_termination(_TIDY_S if settings.data else None):
+    while server.wait_for_termination(_TIDY_S if settings.real else None):
         local_api.tidy()
 
 

@@ -1,17 +1,20 @@
 """The requests that belong to no run: score a finished model, and serve one."""
 
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from fewfed.client.approved_models import ApprovedModels
+from fewfed.client.statistics.review import take_arrivals
+from fewfed.client.statistics.tally import Tally
 from fewfed.client.storage.local_data import LocalData
 from fewfed.client.storage.served import Served
 from fewfed.client.storage.store import Labels
 from fewfed.common.errors import RefusalError
-from fewfed.common.models.bundle import unbundle
+from fewfed.common.models.bundle import bundle_id, unbundle
 from fewfed.common.models.features import ProgressCallback
 from fewfed.common.models.model import Predictor
 from fewfed.common.models.source import Source
@@ -35,7 +38,11 @@ def publish(request: Publish, context: FleetContext) -> Reply:
         raise RefusalError(reason)
     source = context.approved_models.under(bundle := request.bundle(context.tensors))
     _loaded(request, context, source)
-    Served(context.local_data.settings.folder).switch(bundle, source, request.level)
+    settings = context.local_data.settings
+    Served(settings.folder).switch(bundle, source, request.level)
+    if settings.consent.statistics:  # rows that come from now on are new to it
+        with suppress(OSError):
+            take_arrivals(Tally(settings.folder), bundle_id(bundle), context.local_data.store)
     return Reply()
 
 

@@ -24,7 +24,8 @@ SETTLE_S = 45.0  # for which a row must be missing from the data file before it 
 RUN_SETTLE_S = 10.0  # when a run is waiting to know
 DEFAULT_DATA = "data.csv"
 _logged: dict[Path, str] = {}  # the last fault of each device's data in this process's own log
-_DERIVED = ("snapshots/*", "personal/**/*", "reply.safetensors", "released/*")  # from examples
+# What is made from examples.
+_DERIVED = ("snapshots/*", "personal/**/*", "reply.safetensors", "released/*", "statistics/*")
 _KEPT_NOTES = ("task", "energy")
 
 

@@ -20,7 +20,7 @@ class AskReady(Request[Reply]):
     verb = "ready"
 
     served: str  # a model's id
-    fleet: dict[Source, Sums] = {}  # its latest masked totals, with which an owner can compare a device
+    fleet: dict[Source, Sums]  # its latest masked totals, with which an owner can compare a device
 
 
 class Readiness(BaseModel, frozen=True):

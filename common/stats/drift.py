@@ -72,7 +72,7 @@ class Means:
         }
         centre = np.array(sums.features) / rows
         shares = {change: np.clip(np.array(part) / rows, 0, 1) for change, part in parts.items()}
-        return cls(rows, shares, centre, sum(sums.squares) / rows - centre @ centre)
+        return cls(rows, shares, centre, sums.squares / rows - centre @ centre)
 
     @classmethod
     def expected(cls, reference: Reference) -> "Means":
@@ -148,23 +148,43 @@ class _Finding:
     now: Means
     usual: Means
 
-    def alert(self, source: Source, since: int, reference: Reference) -> Alert:
+    def sentence(self, source: Source, reference: Reference, where: str) -> str:
         rows = "rows classified" if source == "classified" else "new rows"
-        before = "in training" if math.isinf(self.usual.rows) else "in the model's first weeks"
         if self.change == "features":
-            shift = self.now.shift(self.usual)
-            what = f"The {rows} have moved {shift:.1f} standard deviations from those {before}."
-        else:
-            at = int(self.excess.argmax())
-            now, then = (f"{each.shares[self.change][at]:.0%}" for each in (self.now, self.usual))
-            what = {
-                "unfamiliar": f"{now} of the {rows} are unfamiliar to the model",
-                "mix": f"{now} of the {rows} are predicted as {reference.classes[at]!r}",
-                "confidence": f"The mean confidence on the {rows} is {now}",
-                "agreement": f"The model agrees with {now} of the new labels",
-            }[self.change] + f", against {then} {before}."
+            return f"The {rows} lie {self.now.shift(self.usual):.1f} standard deviations from those {where}."
+        at = int(self.excess.argmax())
+        now, usual = (f"{each.shares[self.change][at]:.0%}" for each in (self.now, self.usual))
+        openings = {
+            "unfamiliar": f"{now} of the {rows} are unfamiliar to the model",
+            "mix": f"{now} of the {rows} are predicted as {reference.classes[at]!r}",
+            "confidence": f"The mean confidence on the {rows} is {now}",
+            "agreement": f"The model agrees with {now} of the new labels",
+        }
+        return f"{openings[self.change]}, against {usual} {where}."
+
+    def alert(self, source: Source, since: int, reference: Reference) -> Alert:
+        where = "in training" if math.isinf(self.usual.rows) else "in the model's first weeks"
+        what = self.sentence(source, reference, where)
         advice = _SENSORS if reference.numbers and self.change == "features" else _ADVICE[self.change]
         return Alert(change=self.change, source=source, since=since, what=what, advice=advice)
+
+
+def difference_from_fleet(
+    own: Sums, fleet: Sums, source: Source, reference: Reference, alert: Alert | None
+) -> str | None:
+    """A sentence on how a device is the odd one out. Its class mix counts only if that has also changed.
+
+    Only a minority of a total can lie over one of its standard deviations from its mean.
+    """
+    if len(own.mix) != len(fleet.mix) or len(own.features) != len(fleet.features):
+        return None
+    now, usual = Means.of(own), Means.of(fleet)
+    excess = now.excess(usual, WIDE | {"features": 1.0})
+    for change in get_args(Change):
+        counts = change != "mix" or (alert and alert.change == change)
+        if counts and change in excess and excess[change].max() > 0:
+            return _Finding(change, excess[change], now, usual).sentence(source, reference, "in the fleet")
+    return None
 
 
 def _changes(

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 Source = Literal["classified", "fed", "labelled"]
 SOURCES: tuple[Source, ...] = get_args(Source)
 WIDTH = 32  # of a row's features, once reduced
-_NUMBERS = ("count", "rows", "confidence", "unfamiliar", "agreed", "unknown")
+_NUMBERS = ("count", "rows", "confidence", "unfamiliar", "squares", "agreed", "unknown")
 _NAMED_CLASSES = 12
 DAY_S = 86_400
 
@@ -25,30 +25,27 @@ class Sums(BaseModel, frozen=True, allow_inf_nan=False):
     rows: float = 0  # of those that are summed, which may be a sample
     confidence: float = 0
     unfamiliar: float = 0
+    squares: float = 0  # of all the features
     agreed: float = 0  # labels that the model predicts
     unknown: float = 0  # labels of classes that it lacks
     mix: list[float] = []  # by predicted class
     features: list[float] = []
-    squares: list[float] = []
 
     @staticmethod
     def size(classes: int) -> int:
-        return len(_NUMBERS) + classes + 2 * WIDTH
+        return len(_NUMBERS) + classes + WIDTH
 
     @property
     def vector(self) -> np.ndarray:
-        return np.array(
-            [*(getattr(self, name) for name in _NUMBERS), *self.mix, *self.features, *self.squares]
-        )
+        return np.array([*(getattr(self, name) for name in _NUMBERS), *self.mix, *self.features])
 
     @classmethod
     def of(cls, vector: np.ndarray) -> "Sums":
         values = vector.tolist()
         return cls(
             **dict(zip(_NUMBERS, values, strict=False)),
-            mix=values[len(_NUMBERS) : -2 * WIDTH],
-            features=values[-2 * WIDTH : -WIDTH],
-            squares=values[-WIDTH:],
+            mix=values[len(_NUMBERS) : -WIDTH],
+            features=values[-WIDTH:],
         )
 
     @classmethod

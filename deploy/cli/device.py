@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from fewfed.common.errors import InputError, RunError, listed
+from fewfed.common.wording import table_text
 from fewfed.deploy.cli import options
 from fewfed.deploy.cli.destination import check_output, holds_predictions, write_output, write_predictions
 from fewfed.deploy.cli.options import Authority, Overrides
@@ -17,6 +18,7 @@ from fewfed.deploy.cli.terminal import say
 
 if TYPE_CHECKING:
     from fewfed.deploy.device.feed import Fed
+    from fewfed.deploy.device.status import OwnStatus
 
 app = typer.Typer(help="A real device's own commands.", no_args_is_help=True, rich_markup_mode=None)
 Folder = Annotated[Path, Argument(help="The device's own folder, which holds its examples.")]
@@ -118,8 +120,53 @@ def _fed_text(fed: "Fed") -> str:
 
 
 @app.command()
+def status(folder: Folder, as_json: options.AsJson = False) -> None:
+    """What the served model has met here, whether that has drifted, and whether the fleet's has too."""
+    from pydantic_core import to_json
+
+    from fewfed.deploy.device.folder import DeviceFolder
+    from fewfed.deploy.device.status import status_of
+
+    found = status_of(DeviceFolder(folder.resolve()))
+    print(to_json(found).decode() if as_json else status_text(found))
+
+
+def status_text(found: "OwnStatus") -> str:
+    def percent(share: float | None) -> str | None:
+        return None if share is None else f"{share:.0%}"
+
+    if not found.served:
+        return f"{found.name} serves no model yet. Run `fewfed run --fleet` on the server."
+    rows = [
+        [
+            source.capitalize(),
+            span,
+            f"{each.count:,}",
+            *map(percent, (each.confidence, each.unfamiliar, each.agreement)),
+            ", ".join(f"{name} {share:.0%}" for name, share in list(each.shares.items())[:4] if share)
+            or None,
+        ]
+        for source, spans in found.figures.items()
+        for span, each in spans.items()
+    ]
+    header = ["", "", "Rows", "Confidence", "Unfamiliar", "Agreement", "Predictions"]
+    lines = [f"{found.name} serves the model {found.served}."]
+    if rows:
+        lines += ["", table_text(header, rows), ""]
+        lines += [f"Drift: {alert.text}" for alert in found.alerts] or ["No drift has been found here."]
+        lines += {
+            True: [f"It is the odd one out. {each}" for each in found.differences],
+            False: ["Up to two days ago, its rows were like the fleet's."],
+            None: ["The fleet has sent no totals to compare it with."],
+        }[found.odd_one_out]
+    elif found.recording:
+        lines.append("It has met no rows under that model in the last 28 days.")
+    return "\n".join([*lines, *found.blind_spots, found.sharing])
+
+
+@app.command()
 def erase(folder: Folder, yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False) -> None:
-    """Overwrite every row and label that the device holds, its cache and its personal model."""
+    """Overwrite every row and label that the device holds, its cache, statistics and personal model."""
     from fewfed.deploy.device.folder import DeviceFolder
 
     settings = (device := DeviceFolder(folder.resolve())).read_settings()

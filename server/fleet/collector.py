@@ -55,6 +55,8 @@ def collect(folder: FleetFolder, devices: Mapping[str, Description], ask: Ask, n
     asking = AskReady(served=published.id, fleet=_shared(kept)).payload()
     ready = {name: Readiness.of(reply) for name, reply in ask(dict.fromkeys(serving, asking)).items()}
     for source in SOURCES:
+        if folder.is_held("run"):  # a device keeps only its last reply, which the run may ask for again
+            break
         tickets = {name: each.tickets[source] for name, each in ready.items() if source in each.tickets}
         request = SumServed(
             served=published.id,

@@ -1,0 +1,113 @@
+"""From the served model's predictions to the sums that a device keeps."""
+
+import logging
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fewfed.client.statistics.tally import Tally
+from fewfed.common.data.examples import Inputs
+from fewfed.common.models.bundle import read_task, read_tensors
+from fewfed.common.models.model import Prediction
+from fewfed.common.models.reference import PARTS
+from fewfed.common.protocol.statistics import FEWEST_ROWS
+from fewfed.common.seeds import generator
+from fewfed.common.stats.moments import unit_rows
+from fewfed.common.stats.serving import WIDTH, Source, Sums
+
+log = logging.getLogger(__name__)
+_FARTHEST = 4  # standard deviations, so that one absurd row cannot move a mean far
+_KEPT_FILES = 32
+
+
+class Recorder:
+    def __init__(self, tally: Tally, model: Path, level: int | None) -> None:
+        """`model` is the served folder. A level's features are its own, and would not add up with others'."""
+        self._tally, self._model, self._task = tally, model.name, read_task(model)
+        self._places = {name: at for at, name in enumerate(self._task.classes)}
+        self._classes, self._complained = len(self._places) or PARTS, False
+        tensors = read_tensors(model)
+        self._centre, self._axes = tensors.get("usual_centre"), tensors.get("usual_axes")
+        self._levelled, self._whitened = level is not None, self._axes is not None
+
+    def record(self, source: Source, predictions: Sequence[Prediction], count: int | None = None) -> None:
+        """Of all the rows, or of a sample of `count`."""
+        if predictions:
+            self._add(source, self._sums(predictions, count or len(predictions)))
+
+    def record_labels(
+        self, predictions: Sequence[Prediction], labels: Sequence[str | None], count: int
+    ) -> None:
+        """A label is None if the model lacks its class. A number agrees if it is in the same part."""
+        pairs = zip(predictions, labels, strict=True)
+        agreed = sum(
+            label is not None and self._place(each.value) == self._place(label) for each, label in pairs
+        )
+        blank = Sums.of(np.zeros(Sums.size(self._classes)))
+        own = {"count": count, "rows": len(labels), "agreed": agreed, "unknown": labels.count(None)}
+        if labels:
+            self._add("labelled", blank.model_copy(update=own))
+
+    def repeated(self, rows: Iterable[Inputs]) -> int:
+        """How many of a file's first rows were those of an earlier file. It remembers this one.
+
+        If a growing file counted whole each day, the difference of two totals would be its new rows.
+        """
+        checksums = [0]
+        for row in rows:
+            checksums.append(zlib.crc32("\0".join(row).encode(errors="replace"), checksums[-1]))
+        if len(checksums) <= FEWEST_ROWS:
+            return 0
+        try:
+            with self._tally.noting(self._model) as notes:
+                known = [(size, own) for size, own in notes.files if checksums[size : size + 1] == [own]]
+                others = [each for each in notes.files if each not in known]
+                notes.files = [*others, (len(checksums) - 1, checksums[-1])][-_KEPT_FILES:]
+        except OSError as error:
+            self._complain(error)
+            return len(checksums) - 1
+        return max(known)[0] if known else 0
+
+    def _sums(self, predictions: Sequence[Prediction], count: int) -> Sums:
+        mix, features = [0.0] * self._classes, self._reduced(predictions)
+        for each in predictions:
+            mix[self._place(each.value)] += 1
+        total = features.sum(axis=0).tolist()
+        return Sums(
+            count=count,
+            rows=len(predictions),
+            confidence=sum(each.confidence or 0 for each in predictions),
+            unfamiliar=sum(bool(each.unfamiliar) for each in predictions),
+            squares=np.vdot(features, features),
+            mix=mix,
+            features=total + [0.0] * (WIDTH - len(total)),
+        )
+
+    def _reduced(self, predictions: Sequence[Prediction]) -> np.ndarray:
+        """Without a reference, along random axes that every device draws alike."""
+        if self._levelled:
+            return np.zeros((1, WIDTH))
+        features = np.array([each.features for each in predictions], float)
+        if self._axes is None:
+            self._axes = generator("statistics").standard_normal((features.shape[1], WIDTH))
+        features = features - self._centre if self._whitened else unit_rows(features)
+        return (features @ self._axes[:, :WIDTH]).clip(-_FARTHEST, _FARTHEST)
+
+    def _place(self, value: str | float) -> int:
+        if not self._task.range:
+            return self._places[str(value)]
+        low, high = self._task.range
+        return min(PARTS - 1, max(0, int(PARTS * (float(value) - low) / (high - low))))
+
+    def _add(self, source: Source, sums: Sums) -> None:
+        try:
+            self._tally.add(self._model, source, sums)
+        except OSError as error:  # a full disk must not cost an app its answer
+            self._complain(error)
+
+    def _complain(self, error: OSError) -> None:
+        if not self._complained:
+            log.warning("Serving statistics cannot be kept: %s", error)
+        self._complained = True

@@ -1,0 +1,143 @@
+"""A device's daily sums on disk: one small file for each day, model and source.
+
+A sum is overwritten in place and not synced, so that a prediction hardly pays for it. That survives the
+process being killed. A power cut may lose the last seconds, or the day whose file it tears.
+"""
+
+import fcntl
+import os
+import secrets
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from fewfed.common.database import shred
+from fewfed.common.files import sync, write_atomically
+from fewfed.common.stats.serving import SOURCES, Source, Sums, day_of
+
+_KEPT_FILES = 180
+_UNSENT, _CHECK_BYTES = "unsent", 4
+
+
+class Notes(BaseModel):
+    """Losing them is safe: a ticket is never made twice."""
+
+    tickets: dict[Source, str] = {}
+    masked_under: tuple[str, str] | None = None  # the run and nonce of the last reply
+    # Of one model.
+    model: str | None = None
+    last_row: int | None = None  # the id up to which stored rows are not new
+    labelled: list[int] = []  # the ids of rows whose labels are not new
+    files: list[tuple[int, int]] = []  # the length and checksum of each of the last that were classified
+    fleet: dict[Source, Sums] = {}  # the fleet's latest totals
+    fleet_day: int = 0  # the last day that those can cover
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    day: int
+    source: Source
+    sent: bool  # or given up, so that it never will be
+    sums: Sums
+
+
+class Tally:
+    def __init__(self, device: Path, clock: Callable[[], float] = time.time) -> None:
+        self._folder, self._clock = device / "statistics", clock
+
+    @property
+    def today(self) -> int:
+        return day_of(self._clock())
+
+    def add(self, model: str, source: Source, sums: Sums) -> None:
+        """Never to a file that has been sent, whatever the clock says."""
+        path, vector = f"{self._folder}/{self.today}.{model}.{source}.{_UNSENT}", sums.vector
+        with self.locked():
+            file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                before = _vector_in(os.read(file, vector.nbytes + _CHECK_BYTES))
+                content = (vector + before if len(before) == len(vector) else vector).tobytes()
+                os.pwrite(file, content + _check(content), 0)
+            finally:
+                os.close(file)
+            if not len(before):
+                self._prune()
+
+    def entries(self, model: str) -> list[Entry]:
+        """Oldest first. Hold the lock, if they are to be sent."""
+        found = []
+        for source in SOURCES:
+            for path in self._folder.glob(f"*.{model}.{source}.*"):
+                with suppress(FileNotFoundError):
+                    if len(vector := _vector_in(path.read_bytes())):
+                        sent = path.suffix != f".{_UNSENT}"
+                        found.append(Entry(path, _day_in(path), source, sent, Sums.of(vector)))
+        return sorted(found, key=lambda entry: entry.day)
+
+    def mark_sent(self, entries: Sequence[Entry]) -> None:
+        """That is on disk once this returns."""
+        for entry in entries:
+            entry.path.rename(entry.path.with_suffix(f".{secrets.token_hex(4)}"))
+        sync(self._folder)
+
+    def notes(self, model: str) -> Notes:
+        try:
+            notes = Notes.model_validate_json((self._folder / "notes").read_bytes())
+        except (FileNotFoundError, ValidationError):
+            notes = Notes()
+        return notes if notes.model == model else Notes(model=model, masked_under=notes.masked_under)
+
+    @contextmanager
+    def noting(self, model: str) -> Iterator[Notes]:
+        """Under the lock. What the block changes is on disk once it ends."""
+        with self.locked():
+            before = (notes := self.notes(model)).model_dump_json()
+            yield notes
+            if (after := notes.model_dump_json()) != before:
+                write_atomically(self._folder / "notes", after.encode(), 0o600)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            folder = os.open(self._folder, os.O_RDONLY)
+        except FileNotFoundError:
+            self._folder.mkdir(0o700, exist_ok=True)
+            folder = os.open(self._folder, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)
+
+    def erase(self) -> None:
+        if self._folder.exists():
+            with self.locked():
+                for path in self._folder.iterdir():
+                    shred(path)
+
+    def _prune(self) -> None:
+        """Days that a wrong clock put in the future go too."""
+        paths = sorted(self._folder.glob("[0-9]*.*.*.*"), key=lambda path: abs(_day_in(path) - self.today))
+        for path in paths[_KEPT_FILES:]:
+            shred(path)
+
+
+def _day_in(path: Path) -> int:
+    return int(path.name.partition(".")[0])
+
+
+def _check(content: bytes) -> bytes:
+    return zlib.crc32(content, 1).to_bytes(_CHECK_BYTES)
+
+
+def _vector_in(stored: bytes) -> np.ndarray:
+    """Empty if it is new or torn."""
+    content = stored[:-_CHECK_BYTES]
+    return np.frombuffer(content if _check(content) == stored[-_CHECK_BYTES:] else b"")
