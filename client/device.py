@@ -23,6 +23,7 @@ from fewfed.client.lock import FairLock
 from fewfed.client.masking import Masker
 from fewfed.client.meters.capacity import capacity
 from fewfed.client.meters.clock import CancelledError, Clock
+from fewfed.client.meters.faults import NotedFaults
 from fewfed.client.meters.health import Health, reason_to_rest, spend, watching_supply
 from fewfed.client.meters.meter import Meter, PeakMemory
 from fewfed.client.meters.sensors import Gauge, find_sensor
@@ -97,18 +98,21 @@ class Device:
     ) -> bytes:
         """Never raises: a failure becomes a reply with `error`, and its details stay in this device's log."""
         with self.answering, self.turns.taken(), self._gauge.running() if self._gauge else nullcontext():
-            meter = self.meter
+            meter, aside = self.meter, False
             try:
                 with closing(self._cache):
-                    reply = self._serve(Payload.from_bytes(request), wanted, left_s)
+                    payload = Payload.from_bytes(request)
+                    aside = bool(payload.fields.get("aside"))
+                    reply = self._serve(payload, wanted, left_s)
             except CancelledError as error:
                 reply = Payload.failure(str(error))
             except Exception as error:
                 reply = Payload.failure(self._reason(error))
             self._progress.end()
-            self.meter = self._new_meter()
+            self.meter = meter if aside else self._new_meter()
             # Meters betray the length of texts. An emulated device's are the server's own.
-            readings = {"phases": {}} if self._private and self.settings.real else self._readings(meter)
+            withheld = aside or (self._private and self.settings.real)
+            readings = {"phases": {}} if withheld else self._readings(meter)
             return Payload(reply.fields | readings, reply.arrays).to_bytes()
 
     @contextmanager
@@ -262,6 +266,7 @@ class Device:
                 return own | _counts(local_data.store) | {"key": self._masker.public_key}
         health = Health.of(settings.system)
         own |= asdict(health) | {"identity": settings.identity, "served": Served(settings.folder).id}
+        own["faults"] = NotedFaults(settings.folder).read()
         run = asked.run
         if asked.version and (asked.version, asked.protocol) != (own["version"], PROTOCOL):
             run, own["misfit"] = None, "it runs another version of fewfed; install the same one on both"

@@ -58,14 +58,14 @@ def page_app(template: str, **values: Any) -> FastAPI:
 
 
 @contextmanager
-def serving(app: ASGIApp, port: int = 0, token: str | None = None) -> Iterator[str]:
+def serving(app: ASGIApp, port: int = 0, token: str | None = None, option: str = "--port") -> Iterator[str]:
     """Serve from a thread while the block runs, and give the URL with its token. Port 0 is any free one."""
     token = token or secrets.token_urlsafe(24)
     try:
         listener = socket.create_server((_ADDRESS, port))
     except OSError as error:
         cause = os.strerror(error.errno or 0).lower()
-        raise InputError(f"Cannot listen on port {port}: {cause}. Give --port another number.") from None
+        raise InputError(f"Cannot listen on port {port}: {cause}. Give {option} another number.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms
     config = uvicorn.Config(
         _guarded(app, token),
@@ -93,8 +93,9 @@ def _guarded(app: ASGIApp, token: str) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                added = [(name.encode(), value.encode()) for name, value in _HEADERS.items()]
-                message["headers"] = [*message.get("headers", []), *added]
+                own = dict(message.get("headers", []))  # a route may have a policy of its own
+                usual = {name.encode(): value.encode() for name, value in _HEADERS.items()}
+                message["headers"] = [*(usual | own).items()]
             await send(message)
 
         await (_refusal(Request(scope), token) or app)(scope, receive, send_with_headers)

@@ -69,7 +69,14 @@ def network(devices: Sequence[str]) -> Iterator[dict[str, list[str]]]:
 class Rig:
     """Each device dials through a relay of its own, so that its link can be cut."""
 
-    def __init__(self, stack: ExitStack, logs: Path, hosts: dict[str, list[str]] | None = None) -> None:
+    def __init__(
+        self,
+        stack: ExitStack,
+        logs: Path,
+        hosts: dict[str, list[str]] | None = None,
+        *,
+        dashboard: bool = False,
+    ) -> None:
         self.group, self._stack, self.hosts = stack.enter_context(ProcessGroup(logs)), stack, hosts or {}
         self.home, self.fleet = self.group.scratch, self.group.scratch / "fleet"
         self.host, self.port, self.control_port = (
@@ -88,7 +95,7 @@ class Rig:
             "--control-port",
             self.control_port,
         )
-        self.start("fleet", [*FEWFED, "fleet", "up", self.fleet])
+        self.start("fleet", [*FEWFED, "fleet", "up", self.fleet, *["--dashboard", 0] * dashboard])
 
     def start(self, name: str, command: Sequence[object], on: str = SERVER) -> subprocess.Popen[bytes]:
         return self.group.start(name, [*self.hosts.get(on, ()), *map(str, command)], self.variables)

@@ -32,6 +32,7 @@ class Description(BaseModel, frozen=True):
     epsilon_spent: Amount | None = None  # over all runs
     served: Line | None = None  # the id of its model
     fault: Line | None = None  # of its data file, its stored files or its served model
+    faults: Annotated[list[Line], Field(max_length=20)] = []  # the others that `doctor` would find
     # Of one that was told of a run.
     misfit: Line | None = None
     unknown: Whole = 0  # labels of classes that the run lacks

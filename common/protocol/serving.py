@@ -18,6 +18,7 @@ class Describe(Request[Reply]):
     run: dict[str, Any] | None = None  # a `ClientConfig`, to say whether the device can serve
     version: str | None = None
     protocol: int | None = None
+    aside: bool | None = None  # asked during a run and not by it, so the meter is left for the run to read
 
 
 class FleetRequest(Request[R]):

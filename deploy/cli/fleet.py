@@ -1,7 +1,6 @@
 """`fewfed fleet ...`"""
 
 import shlex
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,12 +8,10 @@ import typer
 from typer import Argument, Option
 
 from fewfed.common.errors import RunError, listed
-from fewfed.common.wording import duration, table_text
 from fewfed.deploy.cli.options import AsJson
 from fewfed.deploy.cli.terminal import json_text, say
 
 if TYPE_CHECKING:
-    from fewfed.deploy.fleet.status import FleetStatus
     from fewfed.server.fleet.folder import FleetFolder
 
 app = typer.Typer(
@@ -47,14 +44,25 @@ def init(
 def up(
     fleet: Fleet,
     external: Annotated[bool, Option("--external", help="Use a SuperLink that you run yourself.")] = False,
+    dashboard: Annotated[
+        int | None,
+        Option(
+            metavar="PORT", min=0, max=65535, help="Serve a page and /metrics on loopback. 0 is any port."
+        ),
+    ] = None,
 ) -> None:
     """Run the SuperLink, with TLS, authentication and a database, and restart it if it ends."""
     from fewfed.deploy.fleet.up import up as keep_up
 
     try:
-        keep_up(opened(fleet), say, external=external)
+        keep_up(opened(fleet), say, external=external, dashboard_port=dashboard, announce=_show_address)
     except KeyboardInterrupt:
         say("The fleet has stopped.")
+
+
+def _show_address(url: str) -> None:
+    say("The dashboard is at this address, and Prometheus can read /metrics beside it:")
+    print(url, flush=True)
 
 
 @app.command()
@@ -133,53 +141,31 @@ def renew(
 
 
 @app.command()
-def status(fleet: Fleet, as_json: AsJson = False) -> None:
-    """Show each device, how it is, and which model it serves."""
+def status(
+    fleet: Fleet,
+    as_json: AsJson = False,
+    check: Annotated[
+        bool, Option("--check", help="For cron: print only the alerts, and exit 1 if there are any.")
+    ] = False,
+) -> None:
+    """Show how each device is, the model in force, the run in progress, and the alerts."""
+    from fewfed.deploy.cli.fleet_status import alert_text, status_text
     from fewfed.deploy.fleet.status import status_of
 
     found = status_of(opened(fleet))
-    print(json_text(found) if as_json else status_text(found))
-
-
-def status_text(fleet: "FleetStatus") -> str:
-    models: dict[str | None, str] = {each.id: f"{each.run} ({each.id})" for each in fleet.publications}
-    rows = [
-        {
-            "Device": each.name,
-            "State": each.state,
-            "Last seen": f"{duration(time.time() - each.seen_at)} ago" if each.seen_at else "never",
-            "Version": each.version,
-            "Board": each.board,
-            "°C": each.celsius and f"{each.celsius:.0f}",
-            "Throttling": None if each.throttling is None else ", ".join(each.throttling) or "none",
-            "Labelled": None if each.gold is None else f"{each.gold:,} of {each.gold + (each.pool or 0):,}",
-            "Pod": each.pod,
-            "Epsilon spent": _spent_text(each.epsilon_spent, each.epsilon),
-            "Serves": models.get(each.served, each.served),
-            "Note": "; ".join([f"sits out, since {each.resting}"] * bool(each.resting) + each.faults),
-        }
-        for each in fleet.devices
-    ]
-    published = "nothing yet"
-    if fleet.publications:
-        last = fleet.publications[-1]
-        published = f"{models[last.id]}, from {'a masked' if last.masked else 'an unmasked'} run"
-    table = rows and table_text([*rows[0]], [[*row.values()] for row in rows])
-    return (
-        f"The fleet at {fleet.address} is {'up' if fleet.up else 'down'}. "
-        f"Its certificate lasts until {fleet.certificate_expires}.\n"
-        f"Published: {published}\n\n"
-        f"{table or 'It has no devices. Add one with `fewfed fleet add`.'}"
-    )
-
-
-def _spent_text(spent: float | None, budget: float | None) -> str | None:
-    return f"{spent or 0:.3g}" + (f" of {budget:g}" if budget else "") if spent or budget else None
+    if as_json:
+        print(json_text(found))
+    elif not check:
+        print(status_text(found))
+    elif found.alerts:
+        print("\n".join(map(alert_text, found.alerts)))
+    raise typer.Exit(check and bool(found.alerts))
 
 
 @app.command()
 def publish(
-    fleet: Fleet, run: Annotated[Path, Argument(help="A run folder. An earlier one rolls back.")]
+    fleet: Fleet,
+    run: Annotated[Path, Argument(help="A run folder. An earlier one, or FLEET/models/ID, rolls back.")],
 ) -> None:
     """Have every device serve a run's model, whatever its score."""
     from fewfed.server.fleet import publishing

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,12 @@ def say(text: str) -> None:
 
 
 def json_text(result: object) -> str:
-    return json.dumps(result, indent=2, default=asdict)
+    return json.dumps(result, indent=2, default=_plain)
+
+
+def _plain(record: Any) -> Any:
+    """A dataclass, or a pydantic model, which this module need not import."""
+    return asdict(record) if is_dataclass(record) and not isinstance(record, type) else record.model_dump()
 
 
 def program() -> str:

@@ -10,6 +10,7 @@ from typing import NoReturn
 from filelock import FileLock
 
 from fewfed.client.masking import Masker
+from fewfed.client.meters.faults import NotedFaults
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.storage.local_data import mismatch
 from fewfed.common.errors import DamagedError, InputError
@@ -22,6 +23,7 @@ from fewfed.common.protocol.worker_socket import SOCKET_VARIABLE
 from fewfed.common.recipe.reading import DEFAULT_MODELS
 from fewfed.common.recipe.schema import Recipe
 from fewfed.deploy.device.folder import DeviceFolder, Uplink
+from fewfed.deploy.doctor.checkup import Checkup
 from fewfed.deploy.doctor.damage import require_sound
 from fewfed.deploy.doctor.device import credential_damage, store_damage
 from fewfed.deploy.names import check_device
@@ -103,8 +105,10 @@ def up(
             f"{settings.name} is up and dials {uplink.address}. If it does not join, "
             f"run `fewfed doctor {folder.path}`."
         )
+        checkup = Checkup(folder)
         while True:
             time.sleep(0.5)
+            checkup.look(group.children["worker"].poll())
             supervisor.look()
 
 
@@ -131,6 +135,7 @@ def _claim(folder: DeviceFolder, settings: DeviceSettings, stack: ExitStack) -> 
             local_data.adopt(settings.own.task)
     folder.logs.mkdir(exist_ok=True)
     folder.socket.unlink(missing_ok=True)
+    NotedFaults(folder.path).write([])
 
 
 def _change(before: DeviceSettings, now: DeviceSettings) -> str | None:

@@ -38,7 +38,7 @@ def device_findings(device: DeviceFolder) -> Iterator[Finding]:
         yield _data_finding(device, data, DataFile(data, "utf-8").stamps, filed=False)
 
 
-def device_damage(device: DeviceFolder) -> Iterator[str]:
+def device_damage(device: DeviceFolder, *, store: bool = True) -> Iterator[str]:
     checks: list[Check] = [
         lambda: require_sound(credential_damage(uplink) if (uplink := device.uplink) else ()),
         lambda: device.owner,
@@ -51,7 +51,7 @@ def device_damage(device: DeviceFolder) -> Iterator[str]:
         checks.append(lambda: Masker(device.path, Consent()).public_key)
     if device.settings.exists():
         checks.append(device.read_settings)
-        yield from store_damage(device.path)
+        yield from store_damage(device.path) if store else ()
     yield from dict.fromkeys(failures(checks))
 
 

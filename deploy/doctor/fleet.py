@@ -16,7 +16,7 @@ from fewfed.deploy.doctor.damage import Check, failures, unparsed
 from fewfed.deploy.doctor.link import link_findings
 from fewfed.deploy.doctor.machine import Finding, fault
 from fewfed.deploy.fleet.authority import expiry
-from fewfed.deploy.fleet.status import faults_of
+from fewfed.deploy.fleet.devices import faults_of
 from fewfed.server.fleet.folder import FleetFolder
 
 
@@ -27,10 +27,10 @@ def fleet_findings(fleet: FleetFolder) -> Iterator[Finding]:
     if expiry(fleet) < datetime.now(UTC):
         yield fault("certificate", f"it expired on {expiry(fleet).date()}", "Run `fewfed fleet renew`.")
     yield from link_findings(Uplink(address=fleet.settings.address, authority=fleet.authority))
+    names = set(fleet.roster().values())
     for name, report in fleet.reports().devices.items():
-        check = "version" if report.said and report.said.other_version else "device"
-        for problem in faults_of(report) if name in fleet.roster().values() else ():
-            yield fault(check, f"{name} {problem}")
+        for kind, problem in faults_of(report) if name in names else ():
+            yield fault("version" if kind == "version" else "device", f"{name} {problem}")
 
 
 def fleet_damage(fleet: FleetFolder, *, everything: bool = False) -> Iterator[str]:
@@ -46,6 +46,8 @@ def fleet_damage(fleet: FleetFolder, *, everything: bool = False) -> Iterator[st
         checks += [
             fleet.reports,
             fleet.pods,
+            fleet.runs,
+            fleet.statistics,
             lambda: (published := fleet.published()) and fleet.bundle(published.id),
         ]
     yield from dict.fromkeys(failures(checks))

@@ -66,19 +66,27 @@ def machine_findings(folder: Path, system: Path = Path("/"), board: str | None =
     yield fault_unless(modern or sys.platform != "linux", "C library", found, remedy)
     if board in ("tx2", "orin"):
         yield note("board", f"{board}: fewfed runs on its CPU, since its GPU's torch is for an older Python")
-    yield library_finding("onnxruntime", [sys.executable, "-c", _RUNTIME_PROBE])
-    if light := not has_torch():
-        yield Finding("torch", "none: this is a light device, which cannot train by gradients")
-    else:
-        yield library_finding("torch", [sys.executable, "-c", _TORCH_PROBE])
-    yield memory_finding(psutil.virtual_memory().total, light=light)
-    free, remedy = shutil.disk_usage(folder).free, "Free some room. A device's cache/ is safe to delete."
-    yield fault_unless(free >= _LEAST_DISK_BYTES, "disk", f"{free / 1e9:.1f} GB free", remedy)
+    yield from library_findings()
+    yield from room_findings(folder)
     now = datetime.now(UTC)
     yield fault_unless(now > _EARLIEST, "clock", f"{now:%Y-%m-%d %H:%M:%S} UTC", SET_CLOCK)
     yield _sensor_finding(system)
     if throttling := Health.of(system).throttling:
         yield note("throttling", ", ".join(throttling), "Use the board's own power supply, and cool it.")
+
+
+def library_findings() -> Iterator[Finding]:
+    yield library_finding("onnxruntime", [sys.executable, "-c", _RUNTIME_PROBE])
+    if has_torch():
+        yield library_finding("torch", [sys.executable, "-c", _TORCH_PROBE])
+    else:
+        yield Finding("torch", "none: this is a light device, which cannot train by gradients")
+
+
+def room_findings(folder: Path) -> Iterator[Finding]:
+    yield memory_finding(psutil.virtual_memory().total, light=not has_torch())
+    free, remedy = shutil.disk_usage(folder).free, "Free some room. A device's cache/ is safe to delete."
+    yield fault_unless(free >= _LEAST_DISK_BYTES, "disk", f"{free / 1e9:.1f} GB free", remedy)
 
 
 def memory_finding(total: float, *, light: bool) -> Finding:

@@ -39,6 +39,10 @@ class Engine:
     def joining(self, dataset: Dataset) -> Joining:
         return Joining(awaited=len(dataset.shares), window=self.window)
 
+    def recorded(self, folder: RunFolder, job: Job) -> AbstractContextManager[object]:
+        """Held around `run` and `finish`."""
+        return nullcontext()
+
     def run(self, folder: RunFolder, job: Job, models: Models) -> None:
         """Until the folder has a summary."""
         raise NotImplementedError

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from fewfed.deploy.simulation.emulated import settings_of
 from fewfed.deploy.workflows.dataset import Dataset, fleet_dataset
 from fewfed.server.fleet.folder import FleetFolder, Pods
 from fewfed.server.fleet.publishing import delivery_text, levels_in, publish, verdict
+from fewfed.server.fleet.runs import recorded
 from fewfed.server.fleet.tasks import ask_devices, assessment, confusions_in, require_up
 from fewfed.server.handover import Handover
 from fewfed.server.run.checkpoint import cohort_of
@@ -107,6 +108,9 @@ class FleetEngine(SuperLink):
         with lock:
             yield
 
+    def recorded(self, folder: RunFolder, job: Job) -> AbstractContextManager[object]:
+        return recorded(self._fleet, folder, job)
+
     def joining(self, dataset: Dataset) -> Joining:
         roster, reserved = self._fleet.roster(), dataset.recipe.publish.held_out
         own = {
@@ -134,12 +138,12 @@ class FleetEngine(SuperLink):
                 self._fleet.save(Pods(pods=cohort_of(folder).pods))
             earned, reason, skill = self._judged(folder, job)
             if earned:
-                publication = publish(self._fleet, folder.path, skill)
+                publication = publish(self._fleet, folder.path, skill, reason)
                 text = f"published, since {reason}. {delivery_text(self._fleet, publication)}"
             else:
                 command = shlex.join(["fewfed", "fleet", "publish", str(self._fleet.path), str(folder.path)])
                 text = f"not published, since {reason}. To publish it anyway: {command}"
-            summary["publication"] = {"published": earned, "verdict": text, "skill": skill}
+            summary["publication"] = {"published": earned, "reason": reason, "verdict": text, "skill": skill}
             folder.write_summary(summary)
 
     def _judged(self, folder: RunFolder, job: Job) -> tuple[bool, str, float | None]:

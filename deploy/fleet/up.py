@@ -14,6 +14,8 @@ from fewfed.common.flower.credentials import write_secrets
 from fewfed.deploy.doctor.damage import require_sound
 from fewfed.deploy.doctor.fleet import fleet_damage
 from fewfed.deploy.fleet import authority, enrolment
+from fewfed.deploy.fleet.dashboard import dashboard
+from fewfed.deploy.names import host_and_port
 from fewfed.deploy.processes.group import ProcessGroup, Supervisor, environment
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.handover import Handover
@@ -22,8 +24,18 @@ _RETRY_S = 45
 _RENEW_WITHIN = timedelta(30)
 
 
-def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> NoReturn:
-    """With an `external` SuperLink, it only registers keys and runs the fleet service."""
+def up(
+    folder: FleetFolder,
+    say: Callable[[str], None],
+    *,
+    external: bool,
+    dashboard_port: int | None = None,
+    announce: Callable[[str], None] = lambda _: None,
+) -> NoReturn:
+    """With an `external` SuperLink, it only registers keys and runs the fleet service.
+
+    `announce` is given the dashboard's URL.
+    """
     control = enrolment.control_of(folder)
     busy = f"{folder.path} is already up. Stop that, or use it as it is."
     with acquired(folder.lock("up"), busy), ExitStack() as stack:
@@ -35,6 +47,10 @@ def up(folder: FleetFolder, say: Callable[[str], None], *, external: bool) -> No
                 else f"Port {control.port} is in use. Free it, change control_port in fleet.json, "
                 "or add --external."
             )
+        if dashboard_port in (control.port, host_and_port(folder.settings.listen)[1]):
+            raise InputError(f"Port {dashboard_port} is the SuperLink's. Give --dashboard another number.")
+        if dashboard_port is not None:
+            announce(stack.enter_context(dashboard(folder, dashboard_port)))
         folder.logs.mkdir(exist_ok=True)
         group = stack.enter_context(ProcessGroup(folder.logs))
         supervisor = Supervisor(group, environment(group.scratch), say)

@@ -112,7 +112,7 @@ def launch(
                 begin(folder, models, first_model)
             _clear_leftovers(folder)
             _introduce(dataset, engine.name, observer, models)
-            with observer.following(folder.path):
+            with observer.following(folder.path), engine.recorded(folder, job):
                 if not folder.summary.exists():
                     engine.run(folder, job, models)
                 engine.finish(folder, job)
@@ -192,6 +192,7 @@ def _clear_leftovers(folder: RunFolder) -> None:
     write_atomically(folder.rounds, lines.encode())
     folder.server_pid.unlink(missing_ok=True)
     folder.failure.unlink(missing_ok=True)
+    folder.waiting.unlink(missing_ok=True)
 
 
 def _completed(folder: RunFolder, dataset: Dataset, observer: Observer) -> dict[str, Any]:

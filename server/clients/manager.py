@@ -59,7 +59,10 @@ class ClientManager:
     def gather(self, ledger: Ledger) -> Descriptions:
         """Wait a bounded time for the devices, and name those that are missing or do not fit."""
         joining, give_up = self._joining, time.monotonic() + self._joining.wait_s
-        while len(self._transport.nodes() - {OWN_NODE}) < joining.awaited and time.monotonic() < give_up:
+        while (
+            len(come := self._transport.nodes() - {OWN_NODE}) < joining.awaited and time.monotonic() < give_up
+        ):
+            self._transport.on_wait(joining.roster.keys() - come)
             time.sleep(_POLL_S)
         replies, reasons = self._greeted(ledger, [], _FIRST_GREETING_S)
         # One that is only restarting would otherwise lose its pod, which shows the server its sums.
@@ -144,6 +147,7 @@ class ClientManager:
                 raise self._admission.stopped(
                     lifeless, {name: str(own.error) for name, own in faults.items()}
                 )
+            self._transport.on_wait([self._nodes[name] for name in away if name in self._nodes])
             time.sleep(_RETRY_S)
             self._greeted(ledger, [], _LATER_GREETING_S, newcomers=False)
             faults = self._ask(exchange, parts, requests, ledger, away)

@@ -31,10 +31,16 @@ class Transport:
         scratch: Path | None = None,
         window: int | None = None,
         own: Callable[[bytes, float], bytes] | None = None,
+        on_wait: Callable[[Collection[int]], None] = lambda _: None,
     ) -> None:
-        """`window` bounds the requests under way, where devices take turns anyway."""
+        """`window` bounds the requests under way, where devices take turns anyway.
+
+        `on_wait` is told again and again which nodes `send` is waiting for, and at last that there are none.
+        """
         self._grid, self._scratch, self._window, self._own = grid, scratch, window, own
+        self.on_wait = on_wait
         self._late: dict[str, float] = {}
+        self._posted: dict[int, tuple[str, float, Payload]] = {}  # its id, its due time and its failure
 
     def nodes(self) -> set[int]:
         return {*self._grid.get_node_ids(), *[OWN_NODE] * bool(self._own)}
@@ -61,10 +67,9 @@ class Transport:
                 if node == OWN_NODE and self._own:
                     replies[node] = _opened(self._own(requests[node].to_bytes(), deadline_s))
                     continue
-                replies[node] = Payload.failure(f"no reply within {deadline_s:g} s", absent=True)
-                message = Message(wrap(requests[node].to_bytes()), node, MESSAGE_TYPE, ttl=deadline_s)
-                due = time.monotonic() + deadline_s
-                waiting |= {sent: (node, due) for sent in self._grid.push_messages([message]) if sent}
+                replies[node], due = _no_reply(deadline_s), time.monotonic() + deadline_s
+                if sent := self._push(node, requests[node], deadline_s):
+                    waiting[sent] = node, due
             now, before = time.monotonic(), len(waiting)
             for sent, reply in self._pull(waiting):
                 node, _ = waiting.pop(sent)
@@ -75,10 +80,37 @@ class Transport:
                 unneeded = sated and node in optional
                 if unneeded or now >= due:
                     replies[node] = Payload.failure(UNNEEDED) if unneeded else replies[node]
-                    self._late[sent] = waiting.pop(sent)[1] + _LINGER_S
+                    self._give_up(sent, waiting.pop(sent)[1])
+            self.on_wait([node for node, _ in waiting.values()])
             if waiting and len(waiting) == before:
                 time.sleep(min(_POLL_S + (now - began) / 10, _SLOWEST_POLL_S))
         return replies
+
+    def post(self, node: int, request: Payload, deadline_s: float) -> None:
+        """Send without waiting. It takes the place of any earlier one to that node."""
+        if earlier := self._posted.get(node):
+            self._give_up(*earlier[:2])
+        sent = self._push(node, request, deadline_s)
+        self._posted[node] = sent, time.monotonic() + deadline_s if sent else 0, _no_reply(deadline_s)
+
+    def collect(self) -> dict[int, Payload]:
+        """The replies to posted requests that have come, and a failure for each that is overdue."""
+        now, nodes = time.monotonic(), {sent: node for node, (sent, *_) in self._posted.items() if sent}
+        replies = {nodes[sent]: reply for sent, reply in self._pull(nodes)}
+        for node, (sent, due, failure) in self._posted.items():
+            if node not in replies and now >= due:
+                replies[node] = failure
+                self._give_up(sent, due)
+        self._posted = {node: each for node, each in self._posted.items() if node not in replies}
+        return replies
+
+    def _give_up(self, sent: str, due: float) -> None:
+        self._late[sent] = due + _LINGER_S
+
+    def _push(self, node: int, request: Payload, deadline_s: float) -> str:
+        """The message's id, which is empty if the SuperLink did not take it."""
+        message = Message(wrap(request.to_bytes()), node, MESSAGE_TYPE, ttl=deadline_s)
+        return next(filter(None, self._grid.push_messages([message])), "")
 
     def _pull(self, waiting: Collection[str]) -> Iterator[tuple[str, Payload]]:
         """The SuperLink's own error replies do not carry the node's id, so match on the message's."""
@@ -88,6 +120,10 @@ class Transport:
             self._late.pop(sent, None)
             if sent in waiting:
                 yield sent, _unwrapped(message)
+
+
+def _no_reply(deadline_s: float) -> Payload:
+    return Payload.failure(f"no reply within {deadline_s:g} s", absent=True)
 
 
 def _unwrapped(message: Message) -> Payload:

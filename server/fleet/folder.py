@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
@@ -48,6 +48,9 @@ class Publication(BaseModel):
     skill: float | None = None  # its kappa on all gold labels then: 1 is perfect, and 0 is chance
     levels: dict[str, int] = {}  # of devices in that run
     masked: bool = False  # whether its run was
+    reason: str | None = None  # why it was published, which can follow "since"
+    accuracy: float | None = None  # on its run's test rows
+    estimated_accuracy: float | None = None
 
 
 class History(Record):
@@ -61,11 +64,38 @@ class Report(BaseModel):
     said: Description | None = None
     fault: str | None = None  # why it did not take the published model
     refused: str | None = None  # that model's id
+    silent_since: float | None = None  # if it is online, and does not answer
 
 
 class Reports(Record):
     devices: dict[str, Report] = {}
     offered_at: float = 0  # when the model that their refusals are of was published
+    at: float = 0  # when the service last saved this
+    awaited: list[str] = []  # the devices that are at work on its task
+
+
+class RunEntry(BaseModel):
+    id: str
+    path: Path
+    method: str
+    began_at: float  # or was last resumed
+    ended_at: float | None = None
+    state: Literal["running", "finished", "failed", "interrupted"] = "running"
+    reason: str | None = None  # why it failed, or why its model was or was not published
+    # Of one that has finished.
+    published: bool | None = None
+    model: str | None = None  # its id
+    rounds: int | None = None
+    devices_contributed: int | None = None
+    accuracy: float | None = None
+    estimated_accuracy: float | None = None
+    masked: bool | None = None
+    epsilon: float | None = None
+    gold: int | None = None  # the labels that the fleet's devices had
+
+
+class Runs(Record):
+    runs: list[RunEntry] = []
 
 
 class Pods(Record):
@@ -99,6 +129,7 @@ _OR: dict[type[Record], str] = {
     Enrolled: ", or delete it, add the device again and install its new kit",
     History: ", or delete it and publish again",
     Reports: ", or delete it: the fleet writes it afresh",
+    Runs: ", or delete it: the list of runs starts afresh",
     Pods: ", or delete it: the next run deals new pods",
     Statistics: ", or delete it: the history of use and drift starts afresh",
 }
@@ -112,6 +143,7 @@ class FleetFolder:
     certificate = Subpath("server.crt")
     database = Subpath("state.db")
     logs = Subpath("logs")
+    token = Subpath("dashboard.token")
     tasks = Subpath("tasks")  # a request here goes to every device, and their replies appear beside it
 
     @classmethod
@@ -167,6 +199,9 @@ class FleetFolder:
     def reports(self) -> Reports:
         return _read(Reports, self.path / "status.json")
 
+    def runs(self) -> list[RunEntry]:
+        return _read(Runs, self.path / "runs.json").runs
+
     def pods(self) -> list[dict[str, str]]:
         return _read(Pods, self.path / "pods.json").pods
 
@@ -175,7 +210,7 @@ class FleetFolder:
 
     def save(self, record: Record) -> None:
         names = {Settings: "fleet", History: "published", Reports: "status", Pods: "pods"}
-        names |= {Statistics: "statistics"}
+        names |= {Statistics: "statistics", Runs: "runs"}
         name = f"devices/{record.name}" if isinstance(record, Enrolled) else names[type(record)]
         write_atomically(self.path / f"{name}.json", record.model_dump_json(indent=2).encode() + b"\n")
 

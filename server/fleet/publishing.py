@@ -58,8 +58,13 @@ def levels_in(run: RunFolder) -> dict[str, int]:
     return {each["name"]: each["level"] for each in records if "level" in each}
 
 
-def publish(folder: FleetFolder, run: Path, skill: float | None = None) -> Publication:
-    """The fleet keeps a copy, so that it can go back to any model without its run."""
+def publish(
+    folder: FleetFolder, run: Path, skill: float | None = None, reason: str | None = None
+) -> Publication:
+    """The fleet keeps a copy, so that it can go back to any model without its run.
+
+    With no `reason`, it is the operator's choice.
+    """
     model_id, source = bundle_id(bundle_of(run)), RunFolder(run)
     summary = source.read_summary() if source.summary.exists() else {}
     skill = (summary.get("publication") or {}).get("skill") if skill is None else skill
@@ -78,9 +83,13 @@ def publish(folder: FleetFolder, run: Path, skill: float | None = None) -> Publi
             skill=skill,
             levels=levels_in(source),
             masked=summary.get("masked", False),
+            accuracy=summary.get("accuracy"),
+            estimated_accuracy=summary.get("estimated_accuracy"),
         )
         publication = next((each for each in history.publications if each.id == model_id), fresh)
-        history.publications.append(publication := publication.model_copy(update={"at": time.time()}))
+        reason = reason or f"the operator {'chose' if publication is fresh else 'went back to'} it"
+        publication = publication.model_copy(update={"at": time.time(), "reason": reason})
+        history.publications.append(publication)
         folder.save(history)
     return publication
 

@@ -1,43 +1,43 @@
-"""Looks after a fleet between runs: notes how its devices are, and brings each the published model.
+"""Looks after a fleet: watches its devices, has them score models, and collects their statistics.
 
 Only a ServerApp can reach devices, so this is one that never ends.
 """
 
+import logging
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from flwr.serverapp import Grid
 
-from fewfed.common.errors import DamagedError
+from fewfed.common.errors import InputError
 from fewfed.common.files import write_atomically
 from fewfed.common.protocol.description import Description
 from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Payload
-from fewfed.common.protocol.serving import Assess, Confusions, Describe, Publish
+from fewfed.common.protocol.serving import Assess, Confusions
 from fewfed.server.clients.aggregator import OFFLINE, Aggregation, Replies
 from fewfed.server.clients.pods import Pod, dealt, intact, new_token
 from fewfed.server.clients.transport import Transport
-from fewfed.server.fleet.folder import FleetFolder, Pods, Report, Reports
+from fewfed.server.fleet.collector import collect, collection_due
+from fewfed.server.fleet.folder import FleetFolder, Pods
+from fewfed.server.fleet.watcher import Watcher, at_level
 from fewfed.server.run.costs import Readings
 
+log = logging.getLogger(__name__)
 TASK_S = 1800
 _TICK_S = 1
-_ASK_EVERY_S = 600  # each message wakes a board's worker and starts a process
-_ASK_AGAIN_S = 30  # after no answer
-_SAVE_EVERY_S = 30
-_DESCRIBE_S, _PUBLISH_S = 60, 900
+_COLLECT_EVERY_S, _COLLECT_S = 60, 120
+_GREETING_S = 60
 
 
 class FleetService:
     def __init__(self, folder: FleetFolder, grid: Grid) -> None:
-        self._folder, self._transport = folder, Transport(grid, folder.path)
-        self._reports = Reports()
-        with suppress(DamagedError):  # the devices will say it all again
-            self._reports = folder.reports()
-        self._due: dict[str, float] = {}  # when each is next asked how it is
-        self._saved_at = 0.0
+        self._folder, self._watcher = folder, Watcher(folder, Transport(grid))
+        self._transport = Transport(grid, folder.path, on_wait=self._watch_meanwhile)
+        self._look_at, self._collect_at, self._complaint = 0.0, time.monotonic() + _COLLECT_EVERY_S, ""
 
     def run(self) -> NoReturn:
         with self._folder.lock("service"):
@@ -46,105 +46,73 @@ class FleetService:
                 time.sleep(_TICK_S)
 
     def tick(self) -> None:
-        roster, nodes = self._folder.roster(), self._transport.nodes()
-        online, changed = {node: name for node, name in roster.items() if node in nodes}, False
-        for node, name in roster.items():
-            report = self._reports.devices.setdefault(name, Report())
-            if report.online != (node in online):
-                report.online, changed, self._due[name] = node in online, True, 0
-            report.seen_at = time.time() if report.online else report.seen_at
-        if changed or time.time() > self._saved_at + _SAVE_EVERY_S:
-            self._save()
-        # A node answers one message at a time, and a run has deadlines.
-        busy = self._folder.is_held("run")
-        self._ask({node: name for node, name in online.items() if not busy or self._hindrance(name)})
-        self._run_tasks(online)
-        self._deliver(online)
+        self._watcher.look()
+        self._run_tasks()
+        if time.monotonic() >= self._collect_at and not self._folder.is_held("run"):
+            self._collect_at = time.monotonic() + _COLLECT_EVERY_S
+            self._collect()
 
-    def _hindrance(self, name: str) -> str | None:
-        """Why it must not be sent a model, which another version might misread."""
-        said = self._reports.devices[name].said
-        if said is None:
-            return "it has not described itself"
-        return said.other_version and f"it {said.other_version}"
+    def _watch_meanwhile(self, awaited: Collection[int]) -> None:
+        if awaited and time.monotonic() >= self._look_at:
+            self._watcher.look(awaited)
+            self._look_at = time.monotonic() + _TICK_S
 
-    def _send(
-        self, requests: Mapping[int, Payload], names: Mapping[int, str], limit_s: float
-    ) -> dict[int, Payload]:
-        held = {node: Payload.failure(why) for node in requests if (why := self._hindrance(names[node]))}
-        sendable = {node: request for node, request in requests.items() if node not in held}
-        return held | self._transport.send(sendable, limit_s)
+    def _online(self) -> dict[str, int]:
+        """Once those that have just come have said who they are."""
+        newcomers, give_up = self._watcher.newcomers, time.monotonic() + _GREETING_S
+        while newcomers & self._watcher.newcomers and time.monotonic() < give_up:
+            time.sleep(_TICK_S / 5)
+            self._watcher.look()
+        return {name: node for node, name in self._watcher.online.items()}
 
-    def _ask(self, online: Mapping[int, str]) -> None:
-        due = [node for node, name in online.items() if time.time() >= self._due.get(name, 0)]
-        requests = dict.fromkeys(due, Describe().payload())
-        for node, reply in self._transport.send(requests, _DESCRIBE_S).items():
-            report, said = self._reports.devices[online[node]], Description.of(reply)
-            self._due[online[node]] = time.time() + (_ASK_EVERY_S if said else _ASK_AGAIN_S)
-            if said:
-                report.fault = None if said.served and said.served == report.refused else report.fault
-                report.said, report.asked_at, report.refused = said, time.time(), None
-                self._save()
+    def _ask(self, nodes: Mapping[str, int], limit_s: float, requests: Replies) -> Replies:
+        held = {name: Payload.failure(why) for name in requests if (why := self._watcher.hindrance(name))}
+        sendable = {nodes[name]: request for name, request in requests.items() if name not in held}
+        replies = self._transport.send(sendable, limit_s)
+        for reply in replies.values():
+            Readings.taken_from(reply)  # no run is charged for this
+        return {name: held.get(name) or replies[nodes[name]] for name in requests}
 
-    def _deliver(self, online: Mapping[int, str]) -> None:
-        """One that refuses is offered the model again once it has next described itself."""
-        if (published := self._folder.published()) is None:
-            return
-        reports = {node: self._reports.devices[name] for node, name in online.items()}
-        if self._reports.offered_at != published.at:  # what was said of an earlier offer no longer holds
-            self._reports.offered_at = published.at
-            for report in self._reports.devices.values():
-                report.fault = report.refused = None
-            self._save()
-        served = {node: each.said and each.said.served for node, each in reports.items()}
-        behind = [node for node, each in reports.items() if published.id not in (each.refused, served[node])]
-        if not behind:
-            return
+    def _described(self, names: Collection[str]) -> dict[str, Description]:
+        """Those of them that can be sent work."""
+        watcher = self._watcher
+        said = {name: watcher.reports.devices[name].said for name in names if not watcher.hindrance(name)}
+        return {name: each for name, each in said.items() if each}
+
+    def _collect(self) -> None:
+        """`fleet status` names a damaged file, and all else must go on."""
         try:
-            bundle = self._folder.bundle(published.id)
-        except DamagedError as error:
-            replies = dict.fromkeys(behind, Payload.failure(str(error)))
-        else:
-            request = Publish(**bundle.fields).payload(bundle.arrays)
-            requests = {node: _at_level(request, published.levels, online[node]) for node in behind}
-            replies = self._send(requests, online, _PUBLISH_S)
-        for node, reply in replies.items():
-            report, said = reports[node], Description.of(reply)
-            report.said, report.asked_at = said or report.said, time.time() if said else report.asked_at
-            taken = said and said.served == published.id
-            report.refused = None if taken else published.id
-            report.fault = None if taken else reply.error or "it serves another model"
-            if reply.absent:
-                self._due[online[node]] = time.time() + _ASK_AGAIN_S
-        self._save()
+            if collection_due(self._folder, time.time()):
+                nodes = self._online()
+                collect(
+                    self._folder, self._described(nodes), partial(self._ask, nodes, _COLLECT_S), time.time()
+                )
+        except InputError as error:
+            if self._complaint != str(error):
+                log.warning("%s", error)
+            self._complaint = str(error)
 
-    def _run_tasks(self, online: Mapping[int, str]) -> None:
+    def _run_tasks(self) -> None:
         for path in sorted(self._folder.tasks.glob("*/request")):
             with suppress(FileNotFoundError):  # whoever asked has given up
                 request = Payload.from_bytes(path.read_bytes())
                 path.unlink()
-                write_atomically(path.with_name("total"), self._assessed(request, online).to_bytes())
+                write_atomically(path.with_name("total"), self._assessed(request).to_bytes())
 
-    def _assessed(self, task: Payload, online: Mapping[int, str]) -> Payload:
+    def _assessed(self, task: Payload) -> Payload:
         """The total, with who is in it and why others are not. No device's own reply is written down."""
         levels, names = task.fields.pop("levels"), task.fields.pop("names")
-        nodes = {name: node for node, name in online.items() if names is None or name in names}
+        nodes = {name: node for name, node in self._online().items() if names is None or name in names}
         request, pods = Assess.model_validate(task.fields), self._pods(nodes)
         layout = Confusions.layout_for(request.task)
         aggregation = Aggregation(request, Parameters(), layout, nodes, pods, new_token())
         hindered = dict.fromkeys(aggregation.names - nodes.keys(), OFFLINE)
         if pods and not levels:  # a small level has no pod, and never will
             hindered |= dict.fromkeys(aggregation.clear, Payload.failure("it has no pod yet"))
-
-        def ask(requests: Replies) -> Replies:
-            replies = self._send({nodes[name]: each for name, each in requests.items()}, online, TASK_S)
-            for reply in replies.values():
-                Readings.taken_from(reply)  # no run is charged for this
-            return {online[node]: reply for node, reply in replies.items()}
-
+        ask = partial(self._ask, nodes, TASK_S)
         requests = {}
         for name, masking in aggregation.due(hindered).items():
-            requests[name] = _at_level(masking.attached(task) if masking else task, levels, name)
+            requests[name] = at_level(masking.attached(task) if masking else task, levels, name)
         aggregation.settle(ask(requests), ask)
         total = aggregation.total()
         senders = {name: said.model_dump() for name, said in total.senders.items()}
@@ -153,22 +121,9 @@ class FleetService:
 
     def _pods(self, online: Collection[str]) -> list[Pod]:
         """The fleet's, and new ones for those of these devices that have none. An absence breaks no pod."""
-        reports = {name: self._reports.devices[name] for name in self._folder.roster().values()}
-        devices = {name: each.said for name, each in reports.items() if each.said}
+        names, reports = set(self._folder.roster().values()), self._watcher.reports.devices.items()
+        devices = {name: each.said for name, each in reports if name in names and each.said}
         kept = [pod for pod in self._folder.pods() if intact(pod, devices, {})]
-        present = {
-            name: said for name, said in devices.items() if name in online and not self._hindrance(name)
-        }
-        if (pods := dealt(kept, present, {}, fixed=True)) != kept:
+        if (pods := dealt(kept, self._described(online), {}, fixed=True)) != kept:
             self._folder.save(Pods(pods=pods))
         return pods
-
-    def _save(self) -> None:
-        self._folder.save(self._reports)
-        self._saved_at = time.time()
-
-
-def _at_level(request: Payload, levels: Mapping[str, int], name: str) -> Payload:
-    """A device that the run never placed gets the shallowest, which is the likeliest to fit."""
-    own = {"level": levels.get(name, min(levels.values()))} if levels else {}
-    return Payload(request.fields | own, request.arrays)

@@ -21,9 +21,13 @@ def is_report(path: Path) -> bool:
 
 
 def write_report(folders: Sequence[Path], output: Path) -> None:
+    write_atomically(output, report_of(folders).encode())
+
+
+def report_of(folders: Sequence[Path]) -> str:
     runs = list(map(Run.read, dict.fromkeys(folder.resolve() for folder in folders)))
     groups = by_recipe(runs)
-    page = render(
+    return render(
         "report.html",
         runs=runs,
         groups=groups,
@@ -36,7 +40,6 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
         size=lambda count: decimal(round(count)),
         toml=tomli_w.dumps,
     )
-    write_atomically(output, page.encode())
 
 
 def _mean(runs: Sequence[Run], key: str) -> float:

@@ -35,6 +35,7 @@ class RunFolder:
     test_cache = Subpath("checkpoint/work/cache")
     job = Subpath("checkpoint/work/job.json")
     progress = Subpath("checkpoint/work/progress")
+    waiting = Subpath("checkpoint/work/waiting.json")
     server_pid = Subpath("checkpoint/work/server.pid")
     server_lock = Subpath("checkpoint/work/server.lock")
     failure = Subpath("checkpoint/work/failure.txt")

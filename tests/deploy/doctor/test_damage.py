@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,15 +19,20 @@ from fewfed.client.model_cache import ModelCache
 from fewfed.client.storage.served import Served
 from fewfed.client.storage.snapshots import Snapshots
 from fewfed.common.flower.credentials import new_node_key
+from fewfed.common.flower.grid import InlineGrid
 from fewfed.common.models.bundle import bundle_of, read_task
 from fewfed.common.models.cache import Entry
 from fewfed.common.models.source import find_model
+from fewfed.common.protocol.payload import Payload
+from fewfed.common.protocol.serving import Describe
 from fewfed.common.protocol.worker_socket import serve
 from fewfed.deploy.cli.main import finding_text
 from fewfed.deploy.device.folder import DeviceFolder, Uplink
 from fewfed.deploy.device.up import settings_for
 from fewfed.deploy.device.up import up as start
+from fewfed.deploy.doctor.checkup import Checkup
 from fewfed.deploy.doctor.examination import examine
+from fewfed.deploy.doctor.machine import fault
 from fewfed.deploy.fleet import enrolment
 from fewfed.server.fleet import publishing
 from fewfed.server.fleet.folder import Enrolled, FleetFolder, Reports
@@ -199,11 +205,40 @@ def test_a_device_names_its_damaged_store_as_it_starts(root, monkeypatch):
     assert "examples.db is damaged" in said[0]
 
 
+def test_a_device_that_is_up_tells_the_server_of_its_faults_and_of_no_path(root, monkeypatch):
+    device = DeviceFolder(root / "d")
+    worker, disk = Device(device.read_settings(), ModelCache(), None), SimpleNamespace(free=9e9)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: disk)
+    monkeypatch.setattr("fewfed.deploy.doctor.checkup.library_findings", lambda: [fault("torch", str(root))])
+
+    def told(worker_status=None):
+        Checkup(device).look(worker_status)
+        return Payload.from_bytes(worker.answer(Describe().payload().to_bytes())).fields["faults"]
+
+    assert told() == [] and told(-9) == [] and told(-4) == ["torch does not work on it"]
+    (device.path / "owner.toml").write_text("a secret = ")
+    DAMAGES["cut"](device.path / "personal/model/trained.safetensors")
+    disk.free = 1e8
+    assert told() == [
+        "its disk is nearly full",
+        "its owner.toml is damaged or wrong",
+        "one of its stored files is damaged",
+    ]
+
+
+def test_a_question_aside_leaves_the_meter_for_the_run(root):
+    worker = Device(DeviceFolder(root / "d").read_settings(), ModelCache(), None)
+    with worker.meter.phase("keep"):
+        pass
+    replies = [worker.answer(Describe(aside=aside).payload().to_bytes()) for aside in (True, None, None)]
+    assert [[*Payload.from_bytes(each).fields["phases"]] for each in replies] == [[], ["keep"], []]
+
+
 def test_what_can_be_remade_is(root, trained):
     fleet = FleetFolder(root / "fleet")
     DAMAGES["cut"](root / "d/cache/cache-2.db")
     assert [each.check for each in examine(root / "d") if "cache-2.db" in each.found] == ["cache"]
     assert "cache" not in [each.check for each in examine(root / "d")]
     DAMAGES["cut"](fleet.path / "status.json"), DAMAGES["zeroed"](next(fleet.path.rglob("*.safetensors")))
-    FleetService(fleet, None)._save(), publishing.publish(fleet, trained)
+    FleetService(fleet, InlineGrid([])).tick(), publishing.publish(fleet, trained)
     assert not faults(fleet.path)

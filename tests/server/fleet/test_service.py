@@ -2,9 +2,12 @@
 
 import json
 import random
+import shlex
+import shutil
 import threading
 from importlib.metadata import version
 
+import httpx
 import numpy as np
 import pytest
 from helpers import lines_of, plant, read_rows, write_rows
@@ -22,12 +25,13 @@ from fewfed.common.protocol.consent import Consent
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.protocol.serving import Confusions
 from fewfed.common.recipe.reading import build_recipe
-from fewfed.deploy.cli.fleet import status_text
+from fewfed.deploy.cli.fleet_status import status_text
 from fewfed.deploy.cli.results import scores_text
 from fewfed.deploy.doctor.fleet import fleet_findings
 from fewfed.deploy.engines.fleet import FleetEngine
 from fewfed.deploy.engines.inline import node_of
 from fewfed.deploy.fleet import enrolment
+from fewfed.deploy.fleet.dashboard import dashboard
 from fewfed.deploy.fleet.status import status_of
 from fewfed.deploy.simulation.emulated import settings_of
 from fewfed.deploy.simulation.tiny import write_model, write_texts
@@ -105,8 +109,12 @@ class Site(FleetEngine):
 
     def reported(self, text):
         """Whether `fleet status` comes to say it, once every device has been asked again."""
-        self.service._due.clear()
+        self.ask_again()
         return publishing.waited(lambda: text in status_text(status_of(self.fleet)), 60)
+
+    def ask_again(self):
+        for link in self.service._watcher._links.values():
+            link.due_at = link.offer_at = 0
 
     def served(self):
         return [Served(device.settings.folder).id for device in self.devices]
@@ -154,7 +162,7 @@ def test_a_run_on_shuffled_labels_is_not_published_over_a_good_model(site):
     assert before["prediction"] == "animal" and f"good ({good[0]})" in status_text(status_of(site.fleet))
 
 
-def test_a_worse_model_waits_and_a_better_one_replaces_a_bad_one(site):
+def test_a_worse_model_waits_and_a_better_one_replaces_a_bad_one(site, cli):
     site.add("a")
     untrained = ["method=fedavg", "rounds=0"]
     published = [
@@ -162,6 +170,20 @@ def test_a_worse_model_waits_and_a_better_one_replaces_a_bad_one(site):
         for out, settings in [("bad", untrained), ("good", []), ("worse", untrained)]
     ]
     assert published == [True, True, False]
+
+    status = status_of(site.fleet)
+    assert [each.published for each in status.runs] == published
+    assert [each.reason for each in status.publications] == [each.reason for each in status.runs[:2]]
+    assert "held-out labels right" in status.runs[2].reason
+    with dashboard(site.fleet, 0) as url:
+        address = httpx.URL(url).copy_with(path="/report").copy_add_param("run", status.runs[1].id)
+        report = httpx.get(address, trust_env=False)
+    assert "<h1>good</h1>" in report.text and "'unsafe-inline'" in report.headers["content-security-policy"]
+
+    shutil.rmtree(site.path / "bad")
+    assert cli(*shlex.split(status.publications[0].command)[1:])[0] == 0
+    last = status_of(site.fleet).publications[-1]
+    assert (last.run, last.reason, [last.id]) == ("bad", "the operator went back to it", site.served())
 
 
 def test_only_counts_come_back_and_held_out_labels_are_never_fitted(site):
@@ -217,8 +239,12 @@ def test_devices_that_do_not_fit_are_named_before_any_work(site, monkeypatch):
         "Correct",
     ]
     assert "no column 'text'" in str(raised.value) and "has not approved" in str(raised.value) and not fetched
+    assert [(each.state, each.reason) for each in status_of(site.fleet).runs] == [
+        ("failed", str(raised.value))
+    ]
     site.skip_misfits = True
     assert site.train("run")["devices_joined"] == 1
+    assert [each.state for each in status_of(site.fleet).runs] == ["finished"]
     assert "lacks the published model: its owner has not" in status_text(status_of(site.fleet))
 
 
@@ -339,7 +365,7 @@ def test_damage_on_a_device_is_reported_without_its_path_and_a_model_is_sent_aga
     device = site.add("a")
     site.train("first")
     (record := device.settings.folder / "served/served.json").write_bytes(b"")
-    site.service._due.clear()
+    site.ask_again()
     assert publishing.waited(record.read_bytes, 60)
     with device.answering:
         (device.settings.folder / "examples.db").write_bytes(b"")

@@ -1,0 +1,31 @@
+"""The faults that `device up` has found, for the worker to tell the server of."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fewfed.common.files import write_atomically
+
+
+@dataclass(frozen=True)
+class NotedFaults:
+    """They are written for the server, so they hold no path and nothing from the data."""
+
+    device: Path
+
+    def read(self) -> list[str]:
+        with suppress(OSError, ValueError):
+            return json.loads(self._path.read_bytes())
+        return []
+
+    def write(self, faults: list[str]) -> None:
+        if not faults:
+            self._path.unlink(missing_ok=True)
+        elif faults != self.read():
+            with suppress(OSError):  # the disk is full, which was noted while there was room
+                write_atomically(self._path, json.dumps(faults).encode())
+
+    @property
+    def _path(self) -> Path:
+        return self.device / "faults.json"
