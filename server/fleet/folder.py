@@ -48,6 +48,7 @@ class Publication(BaseModel):
     skill: float | None = None  # its kappa on all gold labels then: 1 is perfect, and 0 is chance
     levels: dict[str, int] = {}  # of devices in that run
     masked: bool = False  # whether its run was
+    private: bool = False  # whether its run had privacy.epsilon
     reason: str | None = None  # why it was published, which can follow "since"
     accuracy: float | None = None  # on its run's test rows
     estimated_accuracy: float | None = None

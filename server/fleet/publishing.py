@@ -83,6 +83,7 @@ def publish(
             skill=skill,
             levels=levels_in(source),
             masked=summary.get("masked", False),
+            private=bool(summary.get("epsilon")),
             accuracy=summary.get("accuracy"),
             estimated_accuracy=summary.get("estimated_accuracy"),
         )
