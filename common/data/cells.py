@@ -1,9 +1,11 @@
 """Cells as text, and columns' names however they were typed."""
 
+import csv
+import io
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ TEXT_NAME = re.compile(
     r"(.* )?(text|message|sms|e?mail|tweet|headline|sentence|review|query|question|utterance)|title|body"
 )
 FORMULA_SIGNS = ("=", "+", "-", "@")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 NO_VALUE = re.compile(  # as people, spreadsheets, databases, R and Python write it
     r"[-?_.\"\N{EN DASH}\N{EM DASH}]*|\[\]|\\n|#[a-z/0]+[!?]|character\(0\)|[<(](none|blank|empty)[>)]|"
     r"[#<(]?(n[./]?a\.?|n/d|k\.a\.|nan|null|nil|undefined|tb[cd]|(un|not.)labell?ed|no.label|not set)[>)]?",
@@ -54,6 +57,19 @@ def _as_text(value: Any) -> str:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def csv_text(rows: Iterable[Iterable[str]]) -> str:
+    """Which a spreadsheet will not run."""
+    output = io.StringIO()
+    csv.writer(output, lineterminator="\n").writerows(map(inert, row) for row in rows)
+    return output.getvalue()
+
+
+def inert(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    risky = cell.lstrip().startswith(FORMULA_SIGNS) and not _NUMBER.fullmatch(cell)
+    return ("'" * risky + cell).replace("\r", "\n")
 
 
 def unguarded(cell: str) -> str:

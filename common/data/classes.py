@@ -38,7 +38,10 @@ def range_of(cells: Sequence[str]) -> dict[str, Any] | None:
 
 
 def find_classes(
-    tables: Sequence[Table], task: Task, listing: Callable[[list[str]], str] = _listed_in_recipe
+    tables: Sequence[Table],
+    task: Task,
+    listing: Callable[[list[str]], str] = _listed_in_recipe,
+    fewest: int = 2,
 ) -> tuple[list[str], list[str]]:
     """The classes, and the labels that mean unlabelled. What the task gives of either stands.
 
@@ -85,7 +88,7 @@ def find_classes(
             f"{places[label_key(name)]} has several labels, {name[:60]!r}. {ONE_LABEL} "
             f"If that is the name of one class, {listing(classes)}."
         )
-    if not 2 <= len(classes) <= MOST_CLASSES:
+    if not fewest <= len(classes) <= MOST_CLASSES:
         raise InputError(
             f"A classifier needs 2 to {MOST_CLASSES} classes, and {task.label_column!r} has {len(classes)} "
             f"({listed(classes, most=3) or 'no labels'}). Label a few rows of each class, "

@@ -21,6 +21,8 @@ from fewfed.common.recipe.schema import Task, Window
 
 _LENGTHS = (128, 64, 32, 16, 8)  # 128 readings hold a few cycles of what a sensor's rate was chosen for
 _FEWEST_WINDOWS = 3  # of each class
+_FEWEST_UNLABELLED = 48  # windows, to choose some to label from
+_EVEN = 0.5  # the share of a log's steps that are near its interval
 _LONGEST_WHOLE = 1000  # readings of a recording that is one window
 _SLOW_S = 10  # readings so far apart may as well be separate cases
 _GAP = 2.5  # usual steps, which leaves room for jitter and for one lost reading
@@ -59,6 +61,9 @@ def as_windows(
             window, evenness = apart, evenness_apart
     found = [Readings.of(log, window) for log in labelled_by(spans, logs, window, label)]
     sizes = _stretch_sizes(found, task, window)
+    if not sizes and evenness > _EVEN:
+        length = _unlabelled_length(found, task, window)
+        return _cut(tables, task, window, length, notes, columns, named) if length else (list(tables), {})
     length, short = _length(sizes, recorded), [name for name in sizes if not _fits(_LENGTHS[-1], sizes[name])]
     lack = f"the labelled stretches of {listed(short)} are too few or short"
     if not length and short and (spans or recorded):
@@ -69,13 +74,25 @@ def as_windows(
         note = f"Each row is classified alone, since {why}. For windows, add [task.window] to the recipe."
         notes = [note] * (len(sizes) - len(short) > 1)
         return [replace(tables[0], notes=(*tables[0].notes, *notes)), *tables[1:]], {}
+    return _cut(tables, task, window, length, notes, columns, named)
+
+
+def _cut(
+    tables: Sequence[Table],
+    task: Task,
+    window: Window,
+    length: int,
+    notes: list[str],
+    columns: Sequence[Column],
+    named: Sequence[str],
+) -> tuple[list[Table], dict[str, Any]]:
     window = window.model_copy(update={"length": length, "step": length // 2})
     first, *rest = windowed(tables, task.model_copy(update={"window": window, "length": length}))
     order = f"in order of {listed(window.time)}" if window.time else "in their order"
     apart_for = f", apart for each {listed(window.by)}" if window.by else ""
     notes.insert(0, f"This is a raw log, so a row here is a window of {length} readings, {order}{apart_for}.")
     for column in () if named else columns:
-        if column.name not in (*inputs, *window.time, *window.by, FILE):
+        if column.name not in (*task.columns, *window.time, *window.by, FILE):
             notes.append(f"Left out the column {column.name!r}: {column.why or 'the model reads series'}.")
     keys = {"window": window.model_dump(exclude_defaults=True)}
     return [replace(first, notes=(*notes, *first.notes)), *rest], keys
@@ -186,6 +203,14 @@ def _length(sizes: dict[str, np.ndarray], recorded: bool) -> int | None:
     return next((length for length in _LENGTHS if all(_fits(length, own) for own in classes)), None)
 
 
+def _unlabelled_length(found: Sequence[Readings], task: Task, window: Window) -> int | None:
+    """With no label to show that rows belong together, the readings must: a signal, and enough windows."""
+    sizes = np.array([len(rows) for each in found for rows in each.stretches(task, window)])
+    enough = (each for each in _LENGTHS if _fits(each, sizes) and (sizes // each).sum() >= _FEWEST_UNLABELLED)
+    length = next(enough, None)
+    return length if length and _follows_itself(found, task, window) else None
+
+
 def _fits(length: int, sizes: np.ndarray) -> bool:
     return sizes[sizes >= length].sum() >= 0.8 * sizes.sum() and (sizes // length).sum() >= _FEWEST_WINDOWS
 
@@ -196,6 +221,10 @@ def _is_signal(found: Sequence[Readings], task: Task, window: Window) -> bool:
     in_seconds = np.nanmedian(first.times) > 9e8 or not is_number(time_cells(first.table, window.time)[0])
     if not (window.gap_s and in_seconds and window.gap_s >= _GAP * _SLOW_S):
         return bool(window.gap_s)
+    return _follows_itself(found, task, window)
+
+
+def _follows_itself(found: Sequence[Readings], task: Task, window: Window) -> bool:
     parts = []
     for each in found:
         values = values_of(each.table, task, range(len(each.table.rows)))[0]

@@ -72,6 +72,12 @@ class Description:
     others: list[str]  # the columns that a model of the other kind would read
 
 
+class NoLabelColumnError(InputError):
+    def __init__(self, message: str, candidates: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.candidates = candidates
+
+
 def label_column(tables: Sequence[Table]) -> str:
     """One with a usual name; else the only one of few values; else the only such one with gaps."""
     names = _names(tables, [])
@@ -93,9 +99,10 @@ def label_column(tables: Sequence[Table]) -> str:
         if len(candidates) == 1:
             _require_a_header(having[candidates[0]], candidates[0])
             return candidates[0]
-    raise InputError(
+    raise NoLabelColumnError(
         f"Cannot tell which of {listed(few or having)} in {tables[0].source} holds the labels. "
-        "Name it with --label."
+        "Name it with --label.",
+        few,
     )
 
 

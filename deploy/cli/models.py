@@ -71,9 +71,14 @@ def evaluate(
 
 
 def suggest(
-    run: Annotated[Path, Argument(help="A run folder. It may have been trained on no labels.")],
-    source: Annotated[str, Option("--input", metavar="FILE", help="Rows, of which some may have labels.")],
-    count: LabelCount,
+    first: Annotated[
+        str | None,
+        Argument(metavar="[RUN|FILE]", help="A run, whose model then picks from --input; or the rows."),
+    ] = None,
+    source: Annotated[
+        str | None, Option("--input", metavar="FILE", help="Rows, of which some may have labels.")
+    ] = None,
+    count: LabelCount = 64,
     rule: PickRule = "centres",
     output: Output = None,
     overwrite: Overwrite = False,
@@ -81,13 +86,22 @@ def suggest(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Print the unlabelled rows most worth labelling, as CSV with an empty label column."""
+    run, source = (first, source) if source else (None, first)
+    if not source or (not run and Path(source, "model", "model.json").exists()):
+        raise InputError("Give the rows to choose from, with --input FILE.")
+    if not run and (level is not None or rule == "entropy"):
+        raise InputError("--level and --rule entropy go by a run's model. Give the run, or leave them out.")
     check_output(output, source, overwrite=overwrite)
 
+    from fewfed.common.data.cells import csv_text
     from fewfed.deploy.cli.progress import Terminal
-    from fewfed.deploy.cli.tables import csv_text
     from fewfed.deploy.workflows.suggest import suggest as choose
+    from fewfed.deploy.workflows.unlabelled import suggest_without_run
 
-    found = choose(run, source, count, rule, encoding, level, Terminal())
+    if run:
+        found = choose(Path(run), source, count, rule, encoding, level, Terminal())
+    else:
+        found = suggest_without_run(source, count, encoding, Terminal())
     write_output(csv_text([found.header, *found.rows]), output, encoding)  # to be read back alike
 
 

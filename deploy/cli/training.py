@@ -21,7 +21,7 @@ _PRESET_GROUPS = {None: "Method", "research": "For research", "baseline": "Basel
 
 def init(
     data: Annotated[
-        list[str], Argument(help="Data files, or folders per class. With no labels, give --classes.")
+        list[str], Argument(help="Data files, or folders per class. With no labels, see `fewfed label`.")
     ],
     out: Annotated[Path, Option(metavar="RECIPE", help="The recipe to write.")],
     fleet: OnFleet = None,

@@ -12,13 +12,13 @@ from typing import Any
 
 import tomli_w
 
-from fewfed.common.data.cells import LABEL_COLUMNS, spelling
+from fewfed.common.data.cells import LABEL_COLUMNS, NO_VALUE, spelling
 from fewfed.common.data.classes import find_classes, holds_labels, range_of
 from fewfed.common.data.combining import read_tables, with_labels, without_duplicates
 from fewfed.common.data.examples import inputs_of
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.logs import as_windows
-from fewfed.common.data.roles import Description, describe, label_column
+from fewfed.common.data.roles import Column, Description, NoLabelColumnError, describe, label_column
 from fewfed.common.data.table import Table
 from fewfed.common.errors import InputError, suggest
 from fewfed.common.models.choice import is_masked
@@ -33,7 +33,7 @@ from fewfed.strategies.auto.names import in_words
 _SENTIMENTS = {"positive": "great", "negative": "terrible", "neutral": "okay", "good": "good", "bad": "bad"}
 _USUAL_MARKS = ["NA", "N/A", "NaN", "null"]
 _NAMES_ALONE = "With no label, a run goes by the classes' names alone, and cannot tell how well it does."
-_NEEDS_LABELS = "A run needs labels here, so label a few rows of each class first."
+_NEEDS_LABELS = "A run needs labels here, a few of each class."
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,46 @@ class Findings:
     notes: list[str]
     size: str
     costs: list[Cost]  # of each size, where there is a choice
+
+
+@dataclass(frozen=True)
+class Draft:
+    task: dict[str, Any]
+    models: list[str]
+    method: str
+    costs: list[Cost]
+    on_fleet: bool
+
+    @property
+    def recipe(self) -> Recipe:
+        """As `run` will read it, so that what `run` would refuse is refused here."""
+        model = self.models if len(self.models) > 1 else "".join(self.models)
+        table = {"method": self.method, "model": model, "task": self.task}
+        return settled(
+            build_recipe(table | ({"backend": "onnx"} if self.costs else {})), kind=self.task["kind"]
+        )
+
+    def content(self, out: Path, sources: Sequence[str], encoding: str, left_out: Sequence[Column]) -> bytes:
+        """Of a file at `out`."""
+        models = [f"./{_relative(name, out)}" if Path(name).is_absolute() else name for name in self.models]
+        paths = [_relative(source, out) for source in sources]
+        text = render(
+            "recipe.toml",
+            toml=lambda key, value: tomli_w.dumps({key: value}).strip(),
+            task=self.task,
+            method=self.method,
+            model=models[0] if len(models) == 1 else models,
+            light=bool(self.costs),
+            network=any(name in NETWORKS and name not in CLOSED_FORM for name in models),
+            left_out=[(repr(column.name), column.role) for column in left_out],
+            path=paths if len(paths) > 1 else paths[0],
+            encoding=encoding,
+            on_fleet=self.on_fleet,
+        )
+        try:
+            return text.encode()
+        except UnicodeEncodeError:
+            raise InputError("A recipe is UTF-8, and a path or name given here is not. Rename it.") from None
 
 
 def write_recipe(
@@ -66,20 +106,56 @@ def write_recipe(
         raise InputError(f"There is no size {size!r}. {suggest(size or '', SIZES)}")
     if size and model:
         raise InputError("A size stands for a model. Give either --size or --model.")
-    named, model = _names(inputs), build_recipe({"model": model}).models[0] if model else None
+    named, model = names_in(inputs), model_named(model)
     tables = read_tables(sources, named, label, encoding)
-    label = label or _label_column(tables, _names(classes))
+    label = label or _label_column(tables, names_in(classes))
+    tables, found, task = described(tables, label, named, model)
+    task |= _answers(tables, task["label_column"], names_in(classes))
+    if on_fleet and "labels" in task:  # devices' files are not here to be looked at
+        taken = set(map(spelling, [*task["labels"], *task["unlabelled"]]))
+        task["unlabelled"] += [mark for mark in _USUAL_MARKS if spelling(mark) not in taken]
+    notes = [note for table in tables for note in table.notes]
+    draft = drafted(tables, task, notes, model=model, size=size, on_fleet=on_fleet)
+    recipe = draft.recipe
+    counts, twins = _checked_rows(tables, recipe.task, notes)
+    if counts.total() == counts[None] and not on_fleet:
+        notes.append(f"{_NEEDS_LABELS if recipe.needs_labels else _NAMES_ALONE} {_ways_to_label(tables)}")
+    content = draft.content(out, sources, encoding, [column for column in found.columns if column.why])
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Give --out another file.") from None
+    return Findings(recipe.task, found, counts, twins, notes, size or SIZES[0], draft.costs)
+
+
+def model_named(option: str | None) -> str | None:
+    return build_recipe({"model": option}).models[0] if option else None
+
+
+def described(
+    tables: Sequence[Table], label: str, named: Sequence[str], model: str | None
+) -> tuple[list[Table], Description, dict[str, Any]]:
+    """The tables as a model reads them, their columns, and the task's keys but for its answers."""
     label = next((table.header[table.place(label)] for table in tables if table.has(label)), label)
     if spelling(label) in map(spelling, named):
         raise InputError(f"{label!r} holds the labels. Leave it out of --inputs, or give another --label.")
     tables, window = as_windows(tables, label, named)
     tables = with_labels(tables, label)
     found = describe(tables, label, named=named, choose=not named, kind=NETWORKS.get(model or ""))
-    task = {"label_column": label, **found.task, **window, **_answers(tables, label, _names(classes))}
-    if on_fleet and "labels" in task:  # devices' files are not here to be looked at
-        taken = set(map(spelling, [*task["labels"], *task["unlabelled"]]))
-        task["unlabelled"] += [mark for mark in _USUAL_MARKS if spelling(mark) not in taken]
-    notes = [note for table in tables for note in table.notes]
+    return tables, found, {"label_column": label, **found.task, **window}
+
+
+def drafted(
+    tables: Sequence[Table],
+    task: dict[str, Any],
+    notes: list[str],
+    *,
+    model: str | None,
+    size: str | None = None,
+    on_fleet: bool = False,
+) -> Draft:
+    """Chooses the models and the method, and adds to `notes`."""
     models, costs = [model] if model else [], list[Cost]()
     if task["kind"] == "text":
         models, task, costs = _for_text(tables, task, model, size or SIZES[0], notes)
@@ -90,38 +166,10 @@ def write_recipe(
         notes.append("Only classes of text have a choice of --size, so this is the usual model.")
     method = "fedavg" if "range" in task or (model in NETWORKS and not on_fleet) else "auto"
     method = "fl2" if method == "auto" and model in NETWORKS else method
-    method = "moments" if model in CLOSED_FORM else method
-    recipe = _recipe(task, models, method)
-    counts, twins = _checked_rows(tables, recipe.task, notes)
-    if counts.total() == counts[None] and not on_fleet:
-        notes.append(_NEEDS_LABELS if recipe.needs_labels else _NAMES_ALONE)
-    models = [f"./{_relative(name, out)}" if Path(name).is_absolute() else name for name in models]
-    paths = [_relative(source, out) for source in sources]
-    text = render(
-        "recipe.toml",
-        toml=lambda key, value: tomli_w.dumps({key: value}).strip(),
-        task=task,
-        method=method,
-        model=models[0] if len(models) == 1 else models,
-        light=bool(costs),
-        network=model in NETWORKS and model not in CLOSED_FORM,
-        left_out=[(repr(column.name), column.role) for column in found.columns if column.why],
-        path=paths if len(paths) > 1 else paths[0],
-        encoding=encoding,
-        on_fleet=on_fleet,
-    )
-    try:
-        content = text.encode()
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_bytes(content)
-    except UnicodeEncodeError:
-        raise InputError("A recipe is UTF-8, and a path or name given here is not. Rename it.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Give --out another file.") from None
-    return Findings(recipe.task, found, counts, twins, notes, size or SIZES[0], costs)
+    return Draft(task, models, "moments" if model in CLOSED_FORM else method, costs, on_fleet)
 
 
-def _names(option: str | None) -> list[str]:
+def names_in(option: str | None) -> list[str]:
     """A name that holds a comma is in double quotes, as in CSV."""
     [names] = csv.reader([re.sub(r"[\r\n]", " ", option or "")], skipinitialspace=True)
     return [name.strip() for name in names if name.strip()]
@@ -130,10 +178,28 @@ def _names(option: str | None) -> list[str]:
 def _label_column(tables: Sequence[Table], classes: list[str]) -> str:
     """Given the classes, the files need have none: a column that holds no class is not guessed to be it."""
     if not classes or holds_labels(tables, classes):
-        return label_column(tables)
+        try:
+            return label_column(tables)
+        except NoLabelColumnError as error:
+            if not error.candidates:
+                return Task().label_column
+            raise InputError(f"{error} Or does it have no labels? {_ways_to_label(tables)}") from None
+    return usual_label_column(tables)
+
+
+def usual_label_column(tables: Sequence[Table]) -> str:
+    """One whose name leaves no doubt, or else the name for a new one."""
     sure = set(LABEL_COLUMNS) - {"category"}  # which is as often an input
     usual = (name for table in tables for name in table.header if spelling(name) in sure)
     return next(usual, Task().label_column)
+
+
+def _ways_to_label(tables: Sequence[Table]) -> str:
+    data = shlex.quote(tables[0].source)
+    return (
+        f"Label some rows in a page with `fewfed label {data}`, or in a spreadsheet: "
+        f"`fewfed suggest {data} --output picked.csv` picks them, and init takes both files."
+    )
 
 
 def option_text(flag: str, names: Sequence[str]) -> str:
@@ -142,17 +208,17 @@ def option_text(flag: str, names: Sequence[str]) -> str:
 
 
 def _answers(tables: Sequence[Table], label: str, classes: list[str]) -> dict[str, Any]:
-    if not classes and (numbers := range_of([cell for table in tables for cell in table.column(label)])):
+    cells = [cell for table in tables for cell in table.column(label)]
+    if not classes and all(NO_VALUE.fullmatch(cell.strip()) for cell in set(cells)):
+        raise InputError(
+            f"{tables[0].source} has no labels. {_ways_to_label(tables)} Or give --classes, for a "
+            "model of text that goes by their names alone. If a column has labels, name it with --label."
+        )
+    if not classes and (numbers := range_of(cells)):
         return numbers
     task = Task(label_column=label, labels={name: [name] for name in classes})
     classes, marks = find_classes(tables, task, lambda names: f"give {option_text('--classes', names)}")
     return {"labels": {name: name for name in classes}, "unlabelled": marks}
-
-
-def _recipe(task: dict[str, Any], models: list[str], method: str) -> Recipe:
-    """As `run` will read it, so that what `run` would refuse is refused here."""
-    table = {"method": method, "model": models if len(models) > 1 else "".join(models), "task": task}
-    return settled(build_recipe(table), kind=task["kind"])
 
 
 def _for_text(

@@ -1,6 +1,6 @@
 """`fewfed suggest`: the unlabelled examples most worth a label. An emulated split picks its gold likewise."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 from fewfed.common.data.examples import Example
 from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.pictures import is_embedded
+from fewfed.common.data.table import Table
 from fewfed.common.data.windows import read_for
 from fewfed.common.errors import InputError
 from fewfed.common.files import located
@@ -21,7 +22,7 @@ from fewfed.common.models.features import Features, ProgressCallback
 from fewfed.common.models.saved import Members, build_encoder
 from fewfed.common.portable.head import apply_head
 from fewfed.common.protocol.payload import Arrays
-from fewfed.common.recipe.schema import Recipe
+from fewfed.common.recipe.schema import Recipe, Task
 from fewfed.common.seeds import generator, sample
 from fewfed.common.stats.picking import by_entropy, doubt, nearest_centres, spread_out
 from fewfed.deploy.workflows.observer import SILENT, Observer
@@ -82,9 +83,15 @@ def suggest(
     observer.left_out(table.notes, faults)
     with observer.progress("reading") as bar:
         places = picked(list(examples.values()), count, rule, saved_reader(run, level, None, bar), 0)
+    return suggestions_of(table, task, examples, places)
+
+
+def suggestions_of(
+    table: Table, task: Task, examples: Mapping[int, Example], places: Sequence[int]
+) -> Suggestions:
     if not places:
         remedy = f"Add some, or empty its column {task.label_column!r}."
-        raise InputError(f"{source} has no unlabelled row to suggest. {remedy}")
+        raise InputError(f"{table.source} has no unlabelled row to suggest. {remedy}")
     usable = list(examples)
     rows = [usable[place] for place in places]
     cells = [table.rows[row] for row in rows]
