@@ -80,6 +80,17 @@ def thumbnail_of(cell: str) -> str:
     return EMBEDDED + cell.partition(",")[2] if cell.startswith(_WHOLE) else cell
 
 
+def for_browser(stored: str, *, whole: bool) -> str:
+    """A `data:` URI that a browser can show, of all of the picture or of its thumbnail."""
+    has_whole = whole and stored.startswith(_WHOLE)
+    encoded = stored[len(_WHOLE) : stored.rindex(";")] if has_whole else stored.partition(",")[2]
+    with Image.open(io.BytesIO(base64.b64decode(encoded)), formats=pixels.FORMATS) as image:
+        if image.format == "JPEG":
+            return f"data:image/jpeg;base64,{encoded}"
+        image.save(content := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
 def noise_picture() -> str:
     noise = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
     return embedded(pixels.thumbnail(Image.fromarray(noise)))

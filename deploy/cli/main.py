@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 from fewfed.common.errors import InputError, RunError
-from fewfed.deploy.cli import device, fleet, models, training
+from fewfed.deploy.cli import device, fleet, labelling, models, training
 from fewfed.deploy.cli.options import AsJson
 from fewfed.deploy.cli.terminal import accept_any_character, command_of, json_text
 
@@ -69,7 +69,7 @@ def smoke(
 
 
 _COMMANDS: list[Callable[..., None]] = [
-    *(training.init, training.run),
+    *(labelling.label, training.init, training.run),
     *(models.predict, models.evaluate, models.suggest, models.adapt, models.report, models.export),
     *(training.plan, training.presets, doctor, smoke),
 ]

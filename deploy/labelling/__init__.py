@@ -1,0 +1,1 @@
+"""The labelling page: which row comes next, what the labels teach, and where they are kept."""
