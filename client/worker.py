@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from fewfed.client.device import Device
+from fewfed.client.labelling import LabellingApi
 from fewfed.client.local_api import LocalApi
 from fewfed.client.meters.meter import PeakMemory
 from fewfed.client.model_cache import ModelCache
@@ -23,7 +24,7 @@ def main(settings_file: str, socket: str) -> None:
     if not settings.consent.statistics:
         Tally(settings.folder).erase()
     calls = {"Feed": local_api.feed, "Predict": local_api.predict, "Erase": local_api.erase}
-    server = serve(Path(socket), device.answer, calls)
+    server = serve(Path(socket), device.answer, calls | {"Label": LabellingApi(device).answer})
     while server.wait_for_termination(_TIDY_S if settings.real else None):
         local_api.tidy()
 

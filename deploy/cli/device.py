@@ -14,6 +14,7 @@ from fewfed.common.wording import table_text
 from fewfed.deploy.cli import options
 from fewfed.deploy.cli.destination import check_output, holds_predictions, write_output, write_predictions
 from fewfed.deploy.cli.options import Authority, Overrides
+from fewfed.deploy.cli.page import Port, serve_page
 from fewfed.deploy.cli.terminal import say
 
 if TYPE_CHECKING:
@@ -201,6 +202,16 @@ def predict(
 
 
 @app.command()
+def label(folder: Folder, port: Port = 0) -> None:
+    """Label the device's own rows in a local page. It prints the page's address; the device must be up."""
+    from fewfed.deploy.device.folder import DeviceFolder
+    from fewfed.deploy.device.label import device_rows
+
+    with device_rows(DeviceFolder(folder.resolve())) as rows:
+        serve_page(rows, port)
+
+
+@app.command()
 def suggest(
     folder: Folder,
     count: options.LabelCount,
@@ -211,8 +222,8 @@ def suggest(
     """Print the device's rows most worth labelling. Fill in the labels, and feed the file back."""
     check_output(output, overwrite=overwrite)
 
+    from fewfed.common.data.cells import csv_text
     from fewfed.deploy.cli.progress import Terminal
-    from fewfed.deploy.cli.tables import csv_text
     from fewfed.deploy.device.folder import DeviceFolder
     from fewfed.deploy.device.suggest import suggest as choose
 
