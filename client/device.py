@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
@@ -29,6 +30,8 @@ from fewfed.client.meters.meter import Meter, PeakMemory
 from fewfed.client.meters.sensors import Gauge, find_sensor
 from fewfed.client.model_cache import ModelCache
 from fewfed.client.settings import DeviceSettings
+from fewfed.client.statistics.release import Releaser
+from fewfed.client.statistics.tally import Tally
 from fewfed.client.storage.local_data import LocalData
 from fewfed.client.storage.served import Served
 from fewfed.client.storage.snapshots import Snapshots
@@ -51,6 +54,7 @@ from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import PROTOCOL, SERVER, Payload
 from fewfed.common.protocol.private import NoisySums, SumPrivately
 from fewfed.common.protocol.serving import Assess, Confusions, Describe, FleetRequest, Publish
+from fewfed.common.protocol.statistics import AskReady, SumServed
 from fewfed.common.seeds import generator
 
 log = logging.getLogger(__name__)
@@ -77,13 +81,21 @@ class _Callback(ProgressCallback):
 
 
 class Device:
-    def __init__(self, settings: DeviceSettings, model_cache: ModelCache, memory: PeakMemory | None) -> None:
+    def __init__(
+        self,
+        settings: DeviceSettings,
+        model_cache: ModelCache,
+        memory: PeakMemory | None,
+        now: Callable[[], float] = time.time,
+    ) -> None:
         self.settings, self._model_cache, self._memory = settings, model_cache, memory
         self._approved_models, self._snapshots = ApprovedModels(settings), Snapshots(settings.folder)
         self._consent = settings.consent if settings.real else Consent(allow_clear=[ALL])
         # An emulated device is not asked twice, and many stored replies would fill the one disk.
         self._masker = Masker(settings.folder, self._consent, keeps_reply=settings.real)
         self._budget = Budget(settings.folder, self._consent)
+        self.tally = Tally(settings.folder, now)
+        self._releaser = Releaser(settings.folder, self._consent, self._masker, self.tally)
         self._private = bool(self._consent.epsilon)  # then all that depends on its examples is withheld
         self._progress = ProgressFile(settings.progress_file)
         cache_folder = settings.cache_folder or settings.folder / "cache"
@@ -149,9 +161,13 @@ class Device:
             return Payload(self._description(request))
         if isinstance(request, Reveal):
             return self._masker.reveal(request)
+        if isinstance(request, AskReady):
+            return self._releaser.readiness(request)
         admitted = self._masker.admit(request, payload)
         if admitted and admitted.sent:
             return admitted.sent
+        if isinstance(request, SumServed):
+            return self._releaser.release(request, admitted)
         run = None if isinstance(request, FleetRequest) else RunEnvelope.model_validate(payload.fields)
         spending = ClientConfig.model_validate(run.setup).spending if run and self._private else None
         if not isinstance(request, Publish):

@@ -14,7 +14,6 @@ from fewfed.client.lock import FairLock
 from fewfed.client.meters.health import Health, reason_to_rest
 from fewfed.client.statistics.recorder import Recorder
 from fewfed.client.statistics.review import review, take_arrivals
-from fewfed.client.statistics.tally import Tally
 from fewfed.client.storage.intake import arrivals_in, keep_waiting, rows_in, take_answers, waiting_readings
 from fewfed.client.storage.local_data import erase
 from fewfed.client.storage.served import Served
@@ -33,7 +32,7 @@ class LocalApi:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._loaded: dict[tuple[Path, int | None], tuple[TrainedModel, Recorder]] = {}
-        self._tally, self._review_at = Tally(device.settings.folder), 0.0
+        self._review_at = 0.0
         self._predicting, self._complaint = FairLock(), ""
 
     def feed(self, request: bytes) -> bytes:
@@ -100,7 +99,7 @@ class LocalApi:
         with device.local_data() as data:
             if reason_to_rest(Health.of(settings.system), settings.limits, data.store):
                 return
-            arrivals = take_arrivals(self._tally, served[0].name, data.store)
+            arrivals = take_arrivals(self._device.tally, served[0].name, data.store)
             if arrivals.rows or arrivals.labels:
                 self._review_at = time.monotonic() + _REVIEW_EVERY_S
                 with self._turn(served[0]):  # a device that is only fed need not hold two models
@@ -111,7 +110,10 @@ class LocalApi:
         """One of its own, since training may hold the other."""
         if not (loaded := self._loaded.get(served)):
             self._loaded = {}  # to make room first
-            loaded = TrainedModel(*served, self._device.settings.thread_count), Recorder(self._tally, *served)
+            loaded = (
+                TrainedModel(*served, self._device.settings.thread_count),
+                Recorder(self._device.tally, *served),
+            )
             self._loaded = {served: loaded} if keep else {}
         return loaded
 

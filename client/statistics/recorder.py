@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from fewfed.common.stats.serving import WIDTH, Source, Sums
 
 log = logging.getLogger(__name__)
 _FARTHEST = 4  # standard deviations, so that one absurd row cannot move a mean far
-_KEPT_FILES = 32
+_KEPT_FILES, _FILE_SAMPLE = 32, 1000
 
 
 class Recorder:
@@ -50,11 +50,15 @@ class Recorder:
         if labels:
             self._add("labelled", blank.model_copy(update=own))
 
-    def repeated(self, rows: Iterable[Inputs]) -> int:
-        """How many of a file's first rows were those of an earlier file. It remembers this one.
+    def sample_of_file(self, rows: Sequence[Inputs]) -> tuple[list[int], int]:
+        """The positions to sum, among the rows that an earlier file did not begin with, and their number.
 
         If a growing file counted whole each day, the difference of two totals would be its new rows.
         """
+        new = range(self._repeated(rows), len(rows))
+        return evenly(new, _FILE_SAMPLE), len(new)
+
+    def _repeated(self, rows: Sequence[Inputs]) -> int:
         checksums = [0]
         for row in rows:
             checksums.append(zlib.crc32("\0".join(row).encode(errors="replace"), checksums[-1]))
@@ -111,3 +115,7 @@ class Recorder:
         if not self._complained:
             log.warning("Serving statistics cannot be kept: %s", error)
         self._complained = True
+
+
+def evenly(ids: Sequence[int], most: int) -> list[int]:
+    return [ids[at * len(ids) // most] for at in range(most)] if len(ids) > most else list(ids)

@@ -1,10 +1,10 @@
 """Classifies a sample of the rows and labels that a device has been given since its model came."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
-from fewfed.client.statistics.recorder import Recorder
+from fewfed.client.statistics.recorder import Recorder, evenly
 from fewfed.client.statistics.tally import Tally
 from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import class_finder, is_unlabelled
@@ -58,7 +58,3 @@ def review(
     judged = [at for at in judged if at in found]
     labels = [class_of(arrivals.labels[at]) for at in judged]
     recorder.record_labels([found[at] for at in judged], labels, len(labelled))
-
-
-def evenly(ids: Sequence[int], most: int) -> list[int]:
-    return [ids[at * len(ids) // most] for at in range(most)] if len(ids) > most else list(ids)

@@ -1,7 +1,7 @@
 """A trained classifier, for programs that use fewfed."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,8 +65,10 @@ class Predictor:
         callback: ProgressCallback | None = None,
         cache: FeatureCache | None = None,
         *,
-        keep_features: bool = False,
+        keep_features: bool | Container[int] = False,
     ) -> list[Prediction]:
+        """`keep_features` may give the positions of the only rows whose features are wanted."""
+        wanted = range(len(texts) * keep_features) if isinstance(keep_features, bool) else keep_features
         task, precision = self.task, "auto" if cache else EXACT  # as training left it there
 
         def own_logits(encoder: Encoder, model: Arrays) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -76,7 +78,9 @@ class Predictor:
             logits, kept = [np.empty((0, task.outputs))], []
             for block in rows.outputs(cache_outputs=cache is not None):
                 logits.append(apply_head(model, block.logits, block.features))
-                kept += list(block.features) if keep_features else [None] * len(block.features)
+                kept += [
+                    row.copy() if at in wanted else None for at, row in enumerate(block.features, block.start)
+                ]
             return finite(np.concatenate(logits)), kept
 
         each = self._members.each(own_logits)

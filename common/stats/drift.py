@@ -29,12 +29,12 @@ _LATEST = 3  # periods in which a change must still be visible
 _UNKNOWN_LABELS = 5
 
 _LABEL = "Label some on the devices with `fewfed device label`, add a class if they need one, and retrain."
+_NEW_CLASS = "Add the class to [task.labels], and retrain."
 _ADVICE: dict[Change, str] = {
     "features": _LABEL,
     "unfamiliar": _LABEL,
     "mix": "If that is real, retrain, so that the model expects it. If not, label some rows on the devices.",
     "confidence": _LABEL,
-    "unknown": "Add the class to [task.labels], and retrain.",
     "agreement": "Check those labels, and retrain on them.",
 }
 _SENSORS = (
@@ -101,34 +101,33 @@ class Means:
 class Closed(BaseModel, frozen=True):
     day: int
     sums: Sums
+    swing: bool = False  # it raised an alert that passed within a week, so it may be usual for its weekday
 
 
 class Monitor(BaseModel, frozen=True):
     """Of one source of rows, under one model."""
 
     source: Source
-    baseline: list[Closed] = []  # its first periods, but for those in which it had drifted from them
+    baseline: list[Closed] = []  # its first periods, but for any lasting drift from them
     recent: list[Closed] = []
     alert: Alert | None = None
 
     def after(self, day: int, sums: Sums, reference: Reference) -> "Monitor":
-        period = Closed(day=day, sums=sums)
-        recent = [*self.recent, period][-_WEEK:]
+        recent = [*self.recent, Closed(day=day, sums=sums)][-_WEEK:]
         found = _changes(recent, self.baseline, reference, standing=self.alert and self.alert.change)
-        settling = len(self.baseline) < _BASELINE_PERIODS and all(
-            math.isinf(each.usual.rows) for each in found
-        )
-        alert = None
+        since, alert = self.alert.since if self.alert else day, None
         if found:
             first = min(found, key=lambda each: get_args(Change).index(each.change))
-            alert = first.alert(self.source, self.alert.since if self.alert else day, reference)
+            alert = first.alert(self.source, since, reference)
         elif (unknown := round(sum(each.sums.unknown for each in recent))) >= _UNKNOWN_LABELS:
             what = f"{unknown:,} recent labels are of classes that the model lacks."
-            since = self.alert.since if self.alert else day
-            alert = Alert(
-                change="unknown", source=self.source, since=since, what=what, advice=_ADVICE["unknown"]
-            )
-        baseline = [*self.baseline, period] if settling else self.baseline
+            alert = Alert(change="unknown", source=self.source, since=since, what=what, advice=_NEW_CLASS)
+        baseline = self.baseline
+        if len(baseline) < _BASELINE_PERIODS and all(math.isinf(each.usual.rows) for each in found):
+            missed = [
+                each for each in recent[:-1] if recent[0].day <= since <= each.day and each not in baseline
+            ]
+            baseline = [*baseline, *(each.model_copy(update={"swing": True}) for each in missed), recent[-1]]
         return Monitor(source=self.source, baseline=baseline, recent=recent, alert=alert)
 
     @property
@@ -194,7 +193,8 @@ def _changes(
     latest, found = _pooled(recent[-_LATEST:]), []
     for size in sorted({min(size, len(recent)) for size in _WINDOWS}):
         window = recent[-size:]
-        now, earlier = _pooled(window), [each for each in baseline if each.day < window[0].day]
+        days = {each.day for each in window}
+        now, earlier = _pooled(window), [each for each in baseline if each.day not in days]
         for usual, tolerances in _comparisons(window, earlier, reference):
             errors = {standing: 0.0} if size >= _LATEST else {}
             for change in now.excess(usual[0], tolerances):
@@ -213,11 +213,11 @@ def _comparisons(
     weekdays = {each.day % _WEEK for each in window}
     alike = [each for each in earlier if each.day % _WEEK in weekdays]
     known = {each.day % _WEEK for each in alike} == weekdays
-    trained = Means.expected(reference)
+    trained, steady = Means.expected(reference), [each for each in earlier if not each.swing]
     if not known:
-        return [([trained], WIDE), *([([_pooled(earlier)], WIDE)] if earlier else [])]
+        return [([trained], WIDE), *([([_pooled(steady)], WIDE)] if steady else [])]
     whole_week = [([trained], WIDE)] if len(window) == _WEEK else []
-    return [([_pooled(earlier), _pooled(alike)], CLOSE), *whole_week]
+    return [([_pooled(steady), _pooled(alike)], CLOSE), *whole_week]
 
 
 def _pooled(periods: Sequence[Closed]) -> Means:

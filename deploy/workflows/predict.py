@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fewfed.client.statistics.recorder import Recorder
 from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import Table
 from fewfed.common.data.windows import read_for
@@ -18,7 +19,12 @@ class Predictions:
 
 
 def predict(
-    run: Path, source: str, encoding: str, level: int | None = None, observer: Observer = SILENT
+    run: Path,
+    source: str,
+    encoding: str,
+    level: int | None = None,
+    observer: Observer = SILENT,
+    recorder: Recorder | None = None,
 ) -> Predictions:
     """A row with no input, or a broken image, is named in a notice, and gets no answer."""
     task = read_task(run)
@@ -28,8 +34,12 @@ def predict(
     if blank := len(stored) - len(usable):
         faults.append(f"{blank:,} of {source}'s rows, whose only values are in columns that never varied.")
     observer.left_out(table.notes, faults)
+    inputs = list(usable.values())
+    summed, new = recorder.sample_of_file(inputs) if recorder else ([], 0)
     with observer.progress("predicting") as callback:
-        answers = predictor.classify(list(usable.values()), callback)
+        answers = predictor.classify(inputs, callback, keep_features=set(summed))
+    if recorder:
+        recorder.record("classified", [answers[at] for at in summed], new)
     if task.window:  # a window's start and end say more than its values do
         kept = [at for at in range(len(table.header)) if at not in map(table.place, task.columns)]
         header, rows = [table.header[at] for at in kept], [[row[at] for at in kept] for row in table.rows]

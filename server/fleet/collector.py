@@ -49,6 +49,10 @@ def collect(folder: FleetFolder, devices: Mapping[str, Description], ask: Ask, n
     if kept.model != published.id:
         kept = Statistics(periods=kept.periods, model=published.id)
     kept.asked_at = now
+    if published.private:  # whose epsilon would mean little beside exact sums of the same rows
+        kept.blind_spots = ["Drift is not watched, since this model's run had a privacy.epsilon."]
+        folder.save(kept)
+        return
     folder.save(kept)  # so that a failure below is not tried again at once
     reference = reference_of(folder.model(published.id))
     serving = {name: said for name, said in devices.items() if said.served == published.id}
@@ -67,9 +71,9 @@ def collect(folder: FleetFolder, devices: Mapping[str, Description], ask: Ask, n
         if total := _total(request, {name: serving[name] for name in tickets}, ask):
             _record(kept, source, day, total, reference)
             folder.save(kept)
-    kept.monitors = {
-        source: each for source, each in kept.monitors.items() if day - each.recent[-1].day <= _STALE_DAYS
-    }
+    for source, monitor in kept.monitors.items():
+        if day - monitor.recent[-1].day > _STALE_DAYS:  # nothing else would end its alert
+            kept.monitors[source] = monitor.model_copy(update={"alert": None})
     kept.blind_spots = _blind_spots(kept, devices, reference, day, day_of(published.at))
     folder.save(kept)
 
