@@ -31,7 +31,7 @@ class ModelCache:
         if not keep:
             return self._built(ref, source, setup)
         which = ModelRef.of(setup).at(None) if self._shared else (ref.at(None), source)
-        if self._model != (model := (which, setup.task, setup.tune.at(None))):
+        if self._model != (model := (which, ref.deepened, setup.task, setup.tune.at(None))):
             self._model, dropped, self.held = model, bool(self.held), {}
             if dropped:
                 gc.collect()  # a torch model refers to itself
@@ -55,6 +55,7 @@ class ModelCache:
         if ref.features_only:
             encoder = sentence_encoder(source, setup.task)
         else:
-            encoder = build_encoder(source, setup.task, setup.tune.at(ref.depth))
+            tune = setup.tune.deepened() if ref.deepened else setup.tune
+            encoder = build_encoder(source, setup.task, tune.at(ref.depth))
         encoder.work = self._work
         return encoder

@@ -43,7 +43,7 @@ _SCORES = ("accuracy", "macro_f1")
 def begin(folder: RunFolder, models: Models, model: Arrays) -> None:
     """Save the first model and checkpoint, so that a run has both however it ends."""
     state = State(Parameters(model))
-    save_model(folder.model, models.main, state.model)
+    save_model(folder.model, models.holder_of(model), state.model)
     Checkpoint(state, cohort=Cohort(masked=True)).save(folder)
 
 
@@ -60,8 +60,9 @@ class Driver:
         self._folder, self._job, self._models = folder, job, models
         self._untrained = models.loaded()
         transport = Transport(grid, folder.work, job.joining.window, own_worker)
-        self._now = Checkpoint.load(folder, models.ref)
-        self._stages = stages_of(recipe, models.levels, list(map(Member.of, models.members, models.refs)))
+        self._now = Checkpoint.load(folder, models.ref_of)
+        members = list(map(Member.of, models.members, models.refs))
+        self._stages = stages_of(recipe, models.levels, members, models.deepening(recipe))
         admission = Admission(
             self._now.cohort,
             job.joining,
@@ -81,7 +82,10 @@ class Driver:
         )
         self._cache = FeatureCache(Path(recipe.cache.folder or folder.test_cache), recipe.cache.limit_bytes)
         progress = ProgressFile(folder.progress / "the server")
-        self._evaluate = Evaluator(models.main, job.test, self._cache, progress, models.others)
+        self._evaluators = {
+            each: Evaluator(each, job.test, self._cache, progress, models.others)
+            for each in filter(None, [models.main, models.deep])
+        }
         self._evaluate_lower = {
             depth: Evaluator(each, job.test, self._cache, progress) for depth, each in models.lower.items()
         }
@@ -190,13 +194,16 @@ class Driver:
         self._test_again_at = began + 3 * (time.monotonic() - began)
         return {name: score for name, score in scores.items() if name != "confusion"}
 
+    def _evaluate(self, model: Arrays, *, settled: bool = False) -> dict[str, Any]:
+        return self._evaluators[self._models.holder_of(model)](model, settled=settled)
+
     def _record(self, prefix: str, model: Arrays) -> None:
         scores = self._evaluate(model)
         self._now.results |= cast(Results, {prefix + name: scores.get(name) for name in _SCORES})
 
     def _save(self, line: RoundRecord | None = None) -> None:
         self._now.wall_s = self._wall_s()
-        save_model(self._folder.model, self._models.main, self._now.state.model)
+        save_model(self._folder.model, self._models.holder_of(self._now.state.model), self._now.state.model)
         self._now.save(self._folder, line)
 
     def _summary(self) -> Summary:

@@ -17,6 +17,7 @@ from fewfed.strategies.core.stage import Stage
 from fewfed.strategies.core.validation import EarlyStopping
 from fewfed.strategies.fedavg import Gold, WarmUp
 from fewfed.strategies.fes.centring import Closing, Opening
+from fewfed.strategies.fes.deepening import Deepening
 from fewfed.strategies.fes.pacing import Pace, PaceSearch, Pseudo, Search
 from fewfed.strategies.fl2.alternate import Alternate, FedMatch
 from fewfed.strategies.life.layers import Level
@@ -34,7 +35,12 @@ _LEADS_IN_A_PERIOD = 20
 _ROUNDS_WORTH_A_SEARCH = 60  # ten times what the quick search adds
 
 
-def stages_of(recipe: Recipe, levels: Sequence[Level] = (), members: Sequence[Member] = ()) -> list[Stage]:
+def stages_of(
+    recipe: Recipe,
+    levels: Sequence[Level] = (),
+    members: Sequence[Member] = (),
+    deepening: Deepening | None = None,
+) -> list[Stage]:
     """Numbers are scaled first. An opening corrects a prompt, and a closing ends what centring began."""
     task = recipe.task
     if recipe.privacy.epsilon:
@@ -42,6 +48,7 @@ def stages_of(recipe: Recipe, levels: Sequence[Level] = (), members: Sequence[Me
     wanted = {"opening": task.prompted, "closing": recipe.label.centred}
     names = [name for name in recipe.stages if wanted.get(name, True)]
     given = {"levels": lambda: _levels(recipe, levels), "moments": lambda: moments(recipe, members)}
+    given["opening"] = lambda: opening(recipe, deepening)
     stages = [given[name]() if name in given else rule("stage", name)(recipe) for name in names]
     stages += [Personalising()] * recipe.personal.on_devices
     scaling = Scaling(logs=recipe.model in CLOSED_FORM)
@@ -60,8 +67,8 @@ def clear_verbs(recipe: Recipe) -> list[str]:
     return [verb for verb, wanted in needed.items() if wanted]
 
 
-def opening(recipe: Recipe) -> Stage:
-    return Opening(recipe.seed)
+def opening(recipe: Recipe, deepening: Deepening | None = None) -> Stage:
+    return Opening(recipe.seed, deepening)
 
 
 def closing(recipe: Recipe) -> Stage:

@@ -9,9 +9,11 @@ from fewfed.client.context import RequestContext
 from fewfed.client.label.rules import learning_status, passing
 from fewfed.common.models.features import Outputs
 from fewfed.common.portable.head import apply_head, softmax
-from fewfed.common.protocol.fes import Centre, CentreSums, PseudoLabel, Sketch, SketchSum
+from fewfed.common.protocol.fes import Centre, CentreSums, LeaveOneOut, PseudoLabel, Sketch, SketchSum
 from fewfed.common.protocol.message import Envelope, Reply
+from fewfed.common.protocol.validation import ScoreSums
 from fewfed.common.rules import rule
+from fewfed.common.stats.prototypes import head_of
 from fewfed.common.stats.sketch import sketch_of
 
 Sorted = Iterator[tuple[Outputs, np.ndarray]]  # blocks of examples, each with its share in every class
@@ -43,7 +45,7 @@ def relabel(context: RequestContext, percent: int | None = None, *, cache_output
 def centre(request: Centre, context: RequestContext) -> CentreSums:
     classes, width = len(context.setup.task.classes), context.encoder.feature_width
     sums = CentreSums.total([], CentreSums.layout({"classes": classes, "width": width}))
-    gold = list(_gold(request, context))
+    gold = list(_gold(context, request.hold_out))
     for block, posteriors in _pool(request, context) if request.pools else gold:
         features = block.features.astype(float)
         sums.counts[:] += posteriors.sum(axis=0)
@@ -58,9 +60,18 @@ def centre(request: Centre, context: RequestContext) -> CentreSums:
 
 def sketch(request: Sketch, context: RequestContext) -> SketchSum:
     total = sketch_of(request.means[:0])
-    for block, posteriors in (_pool if request.pools else _gold)(request, context):
+    for block, posteriors in _pool(request, context) if request.pools else _gold(context, request.hold_out):
         total += sketch_of((block.features - posteriors @ request.means) / request.scale)
     return SketchSum(sketch=total)
+
+
+def leave_one_out(request: LeaveOneOut, context: RequestContext) -> ScoreSums:
+    hits = []
+    for block, truths in _gold(context, hold_out=False):
+        for truth, logits, features in zip(truths, block.logits, block.features.astype(float), strict=True):
+            head = head_of(request.without(truth, logits, features))
+            hits.append(truth[apply_head(head, logits[None], features[None]).argmax()])
+    return ScoreSums(count=len(hits), sum=sum(hits), squares=sum(hits))
 
 
 def _pool(request: Centre | Sketch, context: RequestContext) -> Sorted:
@@ -68,8 +79,8 @@ def _pool(request: Centre | Sketch, context: RequestContext) -> Sorted:
         yield block, softmax(apply_head(context.model, block.logits, block.features))
 
 
-def _gold(request: Centre | Sketch, context: RequestContext) -> Sorted:
-    fitted = context.fitted(request.hold_out)
+def _gold(context: RequestContext, hold_out: bool) -> Sorted:
+    fitted = context.fitted(hold_out)
     truth = context.gold_labels[fitted, None] == np.arange(len(context.setup.task.classes))
     for block in context.features(context.gold_ids[fitted]).outputs(cache_outputs=True):
         yield block, truth[block.start : block.start + len(block.features)].astype(float)

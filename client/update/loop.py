@@ -18,6 +18,7 @@ from fewfed.common.stats.posterior import posterior_delta
 _TRAINING_TIME = 0.7  # of what a request allows; the rest is for the reply to travel
 _DECAY = {"adamw": 0.01, "sgd": 5e-4}
 _SGD_RATE = 0.03
+_DEPTH_AT_FULL_RATE = 12  # more layers of biases must each move less
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,9 @@ def _default_rate(training: TrainContext, name: str) -> float:
     if name.startswith("head.") or "lora_" in name or not classifier.source.pretrained:
         return 1e-3
     weight_moves = name.removesuffix("bias") + "weight" in classifier.trainable
-    return 2e-5 if classifier.tune.rule == "all" or weight_moves else 2e-3
+    if classifier.tune.rule == "all" or weight_moves:
+        return 2e-5
+    return 2e-3 * min(1, _DEPTH_AT_FULL_RATE / classifier.tuned_depth)
 
 
 class Sampler:

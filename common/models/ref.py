@@ -12,6 +12,7 @@ class ModelRef(BaseModel, frozen=True, extra="forbid"):
     depth: int | None = None  # its lowest layers alone, as a level has them
     backend: str = "torch"
     features_only: bool = False  # frozen and with no prompt, whatever the run tunes
+    deepened: bool = False  # with `tune.most_layers` tuned
 
     @classmethod
     def of(cls, setup: ClientConfig) -> "ModelRef":
@@ -26,6 +27,9 @@ class ModelRef(BaseModel, frozen=True, extra="forbid"):
 
     def at(self, depth: int | None) -> "ModelRef":
         return self.model_copy(update={"depth": depth})
+
+    def deeper(self) -> "ModelRef":
+        return self.model_copy(update={"deepened": True})
 
 
 def _backend(needs: Needed | None) -> str:

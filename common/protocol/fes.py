@@ -1,11 +1,12 @@
 """FeS's messages: pseudo labelling, and the sums that correct the model before it."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 
 from fewfed.common.protocol.message import Array, Reply, Request, Scope, Sizes
 from fewfed.common.protocol.model import NONE
+from fewfed.common.protocol.validation import ScoreSums
 from fewfed.common.stats.sketch import RANK
 
 
@@ -33,6 +34,46 @@ class Centre(Request[CentreSums]):
 
     pools: list[str]  # the devices whose pools count; with none, gold examples stand in for them
     hold_out: bool
+
+
+class LeaveOneOut(Request[ScoreSums]):
+    """Count the gold examples that a head gets right, each taken out of these sums over all of them.
+
+    A device does that itself, so the server learns no finer sum than it had.
+    """
+
+    verb, phase, reply = "leave_out", "score", ScoreSums
+
+    class_counts: np.ndarray
+    class_logits: np.ndarray
+    class_features: np.ndarray
+    squares: np.ndarray
+
+    @classmethod
+    def of(cls, sums: CentreSums) -> Self:
+        return cls(
+            class_counts=sums.counts,
+            class_logits=sums.logits,
+            class_features=sums.features,
+            squares=sums.squares,
+        )
+
+    def without(self, truth: np.ndarray, logits: np.ndarray, features: np.ndarray) -> CentreSums:
+        """The sums less one example, whose class `truth` marks."""
+        counts = np.maximum(self.class_counts - truth, 0)
+        seen = (counts > 0.5)[:, None]  # or what rounding leaves would be a class's mean
+        summed = seen * (self.class_features - np.outer(truth, features))
+        return CentreSums(
+            counts=counts,
+            logits=seen * (self.class_logits - np.outer(truth, logits)),
+            features=summed,
+            squares=self.squares - features**2,
+            gold_counts=counts,
+            gold_features=summed,
+        )
+
+    def possible(self, reply: ScoreSums, rows: int) -> bool:
+        return 0 <= reply.sum <= reply.count
 
 
 class SketchSum(Reply):

@@ -40,6 +40,8 @@ def objections(recipe: Recipe) -> Iterator[str]:
         yield 'learning status comes from labelling a pool as "fl2" does; choose it, or remove merge.weights'
     if update.loss in ("fedmatch", "fedcon") and "alternate" not in stages:
         yield f"the {update.loss} loss needs the rounds of its own method; set method = {update.loss!r}"
+    if tune.most_layers and "opening" not in stages:
+        yield f'{method} never changes its layers; remove tune.most_layers, or choose "fes"'
     if recipe.stop.patience and "pseudo" not in stages and recipe.stages[-1] != "gold":
         yield f"{method} cannot be stopped by a patience; remove stop.patience, and set rounds"
     if model in NETWORKS:

@@ -304,6 +304,8 @@ class Tune(Section):
     """Which parameters move."""
     layers: Count | Literal["all"] = "all"
     """How many layers, from the top. The rest are frozen and cached."""
+    most_layers: Count | Literal["all"] | None = None
+    """How many a prompted `fes` tunes if held-out labels show that `layers` are too few. Default: no more."""
     full_layers: Whole = 0
     """Under `plan`: how many of those, from the top, train every weight. The others train biases."""
     rank: Count = 8
@@ -320,6 +322,9 @@ class Tune(Section):
 
     def at(self, depth: int | None) -> Self:
         return self.model_copy(update={"depth": depth})
+
+    def deepened(self) -> Self:
+        return self.model_copy(update={"layers": self.most_layers or self.layers, "most_layers": None})
 
 
 class Update(Section):
@@ -545,6 +550,10 @@ class Recipe(Section):
     def needs_gradients(self) -> bool:
         blank = self.stages == ["gold"] and not self.rounds  # as `suggest` needs before there are labels
         return bool(_BY_GRADIENTS.intersection(self.stages)) and not blank
+
+    @property
+    def may_deepen(self) -> bool:
+        return bool(self.tune.most_layers) and self.task.prompted and "opening" in self.stages
 
     @property
     def frozen(self) -> bool:

@@ -113,6 +113,13 @@ def _round_text(line: Mapping[str, Any]) -> str:
     return "  ".join(filter(None, parts)) + "".join(faults)
 
 
+def _deepening_text(found: dict[str, Any] | None) -> str | None:
+    if not (found and found["needed"]):
+        return None
+    outcome = "so more were tuned" if found["done"] else "but a device has too little memory to tune more"
+    return f"with the lower ones frozen, {found['accuracy']:.0%} of held-out labels were right, {outcome}"
+
+
 def _estimate_text(summary: Mapping[str, Any]) -> str | None:
     if summary["estimated_accuracy"] is None:
         return None
@@ -160,6 +167,7 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
         **{f"Level {depth}": _level_text(level) for depth, level in (summary["levels"] or {}).items()},
         "Estimate": _estimate_text(summary),
         "Tuning": _TUNING.get(summary["tuning_kept"]),
+        "Layers": _deepening_text(summary.get("deepening")),
         "Personal": _personal_text(summary.get("personal_models"), "device"),
         "Unseen": _personal_text(summary.get("unseen_owners"), "owner"),
         "Run": f"{counted(summary['rounds'], 'round')} in {duration(summary['wall_s'])}; "

@@ -28,7 +28,8 @@ def continuing(recipe: Recipe, resumed: Recipe | None, earlier: Path | None) -> 
     backend = resumed.backend if recipe.backend == "auto" else recipe.backend
     names = resumed.task.names if recipe.task.names is None and not recipe.model else recipe.task.names
     task = recipe.task.model_copy(update={"names": names})
-    return recipe.changed(model=recipe.model or resumed.model, backend=backend, task=task)
+    tune = recipe.tune if resumed.tune.most_layers else recipe.tune.model_copy(update={"most_layers": None})
+    return recipe.changed(model=recipe.model or resumed.model, backend=backend, task=task, tune=tune)
 
 
 def sources_of(
@@ -84,6 +85,8 @@ def inherited(run: Path, models: Models, say: Callable[[str], None]) -> Arrays:
         if before.shapes and len(fingerprints) == 1:
             say(f"This run's model is frozen, so it takes none of the weights that {run} tuned.")
         return models.loaded()
+    if models.deep and before.shapes.keys() & (models.deep.shapes.keys() - main.shapes.keys()):
+        main = models.deep  # or what its lower layers have learnt would be lost
     model = models.loaded() | {"weights": _carried(before, main)}
     model |= {name: arrays[name] for name in ("statistics", "input_scale") if name in model}
     for depth, encoder in models.lower.items():

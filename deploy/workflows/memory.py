@@ -1,5 +1,7 @@
 """The deepest layer plan that fits a memory budget."""
 
+from bisect import bisect_right
+
 from fewfed.common.errors import InputError
 from fewfed.common.models.saved import build_encoder
 from fewfed.common.models.source import Source
@@ -20,7 +22,24 @@ def within_budget(recipe: Recipe, source: Source) -> Recipe:
                 f"Raise it{advice}, or choose a smaller model."
             )
         tune = smaller
-    return recipe.changed(tune=tune)
+    return _deepest(recipe.changed(tune=tune), source)
+
+
+def _deepest(recipe: Recipe, source: Source) -> Recipe:
+    """With `tune.most_layers` lowered to what fits."""
+    budget, tune = recipe.budget.memory_bytes, recipe.tune
+    if budget is None or not recipe.may_deepen or tune.layers == "all":
+        return recipe
+
+    def needed(layers: int) -> int:
+        plan = tune.model_copy(update={"layers": layers})
+        return build_encoder(source, recipe.task, plan).worker_bytes(recipe.update.batch)
+
+    more = range(tune.layers + 1, build_encoder(source, recipe.task, tune.deepened()).tuned_depth + 1)
+    if not more or needed(more[-1]) <= budget:
+        return recipe
+    most = tune.layers + bisect_right(more, budget, key=needed)
+    return recipe.changed(tune=tune.model_copy(update={"most_layers": most}))
 
 
 def _smaller(tune: Tune, depth: int) -> Tune | None:

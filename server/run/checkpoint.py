@@ -2,11 +2,12 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 
 from fewfed.common.files import FORMAT, write_arrays
 from fewfed.common.models.ref import ModelRef
-from fewfed.common.protocol.payload import Payload
+from fewfed.common.protocol.payload import Arrays, Payload
 from fewfed.server.clients.pods import Cohort
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.summary import Results, RoundRecord
@@ -37,11 +38,12 @@ class Checkpoint:
         write_arrays(folder.checkpoint, stored.to_arrays())
 
     @classmethod
-    def load(cls, folder: RunFolder, ref: ModelRef) -> "Checkpoint":
-        """`ref` is of the run's model, which its job records."""
+    def load(cls, folder: RunFolder, ref_of: Callable[[Arrays], ModelRef]) -> "Checkpoint":
+        """`ref_of` says which of its job's models the stored arrays are of."""
         stored = folder.read_checkpoint()
         stored.fields["cohort"] = _cohort(stored)
-        return cls(State.unpacked(stored.fields.pop("state"), stored.arrays, ref), **stored.fields)
+        state = State.unpacked(stored.fields.pop("state"), stored.arrays, ref_of(stored.arrays))
+        return cls(state, **stored.fields)
 
 
 def cohort_of(folder: RunFolder) -> Cohort:

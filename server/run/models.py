@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.ref import ModelRef
 from fewfed.common.models.saved import build_encoder
 from fewfed.common.models.source import Source
 from fewfed.common.protocol.payload import LEVEL, Arrays
 from fewfed.common.recipe.schema import Recipe
+from fewfed.strategies.fes.deepening import Deepening
 from fewfed.strategies.life.layers import Level
 
 _TYPICAL_TOKENS = 64
@@ -21,6 +24,7 @@ class Models:
     lower: dict[int, Encoder]  # the others that are, by depth
     levels: list[Level]  # of every depth
     others: list[Encoder]  # the members that follow `main`
+    deep: Encoder | None = None  # `main` with `tune.most_layers` tuned, if the run may come to that
 
     @classmethod
     def of(cls, source: Source, recipe: Recipe) -> "Models":
@@ -32,7 +36,11 @@ class Models:
         led = dict(pairwise(each)) if recipe.levels.rule == "life" else {}
         levels = [_level(each[depth], each.get(led.get(depth, 0)), recipe.update.batch) for depth in each]
         others = [build_encoder(member, recipe.task, recipe.tune) for member in source.others]
-        return cls(main, {depth: each[depth] for depth in recipe.levels.trained[1:]}, levels, others)
+        lower = {depth: each[depth] for depth in recipe.levels.trained[1:]}
+        deep = build_encoder(source, recipe.task, recipe.tune.deepened()) if recipe.may_deepen else None
+        return cls(
+            main, lower, levels, others, deep if deep and deep.weights().size > main.weights().size else None
+        )
 
     @property
     def members(self) -> list[Encoder]:
@@ -41,7 +49,7 @@ class Models:
 
     @property
     def every(self) -> list[Encoder]:
-        return [*self.members, *self.lower.values()]
+        return [*self.members, *self.lower.values(), *([self.deep] if self.deep else [])]
 
     @property
     def ref(self) -> ModelRef:
@@ -52,7 +60,30 @@ class Models:
         return list(map(_ref, self.members))
 
     def __getitem__(self, ref: ModelRef) -> Encoder:
-        return {_ref(each): each for each in self.every}[ref]
+        if ref.deepened and self.deep:
+            return self.deep
+        return {_ref(each): each for each in self.every if each is not self.deep}[ref]
+
+    def ref_of(self, model: Arrays) -> ModelRef:
+        """Its weights say whether the run has deepened."""
+        deepened = self.deep and model["weights"].size == self.deep.weights().size
+        return self.ref.deeper() if deepened else self.ref
+
+    def holder_of(self, model: Arrays) -> Encoder:
+        return self[self.ref_of(model)]
+
+    def deepening(self, recipe: Recipe) -> Deepening | None:
+        """Call it before the encoders load anything."""
+        if not self.deep:
+            return None
+        weights = self.deep.weights()
+        places = self.deep.named(np.arange(weights.size))
+        boardless = recipe.data.train and not recipe.split.board  # emulated, with this machine's memory
+        return Deepening(
+            weights,
+            np.concatenate([places[name].ravel() for name in self.main.shapes]),
+            0 if boardless else self.deep.worker_bytes(recipe.update.batch),
+        )
 
     def loaded(self) -> Arrays:
         model = self.main.loaded() | {f"{LEVEL}{depth}": each.weights() for depth, each in self.lower.items()}

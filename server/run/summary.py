@@ -55,6 +55,7 @@ class Results(TypedDict, total=False):
     estimated_accuracy_interval: list[float] | None
     class_shares: list[float] | None
     tuning_kept: bool | None
+    deepening: dict[str, Any] | None
     epsilon: float | None
     delta: float | None
     stopped_by: str | None

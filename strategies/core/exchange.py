@@ -103,6 +103,15 @@ class Round:
             self.exchange, self.result = None, end.value
 
 
+def in_pods(names: Iterable[str], pods: Iterable[Sequence[str]]) -> list[list[str]]:
+    """One that has no pod is alone."""
+    first = {name: pod[0] for pod in pods for name in pod}
+    by_pod: dict[str, list[str]] = {}
+    for name in sorted(names):
+        by_pod.setdefault(first.get(name, name), []).append(name)
+    return [*by_pod.values()]
+
+
 def sample(
     names: Iterable[str],
     count: int,
@@ -114,11 +123,8 @@ def sample(
 
     The server's own worker is never sampled: it always takes part.
     """
-    names, first = sorted(names), {name: pod[0] for pod in pods for name in pod}
-    by_pod: dict[str, list[str]] = {}
-    for name in (name for name in names if name != SERVER):
-        by_pod.setdefault(first.get(name, name), []).append(name)
-    groups, chosen = [*by_pod.values()], list[str]()
+    names = sorted(names)
+    groups, chosen = in_pods((name for name in names if name != SERVER), pods), list[str]()
     drawn = (groups[at] for at in random.permutation(len(groups)))
     for more in (count, extra):
         wanted = len(chosen) + more

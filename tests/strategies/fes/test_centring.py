@@ -6,9 +6,10 @@ from helpers import play
 
 from fewfed.common.protocol.fes import CentreSums, SketchSum
 from fewfed.common.protocol.model import Parameters
+from fewfed.common.stats.prototypes import head_of
 from fewfed.common.stats.sketch import sketch_of, whitened
 from fewfed.strategies.core.state import ClientInfo, State
-from fewfed.strategies.fes.centring import Closing, head_of
+from fewfed.strategies.fes.centring import Closing
 
 MEANS = np.array([[101.0, 5.0], [99.0, 5.0]])  # the first feature tells the predicted classes apart
 
