@@ -143,9 +143,22 @@ def _supernode() -> None:
     _replace("grpc:", "secure_channel", kept_alive)
     _replace("grpc:", "insecure_channel", kept_alive)
     _require_credentials("flwr.supernode.main", None)
+    _replace("flwr.supernode.nodestate.in_memory_nodestate:InMemoryNodeState", "create_task", _forgetting)
     # It would open the server's app to read its settings, of which we need none.
     _replace(_NODE_LOOP, "get_fused_config_from_fab", lambda _: lambda *_: {})
     import_module("flwr.supernode.cli").flower_supernode()
+
+
+def _forgetting(create_task: Callable[..., Any]) -> Callable[..., Any]:
+    """A stock SuperNode keeps a record of every message's task for ever, and reads them all at each poll."""
+
+    def create(state: Any, *arguments: object, **named: object) -> Any:
+        with state.lock_task_store:
+            for key in [key for key, task in state.task_store.items() if task.finished_at]:
+                del state.task_store[key]
+        return create_task(state, *arguments, **named)
+
+    return create
 
 
 def _execute(task: Callable[[ExecutionSpec], None]) -> None:

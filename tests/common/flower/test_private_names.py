@@ -22,6 +22,7 @@ UNIMPORTED = {
     "flwr.superlink.main": ["create_app"],
     "flwr.supernode.cli": ["flower_supernode"],
     "flwr.supernode.main": ["create_app"],
+    "flwr.supernode.nodestate.in_memory_nodestate": ["InMemoryNodeState.create_task"],
     "flwr.supernode.start_client_internal": [
         "get_fused_config_from_fab",
         "_pull_and_store_message",

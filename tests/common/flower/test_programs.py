@@ -7,6 +7,7 @@ from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
+from flwr.supernode.nodestate.in_memory_nodestate import InMemoryNodeState
 from helpers import ROOT
 
 from fewfed import InputError
@@ -43,6 +44,14 @@ from fewfed.common.flower import programs
 programs._prepare_device()
 """
     assert "sqlalchemy" in absent and not subprocess.run([sys.executable, "-c", script]).returncode
+
+
+def test_a_supernode_forgets_only_the_tasks_that_have_ended():
+    state, create = InMemoryNodeState(None), programs._forgetting(InMemoryNodeState.create_task)
+    ended, running = (create(state, task_type=programs.TaskType.CLIENT_APP, run_id=1) for _ in range(2))
+    assert state.finish_task(ended, "stopped", "")
+    new = create(state, task_type=programs.TaskType.CLIENT_APP, run_id=1)
+    assert {task.task_id for task in state.get_tasks()} == {running, new}
 
 
 def test_a_child_that_is_not_forked_has_the_same_guard(monkeypatch, tmp_path):
