@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from fewfed.common.protocol.payload import HEAD, Arrays
+from fewfed.common.protocol.payload import HEAD, LEVEL, Arrays
 
 NONE = np.empty(0)  # in place of an array that there is no need for
 _MEMBER = "member"
@@ -52,6 +52,20 @@ class Parameters(Arrays):
         old = {_prefix(place) + name for place in range(len(heads)) for name in HEAD}
         new = {_prefix(place) + name: head[name] for place, head in enumerate(heads) for name in head}
         return type(self)({name: array for name, array in self.items() if name not in old} | new)
+
+    def level(self, depth: int) -> Self:
+        """One below the deepest, under the names that one model's arrays have."""
+        return type(self)(self.level_head(depth), weights=self[f"{LEVEL}{depth}"])
+
+    def serving(self, depth: int) -> int:
+        """The level whose model this one serves: its own, unless `stand_ins` pairs it with another."""
+        return int(dict(self.get("stand_ins", NONE).tolist()).get(depth, depth))
+
+    def level_head(self, depth: int) -> Arrays:
+        return {name: self[key] for name in HEAD if (key := f"{LEVEL}{depth}.{name}") in self}
+
+    def with_level_head(self, depth: int, head: Arrays) -> Self:
+        return self.but(**{f"{LEVEL}{depth}.{name}": array for name, array in head.items()})
 
     def with_bias(self, bias: np.ndarray) -> Self:
         """Added to the logits."""

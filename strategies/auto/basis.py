@@ -17,7 +17,7 @@ _EMPTY = 1e-9  # A component with this share of the first one's variance holds n
 
 
 def fit_basis(
-    total: MomentSums, classes: int, *, prompted: bool, named: bool
+    total: MomentSums, classes: int, *, prompted: bool, named: bool, fewest: int = 0
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """``centre`` [d], ``projection`` [d, k] and ``unit``: f = (x - centre) @ projection.
 
@@ -37,7 +37,7 @@ def fit_basis(
     sizes, directions = np.linalg.eigh(covariance * scale * scale[:, None])
     directions *= sizes > _EMPTY * sizes[-1]  # rounding alone decides where the others point
     unit = not prompted and len(centre) > _MAX_COMPONENTS
-    fewest = _MIN_UNIT_COMPONENTS if unit and not named else _MIN_COMPONENTS
+    fewest = max(fewest, _MIN_UNIT_COMPONENTS if unit and not named else _MIN_COMPONENTS)
     projection = scale[:, None] * directions[:, ::-1][:, : components(classes, total.labelled, fewest)]
     return centre, np.ascontiguousarray(projection, dtype=np.float32), unit
 
