@@ -141,6 +141,16 @@ def renew(
 
 
 @app.command()
+def due(fleet: Fleet, recipe: Annotated[Path, Argument(help="The recipe that would be run.")]) -> None:
+    """Print the reasons to retrain, which are new labels and drift. With none, it prints nothing."""
+    from fewfed.common.recipe.reading import read_recipe
+    from fewfed.deploy.fleet.retraining import reasons_to_retrain
+
+    for reason in reasons_to_retrain(opened(fleet), read_recipe(recipe)):
+        print(reason)
+
+
+@app.command()
 def status(
     fleet: Fleet,
     as_json: AsJson = False,

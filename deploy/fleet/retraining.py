@@ -1,0 +1,25 @@
+"""`fewfed fleet due`: whether training again could give a fleet a better model."""
+
+from pathlib import Path
+
+from fewfed.common.recipe.schema import Recipe
+from fewfed.common.wording import counted
+from fewfed.server.fleet.folder import FleetFolder
+from fewfed.server.fleet.statistics import drift_alerts
+
+
+def reasons_to_retrain(folder: FleetFolder, recipe: Recipe) -> list[str]:
+    """Since the last finished run, published or not, since the same labels would give the same verdict."""
+    last = next((run for run in reversed(folder.runs()) if run.state == "finished"), None)
+    if last is None:
+        return ["The fleet has no record of a finished run."]
+    names, reports = set(folder.roster().values()), folder.reports().devices
+    gold = sum(each.said.gold for name, each in reports.items() if name in names and each.said)
+    reasons = (
+        [f"The devices have {counted(new, 'new label')}."] if (new := gold - (last.gold or 0)) > 0 else []
+    )
+    files = recipe.data.server or []
+    for path in map(Path, [files] if isinstance(files, str) else files):
+        if any(each.exists() and each.stat().st_mtime > last.began_at for each in [path, *path.rglob("*")]):
+            reasons.append(f"The server's labels in {path} have changed.")
+    return reasons + [alert.what for alert in drift_alerts(folder)]
