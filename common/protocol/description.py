@@ -1,5 +1,6 @@
 """What a device says of itself, checked."""
 
+from functools import cache
 from importlib.metadata import version
 from typing import Annotated
 
@@ -10,6 +11,12 @@ from fewfed.common.protocol.payload import PROTOCOL, Payload
 from fewfed.common.recipe.schema import Amount, BoardName, Positive, Whole
 
 Line = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
+
+
+@cache
+def _own_version() -> str:
+    """Reading it takes a millisecond, and a fleet's status asks for each device."""
+    return version("fewfed")
 
 
 class Description(BaseModel, frozen=True):
@@ -42,10 +49,10 @@ class Description(BaseModel, frozen=True):
     @property
     def other_version(self) -> str | None:
         """Why it can be sent neither work nor a model, and the remedy. It follows the device's name."""
-        if (self.version, self.protocol) == (version("fewfed"), PROTOCOL):
+        if (self.version, self.protocol) == (_own_version(), PROTOCOL):
             return None
         return (
-            f"runs fewfed {self.version} (protocol {self.protocol}) and the server {version('fewfed')} "
+            f"runs fewfed {self.version} (protocol {self.protocol}) and the server {_own_version()} "
             f"(protocol {PROTOCOL}). Install the same version on both: `fewfed fleet add` writes it a new kit"
         )
 
