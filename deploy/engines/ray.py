@@ -35,6 +35,9 @@ class Ray(Engine):
                     "RAY_ADDRESS": "local",
                     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
                     "RAY_TMPDIR": str(group.scratch),
+                    # Ray's metrics take no token and have no switch. It goes on without a port to bind.
+                    "AUTOSCALER_METRIC_PORT": "-1",
+                    "DASHBOARD_METRIC_PORT": "-1",
                 }
             command = [sys.executable, "-m", "fewfed.deploy.engines.ray_process", str(folder.path)]
             group.start("ray", command, environment(group.scratch) | private)
