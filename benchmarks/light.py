@@ -138,7 +138,7 @@ def memory(study: Study) -> None:
     runs = {
         "1,000 `agnews` texts": _light_run(study, "light", study.rows("agnews", 1000)),
         "20,000 texts of three words": _light_run(study, "many", short),
-        "100 texts of 256 tokens": _light_run(study, "long", long, "task.max_tokens=256"),
+        "100 texts of 256 tokens": _light_run(study, "long", long, "task.max_length=256"),
     }
     lines = [
         [
