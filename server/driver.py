@@ -192,7 +192,7 @@ class Driver:
             return {}
         scores = self._evaluate(state.model, settled=last)
         self._test_again_at = began + 3 * (time.monotonic() - began)
-        return {name: score for name, score in scores.items() if name != "confusion"}
+        return {name: score for name, score in scores.items() if name not in ("confusion", "set_aside")}
 
     def _evaluate(self, model: Arrays, *, settled: bool = False) -> dict[str, Any]:
         return self._evaluators[self._models.holder_of(model)](model, settled=settled)

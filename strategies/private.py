@@ -23,6 +23,7 @@ from fewfed.common.stats.accounting import epsilon_of, rho_of
 from fewfed.common.stats.moments import unit_rows
 from fewfed.common.wording import counted
 from fewfed.strategies.auto import discriminant, guard, tracks
+from fewfed.strategies.auto.familiar import surveyed
 from fewfed.strategies.auto.fit import Fit
 from fewfed.strategies.auto.names import Member
 from fewfed.strategies.core.exchange import Steps, ask_sum
@@ -82,7 +83,10 @@ class Private(Stage):
             scores: Scores = (yield from ask_sum(state, asked, [SERVER])).sums
             known = replace(known, log_likelihood=scores.log_likelihood if scores.scored else np.empty(0))
         head = _head(known.axis, self._blend(known))
-        return state.keeping(known).with_head(head).but(round=state.round + 1)
+        state = state.keeping(known).with_head(head).but(round=state.round + 1)
+        if self.finished(state) and SERVER in state.clients:  # whose rows alone may be summed without noise
+            return (yield from surveyed(state, [SERVER]))
+        return state
 
     def gold_only(self, state: State) -> Arrays | None:
         """From the server's labels."""

@@ -25,11 +25,11 @@ _GOLD_AT_ONCE = 2048  # rows whose logits are kept while each of an ensemble's m
 
 
 def feature_moments(request: FeatureMoments, context: RequestContext) -> MomentSums:
-    return moments.feature_moments(_blocks(context), len(context.setup.task.classes))
+    return moments.feature_moments(every_block(context), len(context.setup.task.classes))
 
 
 def sum_classes(request: SumClasses, context: RequestContext) -> ClassSums:
-    return moments.class_sums(request, _blocks(context))
+    return moments.class_sums(request, every_block(context))
 
 
 def score_blends(request: ScoreBlends, context: RequestContext) -> Scores:
@@ -53,7 +53,7 @@ def teach(request: Teach, context: RequestContext) -> Reply:
     return Reply(envelope=relabel(context, cache_outputs=True)) if teaching else Reply()
 
 
-def _blocks(context: RequestContext) -> Iterator[moments.Block]:
+def every_block(context: RequestContext) -> Iterator[moments.Block]:
     yield from _blocks_of(context.gold, context.gold_labels, context.gold_folds)
     reached, size = 0, len(context.pool)
     for block in _blocks_of(context.pool, np.full(size, -1), np.zeros(size, int)):

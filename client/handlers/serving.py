@@ -13,6 +13,7 @@ from fewfed.client.statistics.tally import Tally
 from fewfed.client.storage.local_data import LocalData
 from fewfed.client.storage.served import Served
 from fewfed.client.storage.store import Labels
+from fewfed.common.data.examples import class_finder
 from fewfed.common.errors import RefusalError
 from fewfed.common.models.bundle import bundle_id, unbundle
 from fewfed.common.models.features import ProgressCallback
@@ -21,7 +22,7 @@ from fewfed.common.models.source import Source
 from fewfed.common.protocol.message import Envelope, Reply
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.protocol.serving import Assess, Confusions, FleetRequest, Publish
-from fewfed.common.stats.measures import confusion_of
+from fewfed.common.stats.measures import by_confidence, confusion_of
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,21 @@ def publish(request: Publish, context: FleetContext) -> Reply:
 
 
 def assess(request: Assess, context: FleetContext) -> Confusions:
-    task, local_data = request.task, context.local_data
+    task, local_data, class_of = request.task, context.local_data, class_finder(request.task)
     local_data.admit(task)
     labels = Labels.of(local_data.store, task, request.reserved)
     model = _loaded(request, context, context.approved_models.under(request.bundle(context.tensors)))
 
-    def confusion(own: dict[int, str]) -> np.ndarray:
+    def scored(own: dict[int, str]) -> tuple[np.ndarray, np.ndarray]:
         texts = local_data.store.texts(np.array(list(own)), task.columns)
-        predictions = [each.value for each in model.classify(texts, context.callback, local_data.cache)]
-        return confusion_of(task, list(own.values()), predictions)
+        found, labels = model.classify(texts, context.callback, local_data.cache), list(own.values())
+        right = [class_of(str(each.value)) == label for each, label in zip(found, labels, strict=True)]
+        sureness = by_confidence([each.confidence or 0 for each in found], right)
+        return confusion_of(task, labels, [each.value for each in found]), sureness
 
+    (fitted, one), (reserved, other) = scored(labels.gold), scored(labels.reserved)
     said = Envelope(unknown=labels.unknown).but(**labels.counts)
-    return Confusions(fitted=confusion(labels.gold), reserved=confusion(labels.reserved), envelope=said)
+    return Confusions(fitted=fitted, reserved=reserved, sureness=one + other, envelope=said)
 
 
 def _loaded(request: FleetRequest, context: FleetContext, source: Source) -> Predictor:

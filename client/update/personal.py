@@ -14,6 +14,7 @@ from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.data.examples import Example
 from fewfed.common.models.features import Features
+from fewfed.common.portable.familiar import without_usual
 from fewfed.common.protocol.payload import HEAD, Arrays
 from fewfed.common.recipe.schema import Tune, Update
 from fewfed.common.seeds import generator
@@ -52,7 +53,7 @@ class Tuner(Personaliser):
         update = self._update(features)
         training = TrainContext(self.encoder, labelled, update, generator("personal"), self.model)
         with self.encoder.eval_mode():
-            return self.model | loop.train(training, self.callback).shared
+            return without_usual(self.model) | loop.train(training, self.callback).shared
 
     def _update(self, features: Features) -> Update:
         epochs, rate = self.settings.epochs, self.settings.rate

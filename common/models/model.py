@@ -19,12 +19,15 @@ from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import EXACT, Features
 from fewfed.common.models.saved import Members, finite
+from fewfed.common.portable.familiar import unfamiliar
 from fewfed.common.portable.head import apply_head, softmax
 from fewfed.common.portable.values import has_input, is_blank, typed
 from fewfed.common.progress import ProgressCallback
 from fewfed.common.protocol.payload import Arrays
+from fewfed.common.recipe.schema import Task
 
 log = logging.getLogger(__name__)
+_ANSWER = "prediction", "confidence", "unfamiliar"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,27 @@ class Prediction:
     @property
     def confidence(self) -> float | None:
         return None if self.probabilities is None else float(self.probabilities.max())
+
+
+def answer_keys(task: Task, top: int = 1) -> list[str]:
+    """What is added to a row. There are no more runners-up than classes."""
+    if not isinstance(top, int) or top < 1:
+        raise InputError(f"top is {top!r}. Give the number of classes to show, which is at least 1.")
+    if top > 1 and task.range:
+        raise InputError("This model predicts a number, which has no runners-up. Leave top out.")
+    places = range(2, min(top, len(task.classes)) + 1)
+    return [*_ANSWER, *(f"{key}_{place}" for place in places for key in _ANSWER[:2])]
+
+
+def answer_of(prediction: Prediction | None, task: Task, top: int = 1) -> dict[str, Any]:
+    keys = answer_keys(task, top)
+    if prediction is None:
+        return dict.fromkeys(keys)
+    values = [prediction.value, prediction.confidence, prediction.unfamiliar]
+    if top > 1 and (probabilities := prediction.probabilities) is not None:
+        for at in np.argsort(-probabilities, kind="stable")[1:top]:
+            values += task.classes[at], float(probabilities[at])
+    return dict(zip(keys, values, strict=True))
 
 
 class Predictor:
@@ -71,29 +95,26 @@ class Predictor:
         wanted = range(len(texts) * keep_features) if isinstance(keep_features, bool) else keep_features
         task, precision = self.task, "auto" if cache else EXACT  # as training left it there
 
-        def own_logits(encoder: Encoder, model: Arrays) -> tuple[np.ndarray, list[np.ndarray]]:
+        def own_logits(encoder: Encoder, model: Arrays) -> tuple[np.ndarray, list, list]:
             if self._threads:
                 encoder.use_threads(self._threads)
             rows = Features(encoder, texts, precision, cache, callback, shared_cache=True)
-            logits, kept = [np.empty((0, task.outputs))], []
+            logits, flags, kept = [np.empty((0, task.outputs))], [], []
             for block in rows.outputs(cache_outputs=cache is not None):
                 logits.append(apply_head(model, block.logits, block.features))
+                flags += unfamiliar(model, block.features)
                 kept += [
                     row.copy() if at in wanted else None for at, row in enumerate(block.features, block.start)
                 ]
-            return finite(np.concatenate(logits)), kept
+            return finite(np.concatenate(logits)), flags, kept
 
         each = self._members.each(own_logits)
-        logits, features = np.sum([own for own, _ in each], axis=0), each[0][1]
+        logits, (_, flags, features) = np.sum([own[0] for own in each], axis=0), each[0]
         if task.range:
-            return [
-                Prediction(task.number(float(row[0])), None, None, own)
-                for row, own in zip(logits, features, strict=True)
-            ]
-        return [
-            Prediction(task.classes[row.argmax()], row, None, own)
-            for row, own in zip(softmax(logits), features, strict=True)
-        ]
+            numbers = zip(logits[:, 0].tolist(), flags, features, strict=True)
+            return [Prediction(task.number(output), None, *rest) for output, *rest in numbers]
+        rows = zip(softmax(logits), flags, features, strict=True)
+        return [Prediction(task.classes[row.argmax()], row, *rest) for row, *rest in rows]
 
 
 class TrainedModel(Predictor):
@@ -103,19 +124,19 @@ class TrainedModel(Predictor):
     def classes(self) -> list[str]:
         return self.task.classes
 
-    def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """Each row's own keys, then `prediction`, a class name, and `confidence`, its probability.
+    def predict(self, rows: Iterable[Mapping[str, Any]], *, top: int = 1) -> list[dict[str, Any]]:
+        """Each row's own keys, then `prediction`, a class name; its `confidence`; and `unfamiliar`.
 
+        `unfamiliar` is True for a row unlike the training rows, and None if the model cannot tell.
+        `top` adds `prediction_2`, `confidence_2` and so on.
         A model of a number predicts a float, with a confidence of None.
-        A row with no input gets None for both.
+        A row with no input gets None for all.
         A model of a raw log takes readings, and answers for each window, with its `start` and `end`.
         """
-        return [{**row, **self.answer(each)} for row, each in self.predictions(rows)]
+        return [{**row, **self.answer(each, top)} for row, each in self.predictions(rows)]
 
-    def answer(self, prediction: Prediction | None) -> dict[str, Any]:
-        """The keys that `predict` adds to a row."""
-        own = (prediction.value, prediction.confidence) if prediction else (None, None)
-        return dict(zip(("prediction", "confidence"), own, strict=True))
+    def answer(self, prediction: Prediction | None, top: int = 1) -> dict[str, Any]:
+        return answer_of(prediction, self.task, top)
 
     def predictions(
         self, rows: Iterable[Mapping[str, Any]], *, keep_features: bool = False

@@ -71,7 +71,7 @@ class Preprocessor:
 
 
 class Exported:
-    """A format sets `preprocessors`, one for each of `folders`, and gives `logits`."""
+    """A format sets `preprocessors`, one for each of `folders`, and gives `outputs`."""
 
     preprocessors: list[Preprocessor]
 
@@ -79,12 +79,12 @@ class Exported:
         self.settings = read_settings(Path(folder))
         self.folders = [Path(folder, name) for name in self.settings["members"]]
 
-    def logits(self, feeds: Sequence[Feeds]) -> np.ndarray:
-        """Of one row, from each member's inputs."""
+    def outputs(self, feeds: Sequence[Feeds]) -> tuple[np.ndarray, bool | None]:
+        """One row's logits and whether it is unfamiliar, from each member's inputs."""
         raise NotImplementedError
 
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """Each row's own keys, then `prediction` and `confidence`, which are None if it has no input."""
+        """Each row's own keys, then `prediction`, `confidence` and `unfamiliar`: None if it has no input."""
         return [{**row, **self._answer(row)} for row in rows]
 
     def _answer(self, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,11 +94,11 @@ class Exported:
             keys = list(row)
             raise ValueError(f"A row has the keys {keys}, and the model reads {columns}. Give it them all.")
         if not all(feeds := [preprocess(cells) for preprocess in self.preprocessors]):
-            return {"prediction": None, "confidence": None}
-        logits = self.logits(feeds)
+            return {"prediction": None, "confidence": None, "unfamiliar": None}
+        logits, unfamiliar = self.outputs(feeds)
         if self.settings["range"]:
             low, high = self.settings["range"]
             share = (logits.clip(-1, 1).item() + 1) / 2
-            return {"prediction": low + share * (high - low), "confidence": None}
+            return {"prediction": low + share * (high - low), "confidence": None, "unfamiliar": unfamiliar}
         best = self.settings["classes"][logits.argmax()]
-        return {"prediction": best, "confidence": softmax(logits).max().item()}
+        return {"prediction": best, "confidence": softmax(logits).max().item(), "unfamiliar": unfamiliar}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .exported import Exported, Feeds, Preprocessor, read_settings
+from .familiar import unfamiliar
 from .head import apply_head
 from .networks import IMAGE_BODIES, NUMBER_BODIES
 from .pooling import pooled
@@ -26,9 +27,10 @@ class Model(Exported):
         self._members = [Member(each) for each in self.folders]
         self.preprocessors = [member.preprocess for member in self._members]
 
-    def logits(self, feeds: Sequence[Feeds]) -> np.ndarray:
-        members = zip(self._members, feeds, strict=True)
-        return np.sum([apply_head(member.head, *member.outputs(own))[0] for member, own in members], axis=0)
+    def outputs(self, feeds: Sequence[Feeds]) -> tuple[np.ndarray, bool | None]:
+        each = [(member.head, *member.outputs(own)) for member, own in zip(self._members, feeds, strict=True)]
+        head, _, features = each[0]
+        return np.sum([apply_head(*own)[0] for own in each], axis=0), unfamiliar(head, features)[0]
 
 
 class Member(nn.Module):

@@ -28,10 +28,12 @@ class Model(Exported):
             Path(folder, GRAPH), options, ["CPUExecutionProvider"], disabled_optimizers=slower
         )
 
-    def logits(self, feeds: Sequence[Feeds]) -> np.ndarray:
+    def outputs(self, feeds: Sequence[Feeds]) -> tuple[np.ndarray, bool | None]:
         given = {input_name(at, name): own[name] for at, own in enumerate(feeds) for name in own}
         wanted = {each.name: given[each.name] for each in self._session.get_inputs()}
-        return self._session.run(["logits"], wanted)[0][0]
+        names = [each.name for each in self._session.get_outputs()]
+        found = dict(zip(names, self._session.run(names, wanted), strict=True))
+        return found["logits"][0], bool(found["unfamiliar"].item()) if "unfamiliar" in found else None
 
 
 def input_name(member: int, name: str) -> str:

@@ -8,6 +8,7 @@ from fewfed.common.protocol.message import Array, Layout, R, Reply, Request
 from fewfed.common.protocol.model import NONE
 from fewfed.common.protocol.payload import Arrays, Payload
 from fewfed.common.recipe.schema import Task
+from fewfed.common.stats.measures import CONFIDENCES
 
 
 class Describe(Request[Reply]):
@@ -44,6 +45,7 @@ class Confusions(Reply):
 
     fitted: Annotated[np.ndarray, Array("confusion", dtype=np.float64, compared=False)] = NONE
     reserved: Annotated[np.ndarray, Array("confusion", dtype=np.float64, compared=False)] = NONE
+    sureness: Annotated[np.ndarray, Array(2, len(CONFIDENCES), least=0, compared=False)] = NONE  # of both
 
     @classmethod
     def layout_for(cls, task: Task) -> Layout:

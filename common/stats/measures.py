@@ -14,6 +14,9 @@ from fewfed.common.data.examples import class_finder
 from fewfed.common.recipe.schema import Task
 
 _CALIBRATION_BINS = 10
+_SET_ASIDE = 0, 0.05, 0.1, 0.2, 0.3, 0.5
+# The lower ends of bins of confidence, which narrow toward both ends.
+CONFIDENCES = np.concatenate([[0], 1 / (1 + np.exp(-np.linspace(-5, 10, 61)))])
 
 
 def scores(probabilities: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
@@ -29,6 +32,7 @@ def scores(probabilities: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
         "calibration_error": float(abs(np.bincount(bins, weights=confidence - right)).sum() / len(truth)),
         "matthews": _correlation(np.eye(classes)[predicted], np.eye(classes)[truth]),
         "f1": f1[0] if classes == 2 else None,
+        "set_aside": set_aside(confidence, np.ones(len(truth)), right),
         "confusion": np.column_stack([np.argwhere(confusion), confusion[confusion > 0]]).tolist(),
     }
 
@@ -51,6 +55,40 @@ def confusion_of(task: Task, labels: Sequence[str], predictions: Sequence[Any]) 
     for pair in zip(labels, predictions, strict=True):
         confusion[tuple(places.get(class_of(name) or "", -1) for name in pair)] += 1
     return confusion
+
+
+def confused_pairs(confusion: np.ndarray, classes: Sequence[str]) -> list[dict[str, Any]]:
+    """Each class and another that it was taken for, the commonest first."""
+    pairs = [pair for pair in np.argwhere(confusion[: len(classes), : len(classes)]) if pair[0] != pair[1]]
+    return [
+        {"class": classes[truth], "taken_for": classes[guess], "rows": round(float(confusion[truth, guess]))}
+        for truth, guess in sorted(pairs, key=lambda pair: -confusion[tuple(pair)])
+    ]
+
+
+def by_confidence(confidences: Sequence[float], right: Sequence[bool]) -> np.ndarray:
+    """[2, bins] of rows and of right ones, which add up across devices."""
+    bins = np.searchsorted(CONFIDENCES, confidences, side="right") - 1
+    return np.stack([np.bincount(bins, each, len(CONFIDENCES)) for each in (None, right)], dtype=float)
+
+
+def set_aside(confidences: np.ndarray, rows: np.ndarray, hits: np.ndarray) -> list[dict[str, float]]:
+    """The `accuracy` of the rest, where a `share` of rows is set aside for a confidence `below` some level.
+
+    There are so many `rows` and `hits` at each confidence. Equally sure rows stay or go together.
+    """
+    levels, places = np.unique(confidences[rows > 0], return_inverse=True)
+    kept, right = (np.bincount(places, each[rows > 0])[::-1].cumsum()[::-1] for each in (rows, hits))
+    shares = 1 - kept / kept[:1]
+    chosen = sorted({int(abs(shares - share).argmin()) for share in _SET_ASIDE}) if len(levels) else []
+    return [
+        {
+            "share": shares[at].item(),
+            "below": levels[at].item() * bool(at),
+            "accuracy": (right / kept)[at].item(),
+        }
+        for at in chosen
+    ]
 
 
 def count_of(confusion: np.ndarray) -> int:
@@ -94,6 +132,11 @@ def class_scores(confusion: np.ndarray, classes: Sequence[str]) -> list[dict[str
         }
         scores.append({"class": name, "rows": rows, **score})
     return scores
+
+
+def weakest(scores: Sequence[dict[str, Any]], count: int) -> list[dict[str, Any]]:
+    """Of `class_scores`, by F1. Classes with no rows come last."""
+    return sorted(scores, key=lambda each: (not each["rows"], each["f1"] or 0))[:count]
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:

@@ -26,6 +26,9 @@ from fewfed.common.protocol.auto import (
 _CHUNK_ROWS = 256
 # A held-out label is taken to be random this often, so that one wrong label cannot veto a candidate.
 _LABEL_NOISE = 0.02
+_ROUNDING = 1e-6  # A spread below this fraction of a feature's mean is rounding, not signal.
+_STEP = 2.0**-24  # A device's sums are trusted no more finely than this.
+_MANY_DEVICES = 1024
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,20 @@ def blend_scores(blends: np.ndarray, batches: Iterable[tuple[np.ndarray, np.ndar
     for logits, gold in batches:
         _add(total, **_scores((np.tensordot(blend, logits, axes=1)[None] for blend in blends), gold))
     return Scores(**total)
+
+
+def covariance_of(total: MomentSums) -> np.ndarray:
+    centre = total.sum / total.count
+    return unpack(total.scatter) / total.count - np.outer(centre, centre)
+
+
+def standardising(total: MomentSums) -> np.ndarray:
+    """What gives each feature a variance of 1, or 0 for a constant one."""
+    rows, centre, variance = total.count, total.sum / total.count, covariance_of(total).diagonal()
+    # Each device adds a step of error. Allowing for the most there could be keeps the split out of it.
+    floor = max(total.devices, min(rows, _MANY_DEVICES)) * _STEP * (1 + 2 * abs(centre)) / rows
+    live = variance > np.maximum(floor, (_ROUNDING * centre) ** 2)
+    return live / np.sqrt(np.where(live, variance, 1))
 
 
 def unit_rows(vectors: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -64,7 +65,15 @@ def write_predictions(text: str, output: Path | None) -> None:
 
 
 def holds_predictions(output: Path) -> bool:
-    """As they were written. Where the file system keeps no marks, only the header can tell."""
+    return _is_unedited(output, rb",prediction,confidence,unfamiliar(,prediction_\d+,confidence_\d+)*\n")
+
+
+def holds_audit(output: Path) -> bool:
+    return _is_unedited(output, rb",suggested,doubt\n")
+
+
+def _is_unedited(output: Path, header_end: bytes) -> bool:
+    """Where the file system keeps no marks, only the header can tell."""
     with output.open("rb") as file:
         if sys.platform == "linux":
             try:
@@ -72,4 +81,4 @@ def holds_predictions(output: Path) -> bool:
             except OSError as error:
                 if error.errno != errno.ENOTSUP:
                     return False
-        return file.readline().endswith(b",prediction,confidence\n")
+        return bool(re.search(header_end, file.readline()))

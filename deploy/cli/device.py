@@ -183,6 +183,7 @@ def erase(folder: Folder, yes: Annotated[bool, Option("--yes", help="Do not ask 
 def predict(
     folder: Folder,
     source: options.Rows,
+    top: options.Top = 1,
     output: options.Output = None,
     overwrite: options.Overwrite = False,
     encoding: options.Encoding = "utf-8",
@@ -198,7 +199,7 @@ def predict(
 
     DeviceFolder(folder).read_settings()
     model, level = Served(folder).current()
-    write_predictions(predictions_csv(classify(model, source, encoding, level, Terminal())), output)
+    write_predictions(predictions_csv(classify(model, source, encoding, level, Terminal(), top=top)), output)
 
 
 @app.command()

@@ -70,7 +70,8 @@ def smoke(
 
 _COMMANDS: list[Callable[..., None]] = [
     *(labelling.label, training.init, training.run),
-    *(models.predict, models.evaluate, models.suggest, models.adapt, models.report, models.export),
+    *(models.predict, models.evaluate, models.audit, models.suggest),
+    *(models.adapt, models.report, models.export),
     *(training.plan, training.presets, doctor, smoke),
 ]
 for command in _COMMANDS:

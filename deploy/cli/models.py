@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from fewfed.common.errors import InputError
-from fewfed.deploy.cli.destination import check_output, holds_predictions, write_output, write_predictions
+from fewfed.deploy.cli.destination import (
+    check_output,
+    holds_audit,
+    holds_predictions,
+    write_output,
+    write_predictions,
+)
 from fewfed.deploy.cli.fleet import opened
 from fewfed.deploy.cli.options import (
     AsJson,
@@ -20,6 +26,7 @@ from fewfed.deploy.cli.options import (
     PickRule,
     Rows,
     Run,
+    Top,
 )
 from fewfed.deploy.cli.terminal import json_text
 
@@ -30,25 +37,28 @@ if TYPE_CHECKING:
 def predict(
     run: Run,
     source: Rows,
+    top: Top = 1,
     output: Output = None,
     overwrite: Overwrite = False,
     level: Level = None,
     encoding: Encoding = "utf-8",
 ) -> None:
-    """Classify a file's rows, as CSV: its columns, then prediction and confidence."""
+    """Classify a file's rows, as CSV: its columns, then prediction, confidence and unfamiliar."""
     check_output(output, source, overwrite=overwrite, is_own=holds_predictions)
 
     from fewfed.deploy.cli.progress import Terminal
     from fewfed.deploy.cli.tables import predictions_csv
     from fewfed.deploy.workflows.predict import predict as classify
 
-    write_predictions(predictions_csv(classify(run, source, encoding, level, Terminal())), output)
+    write_predictions(predictions_csv(classify(run, source, encoding, level, Terminal(), top=top)), output)
 
 
 def evaluate(
     run: Annotated[Path, Argument(help="A run folder, or a personal model's.")],
     source: Annotated[str | None, Option("--input", metavar="FILE", help="Labelled rows.")] = None,
     fleet: OnFleet = None,
+    output: Annotated[Path | None, Option(metavar="FILE", help="Write the wrong rows here, as CSV.")] = None,
+    overwrite: Overwrite = False,
     level: Level = None,
     encoding: Encoding = "utf-8",
     as_json: AsJson = False,
@@ -56,9 +66,13 @@ def evaluate(
     """Score a model on a labelled file or, with --fleet, on the devices' own gold labels."""
     if bool(source) == bool(fleet):
         raise InputError("Give either --input, a labelled file, or --fleet.")
+    if fleet and output:
+        raise InputError("A device's rows never leave it, so --fleet has none to write. Leave --output out.")
+    check_output(output, source, overwrite=overwrite, is_own=holds_predictions)
 
     from fewfed.deploy.cli.progress import Terminal
     from fewfed.deploy.cli.results import scores_text
+    from fewfed.deploy.cli.tables import predictions_csv
     from fewfed.deploy.workflows.evaluate import on_file, on_fleet
 
     found = (
@@ -66,8 +80,28 @@ def evaluate(
         if fleet
         else on_file(run, str(source), encoding, level, Terminal())
     )
-    fields = asdict(found)
-    print(json_text(fields.pop("scores") | fields) if as_json else scores_text(found))
+    fields = dict(vars(found))
+    if (wrong := fields.pop("wrong_rows", None)) and output:
+        write_predictions(predictions_csv(wrong.predictions, sorted_rows=True), output)
+    print(json_text(asdict(fields.pop("scores")) | fields) if as_json else scores_text(found))
+
+
+def audit(
+    run: Run,
+    source: Annotated[str, Option("--input", metavar="FILE", help="Rows, of which some have labels.")],
+    output: Output = None,
+    overwrite: Overwrite = False,
+    level: Level = None,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Rank a file's labelled rows, the likeliest mistakes first, as CSV with suggested and doubt."""
+    check_output(output, source, overwrite=overwrite, is_own=holds_audit)
+
+    from fewfed.deploy.cli.progress import Terminal
+    from fewfed.deploy.cli.tables import audit_csv
+    from fewfed.deploy.workflows.audit import audit as rank
+
+    write_predictions(audit_csv(rank(run, source, encoding, level, Terminal())), output)
 
 
 def suggest(
@@ -140,15 +174,29 @@ def report(
         Path | None, Option(metavar="FILE", help="Default: RUN/report.html, or comparison.html.")
     ] = None,
     overwrite: Overwrite = False,
+    source: Annotated[
+        str | None,
+        Option("--input", metavar="FILE", help="Labelled rows. The page then shows the wrong ones."),
+    ] = None,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Write one HTML page that needs no network. Several runs are compared."""
     from fewfed.server.report.page import is_report, write_report
 
-    output = output or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
+    if source and len(runs) > 1:
+        raise InputError("--input shows one model's wrong rows. Give one run.")
+    name = "report-with-rows.html" if source else "report.html"  # so that the usual one stays fit to share
+    output = output or (runs[0] / name if len(runs) == 1 else Path("comparison.html"))
     if runs[0].is_dir():  # or that is the fault to name
-        check_output(output, overwrite=overwrite, is_own=is_report)
-    write_report(runs, output)
-    print(f"Wrote {output}")
+        check_output(output, source, overwrite=overwrite, is_own=is_report)
+    wrong = None
+    if source:
+        from fewfed.deploy.cli.progress import Terminal
+        from fewfed.deploy.workflows.evaluate import on_file
+
+        wrong = on_file(runs[0], source, encoding, None, Terminal())
+    write_report(runs, output, wrong)
+    print(f"Wrote {output}" + f". It holds rows of {source}." * bool(source))
 
 
 def export(

@@ -23,6 +23,7 @@ Authority = Annotated[
     ),
 ]
 Rows = Annotated[str, Option("--input", metavar="FILE", help="The rows to classify.")]
+Top = Annotated[int, Option(min=1, metavar="N", help="Show the N likeliest classes.")]
 LabelCount = Annotated[int, Option(min=1, max=1000, metavar="N", help="How many rows you will label.")]
 PickRule = Annotated[
     Literal["centres", "entropy"], Option(help="Nearest to cluster centres, or the published rule.")

@@ -5,11 +5,21 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from fewfed.common.stats.measures import weakest
 from fewfed.common.wording import counted, duration, table_text
-from fewfed.deploy.workflows.evaluate import FileEvaluation, FleetEvaluation, RegressionScores, Scores
+from fewfed.deploy.workflows.evaluate import (
+    ClassifierScores,
+    FileEvaluation,
+    FleetEvaluation,
+    RegressionScores,
+    Scores,
+)
 from fewfed.deploy.workflows.init import Findings, option_text
 
 _MOST_INPUTS_SHOWN = 40
+_MOST_CLASSES_SHOWN = 24
+_MOST_MISTAKES_SHOWN = 8
+_EXCERPT = 60  # characters
 
 
 def scores_text(found: FileEvaluation | FleetEvaluation) -> str:
@@ -24,6 +34,20 @@ def scores_text(found: FileEvaluation | FleetEvaluation) -> str:
         lines += [f"Left out, since the model has fitted them: {_headline(found.fitted)}"]
     if isinstance(found.scores, RegressionScores):
         return "\n".join(lines)
+    parts = [
+        "\n".join(lines),
+        _classes_text(found.scores),
+        *_confused_text(found.scores),
+        *_set_aside_text(found.scores),
+    ]
+    return "\n\n".join(parts + (_wrong_text(found) if isinstance(found, FileEvaluation) else []))
+
+
+def _classes_text(scores: ClassifierScores) -> str:
+    shown, note = scores.classes, ""
+    if len(shown) > _MOST_CLASSES_SHOWN:
+        shown = weakest(shown, _MOST_CLASSES_SHOWN // 2)
+        note = f"The weakest {len(shown)} of {len(scores.classes):,} classes. --json gives them all.\n"
     rows = [
         {
             "Class": each["class"],
@@ -33,9 +57,43 @@ def scores_text(found: FileEvaluation | FleetEvaluation) -> str:
             "Its 95% interval": _interval(each["recall_interval"]),
             "F1": _percent(each["f1"]),
         }
-        for each in found.scores.classes
+        for each in shown
     ]
-    return "\n".join([*lines, "", table_text([*rows[0]], [[*row.values()] for row in rows])])
+    return note + table_text([*rows[0]], [[*row.values()] for row in rows])
+
+
+def _confused_text(scores: ClassifierScores) -> list[str]:
+    rows = [[*each.values()] for each in scores.confused[:_MOST_MISTAKES_SHOWN]]
+    return [table_text(["Most confused", "Taken for", "Rows"], rows)] if rows else []
+
+
+def _set_aside_text(scores: ClassifierScores) -> list[str]:
+    rows = [
+        [
+            f"{each['share']:.0%}",
+            f"{each['below']:.4f}" if each["share"] else None,
+            _percent(each["accuracy"]),
+        ]
+        for each in scores.set_aside
+    ]
+    header = ["Least sure set aside", "Confidence below", "Accuracy of the rest"]
+    return [table_text(header, rows)] if len(rows) > 1 and scores.accuracy < 1 else []
+
+
+def _wrong_text(found: FileEvaluation) -> list[str]:
+    rows = [
+        [
+            each.row,
+            each.label,
+            each.prediction,
+            f"{each.confidence:.4f}",
+            text[:_EXCERPT] + "..." * (len(text) > _EXCERPT),
+        ]
+        for each, text in zip(found.wrong[:_MOST_MISTAKES_SHOWN], found.wrong_rows.excerpts, strict=False)
+    ]
+    table = table_text(["Wrong row", "Label", "Taken for", "Confidence", "Input"], rows)
+    more = f"\nThese are the surest of {len(found.wrong):,}. --output FILE writes them all."
+    return [table + more * (len(found.wrong) > len(rows))] if rows else []
 
 
 def _headline(scores: Scores) -> str:

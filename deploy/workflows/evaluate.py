@@ -1,6 +1,7 @@
 """`fewfed evaluate`: a model's scores on a labelled file, or on a fleet's own gold labels."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,32 @@ import numpy as np
 
 from fewfed.common.data.examples import class_finder, tag_of
 from fewfed.common.data.inputs import stored_examples
+from fewfed.common.data.pictures import is_embedded
+from fewfed.common.data.table import Table
 from fewfed.common.data.windows import read_for
 from fewfed.common.errors import InputError, RunError, listed
 from fewfed.common.models.bundle import read_task
 from fewfed.common.models.model import Predictor
 from fewfed.common.recipe.schema import Publish, Task
-from fewfed.common.stats.measures import class_scores, confusion_of, count_of, error_of, kappa_of, wilson
+from fewfed.common.stats.measures import (
+    CONFIDENCES,
+    class_scores,
+    confused_pairs,
+    confusion_of,
+    count_of,
+    error_of,
+    kappa_of,
+    set_aside,
+    wilson,
+)
 from fewfed.common.wording import counted
 from fewfed.deploy.workflows.observer import SILENT, Observer
+from fewfed.deploy.workflows.predict import Predictions, without_readings
 from fewfed.server.fleet.folder import FleetFolder
 from fewfed.server.fleet.tasks import ask_devices, assessment, confusions_in, require_up
 from fewfed.server.run.folder import RunFolder
+
+_EXCERPT = 200  # characters
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,8 @@ class ClassifierScores:
     accuracy_interval: tuple[float, float]
     macro_f1: float
     classes: list[dict[str, Any]]  # of class_scores
+    confused: list[dict[str, Any]]  # of confused_pairs
+    set_aside: list[dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -42,10 +60,28 @@ Scores = ClassifierScores | RegressionScores
 
 
 @dataclass(frozen=True)
+class Mistake:
+    row: int  # where it stands in the file
+    label: str
+    prediction: str
+    confidence: float
+
+
+@dataclass(frozen=True)
+class WrongRows:
+    """What the mistaken rows hold. It is kept apart, so that scores can be shared without it."""
+
+    predictions: Predictions
+    excerpts: list[str]
+
+
+@dataclass(frozen=True)
 class FileEvaluation:
     scores: Scores  # on the rows that the model has not fitted, unless it has fitted all
     fitted: Scores | None
     all_fitted: bool
+    wrong: list[Mistake]  # among the rows of `scores`, the surest first
+    wrong_rows: WrongRows
 
 
 @dataclass(frozen=True)
@@ -63,7 +99,8 @@ def on_file(
     task, fitted = read_task(run), RunFolder(run).read_fitted()
     table = read_for(task, source, encoding, labelled=True, split="test")
     usable, faults = stored_examples(table, task, keep_unknown=True)
-    examples = [example for example in usable.values() if example.label is not None]
+    places = [at for at, example in usable.items() if example.label is not None]
+    examples = [usable[at] for at in places]
     labels, class_of = [str(example.label) for example in examples], class_finder(task)
     unknown = sorted({label for label in labels if class_of(label) is None})
     if all(label in unknown for label in labels):
@@ -78,14 +115,27 @@ def on_file(
 
     with observer.progress("scoring") as bar:
         answers = Predictor(run, level).classify([example.inputs for example in examples], bar)
-    pairs = list(zip(labels, (each.value for each in answers), strict=True))
-    seen = [tag_of(example.inputs) in fitted for example in examples]
+    seen = np.array([tag_of(example.inputs) in fitted for example in examples])
+    right = np.array([each.value == label for each, label in zip(answers, labels, strict=True)])
+    confidences = np.array([each.confidence or 0 for each in answers])
 
-    def scored(wanted: bool) -> Scores:
-        own = [pair for pair, known in zip(pairs, seen, strict=True) if known == wanted]
-        return _scores(confusion_of(task, *zip(*own, strict=True)), task)
+    def scored(own: np.ndarray) -> Scores:
+        rows = np.flatnonzero(own)
+        confusion = confusion_of(task, [labels[at] for at in rows], [answers[at].value for at in rows])
+        return _scores(confusion, task, set_aside(confidences[own], np.ones(len(rows)), right[own]))
 
-    return FileEvaluation(scored(all(seen)), scored(True) if any(seen) else None, all(seen))
+    counts = seen if seen.all() else ~seen
+    order = np.argsort(-confidences, kind="stable").tolist()
+    order = [] if task.range else [at for at in order if counts[at] and not right[at]]
+    shown = without_readings(table, task).only([places[at] for at in order])
+    wrong = [
+        Mistake(row, labels[at], answers[at].value, confidences[at].item())
+        for row, at in zip(shown.numbers, order, strict=True)
+    ]
+    predictions = Predictions(shown, task, dict(enumerate(answers[at] for at in order)))
+    wrong_rows = WrongRows(predictions, [_excerpt(shown, row, task) for row in range(len(order))])
+    known = scored(seen) if seen.any() else None
+    return FileEvaluation(scored(counts), known, bool(seen.all()), wrong, wrong_rows)
 
 
 def on_fleet(
@@ -103,13 +153,25 @@ def on_fleet(
         raise RunError(f"{counted(len(senders), 'device')} answered, and none has a gold label. Use --input.")
     held_out = _scores(reserved, task) if count_of(reserved) else None
     left_out = [name for name in enrolled if name not in senders]
-    return FleetEvaluation(_scores(fitted + reserved, task), len(senders), left_out, held_out)
+    curve = set_aside(CONFIDENCES, *total.sums.sureness)
+    return FleetEvaluation(_scores(fitted + reserved, task, curve), len(senders), left_out, held_out)
 
 
-def _scores(confusion: np.ndarray, task: Task) -> Scores:
+def _scores(confusion: np.ndarray, task: Task, curve: Sequence[dict[str, float]] = ()) -> Scores:
     count = count_of(confusion)
     if task.range:
         return RegressionScores(count, (error_of(confusion) / count) ** 0.5, kappa_of(confusion))
     accuracy, classes = 1 - error_of(confusion) / count, class_scores(confusion, task.classes)
     macro_f1 = statistics.mean([each["f1"] for each in classes if each["f1"] is not None] or [0.0])
-    return ClassifierScores(count, accuracy, wilson(accuracy, count), macro_f1, classes)
+    confused = confused_pairs(confusion, task.classes)
+    return ClassifierScores(
+        count, accuracy, wilson(accuracy, count), macro_f1, classes, confused, list(curve)
+    )
+
+
+def _excerpt(table: Table, row: int, task: Task) -> str:
+    """Safe to print. A window has no inputs left, and shows its other cells."""
+    cells = table.rows[row] if task.window else [table.rows[row][table.place(name)] for name in task.columns]
+    text = " | ".join("(image)" if is_embedded(cell) else cell[:_EXCERPT] for cell in cells if cell.strip())
+    text = "".join(filter(str.isprintable, " ".join(text.split())))
+    return text if len(text) < _EXCERPT else f"{text[: _EXCERPT - 3]}..."

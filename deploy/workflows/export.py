@@ -22,6 +22,7 @@ from fewfed.common.models.saved import build_encoder, load_model
 from fewfed.common.models.source import find_recorded, public_name
 from fewfed.common.pages import render
 from fewfed.common.portable.exported import SETTINGS
+from fewfed.common.portable.familiar import LIMIT
 from fewfed.common.portable.model import HEAD
 from fewfed.common.portable.onnx_model import GRAPH
 from fewfed.common.protocol.payload import Arrays
@@ -38,9 +39,10 @@ def export(
     onnx, task, members = format == "onnx", read_task(run), read_members(run)
     places = [".", *(f"member{at}" for at in range(1, len(members)))]
     with new_folder(out) as folder:
-        graphs = []
+        graphs, flags = [], False
         for at, place in enumerate(places):
             encoder, model = load_model(run, level, at)
+            flags |= LIMIT in model
             (own := folder / place).mkdir(exist_ok=True)
             settings = _task_settings(task) | ({} if at else {"members": places})
             if onnx:
@@ -58,6 +60,7 @@ def export(
             pretrained=encoder.source.pretrained,
             depth=encoder.tune.depth,
             onnx=onnx,
+            flags=flags,
             inputs=inputs,
             summary=summary | (summary.get("levels") or {}).get(str(encoder.tune.depth), {}),
         )

@@ -19,6 +19,7 @@ from fewfed.common.backends.onnx.session import start_runtime
 from fewfed.common.errors import InputError
 from fewfed.common.models.tokens import Verbalizer
 from fewfed.common.portable.exported import Feeds
+from fewfed.common.portable.familiar import LIMIT, without_usual
 from fewfed.common.portable.model import Member
 from fewfed.common.portable.onnx_model import ARRAYS, GRAPH, TOKENIZER
 from fewfed.common.protocol.payload import Arrays
@@ -55,7 +56,7 @@ def traced(stock: Path, folder: Path) -> tuple[dict[str, Any], GraphProto]:
         }
         (folder / TOKENIZER).write_bytes(tokenizer.backend_tokenizer.to_str().encode())
     elif settings["kind"] == "numbers":
-        np.savez(folder / ARRAYS, allow_pickle=False, **member.head)
+        np.savez(folder / ARRAYS, allow_pickle=False, **without_usual(member.head))
     try:
         _trace(member, stock / GRAPH)
     except Exception as error:  # torch and ONNX Runtime share no base for their errors
@@ -66,11 +67,13 @@ def traced(stock: Path, folder: Path) -> tuple[dict[str, Any], GraphProto]:
 
 def write_graph(path: Path, members: Sequence[tuple[GraphProto, Arrays]], task: Task) -> list[str]:
     """Each member's graph gives `features`, and perhaps `logits`. Returns the names of the inputs."""
-    head, terms = Graph("fp32"), []
+    head, terms, flag = Graph("fp32"), [], {}
     for at, (graph, arrays) in enumerate(members):
         add_prefix_graph(graph, f"member{at}.", rename_inputs=at > 0, inplace=True)
         found = {each.name.partition(".")[2]: each.name for each in graph.output}
         terms += _head_terms(head, arrays, **found)
+        if LIMIT in arrays:
+            flag = {"unfamiliar": _unfamiliar(head, arrays, found["features"])}
     logits = head.op("Sum", np.zeros((1, task.outputs)), *terms)
     if task.range:
         low, high = np.array(task.range, float)
@@ -80,7 +83,7 @@ def write_graph(path: Path, members: Sequence[tuple[GraphProto, Arrays]], task: 
         outputs = {"probabilities": head.op("Softmax", logits)}
     outputs = {
         name: head.op("Cast", each, to=TensorProto.FLOAT)
-        for name, each in (outputs | {"logits": logits}).items()
+        for name, each in (outputs | {"logits": logits} | flag).items()
     }
     model = onnx.load_from_string(head.serialised(outputs))
     last = list(model.graph.node)
@@ -120,6 +123,17 @@ def _head_terms(graph: Graph, arrays: Arrays, features: str, logits: str | None 
     if "head_bias" in head:
         terms.append(graph.name(head["head_bias"]))
     return terms
+
+
+def _unfamiliar(graph: Graph, arrays: Arrays, features: str) -> str:
+    """`portable.familiar.unfamiliar`, of one row."""
+    features = graph.op("Cast", features, to=TensorProto.DOUBLE)
+    centred = graph.op("Cast", graph.op("Sub", features, arrays["usual_centre"]), to=TensorProto.FLOAT)
+    row = graph.op("Cast", graph.op("MatMul", centred, arrays["usual_whitening"]), to=TensorProto.DOUBLE)
+    distances = graph.op("ReduceSumSquare", graph.op("Sub", row, arrays["usual_means"]), axes=[1])
+    zeros = graph.op("Cast", graph.op("Equal", features, np.float64(0)), to=TensorProto.DOUBLE)
+    charges = graph.op("MatMul", zeros, arrays["usual_charges"][:, None])
+    return graph.op("Greater", graph.op("Add", graph.op("ReduceMin", distances), charges), arrays[LIMIT])
 
 
 def _trace(member: Member, path: Path) -> None:

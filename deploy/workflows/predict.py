@@ -8,14 +8,17 @@ from fewfed.common.data.inputs import stored_inputs
 from fewfed.common.data.table import Table
 from fewfed.common.data.windows import read_for
 from fewfed.common.models.bundle import read_task
-from fewfed.common.models.model import Predictor
+from fewfed.common.models.model import Prediction, Predictor, answer_keys
+from fewfed.common.recipe.schema import Task
 from fewfed.deploy.workflows.observer import SILENT, Observer
 
 
 @dataclass(frozen=True)
 class Predictions:
     table: Table
-    answers: dict[int, tuple[str | float, float | None]]  # by row: a class and its confidence, or a number
+    task: Task
+    answers: dict[int, Prediction]  # by row
+    top: int = 1  # classes to show
 
 
 def predict(
@@ -25,9 +28,11 @@ def predict(
     level: int | None = None,
     observer: Observer = SILENT,
     recorder: Recorder | None = None,
+    top: int = 1,
 ) -> Predictions:
     """A row with no input, or a broken image, is named in a notice, and gets no answer."""
     task = read_task(run)
+    answer_keys(task, top)  # so that it is refused before any work
     table = read_for(task, source, encoding, split="test", overlap=True)
     (stored, faults), predictor = stored_inputs(table, task), Predictor(run, level)
     usable = predictor.answerable(stored)
@@ -40,10 +45,13 @@ def predict(
         answers = predictor.classify(inputs, callback, keep_features=set(summed))
     if recorder:
         recorder.record("classified", [answers[at] for at in summed], new)
-    if task.window:  # a window's start and end say more than its values do
-        kept = [at for at in range(len(table.header)) if at not in map(table.place, task.columns)]
-        header, rows = [table.header[at] for at in kept], [[row[at] for at in kept] for row in table.rows]
-        table = replace(table, header=header, rows=rows)
-    return Predictions(
-        table, {at: (each.value, each.confidence) for at, each in zip(usable, answers, strict=True)}
-    )
+    return Predictions(without_readings(table, task), task, dict(zip(usable, answers, strict=True)), top)
+
+
+def without_readings(table: Table, task: Task) -> Table:
+    """A window's start and end say more than its values do."""
+    if not task.window:
+        return table
+    kept = [at for at in range(len(table.header)) if at not in map(table.place, task.columns)]
+    header, rows = [table.header[at] for at in kept], [[row[at] for at in kept] for row in table.rows]
+    return replace(table, header=header, rows=rows)

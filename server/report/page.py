@@ -20,16 +20,18 @@ def is_report(path: Path) -> bool:
         return b"\n<title>fewfed: " in file.read(1000)
 
 
-def write_report(folders: Sequence[Path], output: Path) -> None:
-    write_atomically(output, report_of(folders).encode())
+def write_report(folders: Sequence[Path], output: Path, evaluation: object = None) -> None:
+    """With an `evaluation` of a file, the page shows its wrong rows."""
+    write_atomically(output, report_of(folders, evaluation).encode())
 
 
-def report_of(folders: Sequence[Path]) -> str:
+def report_of(folders: Sequence[Path], evaluation: object = None) -> str:
     runs = list(map(Run.read, dict.fromkeys(folder.resolve() for folder in folders)))
     groups = by_recipe(runs)
     return render(
         "report.html",
         runs=runs,
+        evaluation=evaluation,
         groups=groups,
         plots=charts.charts_of(groups),
         charts=charts,

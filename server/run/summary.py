@@ -46,6 +46,7 @@ class Results(TypedDict, total=False):
     gold_only_macro_f1: float | None
     calibration_error: float | None
     confusion: list[list[int]] | None
+    set_aside: list[dict[str, float]] | None
     matthews: float | None
     f1: float | None
     pearson: float | None

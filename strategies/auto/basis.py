@@ -3,15 +3,12 @@
 import numpy as np
 
 from fewfed.common.protocol.auto import MomentSums
-from fewfed.common.stats.moments import unit_rows, unpack
+from fewfed.common.stats.moments import covariance_of, standardising, unit_rows
 
 _MIN_COMPONENTS = 96
 _MIN_UNIT_COMPONENTS = 32
 _MAX_COMPONENTS = 256
 _LABELS_A_COMPONENT = 8
-_ROUNDING = 1e-6  # A spread below this fraction of a feature's mean is rounding, not signal.
-_STEP = 2.0**-24  # A device's sums are trusted no more finely than this.
-_MANY_DEVICES = 1024
 _NAMES_SPREAD = 2.0  # Of their logits over the examples: about that of a prompt's.
 _EMPTY = 1e-9  # A component with this share of the first one's variance holds no example.
 
@@ -27,13 +24,7 @@ def fit_basis(
     With no prompt, an encoder's wide features do better with f scaled to ``unit`` length: its direction tells
     the class, and its length only how typical the example is. With no names either, fewer components do.
     """
-    rows, centre, covariance = total.count, total.sum / total.count, _covariance(total)
-
-    # Each device adds a step of error. Allowing for the most there could be keeps the split out of it.
-    floor = max(total.devices, min(rows, _MANY_DEVICES)) * _STEP * (1 + 2 * abs(centre)) / rows
-    variance = covariance.diagonal()
-    live = variance > np.maximum(floor, (_ROUNDING * centre) ** 2)
-    scale = live / np.sqrt(np.where(live, variance, 1))
+    centre, covariance, scale = total.sum / total.count, covariance_of(total), standardising(total)
     sizes, directions = np.linalg.eigh(covariance * scale * scale[:, None])
     directions *= sizes > _EMPTY * sizes[-1]  # rounding alone decides where the others point
     unit = not prompted and len(centre) > _MAX_COMPONENTS
@@ -54,11 +45,6 @@ def nearness(names: np.ndarray, total: MomentSums, projection: np.ndarray, *, un
     """
     directions = unit_rows((names - names.mean(axis=0)) @ projection).T
     directions -= directions.mean(axis=1, keepdims=True)
-    variances = ((_covariance(total) @ projection) * projection).sum(axis=0)
+    variances = ((covariance_of(total) @ projection) * projection).sum(axis=0)
     variance = (variances @ directions**2).mean() / (max(variances.sum(), _EMPTY) if unit else 1)
     return directions * _NAMES_SPREAD / np.sqrt(max(variance, _EMPTY))
-
-
-def _covariance(total: MomentSums) -> np.ndarray:
-    centre = total.sum / total.count
-    return unpack(total.scatter) / total.count - np.outer(centre, centre)

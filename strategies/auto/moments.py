@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fewfed.common.protocol.auto import GROUPS, SPLITS, FeatureMoments, ScoreBlends, Scores
+from fewfed.common.protocol.auto import GROUPS, SPLITS, FeatureMoments, MomentSums, ScoreBlends, Scores
 from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Arrays
 from fewfed.strategies.auto import fit, guard, tracks
 from fewfed.strategies.auto.basis import components
 from fewfed.strategies.auto.blend import Blend, gold_only_heads
+from fewfed.strategies.auto.familiar import surveyed
 from fewfed.strategies.auto.fit import Fit
 from fewfed.strategies.auto.names import Member
 from fewfed.strategies.core.exchange import Steps, ask_sum
@@ -35,9 +36,24 @@ class _Memory:
         )
 
 
+@dataclass(frozen=True)
+class _Raw:
+    """The first member's moments, which are large, and need not be sent twice."""
+
+    raw_devices: float = number()
+    raw_count: float = number()
+    raw_sum: np.ndarray = array()
+    raw_scatter: np.ndarray = array()
+
+    @property
+    def sums(self) -> MomentSums:
+        return MomentSums(**{name.removeprefix("raw_"): value for name, value in vars(self).items()})
+
+
 class Moments(Stage):
     """An ensemble's members take their rounds in turn, and the last round also weighs them.
 
+    That round ends by learning which rows are usual for the first member.
     It hands on, as `unfitted`, heads that have not seen the validation fold.
     """
 
@@ -58,8 +74,9 @@ class Moments(Stage):
             members[at] = tracks.refitted(members[at], request, total.sums)
         else:
             raw = yield from ask_sum(about, FeatureMoments(), state.clients)
-            state = state.accepting(raw.senders)
-            members[at] = tracks.begun(members[at][0], raw.sums, self._classes, self._members[at])
+            state, sums = state.accepting(raw.senders), raw.sums
+            state = state if at else state.keeping(_Raw(sums.devices, sums.count, sums.sum, sums.scatter))
+            members[at] = tracks.begun(members[at][0], sums, self._classes, self._members[at])
 
         blend, done = Blend.of(members, self._classes), all(fit.finished(fits[0]) for fits in members)
         labels, scores = max(fits[0].gold_count for fits in members), Scores()
@@ -68,16 +85,24 @@ class Moments(Stage):
             asked = ScoreBlends.of(blend.panels, refs, blend.settings)
             scored = yield from ask_sum(state, asked, state.clients)
             state, scores = state.accepting(scored.senders), scored.sums
+        heads = blend.heads(scores)
+        state = state.but(unfitted=state.model.with_heads(blend.heads(scores, split=0)))
+        state = state.but(model=state.model.with_heads(heads))
+        if done:  # in an ensemble the first member may have no say, so its rows are classed by it alone
+            own = heads if len(members) == 1 else Blend.of(members[:1], self._classes).heads(Scores())
+            about = state.but(
+                model=state.model.member(0).with_head(own[0]), ref=self._members[0].ref or state.ref
+            )
+            state = (yield from surveyed(state, state.clients, state.recall(_Raw).sums, about)).keeping(
+                _Raw()
+            )
         kept = {
             f"{member}.{track}": State(Parameters()).keeping(each)
             for member, fits in enumerate(members)
             for track, each in enumerate(fits)
         }
         return state.keeping(_Memory(kept, scores.scored, scores.log_likelihood, scores.hits)).but(
-            model=state.model.with_heads(blend.heads(scores)),
-            unfitted=state.model.with_heads(blend.heads(scores, split=0)),
-            round=state.round + 1,
-            done=done,
+            round=state.round + 1, done=done
         )
 
     def fits(self, state: State) -> list[list[Fit]]:
@@ -111,4 +136,5 @@ class Moments(Stage):
         table, tracks = (kept + 1) * self._classes, 1 + bool(task.prompted or task.names)
         sums = SPLITS * kept**2 / 2 + (SPLITS * tracks + GROUPS) * table
         asked = device.weights + width * kept + (SPLITS + GROUPS * _USUAL_CANDIDATES) * tracks * table
-        return Work(rows, rows, 0, width**2 + fit.PASSES * sums, fit.PASSES * asked)  # a triangle in float64
+        up = width**2 + fit.PASSES * sums + 2 * width * self._classes  # a triangle and a table in float64
+        return Work(rows, rows, 0, up, fit.PASSES * asked + width**2)

@@ -24,7 +24,7 @@ class Member:
     @classmethod
     def of(cls, encoder: Encoder, ref: ModelRef | None = None) -> "Member":
         task = encoder.task
-        return cls(task.prompted, _embedded(encoder) if task.names and not task.prompted else NONE, ref)
+        return cls(task.prompted, embedded_names(encoder) if task.names and not task.prompted else NONE, ref)
 
 
 def in_words(name: str) -> str:
@@ -32,7 +32,7 @@ def in_words(name: str) -> str:
     return name if " " in name.strip() else _JOINTS.sub(" ", name).strip().lower()
 
 
-def _embedded(encoder: Encoder) -> np.ndarray:
+def embedded_names(encoder: Encoder) -> np.ndarray:
     """Each class's mean over its phrases, which stand in the first column. A prompt's words say less."""
     task = encoder.task
     phrases = [[name, *words] if task.template else words for name, words in task.labels.items()]

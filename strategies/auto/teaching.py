@@ -5,6 +5,7 @@ from typing import Any
 
 from fewfed.common.protocol.auto import Teach
 from fewfed.common.seeds import generator
+from fewfed.strategies.auto.familiar import surveyed
 from fewfed.strategies.core.averaging import GOLD_DEVICES, Averaging
 from fewfed.strategies.core.exchange import Steps, ask_sum, sample
 from fewfed.strategies.core.stage import Stage, Work, Workload
@@ -48,7 +49,8 @@ class Teaching(Stage):
         if state.round < self.most_rounds or gain.mean < _EVIDENCE * gain.error:
             return state.keeping(_Tuning(student))
         student = yield from self._averaging.step(student, self.name)
-        return state.but(model=student.model).keeping(_Tuning(kept=True))
+        state = yield from surveyed(state.but(model=student.model), state.clients)  # its features are new
+        return state.keeping(_Tuning(kept=True))
 
     def findings(self, state: State) -> dict[str, Any]:
         return {"tuning_kept": state.recall(_Tuning).kept if state.round else None}

@@ -6,7 +6,9 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from fewfed.common.portable.familiar import without_usual
 from fewfed.common.protocol.fedavg import Train, Training
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import SERVER
 from fewfed.common.recipe.schema import Merge
 from fewfed.common.seeds import generator
@@ -89,5 +91,5 @@ class Averaging:
             return state.reporting(loss=None)
         memory = state.recall(Momentum)
         weights, memory = server_step(state.model.weights, merged.model.weights, memory, self.merge)
-        model = state.model.but(**merged.model.but(weights=weights))
+        model = Parameters(without_usual(state.model)).but(**merged.model.but(weights=weights))
         return state.but(model=model).keeping(memory).reporting(loss=merged.loss / merged.count)

@@ -57,7 +57,7 @@ def folder(tmp_path_factory):
 
 def test_predictions_are_of_windows_with_their_start_and_end(folder):
     header, *lines = predictions_csv(predict(folder / "run", str(folder / "new.csv"), "utf-8")).splitlines()
-    assert header == "start,end,label,prediction,confidence"
+    assert header == "start,end,label,prediction,confidence,unfamiliar"
     assert lines[1].startswith("1800000000640,1800000001900,fast,fast,")
     assert [line.split(",")[3] for line in lines] == ["fast", "fast", "slow", "slow", "fast", "fast"]
     assert json.loads((folder / "run" / "summary.json").read_text())["accuracy"] == 1
@@ -79,7 +79,8 @@ def test_a_program_and_an_app_predict_from_readings(folder, device, monkeypatch)
     monkeypatch.setattr(Served, "current", lambda _: (folder / "run", None))
     reply = json.loads(api_of(device).predict(json.dumps(readings).encode()))
     assert reply == [
-        {key: each[key] for key in ("start", "end", "prediction", "confidence")} for each in answers
+        {key: each[key] for key in ("start", "end", "prediction", "confidence", "unfamiliar")}
+        for each in answers
     ]
 
 

@@ -45,7 +45,7 @@ def test_a_moved_run_predicts_what_its_summary_scored(run, tmp_path):
         for line in (tmp_path / "test.csv").read_text().splitlines()[1:]
     ]
     answers = model.predict(rows)
-    assert list(answers[0]) == ["Text", "label", "prediction", "confidence"]
+    assert list(answers[0]) == ["Text", "label", "prediction", "confidence", "unfamiliar"]
     assert np.mean([row["prediction"] == row["label"] for row in answers]) == summary["accuracy"]
     assert model.predict([]) == []
     with pytest.raises(fewfed.InputError, match="no column 'text'"):
@@ -64,6 +64,10 @@ def test_scores_by_hand():
     probabilities = np.array([[0.95, 0.05, 0], [0.95, 0.05, 0], [0.35, 0.65, 0], [0.35, 0.65, 0]])
     found = scores(probabilities, np.array([0, 1, 1, 1]))
     assert found.pop("confusion") == [[0, 0, 1], [1, 0, 1], [1, 1, 2]] and found.pop("f1") is None
+    assert found.pop("set_aside") == [
+        {"share": 0, "below": 0, "accuracy": 0.75},
+        {"share": 0.5, "below": 0.95, "accuracy": 0.5},
+    ]
     expected = {"accuracy": 0.75, "macro_f1": (2 / 3 + 4 / 5) / 2, "calibration_error": (0.9 + 0.7) / 4}
     assert found == pytest.approx(expected | {"matthews": 2 / 12**0.5})
 

@@ -44,7 +44,7 @@ def test_run_then_predict(cli, recipe, tmp_path):
     (tmp_path / "new.csv").write_text("id;Text\n-1;=cat()\n007;red, blue\n")
     status, out, _ = cli("predict", tmp_path / "run", "--input", tmp_path / "new.csv")
     header, *rows = csv.reader(out.splitlines())
-    assert header == ["id", "Text", "prediction", "confidence"]
+    assert header == ["id", "Text", "prediction", "confidence", "unfamiliar"]
     assert [row[:2] for row in rows] == [["-1", "'=cat()"], ["007", "red, blue"]]
     assert cli("predict", tmp_path, "--input", tmp_path / "new.csv")[0] == 2
     assert (

@@ -10,8 +10,10 @@ from helpers import play
 from fewfed.common.models.ref import ModelRef
 from fewfed.common.portable.head import apply_head, softmax
 from fewfed.common.protocol.auto import ScoreBlends, SumClasses
+from fewfed.common.protocol.familiar import CountDistances, SumByClass
 from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Arrays, Payload
+from fewfed.common.stats.familiar import distance_histogram, raw_class_sums
 from fewfed.common.stats.measures import wilson
 from fewfed.common.stats.moments import (
     Block,
@@ -84,6 +86,14 @@ def run(fleet: Block | Callable[[int], Fleet], classes=3, resume=False, sent=Non
             gold = [take(block, block.gold >= 0) for block in blocks if (block.gold >= 0).any()]
             each = [held_out_logits(panel, [own]) for panel, own in zip(request.panels, gold, strict=False)]
             reply = blend_scores(request.blends, [(np.concatenate(each), gold[0].gold)] if gold else [])
+        elif isinstance(request, SumByClass):
+            reply = (
+                raw_class_sums(query.model, blocks[:1], classes, blocks[0].x.shape[1])
+                if blocks
+                else request.reply()
+            )
+        elif isinstance(request, CountDistances):
+            reply = distance_histogram(query.model, blocks[:1], np.array(request.counts))
         else:
             reply = sums(request, blocks[int(query.ref.fingerprint or 0) :][:1], classes)
         payload = reply.payload()
@@ -290,7 +300,7 @@ def test_interval_covers_and_confidence_is_calibrated() -> None:
 
 @pytest.mark.parametrize(
     ("classes", "width", "prompt", "limit_bytes"),
-    [(4, 1536, 1.5, 11e6), (100, 256, 1.5, 11e6), (100, 256, None, 8e6)],
+    [(4, 1536, 1.5, 11e6), (100, 256, 1.5, 11e6), (100, 256, None, 8.3e6)],
 )
 def test_upload_is_bounded(classes: int, width: int, prompt: float | None, limit_bytes: float) -> None:
     block, truth = world(400, 200, (1 / classes,) * classes, width, prompt, gap=8.0)

@@ -20,6 +20,8 @@ def teach(gains, gold=64):
     def answer(query, name):
         if query.request.verb == "score":
             return ScoreSums(count=len(gains), sum=gains.sum(), squares=gains @ gains)
+        if query.request.verb == "usual":
+            return query.request.reply()
         return Reply() if query.request.verb == "teach" else update_to(query, query.model.weights + 1)
 
     while not stage.finished(state):
@@ -32,6 +34,7 @@ def test_a_clearly_better_student_fits_every_label_and_is_kept():
     state, kept, asked = teach([0.1, 0.3] * 8)
     assert (kept, state.model["weights"]) == (True, 4)
     assert [each.request.hold_out for each in asked if each.request.verb == "train"] == [True] * 3 + [False]
+    assert (asked[-1].request.verb, asked[-1].model.weights) == ("usual", 4)  # of the tuned features
     assert {each.model["head_bias"][0] for each in asked} == {2}  # never the head that saw the fold
 
 

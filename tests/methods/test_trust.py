@@ -1,0 +1,134 @@
+"""Unfamiliar rows, runners-up, the audit and a model's mistakes, through the commands."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from helpers import write_rows
+
+import fewfed
+from fewfed.common.portable import model as stock
+from fewfed.common.portable import onnx_model
+from fewfed.deploy.workflows.export import export
+from fewfed.deploy.workflows.init import write_recipe
+
+CLASSES, COLUMNS, PLANTED = ["low", "middle", "high"], ["a", "b", "c", "d"], [0, 1, 2]
+NINES = dict.fromkeys(COLUMNS, 9999)
+SCRIPT = "<script>\x1b[2J"
+
+
+def table(count, seed):
+    random = np.random.default_rng(seed)
+    values = 20 + 4 * (np.arange(count) % 3)[:, None] + random.normal(size=(count, 4))
+    return [[*row, CLASSES[at % 3]] for at, row in enumerate(values.round(3).tolist())]
+
+
+def records(rows):
+    return [dict(zip(COLUMNS, row, strict=False)) for row in rows]
+
+
+def flags(model, rows):
+    return [row["unfamiliar"] for row in model.predict(rows)]
+
+
+def train(folder, out, *overrides):
+    recipe, overrides = folder / "recipe.toml", [f"data.test={folder / 'test.csv'}", *overrides]
+    return fewfed.run(recipe, folder / out, engine="inline", overrides=overrides, quiet=True)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A table, of whose 45 labels the first three are wrong."""
+    folder, rows = tmp_path_factory.mktemp("trust"), table(300, 0)
+    for at, row in enumerate(rows):
+        row[-1] = CLASSES[(at + 1) % 3] if at in PLANTED else row[-1] if at < 45 else ""
+    write_rows(folder / "train.csv", [[*COLUMNS, "label"], *rows])
+    test = table(30, 1)
+    test[3][-1] = test[6][-1] = "high"
+    write_rows(folder / "test.csv", [[*COLUMNS, "label"], *test])
+    write_recipe([str(folder / "train.csv")], folder / "recipe.toml")
+    train(folder, "run", "split.devices=1")
+    return folder
+
+
+def test_a_row_of_nines_is_flagged_and_few_others_are_however_the_rows_are_split(folder):
+    rows = [NINES, {}, *records(table(400, 2))]
+    nines, empty, *usual = found = flags(fewfed.load(folder / "run"), rows)
+    assert (nines, empty) == (True, None) and 0 < np.mean(usual) < 0.08
+    assert train(folder, "ten", "split.devices=10", "split.class_skew=0.1")["masked"]
+    assert flags(fewfed.load(folder / "ten"), rows) == found
+
+
+def test_both_exports_flag_the_same_rows(folder, tmp_path):
+    rows = [NINES, {"a": 20, "b": None, "c": None, "d": None}, *records(table(100, 2))]
+    for format, kind in {"onnx": onnx_model.Model, "transformers": stock.Model}.items():
+        export(folder / "run", tmp_path / format, format=format)
+        assert flags(kind(tmp_path / format), rows) == flags(fewfed.load(folder / "run"), rows)
+
+
+def test_predict_gives_the_flag_and_then_the_runners_up(folder, cli, tmp_path):
+    rows = [[*COLUMNS, "unfamiliar"], [24] * 4 + ["mine"], [9999] * 4 + [""], [""] * 4 + ["x"]]
+    command = ["predict", folder / "run", "--input", write_rows(tmp_path / "new.csv", rows), "--top"]
+    header, usual, nines, empty = csv.reader(cli(*command, 9)[1].splitlines())
+    added = "prediction confidence unfamiliar prediction_2 confidence_2 prediction_3 confidence_3"
+    assert header[4:] == ["input_unfamiliar", *added.split()]
+    assert (usual[5], usual[7], nines[7], empty[5:]) == ("middle", "false", "true", [""] * 7)
+    confidences = [float(usual[at]) for at in (6, 9, 11)]
+    assert sum(confidences) == pytest.approx(1, abs=1e-3) and confidences == sorted(confidences)[::-1]
+    assert {usual[8], usual[10]} == {"low", "high"} and cli(*command, 0)[0] == 2
+    assert list(fewfed.load(folder / "run").predict([NINES], top=2)[0])[4:] == added.split()[:5]
+
+
+def test_a_stuck_sensor_is_flagged_at_a_level_that_is_usual(tmp_path):
+    def window(at):
+        wave = np.sin(np.arange(32) * (0.3 + at % 2) + random.uniform(0, 6)) * random.uniform(0.01, 1)
+        return {name: (wave + random.normal(0, 0.02, 32)).tolist() for name in "xy"}
+
+    random = np.random.default_rng(0)
+    lines = (json.dumps(window(at) | {"label": "ab"[at % 2]}) for at in range(120))
+    (tmp_path / "train.jsonl").write_text("\n".join(lines))
+    write_recipe([str(tmp_path / "train.jsonl")], tmp_path / "recipe.toml")
+    fewfed.run(tmp_path / "recipe.toml", tmp_path / "run", engine="inline", overrides=["split.devices=1"])
+    model, rows = fewfed.load(tmp_path / "run"), list(map(window, range(40)))
+    assert np.mean(flags(model, rows)) < 0.15
+    assert all(flags(model, [row | {"y": [0.001] * 32} for row in rows]))
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_the_audit_finds_wrong_labels_that_the_run_has_fitted(folder, cli, network):
+    run = folder / ("network" if network else "run")
+    if network:  # which also cannot tell what is unfamiliar
+        train(folder, "network", "method=fedavg", "model=mlp", "rounds=2", "split.devices=1")
+        assert flags(fewfed.load(run), [NINES]) == [None]
+    status, out, _ = cli("audit", run, "--input", folder / "train.csv")
+    header, *rows = csv.reader(out.splitlines())
+    assert (status, header, len(rows)) == (0, [*COLUMNS, "label", "suggested", "doubt"], 45)
+    planted = {(str(row[0]), row[-1]) for row in table(300, 0)[:3]}
+    assert {(row[0], row[-2]) for row in rows[:3]} == planted
+    assert (doubts := [float(row[-1]) for row in rows]) == sorted(doubts, reverse=True)
+
+
+def test_the_audit_of_a_few_new_rows_uses_the_model_and_puts_a_misspelt_label_first(folder, cli, tmp_path):
+    rows = table(6, 3)
+    rows[4][-1], rows[2][-1] = "midle", "low"
+    command = ["audit", folder / "run", "--input", tmp_path / "few.csv", "--output", tmp_path / "out.csv"]
+    write_rows(tmp_path / "few.csv", [[*COLUMNS, "label"], *rows])
+    assert cli(*command)[0] == cli(*command)[0] == 0
+    found = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    assert [(row["label"], row["suggested"]) for row in found[:2]] == [("midle", "middle"), ("low", "high")]
+    (tmp_path / "out.csv").write_text("corrected by a person")
+    assert cli(*command)[0] == 2
+    write_rows(tmp_path / "few.csv", [[*COLUMNS, "label"], [1, 2, 3, 4, ""]])
+    assert "Label some" in cli(*command[:4])[2]
+
+
+def test_evaluate_shows_confusions_wrong_rows_and_what_setting_aside_gains(folder, cli, tmp_path):
+    command = ["evaluate", folder / "run", "--input", folder / "test.csv"]
+    found = json.loads(text := cli(*command, "--json", "--output", tmp_path / "wrong.csv")[1])
+    assert found["confused"] == [{"class": "high", "taken_for": "low", "rows": 2}]
+    assert {each["row"] for each in found["wrong"]} == {5, 8}
+    assert found["set_aside"][0] == {"share": 0, "below": 0, "accuracy": pytest.approx(28 / 30)}
+    cell = str(table(30, 1)[3][0])
+    assert cell not in text and cell in (tmp_path / "wrong.csv").read_text()
+    assert all(each in cli(*command)[1] for each in (cell, "Most confused", "Least sure set aside"))
