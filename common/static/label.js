@@ -44,7 +44,7 @@ async function act(work, failed = (error) => notice("trouble", error.message)) {
     await work();
     notice("trouble", null);
   } catch (error) {
-    lost = error.status !== 400;
+    lost = [0, 401].includes(error.status);
     await failed(error);
   } finally {
     busy = false;
@@ -55,6 +55,7 @@ async function act(work, failed = (error) => notice("trouble", error.message)) {
 
 async function change(path, body, said) {
   const reply = await api(path, body).catch((error) => {
+    byId("said").textContent = "";
     throw Object.assign(error, { message: `Not saved. ${error.message}` });
   });
   state = reply.status;
@@ -165,7 +166,7 @@ function drawDesk() {
   byId("undo").hidden = !done.length;
   byId("why").textContent = row ? reason() : "";
   byId("about").textContent = row?.about.map(([name, cell]) => `${name}: ${cell}`).join(" · ") ?? "";
-  byId("finder").placeholder = state.classes.length ? "Type to find a class, or name a new one" : "Type a class for this row, then Enter";
+  byId("finder").placeholder = state.classes.length ? "Type a class, old or new" : "Type a class, then Enter";
   draw("row", [row?.key, waiting, !row && [state.encoded[0] > 0, state.skipped]], () => {
     if (row) return rowContent(row);
     if (waiting) {
@@ -244,15 +245,15 @@ function drawEstimate() {
     svg("rect", { class: kind, x: `${100 * from}%`, width: `${100 * (to - from)}%`, y, height, rx: 2 });
   draw("estimate", [estimate, checks], () => {
     if (!estimate) {
-      const how = `One row in ${every} is drawn at random, to test the model. It takes ${fewest} such labels, and has ${checks}.`;
+      const how = `One row in ${every} is drawn at random, to test the model. An estimate needs ${fewest} of those${checks ? `, and it has ${checks}` : ""}.`;
       return [el("div", { class: "quiet" }, "Not known yet."), el("p", { class: "quiet" }, how)];
     }
     const { accuracy, low, high } = estimate, at = Math.min(accuracy, 0.985);
     return [
-      el("div", { class: "figure" }, percent(accuracy), quiet(`${percent(low)} to ${percent(high)}`)),
+      el("div", { class: "figure" }, `${percent(low)} to ${percent(high)}`),
       svg("svg", { class: "gauge", "aria-hidden": "true" },
         box("whole", 0, 1, 5, 4), box("interval", low, high, 3, 8), box("point", at, at + 0.015, 0, 14)),
-      el("p", { class: "quiet" }, `With its 95% interval, from the ${counted(checks, "row")} drawn at random.`),
+      el("p", { class: "quiet" }, `The 95% interval, from ${counted(checks, "row")} drawn at random. Without their labels, it gets ${percent(accuracy)} of them right.`),
     ];
   });
   const few = state.classes.filter(([, count]) => count < 3).map(([name]) => name);

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-from fewfed.common.data.examples import label_key, single_label
+from fewfed.common.data.examples import label_key, labels_in
 from fewfed.common.errors import InputError
 from fewfed.common.recipe.schema import MOST_CLASSES
 
@@ -112,6 +112,6 @@ def class_name(typed: str) -> str:
     name = " ".join(typed.encode(errors="replace").decode().replace("\0", "").split())
     if not 0 < len(name) <= LONGEST_NAME or not label_key(name):
         raise InputError(f"Give the class a name of 1 to {LONGEST_NAME} characters.")
-    if single_label(name) != name:
+    if labels_in(name) != [name]:
         raise InputError(f"In a file, {name!r} would be read as a list of labels. Leave the brackets out.")
     return name

@@ -10,6 +10,7 @@ import numpy as np
 
 from fewfed.common.data.examples import FOLDS
 from fewfed.common.seeds import generator, seed_of
+from fewfed.common.stats.doubt import held_out_probabilities, name_logits
 from fewfed.common.stats.measures import wilson
 from fewfed.deploy.labelling.head import Head, fit_head, phrases_of
 from fewfed.deploy.labelling.labels import Labels
@@ -21,7 +22,8 @@ FEWEST_CHECKS = 5
 _FIRST_ROWS, _BLOCK = 192, 32
 _SAMPLE_ROWS, _SAMPLE_MARKS = 2048, 128  # a sample is drawn again after so many answers
 _MOST_FITTED = 2048  # labels
-_DOUBTFUL = 0.2  # a label's held-out probability
+_FEWEST_TO_DOUBT = 12
+_DOUBTFUL = 0.25  # a label's held-out probability, as a share of the likeliest class's
 _LEVEL_GAIN = 0.005
 
 Answers = tuple[tuple[int, str], ...]  # keys and labels
@@ -138,24 +140,45 @@ class Learner:
         numbers = {name: number for number, name in enumerate(classes)}
         gold = {key: numbers[label] for key, label in answers}
         keys = [*gold, *(key for key in self.sample.keys if key not in gold)]
-        names = np.concatenate([self._name(phrase) for phrase in phrases_of(classes)])
+        names = self._names(classes)
         folds = np.array([seed_of("fold", key) % FOLDS if key in gold else 0 for key in keys])
         return fit_head(
             classes, names, self._stacked(keys), np.array([gold.get(key, -1) for key in keys]), folds
         )
+
+    def _names(self, classes: Sequence[str]) -> np.ndarray:
+        return np.concatenate([self._name(phrase) for phrase in phrases_of(classes)])
+
+    def _doubtful(self, labels: Labels, answers: Answers) -> dict[int, str]:
+        """As `fewfed audit` ranks them. The others say little of a label whose class has one or two."""
+        if len(answers) < _FEWEST_TO_DOUBT:
+            return {}
+        classes, (keys, given) = labels.classes, zip(*answers, strict=True)
+        features, gold, names = (
+            self._stacked(keys),
+            np.array([*map(classes.index, given)]),
+            self._names(classes),
+        )
+        priors = [name_logits(features, names)] if names.size else []
+        chances = held_out_probabilities(features, gold, len(classes), priors)
+        own, best = chances[np.arange(len(gold)), gold], chances.argmax(axis=1)
+        return {
+            keys[at]: classes[best[at]]
+            for at in np.argsort(own)
+            if own[at] < _DOUBTFUL * chances[at, best[at]]
+            and labels.counts[given[at]] > 2
+            and not labels.marks[keys[at]].confirmed
+        }
 
     def _assessed(self, labels: Labels, head: Head, answers: Answers) -> Fitted:
         """Only the rows that were drawn at random score the head, since the others were picked."""
         assert self.sample
         chances = head.probabilities(features := self._stacked(self.sample.keys))
         second, first = np.sort(chances, axis=1)[:, -2:].T
-        hits, doubtful = [], []
-        for (key, label), held_out in zip(answers, head.held_out, strict=True):
-            mark, guess = labels.marks[key], head.classes[held_out.argmax()]
-            hits += [guess == label] * (mark.origin == "random")
-            chance = held_out[head.classes.index(label)]
-            if guess != label and chance < _DOUBTFUL and labels.counts[label] > 2 and not mark.confirmed:
-                doubtful.append((chance, key, guess))
+        guesses = zip(answers, head.held_out.argmax(axis=1), strict=True)
+        hits = [
+            head.classes[at] == label for (key, label), at in guesses if labels.marks[key].origin == "random"
+        ]
         rate = sum(hits) / max(1, len(hits))
         return Fitted(
             labels,
@@ -163,7 +186,7 @@ class Learner:
             dict(zip(self.sample.keys, (1 - first + second).tolist(), strict=True)),
             len(hits),
             Estimate(rate, *wilson(rate, len(hits))) if len(hits) >= FEWEST_CHECKS else None,
-            {key: guess for _, key, guess in sorted(doubtful)},
+            self._doubtful(labels, answers),
             self._idle_labels(labels, answers, features, chances),
         )
 

@@ -8,8 +8,8 @@ import numpy as np
 from fewfed.common.seeds import generator
 from fewfed.common.stats.picking import nearest_centres, spread_out
 
-_WIDTH = 0.25  # of the kernel, in cosine distance
-_NEIGHBOURS = 128
+_WIDTH = 0.5  # of the kernel, in cosine distance
+_NEAR_SHARE, _FEWEST_NEAR = 1 / 16, 16  # of the rows, that one can stand for
 _SURE = 0.2  # the weight of a row whose guess is certain, beside a doubt of 0 to 1
 _GROUPS, _TYPICAL = 8, 3
 
@@ -19,7 +19,8 @@ class Sample:
 
     def __init__(self, keys: Sequence[int], features: np.ndarray) -> None:
         self.keys, self._points = keys, spread_out(features).astype(np.float32)
-        cosines, count = self._points @ self._points.T, min(_NEIGHBOURS, len(keys))
+        cosines = self._points @ self._points.T
+        count = min(len(keys), max(_FEWEST_NEAR, int(_NEAR_SHARE * len(keys))))
         self._near = np.argpartition(cosines, -count, axis=1)[:, -count:].copy()
         self._likeness = np.exp((np.take_along_axis(cosines, self._near, axis=1) - 1) / _WIDTH)
 

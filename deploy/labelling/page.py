@@ -65,7 +65,7 @@ def label_app(session: Session, program: str) -> FastAPI:
     @app.post("/api/label")
     def label(
         key: Number,
-        label: Label,
+        label: Label = None,
         origin: Annotated[Literal["chosen", "random"], Body()] = "chosen",
         was: Label = None,
         new: Annotated[bool, Body()] = False,
