@@ -1,6 +1,9 @@
 """From the served model's predictions to the sums that a device keeps."""
 
 import logging
+import math
+import threading
+import time
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +22,7 @@ from fewfed.common.stats.serving import WIDTH, Source, Sums
 
 log = logging.getLogger(__name__)
 _FARTHEST = 4  # standard deviations, so that one absurd row cannot move a mean far
+_GATHER_S = 1
 _KEPT_FILES, _FILE_SAMPLE = 32, 1000
 
 
@@ -31,6 +35,24 @@ class Recorder:
         tensors = read_tensors(model)
         self._centre, self._axes = tensors.get("usual_centre"), tensors.get("usual_axes")
         self._levelled, self._whitened = level is not None, self._axes is not None
+        self._gathered, self._lock, self._flushed_at = list[Prediction](), threading.Lock(), -math.inf
+
+    def gather(self, predictions: Sequence[Prediction]) -> None:
+        """Calls in quick succession are recorded together, within a second, which spares a tiny model."""
+        with self._lock:
+            first, wait_s = not self._gathered, self._flushed_at + _GATHER_S - time.monotonic()
+            self._gathered += predictions
+        if wait_s <= 0:
+            self.flush()
+        elif first:
+            threading.Timer(wait_s, self.flush).start()
+
+    def flush(self) -> None:
+        with self._lock:
+            gathered, self._gathered = self._gathered, []
+            if gathered:
+                self._flushed_at = time.monotonic()
+                self.record("classified", gathered)
 
     def record(self, source: Source, predictions: Sequence[Prediction], count: int | None = None) -> None:
         """Of all the rows, or of a sample of `count`."""
@@ -82,7 +104,9 @@ class Recorder:
         return Sums(
             count=count,
             rows=len(predictions),
-            confidence=sum(each.confidence or 0 for each in predictions),
+            confidence=0
+            if self._task.range
+            else np.max([each.probabilities for each in predictions], axis=1).sum(),
             unfamiliar=sum(bool(each.unfamiliar) for each in predictions),
             squares=np.vdot(features, features),
             mix=mix,

@@ -1,6 +1,6 @@
 """A device's daily sums on disk: one small file for each day, model and source.
 
-A sum is overwritten in place and not synced, so that a prediction hardly pays for it. That survives the
+A sum is overwritten in place and not synced, which is cheap. That survives the
 process being killed. A power cut may lose the last seconds, or the day whose file it tears.
 """
 

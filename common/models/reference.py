@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fewfed.common.models.bundle import read_task, read_tensors
+from fewfed.common.portable.familiar import FALSE_ALARMS, LIMIT
 from fewfed.common.stats.serving import WIDTH, Reference
 
 PARTS = 5  # of a number's range, which stand for classes
@@ -17,6 +18,7 @@ def reference_of(run: Path) -> Reference:
     return Reference(
         classes=[f"{low:g} to {high:g}" for low, high in pairwise(edges)] or task.classes,
         shares=tensors["usual_shares"].tolist() if "usual_shares" in tensors else None,
+        unfamiliar=FALSE_ALARMS if LIMIT in tensors else None,
         whitened=min(WIDTH, len(tensors["usual_axes"].T)) if "usual_axes" in tensors else 0,
         numbers=task.kind == "numbers",
     )

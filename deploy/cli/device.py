@@ -195,11 +195,15 @@ def predict(
     from fewfed.deploy.cli.progress import Terminal
     from fewfed.deploy.cli.tables import predictions_csv
     from fewfed.deploy.device.folder import DeviceFolder
+    from fewfed.deploy.device.status import recorder_of
     from fewfed.deploy.workflows.predict import predict as classify
 
-    DeviceFolder(folder).read_settings()
+    (device := DeviceFolder(folder)).read_settings()
     model, level = Served(folder).current()
-    write_predictions(predictions_csv(classify(model, source, encoding, level, Terminal(), top=top)), output)
+    found = classify(
+        model, source, encoding, level, Terminal(), recorder=recorder_of(device, model, level), top=top
+    )
+    write_predictions(predictions_csv(found), output)
 
 
 @app.command()

@@ -1,9 +1,12 @@
 """`fewfed device status`: an owner's own figures, which need neither the server nor the worker."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 
+from fewfed.client.statistics.recorder import Recorder
 from fewfed.client.statistics.tally import Entry, Tally
 from fewfed.client.storage.served import Served
 from fewfed.common.models.reference import reference_of
@@ -58,6 +61,12 @@ def status_of(device: DeviceFolder, tally: Tally | None = None) -> OwnStatus:
     return OwnStatus(
         settings.name, served.id, True, sharing, figures, alerts, odd, said, reference.blind_spots
     )
+
+
+def recorder_of(device: DeviceFolder, model: Path, level: int | None) -> Recorder | None:
+    """None for another user, such as root, whose files the worker could not add to."""
+    recording = device.read_settings().consent.statistics and os.geteuid() == device.path.stat().st_uid
+    return Recorder(Tally(device.path), model, level) if recording else None
 
 
 def _total(entries: Sequence[Entry], last: int, days: int) -> Sums:

@@ -75,6 +75,7 @@ def collect(folder: FleetFolder, devices: Mapping[str, Description], ask: Ask, n
         if day - monitor.recent[-1].day > _STALE_DAYS:  # nothing else would end its alert
             kept.monitors[source] = monitor.model_copy(update={"alert": None})
     kept.blind_spots = _blind_spots(kept, devices, reference, day, day_of(published.at))
+    kept.blind_spots += ["Features are not compared, since each level has its own."] * bool(published.levels)
     folder.save(kept)
 
 
