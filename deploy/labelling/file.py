@@ -71,7 +71,8 @@ class FileRows:
     ) -> None:
         self.folder = (out or folder_for(source)).absolute()
         self._source, self._encoding, self._path = source, encoding, self.folder / "labels.json"
-        self.name, self.lock = Path(source).resolve().name, FileLock(self.folder / ".lock")
+        self.name = Path(source).resolve().name.encode(errors="replace").decode()
+        self.lock = FileLock(self.folder / ".lock")
         if self.folder.resolve().is_relative_to(Path(source).resolve()):
             raise InputError(f"{self.folder} would be read as part of {source}. {_ELSEWHERE}")
         self._last: tuple[bytes, _Saved, Labels] | None = None

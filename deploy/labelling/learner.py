@@ -149,8 +149,8 @@ class Learner:
     def _names(self, classes: Sequence[str]) -> np.ndarray:
         return np.concatenate([self._name(phrase) for phrase in phrases_of(classes)])
 
-    def _doubtful(self, labels: Labels, answers: Answers) -> dict[int, str]:
-        """As `fewfed audit` ranks them. The others say little of a label whose class has one or two."""
+    def _doubtful(self, labels: Labels, head: Head, answers: Answers) -> dict[int, str]:
+        """As `fewfed audit` ranks them, if the head disagrees too. Little is known of a class of one or two."""
         if len(answers) < _FEWEST_TO_DOUBT:
             return {}
         classes, (keys, given) = labels.classes, zip(*answers, strict=True)
@@ -166,6 +166,7 @@ class Learner:
             keys[at]: classes[best[at]]
             for at in np.argsort(own)
             if own[at] < _DOUBTFUL * chances[at, best[at]]
+            and head.held_out[at].argmax() != gold[at]
             and labels.counts[given[at]] > 2
             and not labels.marks[keys[at]].confirmed
         }
@@ -186,7 +187,7 @@ class Learner:
             dict(zip(self.sample.keys, (1 - first + second).tolist(), strict=True)),
             len(hits),
             Estimate(rate, *wilson(rate, len(hits))) if len(hits) >= FEWEST_CHECKS else None,
-            self._doubtful(labels, answers),
+            self._doubtful(labels, head, answers),
             self._idle_labels(labels, answers, features, chances),
         )
 
