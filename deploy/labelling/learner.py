@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, takewhile
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class Fitted:
     labels: Labels = field(default_factory=Labels)
     head: Head | None = None
     doubt: dict[int, float] = field(default_factory=dict)  # of the guess for each row of the sample
-    checks: int = 0  # labels of rows that were drawn at random
+    checks: int = 0  # labels in the random sample
     estimate: Estimate | None = None
     doubtful: dict[int, str] = field(
         default_factory=dict
@@ -123,7 +123,7 @@ class Learner:
 
     def _refit(self, labels: Labels) -> None:
         given, marks = labels.given, labels.marks
-        keys = [key for key in self.order if key in given and marks[key].origin == "data"]
+        keys = [key for key in reversed(self.order) if key in given and marks[key].origin == "data"]
         keys = [*keys, *(key for key in given if marks[key].origin != "data")][-_MOST_FITTED:]
         if self._lacking(keys):
             self.wanted.update(keys)
@@ -172,14 +172,12 @@ class Learner:
         }
 
     def _assessed(self, labels: Labels, head: Head, answers: Answers) -> Fitted:
-        """Only the rows that were drawn at random score the head, since the others were picked."""
+        """Only a random sample of the rows scores the head, since the others were picked."""
         assert self.sample
         chances = head.probabilities(features := self._stacked(self.sample.keys))
         second, first = np.sort(chances, axis=1)[:, -2:].T
-        guesses = zip(answers, head.held_out.argmax(axis=1), strict=True)
-        hits = [
-            head.classes[at] == label for (key, label), at in guesses if labels.marks[key].origin == "random"
-        ]
+        guesses, drawn = zip(answers, head.held_out.argmax(axis=1), strict=True), self._drawn(labels)
+        hits = [head.classes[at] == label for (key, label), at in guesses if key in drawn]
         rate = sum(hits) / max(1, len(hits))
         return Fitted(
             labels,
@@ -190,6 +188,17 @@ class Learner:
             self._doubtful(labels, head, answers),
             self._idle_labels(labels, answers, features, chances),
         )
+
+    def _drawn(self, labels: Labels) -> set[int]:
+        """The random order, as far as it has been answered.
+
+        A row there counts even if it had been picked or labelled before its turn. Otherwise the draws would
+        lack the hard rows that picking takes away.
+        """
+        marks, order = labels.marks, self.order
+        answered = takewhile(lambda key: key in marks or key in self.unusable, order)
+        draws = (at + 1 for at, key in enumerate(order) if key in marks and marks[key].origin == "random")
+        return {*answered, *order[: max(draws, default=0)]}
 
     def _idle_labels(
         self, labels: Labels, answers: Answers, features: np.ndarray, chances: np.ndarray

@@ -66,7 +66,7 @@ def test_a_table_with_no_labels_becomes_a_model_and_stays_as_it_was(data, cli):
     before, session = data.read_bytes(), opened(data)
     assert session.labels.classes == ()  # the sites are not taken for labels
     status = Views(answer(session, 24)).status()
-    assert status["checks"][0] == 24 // CHECK_EVERY
+    assert 24 // CHECK_EVERY <= status["checks"][0] < 12
     assert status["estimate"]["low"] < 0.7 < status["estimate"]["accuracy"]
     key, row, _ = session.next_row("tab")
     assert session.guesses(key, 1)[0][0] == class_of(row)
@@ -78,7 +78,7 @@ def test_a_table_with_no_labels_becomes_a_model_and_stays_as_it_was(data, cli):
 
 def test_only_random_rows_score_the_head_and_wrong_labels_get_a_second_look(data):
     session = answer(opened(data), 40)
-    picked = [key for key, mark in session.labels.marks.items() if mark.origin == "chosen"][:3]
+    picked = [key for key in session.learner.order if key in session.labels.marks][-3:]
     for key in picked:
         wrong = CLASSES[CLASSES.index(session.labels.given[key]) - 1]
         session.rows.write(session.labels.with_mark(key, Mark(wrong, "chosen")))
@@ -91,6 +91,14 @@ def test_only_random_rows_score_the_head_and_wrong_labels_get_a_second_look(data
     assert first["suggested"] == class_of(session.rows.get([int(first["key"])])[int(first["key"])])
     session.label(int(first["key"]), first["label"], was=first["label"])
     assert views.status()["doubtful"] == 2 == Views(settled(session)).status()["doubtful"]
+
+
+def test_a_picked_row_scores_the_head_if_the_draw_would_have_reached_it(data):
+    session = opened(data)
+    for at in (0, 1, 2, 3, 5, 6, 7, 100, 101):
+        [(key, row)] = session.rows.get([session.learner.order[at]]).items()
+        session.label(key, class_of(row), "random" if at == 6 else "chosen", new=True)
+    assert settled(session).learner.fitted.checks == 6
 
 
 def test_it_says_when_labels_have_stopped_helping_and_not_while_they_do(data):
@@ -199,7 +207,7 @@ def test_a_raw_log_is_labelled_as_plotted_windows_and_its_model_reads_logs(tmp_p
 
     picks = tmp_path / "picks.csv"
     assert cli("suggest", log, "--count", 6, "--output", picks)[0] == 0
-    rows = [[*row[:2], "fast" if max(json.loads(row[3])) > 2 else "slow", row[3]] for row in read_rows(picks)]
+    rows = [[*row[:3], "fast" if max(json.loads(row[2])) > 2 else "slow"] for row in read_rows(picks)]
     write_rows(picks, [picks.read_text().splitlines()[0].split(","), *rows])
     assert cli("init", log, picks, "--out", tmp_path / "log.toml")[0] == 0
     [share] = load_dataset(read_recipe(tmp_path / "log.toml")).shares.values()
