@@ -29,6 +29,7 @@ from fewfed.deploy.doctor.damage import require_sound
 from fewfed.deploy.doctor.device import store_damage
 from fewfed.deploy.engines.engine import Engine, engine_named
 from fewfed.deploy.simulation.emulated import create_devices, keep_caches
+from fewfed.deploy.workflows.chance import checked_for_chance
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.deploy.workflows.earlier import continuing, inherited, sources_of
 from fewfed.deploy.workflows.light import for_light_devices, untuned
@@ -202,7 +203,10 @@ def _completed(folder: RunFolder, dataset: Dataset, observer: Observer) -> dict[
         from fewfed.deploy.workflows.adapt import unseen_owners
 
         summary["unseen_owners"] = unseen_owners(folder.path, dataset.recipe, dataset.unseen, observer)
-        folder.write_summary(summary)
+    summary, warning = checked_for_chance(summary, folder.path, dataset)
+    folder.write_summary(summary)
+    if warning:
+        observer.say(warning)
     write_report([folder.path], folder.report)
     keep_caches(folder, dataset)
     folder.job.unlink()

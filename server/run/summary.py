@@ -56,6 +56,8 @@ class Results(TypedDict, total=False):
     estimated_accuracy_interval: list[float] | None
     class_shares: list[float] | None
     tuning_kept: bool | None
+    tuned_levels: list[int] | None
+    at_chance: bool | None
     deepening: dict[str, Any] | None
     epsilon: float | None
     delta: float | None
