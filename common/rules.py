@@ -12,9 +12,9 @@ from fewfed.common.errors import suggest
 
 _METHOD = "fewfed.strategies.method"
 _STREAM, _LOSSES = "fewfed.client.stream.rules", "fewfed.client.update.losses"
-_STAGES = "opening", "gold", "pseudo", "closing", "alternate", "stream", "levels", "moments", "teaching"
+_STAGES = "opening", "gold", "pseudo", "closing", "alternate", "stream", "moments", "teaching"
 _BUILT_IN: dict[str, dict[str, str | None]] = {  # None: its callers know it by name
-    "stage": {name: f"{_METHOD}:{name}" for name in _STAGES} | {"levels": None},
+    "stage": {name: f"{_METHOD}:{name}" for name in _STAGES} | dict.fromkeys(["heads", "levels"]),
     "keep": {
         "all": f"{_STREAM}:NEWEST",
         "representative": None,

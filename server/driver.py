@@ -18,7 +18,7 @@ from fewfed.common.models.saved import save_model
 from fewfed.common.progress import ProgressFile
 from fewfed.common.protocol.description import Description
 from fewfed.common.protocol.model import Parameters
-from fewfed.common.protocol.payload import LEVEL, SERVER, Arrays
+from fewfed.common.protocol.payload import SERVER, Arrays
 from fewfed.server.clients.admission import Admission
 from fewfed.server.clients.manager import ClientManager
 from fewfed.server.clients.pods import Cohort
@@ -139,7 +139,7 @@ class Driver:
         now, before = self._now, self._now.cohort.model_copy()
         state = now.state.accepting(said).but(pods=[])
         levels = {name: level for stage in self._stages for name, level in stage.levels(state).items()}
-        now.state = state.but(pods=self._clients.deal(levels, launching=launching))
+        now.state = state.but(pods=self._clients.deal(levels, launching=launching), levels=levels)
         if now.cohort != before:
             now.save(self._folder)
 
@@ -190,12 +190,21 @@ class Driver:
         due = began >= self._test_again_at if every is None else every and state.round % every == 0
         if not (last or due):
             return {}
-        scores = self._evaluate(state.model, settled=last)
+        scores = self._scores(state.model, settled=last)
         self._test_again_at = began + 3 * (time.monotonic() - began)
         return {name: score for name, score in scores.items() if name not in ("confusion", "set_aside")}
 
     def _evaluate(self, model: Arrays, *, settled: bool = False) -> dict[str, Any]:
         return self._evaluators[self._models.holder_of(model)](model, settled=settled)
+
+    def _scores(
+        self, model: Parameters, depth: int | None = None, *, settled: bool = False
+    ) -> dict[str, Any]:
+        """Of what a level serves: by default, the deepest."""
+        depth = model.serving(depth or self._job.recipe.tune.depth or 0)
+        if depth in self._evaluate_lower:
+            return self._evaluate_lower[depth](model.level(depth), settled=settled)
+        return self._evaluate(model, settled=settled)
 
     def _record(self, prefix: str, model: Arrays) -> None:
         scores = self._evaluate(model)
@@ -214,7 +223,7 @@ class Driver:
             "method": self._job.recipe.method,
             **dict.fromkeys(Results.__annotations__),
             **self._now.results,
-            **self._evaluate(state.model),
+            **self._scores(state.model),
             "test_rows": len(self._job.test),
             "classes": self._job.recipe.task.classes,
             "rounds": len(lines),
@@ -228,9 +237,10 @@ class Driver:
         }
         return cast(Summary, summary)
 
-    def _levels(self, model: Arrays, lines: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        scores = {self._job.recipe.levels.trained[0]: self._evaluate(model)}
-        for depth, evaluate in self._evaluate_lower.items():
-            scores[depth] = evaluate(Parameters(weights=model[f"{LEVEL}{depth}"]))
+    def _levels(self, model: Parameters, lines: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        scores = {
+            depth: self._scores(model, depth) | {"serves": model.serving(depth)}
+            for depth in self._job.recipe.levels.trained
+        }
         unscored = dict.fromkeys(_SCORES)
         return {str(depth): unscored | own | level_totals(lines, depth) for depth, own in scores.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fewfed.common.protocol.config import period_of
 from fewfed.common.protocol.fedavg import Train
 from fewfed.common.protocol.fl2 import TrainWithPeers
 from fewfed.common.protocol.life import Distil
@@ -20,10 +21,12 @@ from fewfed.strategies.fes.centring import Closing, Opening
 from fewfed.strategies.fes.deepening import Deepening
 from fewfed.strategies.fes.pacing import Pace, PaceSearch, Pseudo, Search
 from fewfed.strategies.fl2.alternate import Alternate, FedMatch
+from fewfed.strategies.life.guard import Guarded
+from fewfed.strategies.life.heads import Heads
 from fewfed.strategies.life.layers import Level
 from fewfed.strategies.life.life import Life
 from fewfed.strategies.life.stage import Inclusive, Levelled
-from fewfed.strategies.life.streamed import Streamed
+from fewfed.strategies.life.streamed import Streamed, Summed
 from fewfed.strategies.ode.streaming import Streaming
 from fewfed.strategies.personal import Personalising
 from fewfed.strategies.private import Private
@@ -45,10 +48,14 @@ def stages_of(
     task = recipe.task
     if recipe.privacy.epsilon:
         return [Private(len(task.classes), members[0] if members else Member(), recipe.privacy)]
-    wanted = {"opening": task.prompted, "closing": recipe.label.centred}
+    wanted = {"opening": task.prompted, "closing": recipe.label.centred, "heads": _has_heads(recipe)}
     names = [name for name in recipe.stages if wanted.get(name, True)]
-    given = {"levels": lambda: _levels(recipe, levels), "moments": lambda: moments(recipe, members)}
-    given["opening"] = lambda: opening(recipe, deepening)
+    given = {
+        "heads": lambda: _heads(recipe, levels),
+        "levels": lambda: _levels(recipe, levels),
+        "moments": lambda: moments(recipe, members),
+        "opening": lambda: opening(recipe, deepening),
+    }
     stages = [given[name]() if name in given else rule("stage", name)(recipe) for name in names]
     stages += [Personalising()] * recipe.personal.on_devices
     scaling = Scaling(logs=recipe.model in CLOSED_FORM)
@@ -64,7 +71,7 @@ def clear_verbs(recipe: Recipe) -> list[str]:
         StreamTrain.verb: recipe.stream.capacity,
         Distil.verb: "levels" in recipe.stages and recipe.levels.rule == "life" and recipe.levels.share,
     }
-    return [verb for verb, wanted in needed.items() if wanted]
+    return [verb for verb, wanted in needed.items() if wanted and not _streams_by_sums(recipe)]
 
 
 def opening(recipe: Recipe, deepening: Deepening | None = None) -> Stage:
@@ -108,20 +115,43 @@ def alternate(recipe: Recipe) -> Stage:
 
 def stream(recipe: Recipe) -> Streaming:
     lead = max(1, (recipe.stream.period or recipe.rounds) // _LEADS_IN_A_PERIOD)
+    lead += period_of(recipe) * _has_heads(recipe)
     averaging, capacity = _with_pseudo_labels(recipe), recipe.stream.capacity or 0
     return Streaming(recipe.rounds, averaging, recipe.keep, capacity, lead, recipe.label)
 
 
+def _heads(recipe: Recipe, levels: Sequence[Level]) -> Heads:
+    task, period = recipe.task, period_of(recipe) if recipe.stream.capacity else 0
+    return Heads(_levelled(recipe, levels), len(task.classes), prompted=task.prompted, period=period)
+
+
 def _levels(recipe: Recipe, levels: Sequence[Level]) -> Stage:
+    stage = _levelled(recipe, levels)
+    return Guarded(stage, _heads(recipe, levels)) if _has_heads(recipe) else stage
+
+
+def _has_heads(recipe: Recipe) -> bool:
+    """They are classifiers."""
+    return "heads" in recipe.stages and not recipe.task.range
+
+
+def _streams_by_sums(recipe: Recipe) -> bool:
+    apart = recipe.keep.plan or recipe.merge.rule != "mean"
+    return bool(_has_heads(recipe) and recipe.stream.capacity and not apart)
+
+
+def _levelled(recipe: Recipe, levels: Sequence[Level]) -> Levelled:
     averaging = _averaging(recipe, recipe.round.devices or _LEVEL_DEVICES, recipe.update.gold_epochs)
     kind = {"life": Life, "inclusive": Inclusive}.get(recipe.levels.rule, Levelled)
     settings = recipe.levels
     if recipe.data.train and not (recipe.split.board or settings.ratios):  # emulated devices, all alike
         settings = settings.model_copy(update={"ratios": [1] * len(settings.depths)})
     averaging = replace(averaging, examples="gold", gold_weight=recipe.label.gold_weight)
+    averaging = replace(averaging, hold_out=_has_heads(recipe))
     arguments = recipe.rounds, averaging, settings, levels
     if recipe.stream.capacity:
-        return Streamed(*arguments, streaming=stream(recipe), centre=recipe.label.centred)
+        streamed = Summed if _streams_by_sums(recipe) else Streamed
+        return streamed(*arguments, streaming=stream(recipe), centre=recipe.label.centred)
     return kind(*arguments)
 
 

@@ -9,6 +9,7 @@ from fewfed.client.context import RequestContext
 from fewfed.client.handlers.fes import relabel
 from fewfed.client.update import loop
 from fewfed.client.update.context import Labelled, TrainContext
+from fewfed.client.update.skew import unskewed
 from fewfed.common.protocol.fedavg import Training, U
 from fewfed.common.protocol.message import Envelope
 from fewfed.common.protocol.model import NONE, Parameters
@@ -60,7 +61,7 @@ def learn(
         changes |= {"view": update.gold_view, "batch": update.gold_batch or update.batch}
     update = update.model_copy(update=changes)
     training = TrainContext(classifier, examples, update, context.random, received, context.snapshot, gold)
-    outcome = loop.train(training, context.callback, request.progress)
+    outcome = loop.train(unskewed(training, request.class_shares), context.callback, request.progress)
     if outcome.memory:
         context.snapshot = context.snapshot | outcome.memory
     trained = Parameters(outcome.shared)

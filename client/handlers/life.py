@@ -1,33 +1,69 @@
-"""A leader's work: fine-tune the level below on some of its own labels, taught by its own level's model."""
+"""A device among levels: it sums features for its own head and for shallower ones, and may lead."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from fewfed.client.context import RequestContext
-from fewfed.client.handlers.ode import buffered
+from fewfed.client.handlers.ode import buffered, caught_up
 from fewfed.client.stream.policy import StreamState
 from fewfed.client.update import loop
 from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.losses import Distillation
+from fewfed.client.update.skew import unskewed
+from fewfed.common.data.examples import HELD_OUT_FOLDS
+from fewfed.common.models.features import Features
 from fewfed.common.models.ref import ModelRef
+from fewfed.common.portable.head import apply_head
+from fewfed.common.protocol import life
+from fewfed.common.protocol.auto import ClassSums, MomentSums
 from fewfed.common.protocol.fedavg import Update
-from fewfed.common.protocol.life import RELAYED_EXAMPLES, Distil
 from fewfed.common.protocol.model import Parameters
+from fewfed.common.stats import moments
+
+_COMPARED = 256  # of a device's held-out labels
 
 
-def distil(request: Distil, context: RequestContext) -> Update:
-    update = context.setup.update
-    ids, labels = context.gold_ids, context.gold_labels
+def level_moments(request: life.LevelMoments, context: RequestContext) -> MomentSums:
+    return moments.feature_moments(_blocks(request, context), len(context.setup.task.classes))
+
+
+def level_sums(request: life.LevelSums, context: RequestContext) -> ClassSums:
+    if request.depth != request.depths[0]:  # its model's logits are then the prior, and all of the teacher
+        request = request.but(teachers=0 * request.teachers, teacher_prior_weights=[1.0])
+    return moments.class_sums(request, _blocks(request, context))
+
+
+def tally(request: life.Tally, context: RequestContext) -> life.Tallied:
+    rows = caught_up(request, context)[0].closed_tally
+    return life.Tallied(rows=rows) if isinstance(rows, np.ndarray) else life.Tallied()
+
+
+def compare(request: life.Compare, context: RequestContext) -> life.Gains:
+    held_out = np.flatnonzero(context.gold_folds < HELD_OUT_FOLDS)[:_COMPARED]
+    rows = context.features(context.gold_ids[held_out], at_once=True)
+    truth = np.eye(len(context.setup.task.classes))[context.gold_labels[held_out]]
+    after = context.probabilities(rows)
+    context.encoder.load({"weights": request.before})
+    before = context.probabilities(rows, cache_outputs=True)
+    gains = ((before - truth) ** 2 - (after - truth) ** 2).sum(axis=1)
+    return life.Gains(counts=truth.sum(axis=0), sums=gains @ truth, squares=gains @ gains)
+
+
+def distil(request: life.Distil, context: RequestContext) -> Update:
+    update, fitted = context.setup.update, context.fitted(request.hold_out)
+    ids, labels = context.gold_ids[fitted], context.gold_labels[fitted]
     if context.setup.stream.capacity:  # then its pseudo labels serve too
         stream = context.live.stream if context.live else StreamState.among(context.snapshot)
-        ids, labels, _ = buffered(context, stream)
+        ids, labels, _ = buffered(context, stream, request.hold_out)
     batch = update.gold_batch or update.batch
     if request.variants is not None:
-        count, schedule = RELAYED_EXAMPLES, "cosine"
+        count, schedule = life.RELAYED_EXAMPLES, "cosine"
     else:  # the result replaces the level's model, so a round's few examples get more and gentler steps
         count, schedule, batch = math.ceil(request.share * len(ids)), update.schedule, math.ceil(batch / 4)
-    drawn, model = context.random.permutation(len(ids))[:count], Parameters(weights=request.student)
+    drawn = context.random.permutation(len(ids))[:count]
+    model = Parameters(Parameters(context.model).level_head(request.student_level), weights=request.student)
     if not len(drawn):
         return Update()
     pupil = context.under(ModelRef.of(context.setup).at(request.student_level), model)
@@ -35,9 +71,43 @@ def distil(request: Distil, context: RequestContext) -> Update:
     update = update.model_copy(update={"epochs": 1, "delta": "last", "batch": batch, "schedule": schedule})
     classifier = pupil.classifier
     training = TrainContext(classifier, examples, update, context.random, model, gold=True, rate_factor=0.5)
+    training = unskewed(training, request.class_shares)
     loss = Distillation(training, request.distillation, request.temperature)
     outcome = loop.train(training, context.callback, request.progress, loss)
     return Update.of(request, model, Parameters(outcome.shared), len(drawn), outcome.loss)
+
+
+def _blocks(request: life.AtDepth, context: RequestContext) -> Iterator[moments.Block]:
+    """A slow device keeps to the part of its pool that it reached, as it does for the moment head."""
+    yield from _blocks_of(request, context, context.gold_ids, context.gold_labels, context.gold_folds)
+    reached, size = 0, len(context.pool_ids)
+    for block in _blocks_of(request, context, context.pool_ids, np.full(size, -1), np.zeros(size, int)):
+        reached += len(block.x)
+        yield block
+    if reached < size and not context.setup.stream.capacity:
+        context.snapshot = context.snapshot | {"kept_ids": context.pool_ids[:reached]}
+
+
+def _blocks_of(
+    request: life.AtDepth, context: RequestContext, ids: np.ndarray, labels: np.ndarray, folds: np.ndarray
+) -> Iterator[moments.Block]:
+    """Features at the request's depth. Beside them are the logits of a deeper model, or of the prompt."""
+
+    def rows(under: RequestContext, *, stop_at_deadline: bool = False) -> Features:
+        return under.features(ids, at_once=bool(context.live), stop_at_deadline=stop_at_deadline)
+
+    depths, width = request.depths, context.encoder.feature_width
+    own = rows(context, stop_at_deadline=-1 in labels).at_depths(depths).outputs(cache_outputs=True)
+    if request.depth not in depths:
+        lower = context.under(ModelRef.of(context.setup).at(request.depth), {"weights": request.shallower})
+        apart = rows(lower).outputs(cache_outputs=True)
+    for block in own:
+        each, logits = np.split(block.features, len(depths), axis=1), block.logits
+        features = each[depths.index(request.depth)] if request.depth in depths else next(apart).features
+        if request.depth != depths[0]:
+            logits = apply_head(context.model, logits, block.features[:, :width])
+        span = slice(block.start, block.start + len(logits))
+        yield moments.Block(features, logits, labels[span], folds[span])
 
 
 def _taught(

@@ -11,7 +11,7 @@ from fewfed.client.stream.policy import BufferPolicy, StreamState
 from fewfed.client.update.context import Labelled
 from fewfed.common.protocol import ode
 from fewfed.common.protocol.message import Envelope
-from fewfed.common.protocol.model import Parameters
+from fewfed.common.protocol.model import NONE, Parameters
 from fewfed.common.recipe.schema import Stream
 from fewfed.common.seeds import generator
 
@@ -21,12 +21,12 @@ _AT_ONCE = 256
 
 
 def stream_report(request: ode.StreamReport, context: RequestContext) -> ode.Arrivals:
-    return _caught_up(request, context)[1]
+    return _shared(request, caught_up(request, context)[1])
 
 
 def stream_train(request: ode.StreamTrain, context: RequestContext) -> ode.StreamUpdate:
-    stream, report = _caught_up(request, context)
-    ids, labels, gold = _paced(context, request.percent, *buffered(context, stream))
+    stream, report = caught_up(request, context)
+    ids, labels, gold = _paced(context, request.percent, *buffered(context, stream, request.hold_out))
     velocities = report.velocities
     weights = np.ones(len(labels)) * velocities.sum() / max(1, len(labels))
     if context.setup.keep.weights == "velocity":
@@ -38,13 +38,21 @@ def stream_train(request: ode.StreamTrain, context: RequestContext) -> ode.Strea
     rows = enumerate(zip(labels.tolist(), (weights * len(labels) / (total or 1)).tolist(), strict=True))
     examples = [Labelled(stored, at, label, weight) for at, (label, weight) in rows if total]
     learnt = learn(request, context, examples, Parameters(context.model), gold=bool(gold.all()))
-    said = Envelope(status=stream.status)
-    return learnt.update(request, context, total, said, velocities=velocities, gradient=report.gradient)
+    said, shared = Envelope(status=stream.status), _shared(request, report)
+    return learnt.update(
+        request, context, total, said, velocities=shared.velocities, gradient=shared.gradient
+    )
 
 
-def buffered(context: RequestContext, stream: StreamState) -> Buffer:
+def _shared(request: ode.StreamRequest, report: ode.Arrivals) -> ode.Arrivals:
+    return report.but(velocities=NONE) if request.summed else report
+
+
+def buffered(context: RequestContext, stream: StreamState, hold_out: bool) -> Buffer:
     """The ids, labels and goldness of the stored examples that a run may learn from."""
     usable = ~np.isin(stream.ids, list(context.labels.reserved))
+    if hold_out:
+        usable &= ~stream.gold | np.isin(stream.ids, context.gold_ids[context.fitted(hold_out)])
     return stream.ids[usable], stream.labels[usable], stream.gold[usable]
 
 
@@ -72,20 +80,21 @@ def exact_gradient(request: ode.ExactGradient, context: RequestContext) -> ode.G
     return ode.GradientSum(count=len(ids), gradient=len(ids) * gradient)
 
 
-def _caught_up(request: ode.StreamRequest, context: RequestContext) -> tuple[StreamState, ode.Arrivals]:
+def caught_up(request: ode.StreamRequest, context: RequestContext) -> tuple[StreamState, ode.Arrivals]:
     """The model is fixed between requests, so a replay may judge its arrivals late, with the same result."""
     setup, policy, stream = context.setup, _policy(context), StreamState.among(context.snapshot)
     received = context.model | request.arrays()
     if context.live:
-        report = context.live.hear(policy, received, request.clock)
+        report = context.live.hear(policy, received, request.clock, summed=request.summed)
         return context.live.stream, report
-    if not stream.received or setup.keep.gradient == "exact":
+    if not stream.judging or setup.keep.gradient == "exact":
         stream = policy.inform(stream, received)
     ids, labels = _share(context)
     with context.callback.phase("keep"):
         for batch in arrivals(labels, stream.seen, request.clock, setup.stream, [setup.seed, context.name]):
             stream = policy.admit(stream, ids[batch], labels[batch])
-        stream, report = policy.inform(stream, received).reported(request.clock, len(setup.task.classes))
+        stream = policy.inform(stream, received)
+        stream, report = stream.reported(request.clock, len(setup.task.classes), summed=request.summed)
     context.snapshot = context.snapshot | stream.arrays()
     return stream, report
 

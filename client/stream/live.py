@@ -43,13 +43,17 @@ class LiveStream:
             return
         ids = before.seen + 1 + np.arange(len(examples))
         given = self._given(examples)
-        features = Features(encoder, [example.inputs for example in examples], self.setup.precision)
+        inputs = dict(zip(ids.tolist(), (example.inputs for example in examples), strict=True))
+
+        def features(some: np.ndarray) -> Features:
+            return Features(encoder, [inputs[at] for at in some.tolist()], self.setup.precision)
+
         stream = before
         if (np.bincount(given[given >= 0], minlength=len(task.classes)) * (before.counts == 0)).any():
             # The plan knows nothing of this class, and no run may be there to renew it.
             unplanned = {key: each for key, each in before.received.items() if key != "quotas"}
             stream = replace(before, received=unplanned)
-        policy = BufferPolicy(self._name, self.setup, encoder, lambda _: features)
+        policy = BufferPolicy(self._name, self.setup, encoder, features)
         self.stream = policy.admit(stream, ids, given)
         if task.kind == "numbers":
             values = np.hstack([channels_of(task).values(example.inputs) for example in examples])
@@ -63,9 +67,10 @@ class LiveStream:
         self._save(self.stream, {}, False)
         return taken if _same_channels(task, self.setup.task) else _no_spread(task)
 
-    def hear(self, policy: BufferPolicy, received: Arrays, clock: int) -> Arrivals:
+    def hear(self, policy: BufferPolicy, received: Arrays, clock: int, *, summed: bool = False) -> Arrivals:
         """Take in the server's setup and model, and report. A backlog counts as this run's arrivals."""
-        setup = self._within_capacity(policy.setup)
+        # Arrivals are judged by the device's own level, which may not be the run's deepest.
+        setup = self._within_capacity(policy.setup.model_copy(update={"tune": policy.encoder.tune}))
         if not _same_channels(setup.task, self.setup.task):
             self._spread = _no_spread(setup.task)
         if setup.task.classes != self.setup.task.classes:
@@ -73,10 +78,15 @@ class LiveStream:
         before = stream = self.stream
         if setup != self.setup or clock < stream.clock:  # another run, with its own model and clock
             stream = replace(stream, gradient=0.0, summed=0, recent=np.empty(0), clock=0, rounds=0.0)
+        if (setup.task, setup.fingerprint) != (self.setup.task, self.setup.fingerprint):
+            stream = replace(stream, tally=0.0)
         if stream.received and setup.keep.rule != self.setup.keep.rule:
             stream = replace(stream, scores=policy.keys(stream, len(stream.ids)))
         stream = replace(policy, setup=setup).inform(stream, received)
-        self.setup, (self.stream, report) = setup, stream.reported(clock, len(setup.task.classes))
+        self.setup, (self.stream, report) = (
+            setup,
+            stream.reported(clock, len(setup.task.classes), summed=summed),
+        )
         self._save(before, {}, True)
         return report
 

@@ -11,8 +11,9 @@ from fewfed.client.stream.rules import WINDOW, Rule, outliers
 from fewfed.common import rules
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features
+from fewfed.common.portable.head import apply_head, softmax
 from fewfed.common.protocol.config import ClientConfig
-from fewfed.common.protocol.ode import Arrivals
+from fewfed.common.protocol.ode import FEWEST_ARRIVALS, Arrivals
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.seeds import generator
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 _MEMORY_ROUNDS = 200  # of the measured velocities, so that they follow a drift
 _STORED = {"probabilities": "chances"}
+_TALLIED = "tallied"  # among what a `Tally` brings
+_OF_TALLY = _TALLIED, "weights"  # what decides its features
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,14 @@ class StreamState:
     summed: int = 0
     probabilities: np.ndarray | float = 0.0  # summed by class over arrivals, and halved at each report
     confidence: float = 0.0  # their highest, likewise
+    tally: np.ndarray | float = 0.0  # as in `Tallied`
+    closed_tally: np.ndarray | float = 0.0  # the one that the latest request gets
     received: Arrays = field(default_factory=dict)  # the last model, with any `direction` and `quotas`
+
+    @property
+    def judging(self) -> bool:
+        """If not, the buffer is a uniform sample, and its unlabelled examples have no pseudo labels."""
+        return bool(self.received) and _TALLIED not in self.received
 
     @property
     def status(self) -> float | None:
@@ -60,13 +70,15 @@ class StreamState:
         parts = (name.partition("stream.news.") for name in arrays)
         return cls(**own, received={name: arrays[prefix + name] for _, prefix, name in parts if prefix})
 
-    def reported(self, clock: int, classes: int) -> tuple["StreamState", Arrivals]:
+    def reported(self, clock: int, classes: int, *, summed: bool = False) -> tuple["StreamState", Arrivals]:
         elapsed = max(0, clock - self.clock)
         rounds, fade = self.rounds + elapsed, np.exp(-elapsed / _MEMORY_ROUNDS)
         velocities = np.zeros(classes) + self.counts / max(rounds, 1e-9)
         gradient = np.asarray(self.gradient / max(self.summed, 1), np.float32)
         faded = replace(self, counts=self.counts * fade, rounds=rounds * fade)
         faded = replace(faded, probabilities=self.probabilities / 2, confidence=self.confidence / 2)
+        if summed and self.summed < FEWEST_ARRIVALS:
+            return replace(faded, clock=clock), Arrivals(velocities=velocities)
         report = Arrivals(velocities=velocities, gradient=gradient)
         return replace(faded, clock=clock, gradient=0.0, summed=0), report
 
@@ -82,8 +94,8 @@ class BufferPolicy:
 
     def admit(self, stream: StreamState, ids: np.ndarray, given: np.ndarray) -> StreamState:
         """Judge arrivals under the last model received. `given` has each one's class, or -1."""
-        if not stream.received:
-            return self._sampled(stream, ids, given)
+        if not stream.judging:
+            return self._sampled(self._tallied(stream, ids, given), ids, given)
         rule, valuing = self._rule(stream), self.setup.keep.rule == "valuable"
         labels, scores = given, self.keys(stream, len(ids)) if rule.random else np.zeros(len(ids))
         if rule.score or valuing or (given.min() < 0 and self.setup.label.rule != "none"):
@@ -107,7 +119,13 @@ class BufferPolicy:
 
     def inform(self, stream: StreamState, received: Arrays) -> StreamState:
         """Take in the server's model, direction and quotas, and judge the buffer afresh."""
-        first, stream = not stream.received, replace(stream, received=received)
+        same = all(np.array_equal(stream.received.get(key, []), received.get(key, [])) for key in _OF_TALLY)
+        tally = stream.tally if same else 0.0
+        due = isinstance(tally, np.ndarray) and tally[0, :, -1].sum() > FEWEST_ARRIVALS - 0.5
+        first, tallies = not stream.judging, (0.0, tally) if due else (tally, 0.0)
+        stream = replace(stream, received=received, tally=tallies[0], closed_tally=tallies[1])
+        if not stream.judging:
+            return stream if first else replace(stream, scores=self.keys(stream, len(stream.ids)))
         rule, scorer = self._rule(stream), self.scorer(stream)
         held = {name: getattr(stream, name) for name in ("ids", "labels", "gold", "scores")}
         if not (rule.score or rule.random):
@@ -137,6 +155,22 @@ class BufferPolicy:
 
     def keys(self, stream: StreamState, count: int) -> np.ndarray:
         return generator(self.setup.seed, self.name, "keep", stream.seen).random(count)
+
+    def _tallied(self, stream: StreamState, ids: np.ndarray, given: np.ndarray) -> StreamState:
+        """With no head, only gold labels count. One that the buffer has room for is counted there."""
+        model, gold, room = stream.received, given >= 0, (self.setup.stream.capacity or 0) - stream.gold.sum()
+        wanted = np.flatnonzero(np.where(gold, gold.cumsum() > room, "head_weight" in model))
+        if not (model and len(wanted)):
+            return stream
+        self.encoder.load(model)
+        depths, width, tally = model[_TALLIED].tolist(), self.encoder.feature_width, stream.tally
+        for block in self.examples(ids[wanted]).at_depths(depths).outputs(cache_outputs=True):
+            labels = softmax(apply_head(model, block.logits, block.features[:, :width]))
+            own = given[wanted[block.start :][: len(labels)]]
+            labels[own >= 0] = np.eye(labels.shape[1])[own[own >= 0]]
+            rows = np.insert(block.features.reshape(len(labels), -1, width), width, 1, axis=2)
+            tally = tally + labels.T @ rows.swapaxes(0, 1)
+        return replace(stream, tally=tally)
 
     def _sampled(self, stream: StreamState, ids: np.ndarray, given: np.ndarray) -> StreamState:
         """With no model yet: a uniform sample. The first model labels those that have no label."""

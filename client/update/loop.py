@@ -98,7 +98,8 @@ def _default_rate(training: TrainContext, name: str) -> float:
     if training.update.optimiser == "sgd":
         return _SGD_RATE
     if classifier.tune.depth and classifier.tune.rule == "bias" and not classifier.task.prompted:
-        return 1e-2 / classifier.tuned_depth**0.5  # fewer layers must each move further
+        rate = 3e-3 if "head_weight" in training.received else 1e-2  # such a head magnifies every change
+        return rate / classifier.tuned_depth**0.5  # fewer layers must each move further
     if name.startswith("head.") or "lora_" in name or not classifier.source.pretrained:
         return 1e-3
     weight_moves = name.removesuffix("bias") + "weight" in classifier.trainable

@@ -75,6 +75,10 @@ class Encoder:
         """One a row, by which to tell whether two rows are alike."""
         return (vector for block in rows.outputs() for vector in block.features)
 
+    def side_by_side(self, depths: Sequence[int]) -> "Encoder":
+        """Its features are those of this model cut to each of `depths`, which begin with its own."""
+        raise NotImplementedError
+
     def cache_space(self, precision: str) -> str:
         """Equal for two encoders only if they compute the same from the same weights."""
         return f"{self.source.fingerprint} {self.source.reading} {self.source.backend} {precision}"

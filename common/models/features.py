@@ -60,6 +60,12 @@ class Features:
     def __len__(self) -> int:
         return len(self.examples)
 
+    def at_depths(self, depths: Sequence[int]) -> "Features":
+        """The same rows, with features as `Encoder.side_by_side` gives them."""
+        options = {"shared_cache": self._shared_cache, "stop_at_deadline": self._stop_at_deadline}
+        encoder = self.encoder.side_by_side(depths)
+        return Features(encoder, self.examples, self.precision, self._cache, self.callback, **options)
+
     def blocks(self) -> Iterator[range]:
         return map(self._block, range(0, len(self), self.encoder.block))
 

@@ -73,15 +73,17 @@ def load_model(run: Path, level: int | None = None, member: int = 0) -> tuple[En
         name = pretrained.name
         raise InputError(f"{name} has changed since {run} was trained on it. Restore it, or retrain.")
     task, tune = Task.model_validate(description["task"]), Tune.model_validate(description["tune"])
-    names = [name for name in tensors if name.startswith(LEVEL)]
-    lower = {int(name.removeprefix(LEVEL)): tensors.pop(name) for name in names}
+    levelled = Parameters({name: tensors.pop(name) for name in list(tensors) if name.startswith(LEVEL)})
+    lower = {int(name.split(".")[1]) for name in levelled}
     if level is not None and level != tune.depth and level not in lower:
         levels = ", ".join(map(str, sorted([tune.depth or 0, *lower], reverse=True)))
         remedy = f"Choose one of {levels}." if lower else "It has one model; leave the level out."
         raise InputError(f"{run} has no level {level}. {remedy}")
-    encoder = build_encoder(source, task, tune.at(level or tune.depth))
-    if level in lower:
-        model = {"weights": lower[level]}
+    level = tune.depth and Parameters(tensors).serving(level or tune.depth)
+    tensors.pop("stand_ins", None)
+    encoder = build_encoder(source, task, tune.at(level))
+    if level and level in lower:
+        model: Arrays = levelled.level(level)
     elif member:  # whose weights were never tuned, and are stored flat
         model = tensors
     else:

@@ -19,6 +19,7 @@ from fewfed.common.recipe.schema import (
 )
 
 COMMIT = "^[0-9a-f]{40}$"
+_HEADS_PERIOD = 12
 
 
 class Needed(BaseModel, frozen=True):
@@ -70,6 +71,10 @@ class ClientConfig(Section):
         shared = [name for name, field in cls.model_fields.items() if field.default is not None]
         sections = {name: getattr(recipe, name) for name in shared if name != "fingerprint"}
         sections["keep"] = recipe.keep.model_copy(update={"encoder": encoder_fingerprint})
-        period = recipe.stream.period or recipe.rounds or 1
-        sections["stream"] = recipe.stream.model_copy(update={"period": period})
+        sections["stream"] = recipe.stream.model_copy(update={"period": period_of(recipe)})
         return cls(fingerprint=fingerprint, **sections)
+
+
+def period_of(recipe: Recipe) -> int:
+    """Heads take a whole period of a stream for themselves, so there it does not depend on `rounds`."""
+    return recipe.stream.period or (_HEADS_PERIOD if "heads" in recipe.stages else recipe.rounds or 1)

@@ -69,6 +69,7 @@ class Training(Request[U]):
     progress: float  # through the stage's rounds, from 0 to 1
     delta: Literal["posterior"] | None = None  # FedPA's, in place of the last weights
     weighting: Literal["count", "uniform", "status"] = "count"
+    class_shares: np.ndarray = NONE  # the fleet's, if the device is to correct for its own
 
     def start(self, model: Parameters) -> np.ndarray:
         """The weights to train."""

@@ -8,6 +8,7 @@ from fewfed.common.protocol.fedavg import Training, Update
 from fewfed.common.protocol.message import Array, R, Reply, Request, Rows, Scope, Sizes
 from fewfed.common.protocol.model import NONE
 
+FEWEST_ARRIVALS = 8  # that a masked report covers, lest a pod's total be one example
 Gradient = Annotated[np.ndarray, Array("gradient", compared=False)]  # it can be next to nothing
 
 
@@ -39,6 +40,7 @@ class StreamRequest(_Valuing[R]):
     direction: np.ndarray = NONE  # the global gradient
     class_weights: np.ndarray = NONE
     quotas: np.ndarray = NONE  # of this device's storage, by class
+    summed: bool = False  # then it gives no velocities, and no gradient of fewer than `FEWEST_ARRIVALS`
 
 
 class StreamReport(StreamRequest[Arrivals]):

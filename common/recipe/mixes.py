@@ -28,7 +28,7 @@ def objections(recipe: Recipe) -> Iterator[str]:
         yield f"{method} labels no pool, so there is nothing to filter; remove keep.rule"
     if ((label.pace and not streamed) or label.search != "none") and "pseudo" not in stages:
         yield f'{method} has no curriculum; for a pace, choose "fes"'
-    if label.centred and not (stages & {"pseudo", "alternate"} or (streamed and "levels" in stages)):
+    if label.centred and not (stages & {"pseudo", "alternate"} or (streamed and stages == {"levels"})):
         yield f'{method} does not relabel in rounds; for centring, choose "fes"'
     if label.rule == "none" and "alternate" in stages and update.loss != "fedcon":
         yield f'{method} needs pseudo labels; set label.rule, or choose "server-only"'
@@ -95,9 +95,9 @@ def _of_streams(recipe: Recipe, method: str, streamed: bool) -> Iterator[str]:
         yield "unlimited storage needs no plan; set keep.plan = false"
     if keep.weights == "class" and not keep.plan:
         yield "class weights come from the storage plan; set keep.plan = true"
-    if keep.gradient != "estimate" and keep.rule != "valuable":
+    if keep.gradient != "estimate" and keep.rule != "valuable" and "levels" not in recipe.stages:
         yield 'only keep.rule = "valuable" uses a gradient; remove keep.gradient'
-    if keep.gradient == "head" and recipe.task.prompted:
+    if keep.gradient == "head" and recipe.task.prompted and "levels" not in recipe.stages:
         yield "a prompt has no last layer of its own to value by; remove keep.gradient"
     if recipe.label.rule not in ("none", "fixed-threshold", "adaptive-threshold"):
         yield 'arrivals are labelled one by one; set label.rule to a threshold, or to "none"'
@@ -126,11 +126,13 @@ def _of_levels_and_numbers(recipe: Recipe, method: str) -> Iterator[str]:
     levelled, plain = "levels" in recipe.stages, recipe.update.loss == "plain"
     if recipe.levels.depths and not levelled:
         yield f'{method} trains one model; for levels, choose "life" or "inclusivefl"'
-    if levelled and (not recipe.levels.depths or recipe.stages != ["levels"] or recipe.personal.on_devices):
-        yield "levels are a run's only stage; give levels.depths, and remove personal.on_devices"
+    if {"heads", "levels"} & set(recipe.stages) and recipe.stages not in (["levels"], ["heads", "levels"]):
+        yield 'levels mix with no other stage; set stages to ["heads", "levels"] or ["levels"]'
+    if levelled and (not recipe.levels.depths or recipe.personal.on_devices):
+        yield "levels train several models; give levels.depths, and remove personal.on_devices"
     if (levelled or recipe.tune.depth) and recipe.task.kind not in (None, "text"):
         yield "only a text encoder can be cut to a depth; choose another method, and remove tune.depth"
-    if recipe.task.range and (set(recipe.stages) - {"gold", "levels"} or not plain):
+    if recipe.task.range and (set(recipe.stages) - {"gold", "heads", "levels"} or not plain):
         yield f'{method} needs classes; to predict a number, choose "fedavg", "fedpa" or "life"'
     if recipe.task.range and (recipe.stop.patience or recipe.personal.on_devices or recipe.personal.shots):
         yield "held-out labels need classes; with task.range, set stop.patience and personal.shots to 0"

@@ -267,7 +267,7 @@ class Stream(Section):
     capacity: Count | None = None
     """Examples that a device may store."""
     period: Count | None = None
-    """Rounds in which an emulated device's share arrives once. Default: the run's."""
+    """Rounds in which an emulated device's share arrives once. Default: the run's, or 12 with `heads`."""
     order: Literal["shuffled", "file", "class"] = "shuffled"
     """Of those arrivals. `class` makes each stream drift through its classes."""
 
@@ -563,9 +563,9 @@ class Recipe(Section):
     @property
     def needs_labels(self) -> bool:
         """A prompt can teach itself, in a method that reads the unlabelled examples. So can names."""
-        teaches_itself = self.task.prompted and self.stages not in (["gold"], ["levels"])
+        teaches_itself = self.task.prompted and self.stages != ["gold"] and "levels" not in self.stages
         teaches_itself |= bool(self.task.names) and self.task.described and "moments" in self.stages
-        return bool(self.rounds or "moments" in self.stages) and not teaches_itself
+        return bool(self.rounds or {"moments", "heads"} & set(self.stages)) and not teaches_itself
 
     def changed(self, **keys: Any) -> Self:
         return self.model_copy(update=keys)

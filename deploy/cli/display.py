@@ -4,7 +4,7 @@ import json
 import shlex
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -143,9 +143,11 @@ def _score_text(scores: Mapping[str, Any]) -> str:
     return "not scored" if scores["accuracy"] is None else f"{scores['accuracy']:.1%}"
 
 
-def _level_text(level: Mapping[str, Any]) -> str:
+def _level_text(depth: int, level: Mapping[str, Any], tuned: Collection[int]) -> str:
     cost = f"{counted(level['devices'], 'device')}, {duration(level['device_cpu_s'])} of CPU"
-    return f"{_score_text(level)}; {cost}"
+    if (other := level.get("serves", depth)) != depth:
+        return f"{_score_text(level)}, with level {other}'s model, for want of labels of some class; {cost}"
+    return f"{_score_text(level)}{', tuned' * (depth in tuned)}; {cost}"
 
 
 def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
@@ -164,7 +166,10 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
     peak = f", peak memory {decimal(summary['peak_rss_bytes'])}" if summary["peak_rss_bytes"] else ""
     rows = {
         "Accuracy": accuracy,
-        **{f"Level {depth}": _level_text(level) for depth, level in (summary["levels"] or {}).items()},
+        **{
+            f"Level {depth}": _level_text(int(depth), level, summary.get("tuned_levels") or ())
+            for depth, level in (summary["levels"] or {}).items()
+        },
         "Estimate": _estimate_text(summary),
         "Tuning": _TUNING.get(summary["tuning_kept"]),
         "Layers": _deepening_text(summary.get("deepening")),

@@ -13,7 +13,7 @@ from fewfed.common.models.source import Source
 from fewfed.common.protocol.payload import LEVEL, Arrays
 from fewfed.common.recipe.schema import Recipe
 from fewfed.strategies.fes.deepening import Deepening
-from fewfed.strategies.life.layers import Level
+from fewfed.strategies.life.layers import Level, digest
 
 _TYPICAL_TOKENS = 64
 
@@ -99,4 +99,5 @@ def _level(classifier: Any, led: Encoder | None, batch: int) -> Level:
     """Of a text model. Any of its devices may be elected, and then also holds the one that it leads."""
     sizes = {name: tensor.numel() for name, tensor in classifier.trainable.items()}
     needed = classifier.worker_bytes(batch) + (led.frozen_bytes + led.weights().nbytes if led else 0)
-    return Level(classifier.tune.depth, sizes, needed, classifier.training_flops(_TYPICAL_TOKENS))
+    flops, pretrained = classifier.training_flops(_TYPICAL_TOKENS), digest(classifier.weights())
+    return Level(classifier.tune.depth, sizes, needed, flops, pretrained if classifier.fast else b"")

@@ -82,6 +82,7 @@ class State:
     unfitted: Parameters | None = None  # for the next stage: a model that has not seen the validation fold
     ref: ModelRef = ModelRef(fingerprint="")  # noqa: RUF009 (immutable)
     pods: list[list[str]] = field(default_factory=list)  # of devices that are summed only together
+    levels: dict[str, int] = field(default_factory=dict)  # each client's depth, where the method has several
     _stored: Mapping[tuple[str, str], Any] = field(default_factory=dict)  # by part and name
 
     def but(self, **changes: Any) -> "State":
@@ -123,7 +124,7 @@ class State:
         return bool(self.round or self._part(_NOTES))
 
     def for_next_stage(self) -> "State":
-        return State(self.model, self.clients, unfitted=self.unfitted, ref=self.ref, pods=self.pods)
+        return self.but(round=0, done=False, _stored={})
 
     def bare(self) -> "State":
         """With only the notes of its memory, to be kept as a fork."""
@@ -162,6 +163,7 @@ class State:
             "round": self.round,
             "done": self.done,
             "pods": self.pods,
+            "levels": self.levels,
             _NOTES: self._part(_NOTES),
             _ARRAYS: list(self._part(_ARRAYS)),
             _FORKS: {name: each.fields for name, each in packed.items()},
@@ -186,6 +188,7 @@ class State:
             unfitted.model if unfitted else None,
             ref,
             values.get("pods", []),
+            values.get("levels", {}),
             {(part, name): each for part, own in parts.items() for name, each in own.items()},
         )
 

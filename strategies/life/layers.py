@@ -1,5 +1,6 @@
 """Levels: which device gets which, who leads, and the arithmetic between their flat vectors."""
 
+import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ class Level:
     sizes: Mapping[str, int]  # of its trainable tensors, in the flat vector's order
     memory_bytes: float = 0  # that a device needs for it
     example_flops: float = 0  # of training on one text
+    pretrained: bytes = b""  # its untuned weights' `digest`, if a deeper model's pass can give its features
 
     @cached_property
     def spans(self) -> dict[str, slice]:
@@ -32,6 +34,10 @@ class Level:
         """The embeddings and every layer but the top one. Heads belong to their level."""
         layer = layer_of(name)
         return name in self.sizes and ("embeddings" in name if layer is None else layer < self.depth - 1)
+
+
+def digest(weights: np.ndarray) -> bytes:
+    return hashlib.sha256(weights.data).digest()
 
 
 def layer_of(name: str) -> int | None:

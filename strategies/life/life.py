@@ -22,18 +22,20 @@ class Life(Levelled):
     def _combine(self, state: State, trained: Trained) -> Steps[State]:
         settings = self._settings
         state = self._stepped(state, trained.means)
-        pairs, leaders = list(pairwise(self._levels)), {}
+        pairs, leaders, tuned = list(pairwise(self.trained_levels)), {}, self.tuned(state)
         last = state.round + 1 >= self.most_rounds
         # Mixing shifts the features under each head, and after the last round nothing would refit it.
         mixing = settings.period and (state.round + 1) % settings.period == 0 and not last
         for upper, lower in pairs if settings.order == "down" else pairs[::-1]:
-            if mixing:
+            if lower.depth not in tuned:
+                continue
+            if mixing and upper.depth in tuned:
                 state = self._with(state, averaged(self.models(state.model), [upper, lower], trained.counts))
             seats = max(1, math.ceil(len(trained.merged[lower.depth].trainers) / settings.group))
             candidates = self._candidates(state, trained, upper.depth) if settings.share else []
             state, led_by = yield from self._lead(state, candidates, seats, upper.depth, lower.depth)
             leaders[str(lower.depth)] = led_by
-        if last and settings.share:
+        if last and settings.share and self.trained_levels[-1].depth in tuned:
             state = yield from self._relay(state, trained)
         return state.reporting(leaders=leaders)
 
@@ -52,9 +54,7 @@ class Life(Levelled):
         self, state: State, candidates: list[str], seats: int, upper: int, lower: int, **more: Any
     ) -> Steps[tuple[State, list[str]]]:
         """A leader for each seat. One that fails is replaced by the next in rank, within the round."""
-        more |= self._settings.model_dump(include={"share", "distillation", "temperature"})
-        student, teacher = self.models(state.model)[lower], self._at(state, upper)
-        request = self._averaging.request(Distil, state, student=student, student_level=lower, **more)
+        teacher, request = self._lesson(state, upper, lower, **more)
         replies: dict[str, Update] = {}
         for _ in range(_ELECTIONS):
             elected, candidates = candidates[: seats - len(replies)], candidates[seats - len(replies) :]
@@ -64,9 +64,16 @@ class Life(Levelled):
         merged = Merged.of_each(query, Each({}, dict(sorted(replies.items()))), self._averaging.merge)
         return self._with(state, {lower: merged.model.weights} if replies else {}), sorted(replies)
 
+    def _lesson(self, state: State, upper: int, lower: int, **more: Any) -> tuple[State, Distil]:
+        """The teacher, with the student's head beside its own, and the request."""
+        more |= self._settings.model_dump(include={"share", "distillation", "temperature"})
+        student, teacher = self.at(state, lower).model, self.at(state, upper)
+        request = self._request(Distil, state, student=student.weights, student_level=lower, **more)
+        return teacher.but(model=teacher.model.with_level_head(lower, student.head)), request
+
     def _relay(self, state: State, trained: Trained) -> Steps[State]:
         """Only now are teachers at their best. Each leader goes on from the one before, at a lower rate."""
-        *uppers, lower = (level.depth for level in self._levels)
+        *uppers, lower = (level.depth for level in self.trained_levels)
         # Levels alternate, so that no one teacher has all the largest steps.
         leaders = sorted(
             (rank, upper, name)
@@ -79,6 +86,8 @@ class Life(Levelled):
         return state
 
     def _candidates(self, state: State, trained: Trained, depth: int) -> list[str]:
+        if state.model.serving(depth) != depth:  # its own model has nothing to teach
+            return []
         alive = trained.merged[depth].trainers
-        able = (name for name in self._members(state, depth) if name in alive or name not in trained.asked)
+        able = (name for name in self.members(state, depth) if name in alive or name not in trained.asked)
         return ranked(able, state.clients, alive)

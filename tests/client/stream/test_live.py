@@ -189,6 +189,27 @@ def test_unlabelled_texts_fill_only_the_room_that_gold_leaves(tiny_model, board)
     assert (reply["gold"], reply["pool"]) == (1, 3)
 
 
+def test_arrivals_that_are_not_stored_are_summed_once_and_never_a_few_alone(tiny_model, board):
+    task = {"template": "{text} it is {mask}", "labels": {topic: topic for topic in TOPICS}}
+    table = RECIPE | {"model": str(tiny_model), "task": task, "tune": {"depth": 3}}
+    board = Board(board.folder.path, table)
+    head = {
+        "head_weight": np.zeros((3, 64)),
+        "head_bias": np.array([0, 50.0, 0]),
+        "tallied": np.array([3, 1]),
+    }
+
+    def summed(fed):
+        board.feed([{"text": "cat " * (1 + at)} for at in range(fed)])
+        board.restart()
+        reply = board.ask("tally", **head)
+        assert not reply.error
+        return reply.arrays["rows"][:, :, -1].round().tolist() if reply.arrays else None
+
+    assert [summed(fed) for fed in (0, 7, 3, 1)] == [None, None, [[0, 10, 0]] * 2, None]
+    assert board.ask("tally", **head).fields["pool"] == 4
+
+
 def test_without_a_stream_every_row_is_stored(board):
     table = {key: value for key, value in RECIPE.items() if key != "stream"} | {"method": "fedavg"}
     board = Board(board.folder.path, table)

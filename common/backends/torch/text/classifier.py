@@ -21,8 +21,10 @@ from fewfed.common.backends.torch.loading import (
     load_tokenizer,
     save_stock,
 )
+from fewfed.common.backends.torch.text.depths import Depths
 from fewfed.common.backends.torch.text.packed import PackedLayers, StockLayers, family_of
 from fewfed.common.data.examples import Inputs
+from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.source import Source
 from fewfed.common.models.tokens import TextEncoder, varied
 from fewfed.common.portable.filling import Tokens
@@ -98,7 +100,24 @@ class TextClassifier(Classifier):
         at_mask = self.fast and self.task.prompted
         self.work.flops += sum(self._flops(tuned, text.length, training, at_mask) for text in items)
         dropout = training and not self.in_eval_mode
-        token_logits, features = self.layers.upper(items, tensor, self._token_ids, dropout)
+        return self._classified(*self.layers.upper(items, tensor, self._token_ids, dropout))
+
+    def side_by_side(self, depths: Sequence[int]) -> Encoder:
+        return Depths(self, depths) if len(depths) > 1 else self
+
+    @torch.no_grad()
+    def at_depths(self, items: Sequence[Tokens], depths: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Its own logits, and side by side the features of each of `depths`, which begin with its own."""
+        assert isinstance(self.layers, PackedLayers)
+        prompted = self.task.prompted
+        for text in items:
+            self.work.flops += self._flops(self._sizes, text.length, at_mask=prompted)
+            taps = (self._flops(self._sizes[at - 1 : at], text.length, at_mask=True) for at in depths[1:])
+            self.work.flops += prompted * sum(taps)
+        outputs = self.layers.at_depths(items, depths, self._token_ids)
+        return self._classified(*outputs[0])[0], torch.cat([each.float() for _, each in outputs], 1)
+
+    def _classified(self, token_logits: Tensor | None, features: Tensor) -> tuple[Tensor, Tensor]:
         if token_logits is None:
             return self._under_head(features)
         with torch.autocast(self.device.type, enabled=False):

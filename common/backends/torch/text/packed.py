@@ -100,7 +100,26 @@ class PackedLayers:
                 hidden = self._layer(layer, hidden, lengths, training)
         if token_ids is None:
             return None, self._pool(self._layer(last, hidden, lengths, training).split(lengths))
+        return self._at_mask(last, batch, hidden, token_ids, training)
 
+    def at_depths(
+        self, batch: Sequence[Tokens], depths: Sequence[int], token_ids: Tensor | None
+    ) -> list[tuple[Tensor | None, Tensor]]:
+        """What `upper` would give if the model were cut to each of `depths`, from one pass."""
+        hidden, lengths, outputs = self._embed(batch), [text.length for text in batch], {}
+        for depth, layer in enumerate(self._layers[: max(depths)], 1):
+            if token_ids is not None and depth in depths:
+                outputs[depth] = self._at_mask(layer, batch, hidden, token_ids, training=False)
+            if token_ids is None or depth < max(depths):
+                hidden = self._layer(layer, hidden, lengths, training=False)
+            if token_ids is None and depth in depths:
+                outputs[depth] = None, self._pool(hidden.split(lengths))
+        return [outputs[depth] for depth in depths]
+
+    def _at_mask(
+        self, last: Parts, batch: Sequence[Tokens], hidden: Tensor, token_ids: Tensor, training: bool
+    ) -> tuple[Tensor | None, Tensor]:
+        lengths = [text.length for text in batch]
         starts = torch.tensor([0, *lengths[:-1]]).cumsum(0)
         masks = (starts + torch.tensor([text.mask_at for text in batch])).to(hidden.device)
         at_mask = self._layer(last, hidden, lengths, training, only=masks)
