@@ -28,9 +28,10 @@ class Model(Exported):
         self.preprocessors = [member.preprocess for member in self._members]
 
     def outputs(self, feeds: Sequence[Feeds]) -> tuple[np.ndarray, bool | None]:
-        each = [(member.head, *member.outputs(own)) for member, own in zip(self._members, feeds, strict=True)]
-        head, _, features = each[0]
-        return np.sum([apply_head(*own)[0] for own in each], axis=0), unfamiliar(head, features)[0]
+        heads = [member.head for member in self._members]
+        each = [member.outputs(own) for member, own in zip(self._members, feeds, strict=True)]
+        logits = [apply_head(head, *own)[0] for head, own in zip(heads, each, strict=True)]
+        return np.sum(logits, axis=0), unfamiliar(heads[0], each[0][1])[0]
 
 
 class Member(nn.Module):

@@ -84,7 +84,7 @@ def _wrong_text(found: FileEvaluation) -> list[str]:
     rows = [
         [
             each.row,
-            each.label,
+            "".join(filter(str.isprintable, each.label[:_EXCERPT])),  # it may be no class
             each.prediction,
             f"{each.confidence:.4f}",
             text[:_EXCERPT] + "..." * (len(text) > _EXCERPT),

@@ -6,6 +6,7 @@ is judged by the file's other labels, on features that no label has shaped.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +70,7 @@ def audit(
 
     rows, new = [example.inputs for example in examples], _surely_new(RunFolder(run), examples)
     with observer.progress("auditing") as bar:
-        evidence = Members(run, level).each(lambda *member: _evidence(*member, rows, new.any(), bar))
+        evidence = Members(run, level).each(partial(_evidence, rows=rows, any_new=bool(new.any()), bar=bar))
     judge = _numbers if task.range else _classes
     suggested, doubts = judge(task, examples, evidence, new)
     order = np.argsort(-doubts, kind="stable").tolist()

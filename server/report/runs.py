@@ -10,12 +10,14 @@ import numpy as np
 
 from fewfed.common.errors import InputError
 from fewfed.common.models.source import public_name
-from fewfed.common.stats.measures import class_scores
+from fewfed.common.stats.measures import class_scores, confused_pairs, weakest
 from fewfed.server.run.costs import totals
 from fewfed.server.run.folder import RunFolder
 
+MOST_WRONG_ROWS = 200
 _MOST_DEVICES = 40
 _MOST_MATRIX_CLASSES = 24
+_MOST_MISTAKES = 12
 _STRAGGLER = 2  # times the round's usual device
 
 
@@ -112,10 +114,11 @@ def classes(run: Run) -> dict[str, Any] | None:
     matrix = np.zeros((len(names), len(names)), int)
     for truth, predicted, count in cells:
         matrix[truth, predicted] = count
-    mistakes = sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])
+    scores, many = class_scores(matrix, names), len(names) > _MOST_MATRIX_CLASSES
     return {
         "names": names,
-        "scores": class_scores(matrix, names),
-        "matrix": matrix.tolist() if len(names) <= _MOST_MATRIX_CLASSES else None,
-        "mistakes": mistakes[:_MOST_MATRIX_CLASSES],
+        "scores": weakest(scores, len(names)) if many else scores,
+        "shown": _MOST_MISTAKES if many else len(names),
+        "matrix": None if many else matrix.tolist(),
+        "mistakes": confused_pairs(matrix, names)[:_MOST_MISTAKES],
     }

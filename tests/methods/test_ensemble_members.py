@@ -54,7 +54,9 @@ def test_the_split_does_not_change_the_predictions(project, trained, rows, tmp_p
     skewed = ["split.devices=6", "split.class_skew=0.1"]
     fewfed.run(project, tmp_path / "run", engine="inline", overrides=skewed, quiet=True)
     ours, theirs = (fewfed.load(each).predict(rows) for each in (tmp_path / "run", trained))
-    assert [row["prediction"] for row in ours] == [row["prediction"] for row in theirs]
+    for key in ("prediction", "unfamiliar"):
+        assert [row[key] for row in ours] == [row[key] for row in theirs]
+    assert sum(row["unfamiliar"] for row in ours) < 0.15 * len(rows)
 
 
 def test_a_device_serves_with_one_member_in_memory_at_a_time(project, trained, rows, tmp_path, monkeypatch):

@@ -72,6 +72,12 @@ def test_a_run_spends_its_epsilon_and_says_so(project, summary):
     assert "epsilon 3 at delta 1e-06" in result_text(summary, project, "fewfed")
 
 
+def test_only_the_servers_own_rows_say_what_is_unfamiliar(project, summary):
+    assert fewfed.load(project.parent / "run").predict([{"text": "fig"}])[0]["unfamiliar"] is not None
+    launched(project, "no server", "split.labels_at=devices")
+    assert fewfed.load(project.parent / "no server").predict([{"text": "fig"}])[0]["unfamiliar"] is None
+
+
 def test_two_runs_of_one_seed_draw_other_noise(project, summary):
     assert launched(project, "again")["model_sha256"] != summary["model_sha256"]
 

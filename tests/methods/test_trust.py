@@ -2,12 +2,15 @@
 
 import csv
 import json
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import write_rows
 
 import fewfed
+from fewfed.common.models.bundle import read_tensors
 from fewfed.common.portable import model as stock
 from fewfed.common.portable import onnx_model
 from fewfed.deploy.workflows.export import export
@@ -15,7 +18,6 @@ from fewfed.deploy.workflows.init import write_recipe
 
 CLASSES, COLUMNS, PLANTED = ["low", "middle", "high"], ["a", "b", "c", "d"], [0, 1, 2]
 NINES = dict.fromkeys(COLUMNS, 9999)
-SCRIPT = "<script>\x1b[2J"
 
 
 def table(count, seed):
@@ -65,6 +67,22 @@ def test_both_exports_flag_the_same_rows(folder, tmp_path):
     for format, kind in {"onnx": onnx_model.Model, "transformers": stock.Model}.items():
         export(folder / "run", tmp_path / format, format=format)
         assert flags(kind(tmp_path / format), rows) == flags(fewfed.load(folder / "run"), rows)
+
+
+@pytest.mark.slow
+def test_a_model_whose_tuning_is_kept_describes_its_tuned_features(run, tmp_path, monkeypatch):
+    def clear_gain(_):
+        yield from ()
+        return SimpleNamespace(count=99, mean=1, error=0)
+
+    monkeypatch.setattr("fewfed.strategies.auto.teaching.held_out_gain", clear_gain)
+    settings = ["method=auto", "rounds=1", "split.labels=60", "update.rate=0.03", "precision=fp32"]
+    assert run(*settings)["tuning_kept"]
+    rows = csv.DictReader((tmp_path / "train.csv").read_text().splitlines())
+    found = fewfed.load(tmp_path / "run").predictions(rows, keep_features=True)
+    centre = np.mean([each.features for _, each in found], axis=0)
+    assert read_tensors(tmp_path / "run")["usual_centre"] == pytest.approx(centre, abs=5e-3)
+    assert sum(each.unfamiliar for _, each in found) < 0.05 * len(found)
 
 
 def test_predict_gives_the_flag_and_then_the_runners_up(folder, cli, tmp_path):
@@ -132,3 +150,24 @@ def test_evaluate_shows_confusions_wrong_rows_and_what_setting_aside_gains(folde
     cell = str(table(30, 1)[3][0])
     assert cell not in text and cell in (tmp_path / "wrong.csv").read_text()
     assert all(each in cli(*command)[1] for each in (cell, "Most confused", "Least sure set aside"))
+
+
+def test_a_report_holds_rows_only_when_asked_and_then_as_text(folder, cli, tmp_path):
+    rows = table(30, 1)
+    rows[3][-1] = "<b>odd</b>"
+    source, cell = write_rows(tmp_path / "own.csv", [[*COLUMNS, "label"], *rows]), str(rows[3][0])
+    assert "holds rows" in cli("report", folder / "run", "--input", source)[1]
+    usual, own = ((folder / "run" / name).read_text() for name in ("report.html", "report-with-rows.html"))
+    assert "Accuracy of the rest" in usual and cell not in usual
+    assert cell in own and "&lt;b&gt;odd" in own and "<b>odd" not in own
+
+
+def test_of_150_classes_the_weakest_and_the_most_confused_come_first(folder, cli, tmp_path):
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    confusion = [[at, at, 9] for at in range(150)] + [[77, 140, 30]]
+    many = {"classes": [f"intent {at}" for at in range(150)], "confusion": confusion}
+    (run / "summary.json").write_text(json.dumps(json.loads((run / "summary.json").read_text()) | many))
+    assert cli("report", run)[0] == 0
+    shown, _, rest = (run / "report.html").read_text().partition("The other 138")
+    assert shown.count("<td>intent ") == 12 and "<td>intent 77<" in shown
+    assert '<td>intent 77</td><td class="words">intent 140</td><td>30</td>' in rest

@@ -193,6 +193,7 @@ def test_only_counts_come_back_and_held_out_labels_are_never_fitted(site):
     replies = [each.arrays for each in map(Payload.from_bytes, site.traffic) if "count" in each.arrays]
     assert sum(reply["count"] for reply in replies) + scores.held_out.rows == scores.scores.rows == 50
     assert "from 2 devices" in scores_text(scores)
+    assert scores.scores.set_aside[0]["accuracy"] == pytest.approx(scores.scores.accuracy)
     assert not [
         secret
         for secret in [b"apple", b"green", bytes(site.path), bytes(site.model)]
