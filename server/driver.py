@@ -30,6 +30,7 @@ from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
 from fewfed.server.run.models import Models
 from fewfed.server.run.summary import Results, RoundRecord, Summary
+from fewfed.server.run.waiting import WaitingFile
 from fewfed.strategies.auto.names import Member
 from fewfed.strategies.core.exchange import Round
 from fewfed.strategies.core.stage import Stage
@@ -59,7 +60,8 @@ class Driver:
         recipe = job.recipe
         self._folder, self._job, self._models = folder, job, models
         self._untrained = models.loaded()
-        transport = Transport(grid, folder.work, job.joining.window, own_worker)
+        waiting = WaitingFile(folder.waiting, job.joining.roster)
+        transport = Transport(grid, folder.work, job.joining.window, own_worker, waiting.note)
         self._now = Checkpoint.load(folder, models.ref_of)
         members = list(map(Member.of, models.members, models.refs))
         self._stages = stages_of(recipe, models.levels, members, models.deepening(recipe))
