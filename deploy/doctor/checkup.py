@@ -5,7 +5,6 @@ that is heard at all has a sound link and clock.
 """
 
 import signal
-import sqlite3
 import time
 from collections.abc import Iterator
 
@@ -53,5 +52,5 @@ class Checkup:
             for damage in device_damage(self._device, store=False):
                 name = min((name for name in _FILES if name in damage), key=damage.index, default=None)
                 yield f"its {name} is damaged or wrong" if name else "one of its stored files is damaged"
-        except (OSError, sqlite3.Error):  # a check must never stop the device
+        except Exception:  # a check must never stop the device
             yield "its folder cannot be checked"
