@@ -29,15 +29,15 @@ Folder = Annotated[Path, Argument(help="The device's own folder, which holds its
 def up(
     folder: Folder,
     superlink: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="Its Fleet API. Default: the kit's.")
+        str | None, Option(metavar="HOST:PORT", help="The address to dial. Default: the kit's.")
     ] = None,
     data: Annotated[Path | None, Option(resolve_path=True, help="The owner's data file or folder.")] = None,
-    model: Annotated[list[str] | None, Option(metavar="NAME", help="One that the device may load.")] = None,
+    model: Annotated[list[str] | None, Option(metavar="NAME", help="A model that it may load.")] = None,
     recipe: Annotated[
-        Path | None, Option(help="Fixes the model, the task and any stream's capacity.")
+        Path | None, Option(help="A recipe that fixes the model, the task and any stream's capacity.")
     ] = None,
-    name: Annotated[str | None, Option(help="Unique in the fleet. Default: the host's name.")] = None,
-    board: Annotated[str | None, Option(help="The profile behind modelled energy.")] = None,
+    name: Annotated[str | None, Option(help="Its name in the fleet. Default: the host's.")] = None,
+    board: Annotated[str | None, Option(help="The board on which its energy is modelled.")] = None,
     authority: Authority = None,
     key: Annotated[
         Path | None, Option(exists=True, dir_okay=False, resolve_path=True, help="The node's private key.")
@@ -89,7 +89,9 @@ def up(
 @app.command()
 def feed(
     folder: Folder,
-    source: Annotated[str, Option("--input", metavar="FILE", help="Default: standard input.")] = "-",
+    source: Annotated[
+        str, Option("--input", metavar="FILE", help="The rows. Default: standard input.")
+    ] = "-",
     encoding: options.Encoding = "utf-8",
     as_json: options.AsJson = False,
 ) -> None:
@@ -122,7 +124,7 @@ def _fed_text(fed: "Fed") -> str:
 
 @app.command()
 def status(folder: Folder, as_json: options.AsJson = False) -> None:
-    """What the served model has met here, whether that has drifted, and whether the fleet's has too."""
+    """Show what the served model has met here, and whether that has drifted or differs from the fleet."""
     from pydantic_core import to_json
 
     from fewfed.deploy.device.folder import DeviceFolder

@@ -24,12 +24,12 @@ Name = Annotated[str, Argument(help="The device's name.")]
 @app.command()
 def init(
     fleet: Fleet,
-    address: Annotated[str, Option(metavar="HOST:PORT", help="What devices dial.")],
+    address: Annotated[str, Option(metavar="HOST:PORT", help="The address that devices dial.")],
     listen: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="What to bind, if a router forwards the address.")
+        str | None, Option(metavar="HOST:PORT", help="The local address, if a router forwards to it.")
     ] = None,
     control_port: Annotated[
-        int | None, Option(min=1, max=65535, help="On loopback. Default: the next port.")
+        int | None, Option(min=1, max=65535, help="The port for control, on loopback. Default: the next one.")
     ] = None,
 ) -> None:
     """Make a fleet's folder, with a certificate authority and the server's certificate."""
@@ -69,21 +69,21 @@ def _show_address(url: str) -> None:
 def add(
     fleet: Fleet,
     name: Name,
-    board: Annotated[str, Option(help="pi4, pi5, zero2, tx2 or orin.")],
+    board: Annotated[str, Option(help="Its board: pi4, pi5, zero2, tx2 or orin.")],
     out: Annotated[Path, Option(metavar="KIT.tar.gz", help="The kit to write.")],
     data: Annotated[
         str | None, Option(metavar="PATH", help="Its data file or folder, on the device.")
     ] = None,
-    encoding: Annotated[str | None, Option(help="Of that file. Default: utf-8.")] = None,
+    encoding: Annotated[str | None, Option(help="That file's encoding. Default: utf-8.")] = None,
     model: Annotated[
-        list[str] | None, Option(metavar="NAME", help="One that it may load. Default: fewfed's defaults.")
+        list[str] | None, Option(metavar="NAME", help="A model that it may load. Default: fewfed's defaults.")
     ] = None,
     offline: Annotated[bool, Option("--offline", help="Pack the wheels, and each --model.")] = False,
     light: Annotated[
         bool | None,
         Option(
             "--light/--full",
-            help="Without torch, so it cannot train by gradients. Default: as its last kit, or full.",
+            help="A light kit has no torch, so it cannot tune. Default: as its last kit, or full.",
         ),
     ] = None,
     allow_clear: Annotated[
@@ -130,7 +130,7 @@ def revoke(fleet: Fleet, name: Name) -> None:
 def renew(
     fleet: Fleet,
     address: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="A new one; devices then need new kits.")
+        str | None, Option(metavar="HOST:PORT", help="A new address. Devices then need new kits.")
     ] = None,
 ) -> None:
     """Renew the certificates. Devices go on trusting them."""

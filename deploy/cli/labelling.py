@@ -13,19 +13,19 @@ from fewfed.deploy.cli.terminal import say
 def label(
     data: Annotated[str, Argument(help="A data file or folder. It is never changed.")],
     classes: Annotated[
-        str | None, Option(metavar="A,B,...", help="To start with. You can make them as you go.")
+        str | None, Option(metavar="A,B,...", help="Classes to start with. You can add more as you go.")
     ] = None,
     port: Port = 0,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Where the labels go. Default: DATA.labels.")
     ] = None,
     column: Annotated[
-        str | None, Option("--label", metavar="COLUMN", help="Of any labels that it has already.")
+        str | None, Option("--label", metavar="COLUMN", help="The column of any labels that it has already.")
     ] = None,
     inputs: Annotated[
         str | None, Option(metavar="A,B,...", help="The columns to read. Default: by their roles.")
     ] = None,
-    model: Annotated[str | None, Option(metavar="NAME", help="Default: the one that init takes.")] = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="The model to use. Default: init's.")] = None,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Label rows in a local page, the most useful first. It prints the page's address."""

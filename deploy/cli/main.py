@@ -19,7 +19,7 @@ from fewfed.deploy.cli.terminal import accept_any_character, command_of, json_te
 if TYPE_CHECKING:
     from fewfed.deploy.doctor.machine import Finding
 
-Examined = Annotated[Path | None, Argument(help="A device's or a fleet's. Default: an installed kit's.")]
+Examined = Annotated[Path | None, Argument(help="A device's or fleet's folder. Default: an installed kit's.")]
 SmokeOut = Annotated[Path | None, Option(help="Where to keep the run and its logs. Default: a new folder.")]
 app = typer.Typer(
     help="Train a classifier across small devices from a few dozen labels.",
@@ -46,7 +46,7 @@ def finding_text(finding: "Finding") -> str:
 
 def smoke(
     out: SmokeOut = None,
-    devices: Annotated[int, Option(min=1, max=12, help="How many SuperNodes and workers.")] = 2,
+    devices: Annotated[int, Option(min=1, max=12, help="How many devices to start.")] = 2,
     limit: Annotated[int, Option(min=1, help="Fail after this many seconds.")] = 240,
     as_json: AsJson = False,
 ) -> None:

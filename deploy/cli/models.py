@@ -63,7 +63,7 @@ def evaluate(
     encoding: Encoding = "utf-8",
     as_json: AsJson = False,
 ) -> None:
-    """Score a model on a labelled file or, with --fleet, on the devices' own gold labels."""
+    """Score a model on a labelled file or, with --fleet, on the devices' own labels."""
     if bool(source) == bool(fleet):
         raise InputError("Give either --input, a labelled file, or --fleet.")
     if fleet and output:
@@ -171,7 +171,7 @@ def adapt_text(result: "Adaptation", run: Path, out: Path) -> str:
 def report(
     runs: Annotated[list[Path], Argument(help="Run folders, finished or not.")],
     output: Annotated[
-        Path | None, Option(metavar="FILE", help="Default: RUN/report.html, or comparison.html.")
+        Path | None, Option(metavar="FILE", help="The page. Default: RUN/report.html, or comparison.html.")
     ] = None,
     overwrite: Overwrite = False,
     source: Annotated[

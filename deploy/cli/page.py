@@ -13,7 +13,10 @@ from fewfed.deploy.cli.terminal import program, say
 if TYPE_CHECKING:
     from fewfed.deploy.labelling.rows import Rows
 
-Port = Annotated[int, Option(min=0, max=65535, metavar="N", help="Default: a free one.", show_default=False)]
+Port = Annotated[
+    int,
+    Option(min=0, max=65535, metavar="N", help="The page's port. Default: a free one.", show_default=False),
+]
 
 
 def serve_page(rows: "Rows", port: int) -> None:

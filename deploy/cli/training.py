@@ -26,10 +26,11 @@ def init(
     out: Annotated[Path, Option(metavar="RECIPE", help="The recipe to write.")],
     fleet: OnFleet = None,
     label: Annotated[
-        str | None, Option(metavar="COLUMN", help="Default: the one that looks like it.")
+        str | None,
+        Option(metavar="COLUMN", help="The column of labels. Default: the one that looks like it."),
     ] = None,
     size: Annotated[
-        str | None, Option(metavar="small|best", help="Of a text model. Default: small, the cheapest.")
+        str | None, Option(metavar="small|best", help="The text model's size. Default: small.")
     ] = None,
     model: Annotated[
         str | None, Option(metavar="NAME", help="A Hub name, a folder or a built-in network.")
@@ -68,13 +69,13 @@ def run(
     recipe: Annotated[Path, Argument(help="A TOML recipe.")],
     out: Annotated[Path | None, Option(metavar="RUN", help="The run folder to write.")] = None,
     engine: Annotated[
-        str | None, Option(help="local, the default: real Flower processes. inline: one process. ray.")
+        str | None, Option(help="How to emulate devices: local, inline (one process) or ray. Default: local.")
     ] = None,
     fleet: OnFleet = None,
     overrides: Overrides = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in RUN from its last round.")] = False,
     regroup: Annotated[
-        bool, Option("--regroup", help="With --resume: deal new pods, without the devices that stopped it.")
+        bool, Option("--regroup", help="With --resume, go on without the devices that stopped the run.")
     ] = False,
     earlier: Annotated[
         Path | None, Option("--from", metavar="RUN", help="Start from this run's model and caches.")
@@ -83,11 +84,11 @@ def run(
         bool, Option("--dry-run", help="Only estimate each device's time, memory and traffic.")
     ] = False,
     superlink: Annotated[
-        int | None, Option(metavar="PORT", min=1, max=65535, help="Of your own SuperLink on this machine.")
+        int | None, Option(metavar="PORT", min=1, max=65535, help="The control port of your own SuperLink.")
     ] = None,
     authority: Authority = None,
     wait_for: Annotated[
-        int | None, Option(min=1, metavar="N", help="Real devices to wait for. Default: a fleet's all, or 1.")
+        int | None, Option(min=1, metavar="N", help="Real devices to wait for. Default: all, or 1.")
     ] = None,
     wait: Annotated[
         float, Option(min=0, metavar="SECONDS", help="The longest wait for real devices.")
