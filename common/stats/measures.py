@@ -77,7 +77,7 @@ def set_aside(confidences: np.ndarray, rows: np.ndarray, hits: np.ndarray) -> li
 
     There are so many `rows` and `hits` at each confidence. Equally sure rows stay or go together.
     """
-    levels, places = np.unique(confidences[rows > 0], return_inverse=True)
+    levels, places = np.unique(confidences[rows > 0].round(4), return_inverse=True)  # as predict prints them
     kept, right = (np.bincount(places, each[rows > 0])[::-1].cumsum()[::-1] for each in (rows, hits))
     shares = 1 - kept / kept[:1]
     chosen = sorted({int(abs(shares - share).argmin()) for share in _SET_ASIDE}) if len(levels) else []
