@@ -19,9 +19,12 @@ from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.boards import BOARDS
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.features import EXACT, Features
+from fewfed.common.models.model import Predictor
 from fewfed.common.models.source import find_model
 from fewfed.common.recipe.schema import Keep
+from fewfed.deploy.cli.display import Display
 from fewfed.deploy.workflows.dataset import load_dataset
+from fewfed.deploy.workflows.run import launch
 from fewfed.server.run.folder import RunFolder
 
 # With roberta-large: gold labels with a prompt, and with pseudo labels too.
@@ -68,6 +71,20 @@ def tasks(bench: Bench) -> None:
         summaries = bench.over_seeds(f"fes-tasks/{task}", task, setting(bench, task))
         rows.append([f"`{task}`", *_scores(bench, f"fes-tasks/{task}", summaries), *published])
     print_table(["Task", *COLUMNS, "Published, gold only", "Published"], rows)
+
+
+def entailment(bench: Bench) -> None:
+    """The paper's model, with a small pool. Only the last model is scored, since each pass takes minutes."""
+    sizes = ["model=FacebookAI/roberta-large", "tune.most_layers=all", "split.rows=124", "data.test_rows=400"]
+    for seed in bench.seeds(1):
+        recipe = bench.recipe("mnli", [*setting(bench, "mnli"), *sizes, f"seed={seed}"])
+        out, unscored = bench.out / f"fes-entailment/{seed}", recipe.data.model_copy(update={"test": None})
+        summary = launch(recipe.changed(data=unscored), out, "inline", resume=True, observer=Display())
+        test = load_dataset(recipe).test
+        answers = Predictor(out).classify([example.inputs for example in test])
+        accuracy = np.mean([each.value == row.label for each, row in zip(answers, test, strict=True)])
+        row = [seed, summary["deepening"], f"{100 * accuracy:.1f}", f"{summary['device_cpu_s']:.0f}"]
+        print_table(["Seed", "Deepening", "Accuracy", "Device CPU, s"], [row])
 
 
 def columns(bench: Bench) -> None:
@@ -270,6 +287,17 @@ if __name__ == "__main__":
         __doc__,
         {
             table.__name__: table
-            for table in (labels, tasks, columns, ablation, cost, short_cost, memory, agreement, filtering)
+            for table in (
+                labels,
+                tasks,
+                entailment,
+                columns,
+                ablation,
+                cost,
+                short_cost,
+                memory,
+                agreement,
+                filtering,
+            )
         },
     )

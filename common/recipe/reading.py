@@ -82,10 +82,6 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
         ratios = defaults.get("levels", {}).get("ratios", [])
         if not isinstance(table["levels"]["depths"], list) or len(ratios) != len(table["levels"]["depths"]):
             ratios.clear()  # they went with the preset's depths
-    if model in NETWORKS or (
-        isinstance(tune := table.get("tune"), dict) and tune.keys() & {"rule", "layers"}
-    ):
-        defaults.get("tune", {}).pop("most_layers", None)  # it went with the preset's plan
     if model in CLOSED_FORM and method == "auto":  # which has nothing to tune
         defaults, for_scratch = {"stages": ["moments"]}, {"tune": {"rule": "head"}}
     if model in NETWORKS:
