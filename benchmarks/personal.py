@@ -70,6 +70,20 @@ def activity(bench: Bench) -> None:
     print_table(["", "Unadapted", "Personal", "Tuned"], rows)
 
 
+def defaults(bench: Bench) -> None:
+    """The same users, with no rate tuned. `adapt` keeps a model only where the owner's labels support it."""
+    bench, rows = bench.cut("uci_har", 2000, 3000), []
+    for name, settings in {
+        "`cnn1d` under `fedavg`": ["method=fedavg", *_BASE],
+        "`summary`, 64 labels": ["model=summary", "split.labels=64", "personal.shots=5"],
+    }.items():
+        runs = [_unseen(bench, "uci_har", [*settings, f"seed={seed}"], []) for seed in bench.seeds(3)]
+        rows.append(
+            [name, *(percent(runs, key) for key in ("accuracy", "kept_accuracy", "personal_accuracy"))]
+        )
+    print_table(["", "Unadapted", "As `adapt` decides", "Always adapted"], rows)
+
+
 def tasks(bench: Bench) -> None:
     """Each method is tuned once, on another family of 64 tasks. With equal tasks, Reptile is FedAvg."""
 
@@ -122,4 +136,4 @@ def suggestions(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {table.__name__: table for table in (activity, tasks, suggestions)})
+    main(__doc__, {table.__name__: table for table in (activity, defaults, tasks, suggestions)})

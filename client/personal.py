@@ -1,19 +1,21 @@
 """A model adapted to one owner's labels, and whether that helps on labels that it has not seen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from itertools import compress
 from operator import add
 
 import numpy as np
 
-from fewfed.common.data.examples import Example
+from fewfed.common.data.examples import Example, Inputs
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features
-from fewfed.common.models.saved import logits_of
+from fewfed.common.models.saved import finite
 from fewfed.common.portable.head import apply_head
 from fewfed.common.progress import ProgressCallback
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.recipe.schema import Personal, Update
 from fewfed.common.stats.logistic import correction
@@ -21,6 +23,9 @@ from fewfed.common.stats.logistic import correction
 FEWEST_LABELS = 4
 _FOLDS = 4
 _ENOUGH_HELD_OUT = 100  # after so many, further folds cost more than they tell
+_PENALTIES = 0.3, 0.05, 0.005
+
+Way = Callable[[Sequence[Example]], Arrays]  # from an owner's labels to their model
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,11 @@ class Comparison:
     before: int = 0  # of those, right under the run's model
     after: int = 0
     changed: int = 0  # right under one of the two alone
+
+    @classmethod
+    def of(cls, before: np.ndarray, after: np.ndarray) -> "Comparison":
+        """From whether each model got each label right."""
+        return cls(len(before), int(before.sum()), int(after.sum()), int((before != after).sum()))
 
     def __add__(self, other: "Comparison") -> "Comparison":
         return Comparison(*map(add, astuple(self), astuple(other)))
@@ -43,9 +53,15 @@ class Comparison:
         return self.clear and self.after > self.before
 
 
+def first_good_enough(hits: np.ndarray) -> int:
+    """Of [ways, labels]: the first way that is within a standard error of the best."""
+    best = hits[hits.sum(axis=1).argmax()]
+    return int(np.argmax((best.sum() - hits.sum(axis=1)) ** 2 <= (hits != best).sum(axis=1)))
+
+
 @dataclass(frozen=True)
 class Personaliser:
-    """It adapts the closed-form head alone, in numpy."""
+    """It adapts closed-form heads alone, in numpy."""
 
     encoder: Encoder
     model: Arrays
@@ -54,62 +70,106 @@ class Personaliser:
     precision: str
     cache: FeatureCache
     callback: ProgressCallback = field(default_factory=ProgressCallback)
+    others: Sequence[Encoder] = ()  # the members that follow `encoder` in an ensemble
+    _known: dict[Inputs, list[tuple[np.ndarray, np.ndarray]]] = field(default_factory=dict)
 
     def loosened(self) -> "Personaliser":
-        """The one to use: by gradients, if the encoder has weights."""
-        if not self.encoder.shapes:
+        """The one to use: one that can try gradients too, if there are weights to tune."""
+        if self.others or not self.encoder.shapes:
             return self
         from fewfed.client.update.personal import Tuner
 
         return Tuner(**vars(replace(self, encoder=self.encoder.for_training()))).loosened()
 
-    def adapted(self, examples: Sequence[Example]) -> Arrays:
-        model, blocks = self.model, list(self._features(examples).outputs(cache_outputs=True))
-        features = np.concatenate([block.features for block in blocks])
-        logits = apply_head(model, np.concatenate([block.logits for block in blocks]), features)
-        if "head_projection" in model:  # the head's weights act on the projected features
-            basis = {name: model[name] for name in ("head_centre", "head_projection")}
-            width = basis["head_projection"].shape[1]
-            features = apply_head(basis | {"head_weight": np.eye(width)}, np.zeros(width), features)
-        trust, weight, bias = correction(logits, features.astype(float), np.array(self._labels(examples)))
-        return model | {
-            "prompt_weight": trust * model.get("prompt_weight", np.ones(1)),
-            "head_weight": trust * model.get("head_weight", 0) + weight,
-            "head_bias": trust * model.get("head_bias", 0) + bias,
-        }
+    def ways(self) -> list[Way]:
+        """Those that change the model least come first."""
+        return [partial(self._corrected, penalty) for penalty in _PENALTIES]
 
     def chosen(self, examples: Sequence[Example]) -> tuple[Arrays, Comparison]:
         """The adapted model if held-out labels clearly favour it, and otherwise the run's own."""
+        way, comparison = self._cross_validated(examples)
+        return way(examples) if comparison.helped else self.model, comparison
+
+    def tried(self, support: Sequence[Example], query: Sequence[Example]) -> tuple[Comparison, bool]:
+        """Adapted whatever the evidence; and whether `chosen` would have kept that model."""
+        way, evidence = self._cross_validated(support)
+        return Comparison.of(self._hits(self.model, query), self._hits(way(support), query)), evidence.helped
+
+    def _cross_validated(self, examples: Sequence[Example]) -> tuple[Way, Comparison]:
+        """Each fold counts under the way that the others choose, or the best of several would flatter."""
         # A row's twin in another fold would vouch for it.
-        distinct = list({example.inputs: example for example in examples}.values())
-        comparison = self.cross_validated(distinct) if len(distinct) >= FEWEST_LABELS else Comparison()
-        return self.adapted(examples) if comparison.helped else self.model, comparison
+        distinct, ways = list({example.inputs: example for example in examples}.values()), self.ways()
+        if len(distinct) < FEWEST_LABELS:
+            return ways[0], Comparison()
+        folds, before, after = self._folds(distinct), list[np.ndarray](), list[np.ndarray]()
+        for fold in np.unique(folds):
+            support, query = (list(compress(distinct, side)) for side in (folds != fold, folds == fold))
+            if sum(map(len, before)) < _ENOUGH_HELD_OUT:
+                before.append(self._hits(self.model, query))
+                after.append(np.array([self._hits(way(support), query) for way in ways]))
+        total = Comparison()
+        for at, own in enumerate(after):
+            others = np.hstack([own[:, :0], *after[:at], *after[at + 1 :]])
+            # A fold that is alone has so many labels that its own choice hardly flatters it.
+            total += Comparison.of(before[at], own[first_good_enough(others if others.size else own)])
+        return ways[first_good_enough(np.hstack(after))], total
 
-    def tried(self, support: Sequence[Example], query: Sequence[Example]) -> Comparison:
-        before, after = (self._hits(model, query) for model in (self.model, self.adapted(support)))
-        return Comparison(len(query), int(before.sum()), int(after.sum()), int((before != after).sum()))
-
-    def cross_validated(self, examples: Sequence[Example]) -> Comparison:
+    def _folds(self, examples: Sequence[Example]) -> np.ndarray:
         """A fold is a stretch of each class in the order given, since neighbouring rows may be near twins."""
         labels, folds = np.array(self._labels(examples)), np.zeros(len(examples), int)
         for turn, label in enumerate(np.unique(labels)):
             members = labels == label
             folds[members] = (np.arange(members.sum()) * _FOLDS // members.sum() + turn) % _FOLDS
-        total = Comparison()
-        for fold in np.unique(folds):
-            support, query = (list(compress(examples, side)) for side in (folds != fold, folds == fold))
-            if total.held_out < _ENOUGH_HELD_OUT:
-                total += self.tried(support, query)
-        return total
+        return folds
+
+    def _corrected(self, penalty: float, examples: Sequence[Example]) -> Arrays:
+        model, outputs = Parameters(self.model), self._outputs(examples)
+        heads = [model.member(at).head for at in range(len(outputs))]
+        inputs = [_head_inputs(head, features) for head, (_, features) in zip(heads, outputs, strict=True)]
+        labels = np.array(self._labels(examples))
+        trust, weights, bias = correction(self._logits(model, outputs), inputs, labels, penalty)
+        for head, weight in zip(heads, weights, strict=True):
+            head["prompt_weight"] = trust * head.get("prompt_weight", np.ones(1))
+            head["head_weight"] = trust * head.get("head_weight", 0) + weight
+            head["head_bias"] = trust * head.get("head_bias", 0) + bias / len(heads)
+        return model.with_heads(heads)
 
     def _hits(self, model: Arrays, examples: Sequence[Example]) -> np.ndarray:
-        self.encoder.load(model)
-        logits = logits_of(self._features(examples), model, cache_outputs=not self.encoder.shapes)
-        return logits.argmax(axis=1) == self._labels(examples)
+        if model["weights"] is self.model["weights"]:
+            logits = self._logits(Parameters(model), self._outputs(examples))
+        else:  # one that has diverged only loses
+            self.encoder.load(model)
+            logits = self._features(examples).logits(model)
+        return (logits.argmax(axis=1) == self._labels(examples)) & np.isfinite(logits).all(axis=1)
 
-    def _features(self, examples: Sequence[Example]) -> Features:
-        inputs = [example.inputs for example in examples]
-        return Features(self.encoder, inputs, self.precision, self.cache, self.callback, shared_cache=True)
+    def _outputs(self, examples: Sequence[Example]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each member's own logits and its features, under the run's weights. A row is read once."""
+        fresh = list({each.inputs: each for each in examples if each.inputs not in self._known}.values())
+        for at, encoder in enumerate([self.encoder, *self.others] if fresh else []):
+            encoder.load(Parameters(self.model).member(at))
+            blocks = self._features(fresh, encoder).outputs(cache_outputs=True)
+            rows = (row for block in blocks for row in zip(block.logits, block.features, strict=True))
+            for example, row in zip(fresh, rows, strict=True):
+                self._known.setdefault(example.inputs, []).append(row)
+        members = zip(*(self._known[example.inputs] for example in examples), strict=True)
+        return [(np.array([row[0] for row in own]), np.array([row[1] for row in own])) for own in members]
+
+    @staticmethod
+    def _logits(model: Parameters, outputs: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        return finite(np.sum([apply_head(model.member(at), *own) for at, own in enumerate(outputs)], axis=0))
+
+    def _features(self, examples: Sequence[Example], member: Encoder | None = None) -> Features:
+        inputs, encoder = [example.inputs for example in examples], member or self.encoder
+        return Features(encoder, inputs, self.precision, self.cache, self.callback, shared_cache=True)
 
     def _labels(self, examples: Sequence[Example]) -> list[int]:
         return [self.encoder.task.classes.index(str(example.label)) for example in examples]
+
+
+def _head_inputs(head: Arrays, features: np.ndarray) -> np.ndarray:
+    """What its `head_weight` acts on."""
+    if "head_projection" not in head:
+        return features.astype(float)
+    basis = {name: head[name] for name in ("head_centre", "head_projection")}
+    width = basis["head_projection"].shape[1]
+    return apply_head(basis | {"head_weight": np.eye(width)}, np.zeros(width), features)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from fewfed.client.personal import Personaliser
+from fewfed.client.personal import Personaliser, Way
 from fewfed.client.update import loop
 from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.meta import prototype_head
@@ -43,7 +43,12 @@ class Tuner(Personaliser):
         weights = np.concatenate([array.ravel() for array in named.values()])
         return replace(self, encoder=classifier, model=self.model | {"weights": weights})
 
-    def adapted(self, examples: Sequence[Example]) -> Arrays:
+    def ways(self) -> list[Way]:
+        """Only this one, if the run learnt to adapt by it or the recipe gives it a rate."""
+        prescribed = self.trained.loss in ("maml", "protonet") or self.settings.rate
+        return [self._tuned] if prescribed else [*super().ways(), self._tuned]
+
+    def _tuned(self, examples: Sequence[Example]) -> Arrays:
         """Batch norm keeps the federation's statistics, which a few examples would only distort."""
         features, labels = self._features(examples), self._labels(examples)
         self.encoder.load(self.model)

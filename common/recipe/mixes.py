@@ -79,8 +79,8 @@ def _of_frozen_models(recipe: Recipe, method: str) -> Iterator[str]:
             yield f'{method} trains one model; give it one or, for an ensemble, choose "moments"'
         if recipe.revision:
             yield "a revision belongs to one model; remove it, and give a member's folder to pin that"
-        if recipe.personal.on_devices or recipe.personal.shots:
-            yield "an ensemble cannot be adapted to an owner; give one model, or remove [personal]"
+        if recipe.personal.on_devices:
+            yield "a device holds one member at a time; remove personal.on_devices, and use `fewfed adapt`"
 
 
 def _of_streams(recipe: Recipe, method: str, streamed: bool) -> Iterator[str]:

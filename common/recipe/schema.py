@@ -456,7 +456,7 @@ class Personal(Section):
     epochs: Count = 10
     """Passes over an owner's labels."""
     rate: Positive | None = None
-    """Of AdamW in them. Default: as suits what is trained. A `maml` run takes its own inner steps instead."""
+    """Of AdamW in them, but for `maml`. Default: the owner's labels choose [how to adapt](personal.md)."""
 
 
 class Stop(Section):

@@ -15,9 +15,10 @@ from fewfed.common.data.inputs import stored_examples
 from fewfed.common.data.windows import read_for
 from fewfed.common.errors import InputError
 from fewfed.common.files import FORMAT, write_atomically, writing
-from fewfed.common.models.bundle import read_members, read_task
+from fewfed.common.models.bundle import read_members, read_task, read_tensors
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.saved import load_model, save_model
+from fewfed.common.models.source import ensemble
 from fewfed.common.recipe.reading import build_recipe, recipe_text
 from fewfed.common.recipe.schema import Recipe
 from fewfed.deploy.workflows.observer import SILENT, Observer
@@ -45,8 +46,6 @@ def adapt(
         raise InputError(
             f"{run} predicts a number, and only a classifier can be adapted. Train with your rows."
         )
-    if len(read_members(run)) > 1:
-        raise InputError(f"{run} is an ensemble, which cannot be adapted. Train with your rows.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Give --out a new or empty folder.")
     recipe, fitted = build_recipe(RunFolder(run).read_recipe()), RunFolder(run).read_fitted()
@@ -78,8 +77,10 @@ def unseen_owners(
     if not (episodes := [(support, query) for support, query in episodes if query]):
         return None
     with _personaliser(run, recipe, observer) as personaliser:
-        total = sum((personaliser.tried(*episode) for episode in episodes), Comparison())
-    return {"owners": len(episodes), **_figures(total)}
+        trials = [personaliser.tried(*episode) for episode in episodes]
+    total = sum((trial for trial, _ in trials), Comparison())
+    right = sum(trial.after if kept else trial.before for trial, kept in trials)
+    return {"owners": len(episodes), **_figures(total), "kept_accuracy": right / total.held_out}
 
 
 def support_and_query(rows: Sequence[Example], shots: int) -> tuple[list[Example], list[Example]]:
@@ -108,6 +109,10 @@ def _personaliser(
         observer.progress("adapting") as bar,
     ):
         encoder, model = load_model(run, level)
+        others = [load_model(run, level, at)[0] for at in range(1, len(read_members(run)))]
+        if others:
+            encoder.source = ensemble(each.source for each in [encoder, *others])  # as it will be saved
+            model = read_tensors(run) | model
         yield Personaliser(
-            encoder, model, recipe.update, recipe.personal, recipe.precision, cache, bar
+            encoder, model, recipe.update, recipe.personal, recipe.precision, cache, bar, others
         ).loosened()

@@ -158,6 +158,7 @@ from fewfed.common.models.bundle import bundle_of, graphs_in
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.protocol.serving import Publish
 from fewfed.deploy.cli.main import main
+from fewfed.deploy.workflows.adapt import adapt
 
 recipe, out, rows = Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
 fewfed.run(recipe, out, engine="inline", overrides=["split.devices=5", "split.class_skew=0.1"], quiet=True)
@@ -169,13 +170,16 @@ said = Payload.from_bytes(device.answer(Publish(**bundle.fields).payload(bundle.
 with device.turns.taken():  # as during a pass
     served = json.loads(LocalApi(device).predict(json.dumps(rows).encode()))
 print(json.dumps([said, served, fewfed.load(out).predict(rows)]))
+merged = (recipe.parent / "test.csv").read_text().replace(",fruit", ",animal")
+(mine := out.parent / "mine.csv").write_text(merged)
+assert adapt(out, str(mine), out.parent / "mine", "utf-8").helped
 sys.argv = ["fewfed", "predict", str(out), "--input", str(recipe.parent / "test.csv")]
 main()
 """
 
 
 @pytest.mark.slow
-def test_running_predicting_and_serving_need_no_torch(project, trained, tmp_path):
+def test_running_predicting_serving_and_adapting_need_no_torch(project, trained, tmp_path):
     command = [sys.executable, "-c", _WITHOUT_TORCH, project, tmp_path / "run", json.dumps(ROWS)]
     first, *predicted = subprocess.check_output(command, text=True, timeout=300).splitlines()
     said, served, loaded = json.loads(first)
