@@ -23,7 +23,7 @@ quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not system"
 
 faults: setup
-	$(BIN)/python -m benchmarks.faults campaign
+	$(BIN)/python -m benchmarks.faults
 
 boards: setup
 	$(BIN)/python -m benchmarks.boards

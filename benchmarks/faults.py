@@ -1,260 +1,277 @@
-"""A real fleet under faults, and over many rounds: `python -m benchmarks.faults [campaign|soak] [--seed N]`.
+"""A real fleet of two masked pods under faults. It exits 1 if a promise is broken.
 
-Both train a linear model, so that nearly all the time is Flower's and ours. They exit 1 if a promise is
-broken. The campaign runs masked, on two pods. It notes each trial under --out, and goes on from there when it
-is started again.
+It trains `kernel`, which needs no torch, run after run. After each round, several faults strike together.
+`traps/sitecustomize.py` shortens the processes' waits, and kills them at exact moments. The campaign is noted
+under --out, and goes on from there when it is started again.
 """
 
 import argparse
 import json
+import math
+import os
 import random
+import shutil
 import sqlite3
-import subprocess
 import time
+from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from benchmarks.frame import print_table
+from fewfed.common.protocol.worker_socket import calling
+from fewfed.deploy.processes.group import alive
 from fewfed.server.run.checkpoint import cohort_of
 from fewfed.server.run.folder import RunFolder
 from tests.rig import FEWFED, Rig, until
 
-RECIPE = """method = "fedavg"
-model = "linear"
-threads = 1
-task = { inputs = ["x"], labels = { low = "low", high = "high" } }
-round.deadline_s = 30
-"""
-FAULTS = [
-    "launcher",
-    "server",
-    "server in a save",
-    "superlink",
-    "supernode",
-    "executor",
-    "worker",
-    "worker in a save",
-    "device",
-    "link",
-    "worker before repair",
-    "device before repair",
-    "server before repair",
-]
+# A name of several words is that of a trap.
+IN_A_REPLY = ["worker in a save", "worker before sending"]
+ON_A_DEVICE = ["link", "device", "supernode", "executor", "worker", "worker in a feed"]
+ON_THE_SERVER = ["launcher", "server", "server in a save", "superlink"]
+BEFORE_REPAIR = ["worker", "server", "device"]
 PODS = ["abc", "def"]
-_HANG_S = 400
-_STALL_S = 10  # after which a round waits only for a worker that is held, and is within its deadline
+DEVICES = [*"".join(PODS)]
+_RECIPE = """method = "moments"
+model = "kernel"
+threads = 1
+task = { inputs = ["x", "y"], labels = { low = "low", high = "high" } }
+"""
+_HOOKS = Path(__file__).with_name("traps")
+_FILED, _FED = 200, 5  # rows in a device's file, and in one feed
+_HANG_S = 180
 
 
-def _rows(path: Path, start: int, count: int) -> Path:
-    path.write_text(
-        "x,label\n"
-        + "".join(f"{at},{'high' if at % 100 > 50 else 'low'}\n" for at in range(start, start + count))
-    )
-    return path
+def _rows(count: int) -> list[dict[str, Any]]:
+    """Two overlapping clouds, of which a fifth is labelled."""
+    rows = []
+    for at in range(count):
+        x, y = (random.gauss(at % 2 * 2, 1) for _ in "xy")
+        rows.append({"x": x, "y": y, "label": "" if at % 5 else ["low", "high"][at % 2]})
+    return rows
+
+
+class _HookedRig(Rig):
+    def power_on(self, name: str) -> None:
+        shutil.copy(_HOOKS / "sitecustomize.py", self.home / name / "code")  # a kit's whole PYTHONPATH
+        super().power_on(name)
 
 
 class Site:
-    """A run that goes on for as long as we like, and is resumed whenever it ends."""
+    """Whenever it waits, it restarts a dead device, resumes a stopped run, and follows one that has ended."""
 
-    def __init__(self, stack: ExitStack, out: Path, devices: list[str]) -> None:
-        self.rig = rig = Rig(stack, out)
-        self.run = RunFolder(rig.home / "run")
-        (rig.home / "recipe.toml").write_text(RECIPE)
-        for name in devices:
-            rig.install(name, "--data", _rows(rig.home / f"{name}.csv", 0, 100), allow_clear=len(devices) < 3)
-        self.starts = 0
-        self._launcher: subprocess.Popen[bytes] | None = None
+    def __init__(self, stack: ExitStack, out: Path) -> None:
+        self.traps = out / "traps"
+        shutil.rmtree(self.traps, ignore_errors=True)
+        self.traps.mkdir()
+        os.environ |= {"PYTHONPATH": str(_HOOKS), "TRAPS": str(self.traps)}
+        self.rig = rig = _HookedRig(stack, out)
+        stack.callback(self._keep_logs, out)
+        (rig.home / "recipe.toml").write_text(_RECIPE)
+        for name in DEVICES:
+            lines = ["x,y,label", *(",".join(map(str, row.values())) for row in _rows(_FILED))]
+            (data := rig.home / f"{name}.csv").write_text("\n".join(lines))
+            rig.install(name, "--data", data, allow_clear=False)
+        self.counts = Counter[str]()
+        self.stops: list[str] = []  # why each launch failed
+        self.last_counted: list[str] = []  # the devices of the latest round
+        self._lines: list[dict[str, Any]] = []
+        self._stored = {name: set[str]() for name in DEVICES}
+        self._given = dict.fromkeys(DEVICES, _FILED)
+        self._launch()
 
-    def advance(self, rounds: int, *, all_present: int = 0) -> None:
-        """Until there are so many, and the last had so many devices."""
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.rig.home / f"run-{self.counts['runs']}")
 
-        def reached() -> bool:
-            if self._launcher is None or self._launcher.poll() is not None:
-                words = [
-                    "run",
-                    self.rig.home / "recipe.toml",
-                    "--fleet",
-                    self.rig.fleet,
-                    "--out",
-                    self.run.path,
-                    "--resume",
-                ]
-                self._launcher, self.starts = (
-                    self.rig.start("run", [*FEWFED, *words, "--set", "rounds=100000"]),
-                    self.starts + 1,
-                )
-            lines = self.run.read_rounds()
-            return (
-                len(lines) >= rounds
-                and sum(each["contributed"] for each in lines[-1]["devices"]) >= all_present
-            )
+    def wait(self, ready: Callable[[], Any]) -> None:
+        until(lambda: self._tend() or ready(), _HANG_S)
 
-        until(reached, _HANG_S)
+    def advance(self, count: str) -> None:
+        """Until one more of the "rounds" or "runs" has ended."""
+        self._tend()
+        before = self.counts[count]
+        self.wait(lambda: self.counts[count] > before)
 
-    def stored(self, name: str) -> set[str]:
-        with closing(sqlite3.connect(self.rig.device(name) / "examples.db", timeout=60)) as database:
-            return {cells for [cells] in database.execute("SELECT cells FROM examples")}
+    def feed(self, name: str) -> None:
+        with suppress(ConnectionError), calling(self.rig.device(name) / "worker.sock", "Feed", 60) as call:
+            call(json.dumps(_rows(_FED)).encode())
+            self._given[name] += _FED
 
-    def nonces(self, name: str) -> set[tuple[str, str]]:
-        """Each with the one request that it answers. One that the device forgot could be used again."""
-        with closing(sqlite3.connect(self.rig.device(name) / "masks.db", timeout=60)) as database:
-            return set(database.execute("SELECT nonce, request FROM nonces"))
+    def check_devices(self) -> None:
+        for name in DEVICES:
+            with closing(sqlite3.connect(self.rig.device(name) / "examples.db", timeout=60)) as database:
+                stored = {cells for [cells] in database.execute("SELECT cells FROM examples")}
+            _require(self._stored[name] <= stored and len(stored) >= self._given[name], "A row was lost.")
+            self._stored[name] = stored
+        replies = (self.traps / "replies").read_text().split("\n")[:-1]
+        nonces = {reply.rpartition(" ")[0] for reply in replies}
+        _require(len(nonces) == len(set(replies)), "A device gave two different replies under one nonce.")
+        self.counts["masked replies"], self.counts["sent again"] = len(replies), len(replies) - len(nonces)
+
+    def _keep_logs(self, out: Path) -> None:
+        for logs in [self.rig.fleet / "logs", *self.rig.home.glob("*/device/logs")]:
+            shutil.copytree(logs, out / logs.relative_to(self.rig.home), dirs_exist_ok=True)
+
+    def _launch(self) -> None:
+        options = ["--fleet", self.rig.fleet, "--out", self.run.path, "--set", f"seed={self.counts['runs']}"]
+        self.rig.start("run", [*FEWFED, "run", self.rig.home / "recipe.toml", "--resume", *options])
+
+    def _tend(self) -> None:
+        children = self.rig.group.children
+        for name in DEVICES:
+            if children[name].poll() is not None:  # as its service would
+                self.rig.power_on(name)
+        status = children["run"].poll()
+        self._check_rounds()
+        if status == 0:
+            _require(self.run.read_summary()["masked"], "A run ended without masks.")
+            self.counts["runs"] += 1
+            self._lines = []
+        elif status:
+            self.counts["resumes"] += 1
+            log = self.rig.group.log("run").read_text()
+            self.stops.append("killed" if status < 0 else log.rpartition("fewfed: ")[2].partition("\n")[0])
+            _require("The server failed" not in log and "Traceback" not in log, "A run crashed.")
+        if status is not None:
+            self._launch()
+
+    def _check_rounds(self) -> None:
+        lines, known = self.run.read_rounds(), len(self._lines)
+        numbered = [line["round"] for line in lines] == list(range(1, len(lines) + 1))
+        _require(numbered and lines[:known] == self._lines, "A finished round was lost.")
+        for line in lines[known:]:
+            self._check_masks(line)
+            self.counts["rounds"] += 1
+            self.counts["repaired rounds"] += any("reveal" in each["phases"] for each in line["devices"])
+            self.last_counted = [each["name"] for each in line["devices"] if each["contributed"]]
+        self._lines = lines
+
+    def _check_masks(self, line: dict[str, Any]) -> None:
+        cohort = cohort_of(self.run)
+        pods = sorted("".join(sorted(pod)) for pod in cohort.pods)
+        _require(cohort.masked and pods == PODS, f"A run left its masks or its pods: {pods}.")
+        wrong = "looked wrong" in self.run.notices.read_text() or "failed the checks" in str(line)
+        _require(not wrong, "Masks did not cancel.")
 
 
-def _kill(processes: list[psutil.Process]) -> None:
-    if not processes:
-        raise SystemExit("There was nothing to kill.")
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+def _require(promise: object, otherwise: str) -> None:
+    if not promise:
+        raise SystemExit(otherwise)
 
 
-def _when(path: Path) -> bool:
-    """Spins, since a save takes milliseconds. Whether it saw one."""
-    give_up = time.monotonic() + 60
-    while not path.exists():
-        if time.monotonic() > give_up:
-            return False
-    return True
+def _in_one_pod(site: Site, turn: int, chance: random.Random) -> list[str]:
+    """The other pod's replies must be repaired."""
+    faults = [IN_A_REPLY[turn % len(IN_A_REPLY)], *chance.sample(ON_A_DEVICE, 2)]
+    return _struck(site, faults, chance.sample(chance.choice(PODS), 3))
 
 
-def _strike(site: Site, fault: str, name: str, trial: int) -> None:
-    rig = site.rig
-    if fault.endswith("before repair"):
-        _before_repair(site, fault.split()[0], name, trial)
-    elif fault == "link":
-        rig.cut(name)
-    elif fault in ("launcher", "device"):
-        rig.group.children["run" if fault == "launcher" else name].kill()
-        if fault == "device":
-            rig.group.children[name].wait()
-            rig.power_on(name)
-    elif fault.startswith("server"):
-        server = psutil.Process(int(site.run.server_pid.read_text()))
-        if fault.endswith("save") and not _when(
-            site.run.checkpoint.with_name(f".{site.run.checkpoint.name}.draft")
-        ):
-            raise SystemExit("No save of the checkpoint was seen.")
-        _kill([server])
-    elif fault == "superlink":
-        _kill(rig.processes("fleet", "flower-superlink"))
+def _on_the_server(site: Site, turn: int, chance: random.Random) -> list[str]:
+    time.sleep(chance.uniform(0, 3))
+    faults = [ON_THE_SERVER[turn % len(ON_THE_SERVER)], *chance.sample(ON_A_DEVICE, 4)]
+    return _struck(site, faults, chance.sample(DEVICES, len(faults)))
+
+
+def _before_repair(site: Site, turn: int, chance: random.Random) -> list[str]:
+    """A worker dies at work. The other pod has replied, and is about to be asked for its seeds."""
+    dropping, replied = (chance.sample(pod, 3) for pod in chance.sample(PODS, 2))
+    dropout, held = site.traps / f"worker at work {dropping[0]}", site.traps / "held"
+    (site.traps / "hold").touch()
+    site.wait(lambda: dropout.touch() or (held.exists() and held.read_text()))
+    dropout.unlink()
+    if (victim := BEFORE_REPAIR[turn % len(BEFORE_REPAIR)]) == "server":
+        psutil.Process(int(held.read_text())).kill()  # in publishing, that is the fleet's service
     else:
-        victims = rig.processes(name, "fewfed.client.worker" if "worker" in fault else "flower-supernode")[:1]
-        victims = victims[0].children() if fault == "executor" else victims  # which the SuperNode forks
-        if fault.endswith("save"):
-            rows = _rows(rig.home / "more.csv", 10_000 * (trial + 1), 3000)
-            rig.start(
-                "feed", [rig.home / name / "fewfed", "device", "feed", rig.device(name), "--input", rows]
-            )
-            if not _when(rig.device(name) / "examples.db-journal"):
-                raise SystemExit("No save of examples was seen.")
-        _kill(victims)
+        _struck(site, [victim], replied[:1])
+    others = _struck(site, chance.sample(ON_A_DEVICE, 4), replied[1:] + dropping[1:])
+    held.unlink()
+    return ["worker at work", *(f"{fault}, before a repair" for fault in [victim, *others])]
 
 
-def _before_repair(site: Site, fault: str, name: str, trial: int) -> None:
-    """The other pod's worker is held until `name` has replied and the fault has struck, and then killed."""
-    [other] = [pod[0] for pod in PODS if name not in pod]
-    [held] = site.rig.processes(other, "fewfed.client.worker")
-    held.suspend()
-    time.sleep(_STALL_S)
-    _strike(site, fault, name, trial)
-    _kill([held])
+def _struck(site: Site, faults: list[str], names: list[str]) -> list[str]:
+    for fault, name in zip(faults, names, strict=True):
+        if " " in fault:
+            (site.traps / (f"{fault} {name}" if "worker" in fault else fault)).touch()
+        site.wait(partial(_has_struck, site, fault, name))
+    return faults
 
 
-def campaign(out: Path, seed: int, trials: int, part: int | None, faults: list[str]) -> None:
-    """After each fault, the run must come to a round in which every device counts, with nothing lost."""
-    order = random.Random(seed).sample(faults * -(-trials // len(faults)), trials)
-    (path := out / f"campaign-{seed}.jsonl").touch()
-    if due := list(enumerate(order))[len(path.read_text().splitlines()) :][:part]:
-        with ExitStack() as stack, path.open("a", buffering=1) as notes:
-            site = Site(stack, out, [*"".join(PODS)])
-            site.advance(2, all_present=6)
-            for trial, fault in due:
-                print(outcome := _trial(site, fault, trial, random.Random(f"{seed} {trial}")), flush=True)
-                notes.write(json.dumps(outcome) + "\n")
-    outcomes, rows = [json.loads(line) for line in path.read_text().splitlines()], []
-    for fault in FAULTS:
-        if own := [each for each in outcomes if each["fault"] == fault]:
-            sums = [sum(each[key] for each in own) for key in ("resumed", "repaired")]
-            rows.append([fault, len(own), *sums, f"{max(each['recovery_s'] for each in own):.0f}"])
-    print_table(
-        ["Killed or cut", "Trials", "That needed `--resume`", "With a repair", "Longest recovery, s"], rows
-    )
+def _has_struck(site: Site, fault: str, name: str) -> bool:
+    if fault == "worker in a feed":
+        site.feed(name)
+    if " " in fault:
+        return not any(site.traps.glob(f"{fault}*"))
+    if fault == "link":
+        site.rig.cut(name)
+        return True
+    return _killed(site, fault, name)
 
 
-def _trial(site: Site, fault: str, trial: int, chance: random.Random) -> dict[str, object]:
-    devices, done = "".join(PODS), site.run.read_rounds()
-    time.sleep(chance.uniform(0.5, 5))
-    kept = {each: (site.stored(each), site.nonces(each)) for each in devices}
-    _strike(site, fault, chance.choice(devices), trial)
-    began, starts = time.monotonic(), site.starts
-    site.advance(len(site.run.read_rounds()) + 2, all_present=len(devices))
-    lines, cohort = site.run.read_rounds(), cohort_of(site.run)
-    numbered = [line["round"] for line in lines] == list(range(1, len(lines) + 1))
-    promises = {
-        "a completed round was lost": lines[: len(done)] == done and numbered,
-        "a stored example was lost": all(kept[each][0] <= site.stored(each) for each in devices),
-        "a used nonce was forgotten": all(kept[each][1] <= site.nonces(each) for each in devices),
-        "the run left its masks or its pods": cohort.masked and list(map("".join, cohort.pods)) == PODS,
-    }
-    if broken := [text for text, held in promises.items() if not held]:
-        raise SystemExit(f"Trial {trial + 1}, {fault}: {'; '.join(broken)}.")
-    repaired = any("reveal" in each["phases"] for line in lines[len(done) :] for each in line["devices"])
-    recovery_s = round(time.monotonic() - began)
-    return {"fault": fault, "recovery_s": recovery_s, "resumed": site.starts > starts, "repaired": repaired}
+def _killed(site: Site, victim: str, name: str) -> bool:
+    """False if it is not running just now."""
+    rig = site.rig
+    with suppress(psutil.NoSuchProcess, FileNotFoundError, IndexError):
+        if victim in ("launcher", "device"):
+            process = psutil.Process(rig.group.children["run" if victim == "launcher" else name].pid)
+        elif victim == "server":
+            process = psutil.Process(int(site.run.server_pid.read_text()))
+        elif victim == "superlink":
+            process = rig.processes("fleet", "flower-superlink")[0]
+        else:
+            process = rig.processes(name, "client.worker" if victim == "worker" else "flower-supernode")[0]
+            process = process.children()[0] if victim == "executor" else process  # which the SuperNode forks
+        if alive(process.pid):
+            process.kill()
+            return True
+    return False
 
 
-def soak(out: Path, rounds: int) -> None:
-    words = {
-        "SuperLink": ("fleet", "flower-superlink"),
-        "SuperNode": ("a", "flower-supernode"),
-        "Worker": ("a", "client.worker"),
-    }
-    with ExitStack() as stack:
-        site, rows = Site(stack, out, ["a"]), []
-        for at in range(1, rounds + 1):
-            site.advance(at)
-            if at in (10, *range(50, rounds + 1, 50)):
-                processes = [site.rig.processes(*each)[0] for each in words.values()]
-                processes.append(psutil.Process(int(site.run.server_pid.read_text())))
-                disk = [
-                    sum(
-                        path.stat().st_size
-                        for path in folder.rglob("*")
-                        if path.is_file() and (path.suffix in (".log", ".old")) == logs
-                    )
-                    for logs in (False, True)
-                    for folder in (site.rig.fleet, site.rig.device("a"))
-                ]
-                rows.append(
-                    [
-                        at,
-                        *(f"{each.memory_info().rss / 1e6:.0f}" for each in processes),
-                        *(f"{size / 1e6:.2f}" for size in disk),
-                    ]
-                )
-                print(rows[-1], flush=True)
-    print_table(
-        ["Round", *words, "ServerApp", "Fleet's folder", "Device's folder", "Fleet's logs", "Device's logs"],
-        rows,
-    )
+def _volley(site: Site, at: int, seed: int) -> dict[str, Any]:
+    chance, stops = random.Random(f"{seed} {at}"), len(site.stops)
+    volleys = [_in_one_pod, _on_the_server, _before_repair]
+    site.feed(chance.choice(DEVICES))
+    turn, kind = divmod(at, len(volleys))
+    faults, struck = volleys[kind](site, turn, chance), time.monotonic()
+    site.advance("rounds")
+    site.check_devices()
+    return {"faults": faults, "pause_s": round(time.monotonic() - struck), "stops": site.stops[stops:]}
+
+
+def campaign(out: Path, seed: int, wanted: int, minutes: float) -> None:
+    """A part is noted only once every device has counted again."""
+    path, stop_at = out / f"campaign-{seed}.json", time.monotonic() + 60 * minutes
+    done = json.loads(path.read_text()) if path.exists() else {"volleys": [], "counts": {}}
+    volleys = done["volleys"]
+
+    def struck() -> Counter[str]:
+        return Counter(fault for each in volleys for fault in each["faults"])
+
+    if struck().total() < wanted:
+        with ExitStack() as stack:
+            site = Site(stack, out)
+            site.advance("rounds")
+            while struck().total() < wanted and time.monotonic() < stop_at:
+                volleys.append(_volley(site, len(volleys), seed))
+                print(time.strftime("%X"), struck().total(), volleys[-1], flush=True)
+            site.wait(lambda: site.last_counted == DEVICES)
+            site.check_devices()
+        done["counts"] = Counter(done["counts"]) + site.counts
+        path.write_text(json.dumps(done))
+    print_table(["Killed or cut", "Times"], sorted(struck().items()))
+    print(", ".join(f"{name}: {count}" for name, count in done["counts"].items()))
+    print(f"The longest wait for the next round: {max(each['pause_s'] for each in volleys)} s")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["campaign", "soak"])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, help="default: 100 trials, or 200 rounds")
-    parser.add_argument("--part", type=int, metavar="TRIALS", help="stop after so many more")
-    parser.add_argument("--fault", action="append", choices=FAULTS, help="default: all of them")
-    parser.add_argument("--out", type=Path, default=Path("runs/faults"), help="for the logs")
+    parser.add_argument("--faults", type=int, default=100, help="at least")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="after which it strikes no more")
+    parser.add_argument("--out", type=Path, default=Path("runs/faults"), help="for the notes and the logs")
     arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    if arguments.what == "soak":
-        soak(arguments.out, arguments.count or 200)
-    else:
-        campaign(
-            arguments.out, arguments.seed, arguments.count or 100, arguments.part, arguments.fault or FAULTS
-        )
+    (out := arguments.out.resolve()).mkdir(parents=True, exist_ok=True)
+    campaign(out, arguments.seed, arguments.faults, arguments.minutes)
