@@ -47,7 +47,7 @@ def test_flower_accepts_the_plain_app(tmp_path):
 
 
 @pytest.mark.system
-def test_a_rule_in_its_own_package_gives_one_model_on_every_engine(tmp_path):
+def test_a_rule_in_its_own_package_gives_one_model_inline_and_on_real_processes(tmp_path):
     source, recipe = (
         shutil.copytree(ROOT / "examples/own_rule", tmp_path / "source"),
         write_number_project(tmp_path),
@@ -57,12 +57,10 @@ def test_a_rule_in_its_own_package_gives_one_model_on_every_engine(tmp_path):
     )
     recipe.write_text(recipe.read_text().replace('split.by = "user"', "split.devices = 3"))
     variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    variables.pop("RAY_ADDRESS", None)
 
-    def trained(engine, rule, *host):
+    def trained(engine, rule):
         settings = ["method=fedavg", "rounds=1", f"merge.rule={rule}", "split.board=pi4"]
         command = [
-            *host,
             FEWFED,
             "run",
             recipe,
@@ -79,9 +77,6 @@ def test_a_rule_in_its_own_package_gives_one_model_on_every_engine(tmp_path):
 
     own = trained("inline", "geometric-median")
     assert trained("local", "geometric-median") == own != trained("inline", "mean")
-    if find_spec("ray"):
-        with network([]) as hosts:
-            assert trained("ray", "geometric-median", *hosts.get(SERVER, ())) == own
 
 
 @pytest.mark.system

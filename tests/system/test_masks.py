@@ -1,10 +1,14 @@
-"""All that a server receives in a default run on real processes, and what it can tell from that."""
+"""Masks on real processes: all that a server receives, what it can tell from that, and the model."""
 
+import json
+import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import read_rows
+from helpers import FEWFED, read_rows, write_number_project
+from rig import SERVER, network
 
 import fewfed
 from fewfed.client.device import Device
@@ -16,6 +20,7 @@ from fewfed.common.protocol.fixed_point import FixedPoint
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.stats.moments import unpack
 from fewfed.deploy.simulation.tiny import write_project
+from fewfed.server.driver import Driver
 
 pytestmark = pytest.mark.system
 
@@ -75,3 +80,23 @@ def test_a_guessed_text_is_found_in_a_clear_reply_and_not_in_a_masked_one(tmp_pa
             guessing(fixed.decoded(each.arrays["words"])["scatter"], features, held) for each in replies[:3]
         ]
     assert max(chances) < 0.8 and abs(np.mean(chances) - 0.5) < 0.1
+
+
+@pytest.mark.parametrize("engine", ["local", "ray"])
+def test_a_masked_run_that_is_resumed_on_any_engine_gives_the_unmasked_model(tmp_path, monkeypatch, engine):
+    if engine == "ray" and not find_spec("ray"):
+        pytest.skip("Ray is an extra")
+    recipe, out, play = write_number_project(tmp_path), tmp_path / "masked", Driver._play
+    text = recipe.read_text().replace('split.by = "user"', "split.devices = 3")
+    recipe.write_text(text.replace('"mlp"', '"kernel"').replace("rounds = 15", 'method = "moments"'))
+    clear = fewfed.run(
+        recipe, tmp_path / "clear", engine="inline", overrides=["privacy.masking=false"], quiet=True
+    )
+    monkeypatch.setattr(Driver, "_play", lambda *arguments: play(*arguments) and 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fewfed.run(recipe, out, engine="inline", quiet=True)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with network([]) as hosts:
+        command = [FEWFED, "run", recipe, "--out", out, "--engine", engine, "--resume", "--json"]
+        masked = json.loads(subprocess.check_output([*hosts.get(SERVER, ()), *command]))
+    assert (masked["model_sha256"], masked["masked"], clear["masked"]) == (clear["model_sha256"], True, False)
