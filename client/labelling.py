@@ -52,7 +52,7 @@ class LabellingApi:
             self.names,
         )
         method = {each.__name__: each for each in methods}[arguments.pop("method")]
-        return method(**arguments).to_bytes()  # type: ignore[operator]
+        return method(**arguments).to_bytes()
 
     def open(self) -> Payload:
         """The seal holds until the rows are erased or read differently, when their ids may go to others."""
@@ -105,7 +105,7 @@ class LabellingApi:
                 return Payload({"ids": list(islice(found, most))})
 
     def embed(self, seal: str, ids: list[int]) -> Payload:
-        found, step = {}, max(1, len(ids)) if self._is_quick(seal) else _ROWS_A_TURN
+        found, step = dict[int, np.ndarray](), max(1, len(ids)) if self._is_quick(seal) else _ROWS_A_TURN
         for first in range(0, len(ids), step):
             with self._opened(seal) as (store, task), closing(self._cache()) as cache:
                 rows = _stored(store, task, ids[first : first + step])

@@ -110,7 +110,7 @@ class Learner:
     def _draw(self, labels: Labels) -> None:
         """Labelled rows are in it, so that the next ones are unlike them."""
         known = list(
-            islice((key for key in reversed(labels.marks) if key in self.features), _SAMPLE_ROWS // 4)
+            islice((key for key in reversed([*labels.marks]) if key in self.features), _SAMPLE_ROWS // 4)
         )
         free = [key for key in self.order[: self.passed] if key in self.features and key not in labels.marks]
         drawn = generator(self._seed, len(labels.marks)).permutation(len(free))[: _SAMPLE_ROWS - len(known)]
@@ -150,7 +150,7 @@ class Learner:
         return np.concatenate([self._name(phrase) for phrase in phrases_of(classes)])
 
     def _doubtful(self, labels: Labels, head: Head, answers: Answers) -> dict[int, str]:
-        """As `fewfed audit` ranks them, if the head disagrees too. Little is known of a class of one or two."""
+        """As `fewfed audit` ranks them, if the head disagrees too. A class needs three labels."""
         if len(answers) < _FEWEST_TO_DOUBT:
             return {}
         classes, (keys, given) = labels.classes, zip(*answers, strict=True)

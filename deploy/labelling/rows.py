@@ -29,9 +29,12 @@ class Step:
 class Rows(Protocol):
     name: str
     task: Task  # its classes are not the page's
-    keys: Collection[int]  # each stays with its row, wherever that moves
-    notes: Sequence[str]
+    notes: list[str]
     lock: FileLock  # held from reading the labels to writing them, so that processes take turns
+
+    @property
+    def keys(self) -> Collection[int]:
+        """Each stays with its row, wherever that moves."""
 
     def read(self) -> Labels: ...
 

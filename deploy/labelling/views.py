@@ -71,7 +71,7 @@ class Views:
         elif which == "doubtful":
             keys = self._doubtful()
         elif which == "skipped":
-            keys = [key for key in reversed(marks) if not marks[key].label]
+            keys = [key for key in reversed([*marks]) if not marks[key].label]
         else:
             keys = [key for key, label in reversed(session.labels.given.items()) if query in ("", label)]
         return {"rows": self._listed(keys[:MOST_LISTED]), "more": len(keys) > MOST_LISTED}

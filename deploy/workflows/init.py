@@ -108,7 +108,7 @@ def write_recipe(
         raise InputError("A size stands for a model. Give either --size or --model.")
     named, model = names_in(inputs), model_named(model)
     tables = read_tables(sources, named, label, encoding)
-    label = label or _label_column(tables, names_in(classes))
+    guessed, label = not (label or classes), label or _label_column(tables, names_in(classes))
     tables, found, task = described(tables, label, named, model)
     task |= _answers(tables, task["label_column"], names_in(classes))
     if on_fleet and "labels" in task:  # devices' files are not here to be looked at
@@ -120,6 +120,8 @@ def write_recipe(
     counts, twins = _checked_rows(tables, recipe.task, notes)
     if counts.total() == counts[None] and not on_fleet:
         notes.append(f"{_NEEDS_LABELS if recipe.needs_labels else _NAMES_ALONE} {_ways_to_label(tables)}")
+    if guessed and not counts[None] and spelling(label) not in LABEL_COLUMNS:
+        notes.append(f"If {label!r} is not what you want to predict: {_ways_to_label(tables)}")
     content = draft.content(out, sources, encoding, [column for column in found.columns if column.why])
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

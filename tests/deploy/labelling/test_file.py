@@ -233,6 +233,11 @@ def test_pictures_can_be_labelled_even_if_the_model_fails(tmp_path):
     assert sum(row.label == "down" for row in rows) == 7
 
 
+def test_init_points_to_the_page_where_it_takes_a_full_column_for_the_labels(data, cli):
+    output = cli("init", data, "--out", data.with_suffix(".toml"))[1]
+    assert "If 'site' is not what you want to predict" in output and "fewfed label" in output
+
+
 @pytest.mark.parametrize("column", [[], ["label"]])
 def test_init_points_to_both_ways_and_the_spreadsheets_works(tmp_path, cli, column):
     points = [[*row[:3], *[""] * len(column)] for row in read_rows(write_points(tmp_path / "points.csv"))]
