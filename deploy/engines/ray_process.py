@@ -1,6 +1,8 @@
 """The process behind engine `ray`: `python -m fewfed.deploy.engines.ray_process RUN`."""
 
+import os
 import sys
+import traceback
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -36,7 +38,11 @@ def main(run: Path) -> None:
     server.main()(lambda grid, _: serve_run(RunFolder(run), grid))
     client.train()(lambda message, context: answer(run, message, context))
     resources = {"num_cpus": devices[0].thread_count, "num_gpus": 0}
-    run_simulation(server, client, len(devices), backend_config={"client_resources": resources})  # type: ignore[dict-item]
+    try:
+        run_simulation(server, client, len(devices), backend_config={"client_resources": resources})  # type: ignore[dict-item]
+    except Exception:  # if Ray has died, the ServerApp's thread would wait for its devices for hours
+        traceback.print_exc()
+        os._exit(1)
 
 
 if __name__ == "__main__":
