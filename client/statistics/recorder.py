@@ -16,7 +16,7 @@ from fewfed.common.models.bundle import read_task, read_tensors
 from fewfed.common.models.model import Prediction
 from fewfed.common.models.reference import PARTS
 from fewfed.common.protocol.statistics import FEWEST_ROWS
-from fewfed.common.seeds import generator
+from fewfed.common.seeds import generator, sample
 from fewfed.common.stats.moments import unit_rows
 from fewfed.common.stats.serving import WIDTH, Source, Sums
 
@@ -78,7 +78,7 @@ class Recorder:
         If a growing file counted whole each day, the difference of two totals would be its new rows.
         """
         new = range(self._repeated(rows), len(rows))
-        return evenly(new, _FILE_SAMPLE), len(new)
+        return some_of(new, _FILE_SAMPLE), len(new)
 
     def _repeated(self, rows: Sequence[Inputs]) -> int:
         checksums = [0]
@@ -141,5 +141,6 @@ class Recorder:
         self._complained = True
 
 
-def evenly(ids: Sequence[int], most: int) -> list[int]:
-    return [ids[at * len(ids) // most] for at in range(most)] if len(ids) > most else list(ids)
+def some_of(ids: Sequence[int], most: int) -> list[int]:
+    """Not evenly spaced, since rows may come in a cycle."""
+    return [ids[at] for at in sample(len(ids), most, 0, "statistics")]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
-from fewfed.client.statistics.recorder import Recorder, evenly
+from fewfed.client.statistics.recorder import Recorder, some_of
 from fewfed.client.statistics.tally import Tally
 from fewfed.client.storage.store import Store
 from fewfed.common.data.examples import class_finder, is_unlabelled
@@ -44,7 +44,7 @@ def review(
     """It takes a `turn` for a few rows at a time, so that an app's predictions do not wait long."""
     unlabelled, class_of = is_unlabelled(model.task), class_finder(model.task)
     labelled = [at for at, label in arrivals.labels.items() if not unlabelled(label)]
-    rows, judged = evenly(arrivals.rows, _SAMPLE), evenly(labelled, _SAMPLE)
+    rows, judged = some_of(arrivals.rows, _SAMPLE), some_of(labelled, _SAMPLE)
     ids, found = sorted({*rows, *judged}), dict[int, Prediction]()
     for start in range(0, len(ids), _AT_ONCE):
         inputs = {}

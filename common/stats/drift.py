@@ -5,7 +5,7 @@ numbers of rows. A difference counts if it exceeds a tolerance by several of tho
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -20,8 +20,8 @@ Tolerances = dict[Change, float]
 Excess = dict[Change, np.ndarray]  # positive where it has changed; of the mix, by class
 
 # Against the same days of earlier weeks; and against training or other days, where new users differ more.
-CLOSE: Tolerances = {"features": 0.35, "unfamiliar": 0.1, "mix": 0.12, "confidence": 0.15, "agreement": 0.3}
-WIDE: Tolerances = {"features": 0.6, "unfamiliar": 0.4, "mix": 0.3, "confidence": 0.3, "agreement": 0.4}
+CLOSE: Tolerances = {"features": 0.25, "unfamiliar": 0.1, "mix": 0.1, "confidence": 0.15, "agreement": 0.3}
+WIDE: Tolerances = {"features": 0.5, "unfamiliar": 0.4, "mix": 0.35, "confidence": 0.3, "agreement": 0.4}
 ERRORS = 3.0
 _WEEK, _BASELINE_PERIODS = 7, 28
 _WINDOWS = (1, 2, 3, _WEEK)  # periods that are pooled, since a small change shows only in many rows
@@ -86,15 +86,22 @@ class Means:
             return None
         return math.sqrt(((self.centre - usual.centre) ** 2).sum() / usual.variance)
 
-    def excess(self, usual: "Means", tolerances: Tolerances, errors: float = ERRORS) -> Excess:
-        """A fall in unfamiliar rows, or a rise in confidence or agreement, is no drift."""
-        margin, found = errors * math.sqrt(1 / self.rows + 1 / usual.rows), Excess()
+    def excess(
+        self, usual: "Means", tolerances: Tolerances, proven: Collection[Change | None] = ()
+    ) -> Excess:
+        """A fall in unfamiliar rows, or a rise in confidence or agreement, is no drift.
+
+        A change that is already `proven` is allowed no margin for chance.
+        """
+        margin, found = ERRORS * math.sqrt(1 / self.rows + 1 / usual.rows), Excess()
         for change, share in usual.shares.items():
             rise = 2 * (np.arcsin(np.sqrt(self.shares[change])) - np.arcsin(np.sqrt(share)))
             gap = abs(rise) if change == "mix" else rise if change == "unfamiliar" else -rise
-            found[change] = gap - tolerances[change] - margin
+            found[change] = gap - tolerances[change] - margin * (change not in proven)
         if (shift := self.shift(usual)) is not None:  # a mean over many features strays less than one does
-            found["features"] = np.array([shift - tolerances["features"] - margin / 2])
+            found["features"] = np.array(
+                [shift - tolerances["features"] - margin / 2 * ("features" not in proven)]
+            )
         return found
 
 
@@ -167,7 +174,11 @@ class _Finding:
     def alert(self, source: Source, since: int, reference: Reference) -> Alert:
         where = "in training" if math.isinf(self.usual.rows) else "in the model's first weeks"
         what = self.sentence(source, reference, where)
-        advice = _SENSORS if reference.numbers and self.change == "features" else _ADVICE[self.change]
+        advice = (
+            _SENSORS
+            if reference.numbers and self.change in ("features", "unfamiliar")
+            else _ADVICE[self.change]
+        )
         return Alert(change=self.change, source=source, since=since, what=what, advice=advice)
 
 
@@ -199,12 +210,12 @@ def _changes(
         days = {each.day for each in window}
         now, earlier = _pooled(window), [each for each in baseline if each.day not in days]
         for usual, tolerances in _comparisons(window, earlier, reference):
-            errors = {standing: 0.0} if size >= _LATEST else {}
-            for change in now.excess(usual[0], tolerances):
-                each = [now.excess(one, tolerances, errors.get(change, ERRORS)) for one in usual]
-                each += [latest.excess(usual[0], tolerances, 0)] * (size > _LATEST)
-                excess = np.min([one.get(change, [-1.0]) for one in each], axis=0)
-                if excess.max(initial=0) > 0:
+            proven = standing if size >= _LATEST else None
+            each = [now.excess(one, tolerances, [proven]) for one in usual]
+            if size > _LATEST:
+                each.append(latest.excess(usual[0], tolerances, get_args(Change)))
+            for change in (change for change in each[0] if all(change in one for one in each)):
+                if (excess := np.min([one[change] for one in each], axis=0)).max(initial=0) > 0:
                     found.append(_Finding(change, excess, now, usual[0]))
     return found
 
