@@ -4,6 +4,7 @@ Only a ServerApp can reach devices, so this is one that never ends.
 """
 
 import logging
+import threading
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -41,6 +42,7 @@ class FleetService:
 
     def run(self) -> NoReturn:
         with self._folder.lock("service"):
+            threading.Thread(target=self._stand_by, daemon=True).start()
             while True:
                 self.tick()
                 time.sleep(_TICK_S)
@@ -51,6 +53,12 @@ class FleetService:
         if time.monotonic() >= self._collect_at and not self._folder.is_held("run"):
             self._collect_at = time.monotonic() + _COLLECT_EVERY_S
             self._collect()
+
+    def _stand_by(self) -> NoReturn:
+        while True:
+            time.sleep(_TICK_S)
+            with suppress(Exception):  # a lasting fault ends the main thread too, which reports it
+                self._watcher.stand_in()
 
     def _watch_meanwhile(self, awaited: Collection[int]) -> None:
         if awaited and time.monotonic() >= self._look_at:

@@ -1,5 +1,6 @@
 """Notes how a fleet's devices are, and brings each the published model. It never waits for a reply."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -20,7 +21,7 @@ _REST = 30  # times what an answer takes, since each wakes a board's worker and 
 _ASK_AGAIN_S = 30  # after no answer
 _OFFER_AGAIN_S = 600
 _MOST_URGENT, _MOST_ROUTINE = 20, 2  # requests in one look, or a large fleet would swamp its SuperLink
-_SAVE_EVERY_S = 30
+_SAVE_EVERY_S, _STAND_IN_S = 30, 3
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Watcher:
         with suppress(DamagedError):  # the devices will say it all again
             self.reports = folder.reports()
         self._links: dict[int, _Link] = {}
-        self._changed = True
+        self._changed, self._looked_at, self._lock = True, 0.0, threading.Lock()
 
     @property
     def online(self) -> dict[int, str]:
@@ -68,16 +69,29 @@ class Watcher:
 
     def look(self, awaited: Collection[int] = ()) -> None:
         """`awaited` are the nodes that are at work on a task."""
-        self._note_presence()
-        in_run = self._folder.is_held("run")
-        for node, reply in self._transport.collect().items():
-            if (link := self._links.get(node)) and link.sent_at is not None:
-                self._take(link, reply, excused=in_run or node in awaited)
-        self._ask(awaited, in_run)
-        self._offer(awaited)
-        names = sorted(link.name for node, link in self._links.items() if node in awaited)
-        if self._changed or names != self.reports.awaited or time.time() > self.reports.at + _SAVE_EVERY_S:
-            self.reports.awaited, self.reports.at, self._changed = names, time.time(), False
+        in_run, replies = self._folder.is_held("run"), self._transport.collect()
+        with self._lock:
+            self._note_presence()
+            for node, reply in replies.items():
+                if (link := self._links.get(node)) and link.sent_at is not None:
+                    self._take(link, reply, excused=in_run or node in awaited)
+            self._ask(awaited, in_run)
+            self._offer(awaited)
+            self._save(sorted(link.name for node, link in self._links.items() if node in awaited))
+
+    def stand_in(self) -> None:
+        """For another thread. Flower's pull blocks while a reply is on its way, and for three minutes if its
+        link was cut. Who is online must be known all the same.
+        """
+        with self._lock:
+            if time.time() > self._looked_at + _STAND_IN_S:
+                self._note_presence()
+                self._save(self.reports.awaited)
+
+    def _save(self, awaited: list[str]) -> None:
+        self._looked_at = now = time.time()
+        if self._changed or awaited != self.reports.awaited or now > self.reports.at + _SAVE_EVERY_S:
+            self.reports.awaited, self.reports.at, self._changed = awaited, now, False
             self._folder.save(self.reports)
 
     def _note_presence(self) -> None:

@@ -1,5 +1,6 @@
 """The service goes on watching, whatever it waits for. Devices are stand-ins, and the clock is the test's."""
 
+import threading
 from importlib.metadata import version
 from types import SimpleNamespace
 
@@ -97,6 +98,24 @@ def test_it_watches_while_one_device_holds_a_task_up(site):
     assert seen == {"alerts": [("offline", "b"), ("fault", "c")], "awaited": ["a"]}
     assert (site.fleet.tasks / "one/total").exists() and site.fleet.reports().awaited == []
     assert "silent" not in str(site.alerts())
+
+
+def test_it_knows_who_is_online_while_flower_waits_for_the_rest_of_a_reply(site, monkeypatch):
+    seen = []
+
+    def stuck(_):
+        del site.grid.nodes[3]
+        site.now += 5
+        (other := threading.Thread(target=site.service._watcher.stand_in, daemon=True)).start()
+        other.join(60)
+        seen.append(site.alerts())
+        return []
+
+    site.now += 100
+    site.advance(1)  # which asks
+    monkeypatch.setattr(site.grid, "pull_messages", stuck)
+    site.advance(1)
+    assert seen == [[("offline", "b")]]
 
 
 def test_a_slow_delivery_holds_up_no_other_and_a_refused_model_is_seldom_sent(site):
