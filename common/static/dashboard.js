@@ -92,12 +92,12 @@ function tiles() {
   const watched = latest && latest.model === model?.id && fleet.at / DAY_S - latest.day < 5;
   return [
     fleet.up
-      ? tile("Online", enrolled.length ? `${number(online)} of ${number(enrolled.length)}` : "No devices yet", fleet.alerts.length ? counted(fleet.alerts.length, "alert") : "No alerts")
+      ? tile("Online", enrolled.length ? `${number(online)} of ${number(enrolled.length)}` : "No devices", fleet.alerts.length ? counted(fleet.alerts.length, "alert") : "No alerts")
       : tile("Online", "Unknown", "The fleet is down"),
     model ? tile("Model", model.run, `Published ${ago(model.at)}`) : tile("Model", "None yet", "A run publishes one"),
     latest
       ? tile("Use", counted(latest.count, "row"), `${latest.source === "fed" ? "Fed" : "Classified"}, to ${dayText(latest.day)}`)
-      : tile("Use", "No figures yet", "They come once a day"),
+      : tile("Use", "None yet", "Figures come daily"),
     drifting
       ? tile("Drift", "Found", "The data has moved", "warn")
       : watched
@@ -230,6 +230,7 @@ function itemView(name, label, time, ...body) {
 
 function modelsView() {
   if (!fleet.publications.length) {
+    if (fleet.progress) return [quiet("No model is published yet. The run in progress will publish the first.")];
     return [
       el("p", {}, "No model is published yet. ", fleet.devices.length ? "With" : "Once devices have joined, and with", " a few dozen labelled rows, train the first:"),
       command(`fewfed init labels.csv --out recipe.toml --fleet ${FLEET}`),
