@@ -41,6 +41,7 @@ _SERVER_ONLY = {
     "flwr.supercore.cli.flwr_model": "flwr_model",
 }
 _SOON_S = 0.05  # in place of Flower's 0.5 or 1 s, where what it waits for is under way
+_PATIENT_DATABASE = "busy_timeout", "60000"  # after Flower's 5 s, a busy disk would fail a run
 _EXECUTOR_POLL_S = 10  # a device's is woken for each task
 # A new interpreter takes seconds to import Flower, and shares no memory. Forking is safe on Linux, since
 # the parent has started no thread, and has neither a gRPC channel nor torch.
@@ -79,6 +80,7 @@ def _require_credentials(module: str, token: bytes | None) -> None:
 def _superlink() -> None:
     token = Path(sys.argv.pop(1).removeprefix(TOKEN_FILE_FLAG)).read_bytes()
     _require_credentials("flwr.superlink.main", token)
+    _replace("flwr.supercore.sql_mixin:", "SQLITE_PRAGMAS", lambda usual: (*usual, _PATIENT_DATABASE))
     polls, link = HeldPolls(), "flwr.server.superlink"
     _replace(f"{link}.fleet.grpc_rere.fleet_servicer:FleetServicer", "PullMessages", polls.holding)
     for state in ("in_memory_linkstate:InMemoryLinkState", "sql_linkstate:SqlLinkState"):
@@ -112,9 +114,23 @@ def _device() -> None:
 
     _replace(_NODE_LOOP, "time", lambda _: SimpleNamespace(sleep=sleep))
     _replace(_NODE_LOOP, "_pull_and_store_message", paced)
+    _replace(_NODE_LOOP, "_push_messages", _until_answered)
     _replace(_NODE_LOOP, "_push_messages", ringing)
     with closing(bell):
         _supernode()
+
+
+def _until_answered(push_replies: Callable[..., None]) -> Callable[..., None]:
+    """A stock SuperNode goes on after any reply. One stray reply, as to a message whose receipt failed,
+    would leave it sending each answer only when the next message comes.
+    """
+
+    def push(*, state: Any, **arguments: object) -> None:
+        push_replies(state=state, **arguments)
+        while any(not each.message.metadata.reply_to_message_id for each in [*state.msg_store.values()]):
+            push_replies(state=state, **arguments)
+
+    return push
 
 
 def _prepare_device() -> None:

@@ -34,6 +34,7 @@ UNIMPORTED = {
     "flwr.server.superlink.fleet.grpc_rere.fleet_servicer": ["FleetServicer.PullMessages"],
     "flwr.server.superlink.linkstate.in_memory_linkstate": ["InMemoryLinkState.store_message_ins"],
     "flwr.server.superlink.linkstate.sql_linkstate": ["SqlLinkState.store_message_ins"],
+    "flwr.supercore.sql_mixin": ["SQLITE_PRAGMAS"],
     "flwr.supercore.cli": ["flower_superexec"],
     "flwr.supercore.constant": ["TaskType.SERVER_APP", "TaskType.CLIENT_APP"],
     f"{EXECUTOR}.subprocess_executor": ["SubprocessExecutor.launch"],

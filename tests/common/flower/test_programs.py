@@ -54,6 +54,22 @@ def test_a_supernode_forgets_only_the_tasks_that_have_ended():
     assert {task.task_id for task in state.get_tasks()} == {running, new}
 
 
+def test_a_stray_reply_does_not_leave_a_supernode_one_answer_behind():
+    def stored(key, reply_to=""):
+        metadata = SimpleNamespace(message_id=key, reply_to_message_id=reply_to)
+        state.store_message(SimpleNamespace(metadata=metadata))
+
+    def push_one(state):
+        """As Flower's does, with each reply coming only once the last has gone."""
+        stored("reply", reply_to=(answered := replies.pop(0)))
+        state.delete_messages(message_ids=["reply", answered])
+
+    state, replies = InMemoryNodeState(None), ["lost", "current", "next"]
+    stored("current")
+    programs._until_answered(push_one)(state=state)
+    assert replies == ["next"]
+
+
 def test_a_child_that_is_not_forked_has_the_same_guard(monkeypatch, tmp_path):
     """Off Linux it inherits nothing from its executor."""
     runtime, loaded = import_module(programs._CLIENT_RUNTIME), []
