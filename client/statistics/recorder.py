@@ -104,9 +104,7 @@ class Recorder:
         return Sums(
             count=count,
             rows=len(predictions),
-            confidence=0
-            if self._task.range
-            else np.max([each.probabilities for each in predictions], axis=1).sum(),
+            confidence=sum(each.confidence or 0 for each in predictions),
             unfamiliar=sum(bool(each.unfamiliar) for each in predictions),
             squares=np.vdot(features, features),
             mix=mix,

@@ -121,10 +121,9 @@ class Monitor(BaseModel, frozen=True):
 
     def after(self, day: int, sums: Sums, reference: Reference) -> "Monitor":
         recent = [*self.recent, Closed(day=day, sums=sums)][-_WEEK:]
-        expected = (
-            Reference() if self.source == "labelled" else reference
-        )  # of labels, only agreement is summed
-        found = _changes(recent, self.baseline, expected, standing=self.alert and self.alert.change)
+        # Of labels, only agreement is summed.
+        expected = Reference() if self.source == "labelled" else reference
+        found = _changes(recent, self.baseline, expected, standing=self.alert.change if self.alert else None)
         since, alert = self.alert.since if self.alert else day, None
         if found:
             first = min(found, key=lambda each: get_args(Change).index(each.change))

@@ -15,7 +15,7 @@ from fewfed.common.recipe.schema import Recipe
 def fetch(tiny_model):
     """A weak reference to what a cache gives for the run's model, with some of its ref changed."""
     model = classifier_of(tiny_model, {"layers": 1})
-    recipe = Recipe.model_construct(task=model.task, tune=model.tune)
+    recipe = Recipe.model_construct(task=model.task, tune=model.tune, stages=["gold"])
     setup = ClientConfig.of(recipe, model.source.fingerprint)
 
     def fetch(cache, keep=True, **changes):
