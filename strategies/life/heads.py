@@ -174,7 +174,7 @@ class Heads(Stage):
         def request(own: int) -> Request[R]:
             depths = self._in_one_pass(state, own)
             shallower = NONE if depth in depths else self._levels.models(state.model)[depth]
-            return kind(**fields, depth=depth, depths=depths, shallower=shallower)
+            return kind.model_validate(fields | {"depth": depth, "depths": depths, "shallower": shallower})
 
         state, totals = yield from self._each_level(
             state, self._depths[: self._depths.index(depth) + 1], request
