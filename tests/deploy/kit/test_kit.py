@@ -230,4 +230,4 @@ def test_a_container_runs_its_images_code_and_the_server_has_a_recipe(fleet, tmp
     plant(tmp_path / "opt/env/bin", {"flower-supernode": "", "python": "#!/bin/sh"})
     assert on_stub_system(tmp_path, script, fewfed="exit 7") == 7
     recipe = read_recipe(ROOT / "examples/docker" / re.search(r'"\./(\w+\.toml):', compose)[1])
-    assert fleet_dataset(recipe).recipe.task.prompted
+    assert fleet_dataset(recipe).recipe.task.names
