@@ -31,9 +31,9 @@ def tables(section: type[BaseModel] = Recipe, prefix: str = "") -> str:
             if isinstance(each, AfterValidator)
             for name in built_in(*each.func.args)
         ]
-        meaning = (
-            f"{field.description} One of {', '.join(choices)}." if len(choices) > 1 else field.description
-        )
+        meaning = " ".join(str(field.description).split())
+        if len(choices) > 1:
+            meaning += f" The choices are {', '.join(choices[:-1])} and {choices[-1]}."
         rows.append(f"| `{prefix}{name}` | {'' if unset else f'`{json.dumps(field.default)}`'} | {meaning} |")
     return "\n".join(rows) + "\n" + "".join(subsections)
 

@@ -45,56 +45,60 @@ class Section(BaseModel):
 
 class Window(Section):
     length: Annotated[int, Field(ge=2)]
-    """Readings in a window. It sets `task.length`."""
+    """A window has this many readings. It sets `task.length`."""
     step: Count | None = None
-    """Readings from one predicted window to the next. Default: `length`. Those that train never overlap."""
+    """Predicted windows start this many readings apart, while those that train never overlap. Default:
+    `length`."""
     time: Annotated[list[str], OneOrMore] = []
-    """The column of times, or those of a date and a time of day. Default: rows are taken in their order."""
+    """This names the column of times, or a date's and a time of day's. Default: rows are taken in their
+    order."""
     unit: Literal["s", "ms", "us", "ns"] = "s"
-    """Of times that are numbers."""
+    """Times that are numbers are in this unit."""
     day_first: bool = True
-    """Whether `03/04/2025` is in April."""
+    """If true, `03/04/2025` is in April."""
     interval_s: Positive | None = None
-    """The mean time between readings. A log at another rate is refused."""
+    """This is the mean time between readings. A log at another rate is refused."""
     gap_s: Positive | None = None
-    """No window spans a longer wait than this. Default: any."""
+    """No window spans a longer wait than this. Default: no limit."""
     by: Annotated[list[str], OneOrMore] = []
-    """The columns that name a reading's recording or device."""
+    """These columns name a reading's recording or device."""
 
 
 class Task(Section):
     template: str | None = None
-    """The prompt: `{mask}` once; any other name in braces is a column."""
+    """The [prompt](data.md#prompts) has `{mask}` once, and any other name in braces is a column."""
     inputs: Names | None = None
-    """The columns that a model with no template reads. Default: `"*"`, those that `init` would take."""
+    """A model with no template reads these columns. Default: `"*"`, those that `init` would take."""
     kind: Kind | None = None
-    """What those columns hold. Default: as the model or the cells suggest."""
+    """This says what the inputs hold. Default: as the model or the cells suggest."""
     label_column: str = "label"
-    """An empty cell means unlabelled."""
+    """This column holds the labels. An empty cell in it means unlabelled."""
     unlabelled: list[str] = []
-    """Other labels that mean unlabelled, such as `"NA"` or `"-1"`. Default: as the data shows."""
+    """These marks, such as `"NA"` or `"-1"`, also mean unlabelled. Default: as the data shows."""
     labels: dict[str, Names] = {}
-    """Each class's name, and its label words or descriptions. Default: the labels in the data."""
+    """This maps each class to its words or descriptions. Default: the labels in the data."""
     renamed: dict[str, str] = {}
-    """Former names of classes, as `old = "new"`. A label spelt the old way counts as the new class."""
+    """This gives former names of classes, as `old = "new"`. An old label counts as the new class."""
     range: Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], Field(max_length=2)] = []
-    """`[lowest, highest]` makes the label a number to predict, in place of a class."""
+    """With `[lowest, highest]`, the label is a number to predict, in place of a class."""
     prompt: bool = True
-    """False reads the template's columns with a new classification head."""
+    """If false, the model reads the template's columns with a new head, and no prompt."""
     names: bool | None = None
-    """Whether the moment head starts from what the classes are called. Default: if no text model is named."""
+    """If true, the default head starts from the classes' names. Default: true if the recipe names no model
+    and no template."""
     max_length: Annotated[int, Field(ge=8)] = 256
-    """Tokens per example. The end of the longest column is cut, never the template."""
+    """A text is cut to this many tokens, from the end of its longest column. The template is never cut."""
     flip: bool = True
-    """Whether views may mirror an image. Set it to false for digits and letters."""
+    """If true, training may mirror an image. Set it to false for digits and letters."""
     length: Count | None = None
-    """Values in each cell of a series. Default: as in the data."""
+    """Each cell of a series has this many values. Default: as in the data."""
     window: Window | None = None
-    """Cuts a [raw log](data.md#raw-logs), with one reading a row, into series."""
+    """This table cuts a [raw log](data.md#raw-logs), with one reading a row, into windows."""
     categories: dict[str, Names] = {}
-    """The inputs that hold one of a few words, each with its words. Any other word counts as missing."""
+    """This maps each input that holds a few words to those words. Any other word counts as missing."""
     scale: Literal["standard", "log", "none"] = "standard"
-    """Of numbers: to mean 0 and spread 1 over all devices; that after a signed logarithm; or none."""
+    """`standard` scales numbers to mean 0 and spread 1 over all devices. `log` first takes a signed
+    logarithm."""
 
     @model_validator(mode="before")
     @classmethod
@@ -175,42 +179,45 @@ class Task(Section):
 
 class Data(Section):
     train: Files | None = None
-    """A [file, folder or Hub data set](data.md#files), or a list of them."""
+    """Emulated devices share this [file, folder or Hub data set](data.md#files), or a list of them."""
     test: Files | None = None
-    """Likewise. Held by the server, and only ever reported."""
+    """The server scores the model on these labelled rows, which never steer it."""
     test_rows: Count | None = None
-    """A seeded sample of `test`."""
+    """Only a seeded sample of this many test rows is used."""
     test_every: Whole | None = None
-    """Score `test` every so many rounds; 0: only as a stage ends. Default: within a third of the time."""
+    """The test runs every so many rounds or, with 0, only as a stage ends. Default: as often as fits in a
+    third of the time."""
     server: Files | None = None
-    """Likewise. Labelled rows that the server holds."""
+    """The server holds these labelled rows, and trains on them."""
     encoding: str = "utf-8"
-    """Of the text files."""
+    """Text files are read in this encoding."""
 
 
 class Split(Section):
     devices: Count | None = None
-    """Emulated devices that `train` is dealt out to. Default: 1, or as many as `by` gives."""
+    """`data.train` is dealt out to this many emulated devices. Default: 1, or as many as `by` gives."""
     rows: Count | None = None
-    """A seeded sample of `train`."""
+    """Only a seeded sample of this many training rows is used."""
     labels: Whole | None = None
-    """Gold labels in the whole federation. Default: those that the file has."""
+    """Only this many rows keep their labels, over all devices. Default: all that have one."""
     labels_at: Literal["devices", "server"] = "devices"
-    """Who holds the gold labels."""
+    """This says who holds the labelled rows."""
     balanced: bool = False
-    """Equally many gold labels per class."""
+    """If true, every class gets equally many labels."""
     pick: Literal["random", "centres", "entropy"] = "random"
-    """Which rows get them: any, or those that `fewfed suggest` would name before training."""
+    """This chooses the rows that keep labels: at random, or by a rule of `fewfed suggest`."""
     class_skew: Positive | None = None
-    """Dirichlet concentration of each device's class mix. Default: IID."""
+    """Each device's class mix is drawn with this Dirichlet concentration. Default: no skew."""
     label_skew: Positive | None = None
-    """Dirichlet concentration of who holds the labels: 100 is even, 0.001 nearly one device."""
+    """Labels are dealt out with this Dirichlet concentration: 100 is even, and 0.001 gives nearly all to one
+    device."""
     by: str | None = None
-    """One device per value of this column."""
+    """Each value of this column gets a device of its own."""
     board: Annotated[list[BoardName], OneOrMore, Field(min_length=1)] | None = None
-    """The boards to emulate; a list is dealt out in turn. Default: unthrottled, and costed as a `pi4`."""
+    """Devices emulate this board, and a list is dealt out in turn. Default: unthrottled, and costed as a
+    `pi4`."""
     gflops: Annotated[list[Positive], OneOrMore] = []
-    """Their speeds, likewise, in place of the profiles'. `fewfed doctor` measures a board's."""
+    """These speeds replace those of the boards' profiles. `fewfed doctor` measures a board's."""
 
     @model_validator(mode="after")
     def _deals_one_way(self) -> Self:
@@ -229,66 +236,71 @@ class Split(Section):
 
 class Round(Section):
     devices: Count | None = None
-    """Sampled for training in each round. Default: 32 in the gold stage, 6 over levels, else 5."""
+    """This many devices train in each round, rounded up to whole [pods](privacy.md). Default: 32 on labels
+    alone, 6 with levels, and otherwise 5."""
     deadline_s: Positive = 3600
-    """The longest wait for the replies to one exchange. A device that would miss it does less work."""
+    """The server waits this long for the replies to one exchange. A slow device does less work to meet it."""
     extra: Whole = 0
-    """Devices sampled beyond `devices`. The round ends once `devices` of them have answered."""
+    """This many more devices are asked, and the round ends once `devices` have answered."""
     quorum: Count | Share | None = None
-    """Sound updates, as a number or a share of `devices`, without which a round changes nothing."""
+    """A round changes nothing without this number, or this share of `devices`, of sound updates."""
     gold_rounds: Whole = 6
-    """Caps the gold stage where another stage follows it."""
+    """Training on labels alone takes at most this many rounds, where another stage follows it."""
 
 
 class Keep(Section):
     rule: KeepRule = "all"
-    """Which examples a device considers or, from a stream, stores."""
+    """This chooses which rows a device considers or, from a [stream](streams.md), stores."""
     share: Share = 0.2
-    """Of the pool, that the filter keeps."""
+    """The [representative filter](methods.md#the-representative-filter) keeps this share of a device's
+    unlabelled rows."""
     minimum: Count = 200
-    """Texts that a device keeps however small that share is."""
+    """The filter keeps at least this many rows."""
     neighbours: Count = 150
-    """That each text votes for; at most a quarter of the pool."""
+    """In the filter, each row votes for this many neighbours, and at most a quarter of the rows."""
     encoder: str | None = None
-    """A sentence encoder for the filter. Default: the frozen layers' cached output."""
+    """The filter compares rows with this sentence encoder. Default: the frozen layers' cached output."""
     gradient: Literal["estimate", "head", "exact"] = "estimate"
-    """What `valuable` uses: ODE-Est, ODE-Simplified, or ODE-Exact, a bound that only emulation has."""
+    """This is what `valuable` values rows by: the paper's ODE-Est, ODE-Simplified, or ODE-Exact, which only
+    emulation has."""
     plan: bool = False
-    """Whether the server gives each device a quota of storage per class."""
+    """If true, the server gives each device a quota of storage for each class."""
     holders: Count = 5
-    """Devices that the plan first finds for each class."""
+    """The plan first finds this many devices for each class."""
     classes: Count = 10
-    """The most that the plan gives one device."""
+    """The plan gives one device at most this many classes."""
     weights: Literal["equal", "class", "velocity"] = "equal"
-    """Of stored examples: equal; the plan's, as published; or by the arrivals that each stands for."""
+    """Stored rows weigh equally, by the plan as published, or by the arrivals that each stands for."""
 
 
 class Stream(Section):
     capacity: Count | None = None
-    """Examples that a device may store."""
+    """A device may store this many rows."""
     period: Count | None = None
-    """Rounds in which an emulated device's share arrives once. Default: the run's, or 12 with `heads`."""
+    """An emulated device's share arrives once in this many rounds. Default: the run's, or 12 with `heads`."""
     order: Literal["shuffled", "file", "class"] = "shuffled"
-    """Of those arrivals. `class` makes each stream drift through its classes."""
+    """Its rows arrive in this order. `class` makes each stream drift through its classes."""
 
 
 class Label(Section):
     rule: LabelRule = "none"
-    """Which examples get pseudo labels."""
+    """This chooses which rows get pseudo labels, which are the model's own guesses."""
     threshold: Share = 0.95
-    """The confidence that `fixed-threshold` asks for, and above which the sharpness loss applies."""
+    """`fixed-threshold` asks for this confidence, and the sharpness loss applies above it."""
     count: Count = 100
-    """Pseudo labels per device, where there is no pace."""
+    """Each device makes this many pseudo labels, if there is no pace."""
     pace: Annotated[list[Count], Field(max_length=3)] = []
-    """`[f, n, k]`: every `f` rounds, `n` devices label `k` percent more of their pools. `[]`: none."""
+    """With `[f, n, k]`, every `f` rounds `n` devices label `k` percent more of their rows."""
     most_percent: Annotated[int, Field(ge=1, le=100)] = 100
-    """Where the pace stops growing."""
+    """The pace stops growing at this percentage of a device's rows."""
     search: Literal["none", "auto", "quick", "published"] = "none"
-    """For a better pace. `auto`: the quick search, in runs of 60 rounds or more."""
+    """This [searches for a better pace](methods.md#pacing). `auto` is `quick` in runs of 60 rounds or
+    more."""
     centred: bool = False
-    """Before each labelling, centre the logits and add nearness to the classes' mean features."""
+    """If true, the model's preference between classes is removed before each labelling, and nearness to their
+    mean features is added."""
     gold_weight: Positive = 1
-    """Of a gold example, where a pseudo-labelled one weighs 1."""
+    """A given label weighs this much, where a pseudo label weighs 1."""
 
     @model_validator(mode="after")
     def _pace_is_whole(self) -> Self:
@@ -301,17 +313,19 @@ class Label(Section):
 
 class Tune(Section):
     rule: Literal["all", "bias", "plan", "lora", "head"] = "bias"
-    """Which parameters move."""
+    """This chooses which parameters are trained."""
     layers: Count | Literal["all"] = "all"
-    """How many layers, from the top. The rest are frozen and cached."""
+    """This many layers are trained, from the top. The rest are frozen and cached."""
     most_layers: Count | Literal["all"] | None = None
-    """How many a prompted `fes` tunes if held-out labels show that `layers` are too few. Default: no more."""
+    """A prompted `fes` tunes this many layers if held-out labels show that `layers` are too few. Default: no
+    more."""
     full_layers: Whole = 0
-    """Under `plan`: how many of those, from the top, train every weight. The others train biases."""
+    """Under `plan`, this many of the top layers train every weight, and the others train biases."""
     rank: Count = 8
-    """Of LoRA's matrices."""
+    """LoRA's matrices have this rank."""
     depth: Count | None = None
-    """A text encoder's layers that are loaded at all, from the bottom. Default: all. `[levels]` sets it."""
+    """Only this many of a text model's layers are loaded, from the bottom. `[levels]` sets it. Default:
+    all."""
 
     @model_validator(mode="after")
     def _full_layers_are_planned(self) -> Self:
@@ -329,68 +343,75 @@ class Tune(Section):
 
 class Update(Section):
     loss: Loss = "plain"
-    """What local training minimises."""
+    """Training on a device minimises this loss."""
     delta: Literal["last", "posterior"] = "last"
-    """What a device sends: its last weights, or FedPA's correction by its local posterior."""
+    """A device sends its last weights, or [FedPA's](methods.md#fedpa) correction of them."""
     burn_in_rounds: Whole = 0
-    """Before the posterior is used."""
+    """This many rounds pass before FedPA's correction is used."""
     burn_in_epochs: Whole = 1
-    """Of each round, that give no sample of the posterior. Every later epoch gives one."""
+    """This many of a round's epochs give FedPA no sample. Every later epoch gives one."""
     shrinkage: Amount = 0.1
-    """How far the samples' covariance is trusted. 0: the delta is to their mean."""
+    """This says how far FedPA trusts its samples' covariance. With 0, the update goes to their mean."""
     shrinkage_unit: Literal["spread", "absolute"] = "spread"
-    """`spread`: the samples' own, whatever the weights' scale. `absolute`: the paper's rho."""
+    """With `spread`, the shrinkage is relative to the samples' own. With `absolute`, it is the paper's
+    rho."""
     shots: Count = 5
-    """The most support examples per class in a batch of `maml` or `protonet`. The rest are its query."""
+    """A batch of `maml` or `protonet` has at most this many support rows of each class. The rest are its
+    query."""
     inner_steps: Count = 1
-    """Of MAML, on the support."""
+    """MAML takes this many steps on the support rows."""
     inner_rate: Positive = 0.1
-    """Of those steps."""
+    """MAML's inner steps have this learning rate."""
     second_order: bool = True
-    """Whether MAML differentiates through them."""
+    """If true, MAML differentiates through its inner steps."""
     radius: Amount = 0.1
-    """Of the sharpness loss's perturbation: the paper's rho."""
+    """The sharpness loss perturbs the weights this far. It is the paper's rho."""
     pull: Amount = 1e-4
-    """Of FedMatch's penalty on the gap between the server's and the devices' halves of the weights."""
+    """This weighs FedMatch's penalty on the gap between the server's and the devices' halves of the
+    weights."""
     view: View = "none"
-    """Of examples in training with pseudo labels. Any but `none` labels them from a weak view."""
+    """Rows are augmented like this in training with pseudo labels. Any view but `none` labels them from a
+    weak one."""
     gold_view: View = "none"
-    """Of examples in training on gold labels alone."""
+    """Rows are augmented like this in training on given labels alone."""
     optimiser: Literal["adamw", "sgd"] = "adamw"
-    """On a device. AdamW starts afresh each round; SGD has Nesterov momentum."""
+    """A device trains with this optimiser. AdamW starts afresh each round, and SGD has Nesterov momentum."""
     rate: Positive | None = None
-    """Default: SGD 0.03; AdamW 2e-3 on biases, 1e-3 on LoRA and new layers, 2e-5 on other weights."""
+    """This is a device's learning rate. Default: 0.03 for SGD; for AdamW, 2e-3 on biases, 1e-3 on LoRA and
+    new layers, and 2e-5 on other weights."""
     schedule: Literal["linear", "constant", "cosine"] = "linear"
-    """Of the rate. `linear` falls to zero within each round, `cosine` over the stage's rounds."""
+    """The learning rate falls to zero within each round under `linear`, and over the stage's rounds under
+    `cosine`."""
     momentum: Fraction = 0.9
-    """Of SGD."""
+    """A device's SGD has this momentum."""
     keep_momentum: bool = False
-    """Whether a device carries SGD's momentum from one of its rounds to the next."""
+    """If true, a device carries SGD's momentum from one of its rounds to the next."""
     decay: Amount | None = None
-    """Weight decay, of matrices only. Default: 0.01 for AdamW, 5e-4 for SGD."""
+    """Matrices get this weight decay. Default: 0.01 for AdamW, and 5e-4 for SGD."""
     clip: Amount = 1.0
-    """The largest norm of a gradient. 0: any."""
+    """Gradients are clipped to this norm, unless it is 0."""
     batch: Count = 4
-    """Examples per step."""
+    """Each step trains on this many rows."""
     gold_batch: Count | None = None
-    """The same, in training on gold labels alone. Default: `batch`."""
+    """This replaces `batch` in training on given labels alone. Default: `batch`."""
     epochs: Count = 1
-    """Passes over a device's labelled examples in a round."""
+    """A device makes this many passes over its labelled rows in a round."""
     gold_epochs: Count = 2
-    """The same, in training on gold labels alone."""
+    """This replaces `epochs` in training on given labels alone."""
 
 
 class Merge(Section):
     rule: MergeRule = "mean"
-    """How updates are combined. `median` and `trimmed`, which cuts a fifth from each end, ignore shares."""
+    """This combines the updates. `median` and `trimmed`, which cuts a fifth from each end, ignore
+    `weights`."""
     weights: Literal["count", "uniform", "status"] = "count"
-    """Each update's share: by its number of examples, equal, or by how unsure the model was on its device."""
+    """Updates weigh by their number of rows, equally, or by how unsure the model was on their device."""
     optimiser: Literal["sgd", "adam", "adagrad"] = "sgd"
-    """The server's, which takes the combined update for a gradient."""
+    """The server steps with this optimiser, and takes the combined update for a gradient."""
     rate: Positive = 1.0
-    """Of its step. For Adam and Adagrad the default is 0.01."""
+    """This is the server's learning rate. For Adam and Adagrad, the default is 0.01."""
     momentum: Fraction = 0.0
-    """Of SGD."""
+    """The server's SGD has this momentum."""
 
     @model_validator(mode="before")
     @classmethod
@@ -407,31 +428,32 @@ class Merge(Section):
 
 class Levels(Section):
     depths: list[Count] = []
-    """The encoder's layers in each level's model, deepest first."""
+    """The [levels'](levels.md) models have this many layers, deepest first."""
     ratios: list[Count] = []
-    """Of the devices at each level, the strongest deepest. Default: each gets the deepest that fits it."""
+    """Devices are shared among the levels in these ratios, the strongest deepest. Default: each gets the
+    deepest that fits it."""
     example_s: Positive = 0.5
-    """With no ratios: the longest that a device may need to train on a text of 64 tokens."""
+    """With no ratios, a device may take this long to train on a text of 64 tokens."""
     rule: Literal["life", "inclusive", "small", "large", "exclusive"] = "life"
-    """How levels learn from each other; or one model, for all devices or for the deepest level's alone."""
+    """This says how levels learn from each other. The last three train only one model."""
     share: Annotated[float, Field(ge=0, le=1)] = 0.3
-    """LIFE's p: of its labels, on which a leader fine-tunes the level below."""
+    """A leader fine-tunes the level below on this share of its labels. It is LIFE's p."""
     period: Whole = 3
-    """LIFE's T: rounds between layer-wise aggregations. 0: never."""
+    """Shared layers are averaged every so many rounds, or never with 0. It is LIFE's T."""
     order: Literal["down", "up"] = "down"
-    """In which neighbouring levels are paired."""
+    """Neighbouring levels are paired in this order."""
     group: Count = 4
-    """A round's devices under one leader."""
+    """This many of a round's devices share one leader."""
     distillation: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """The teacher's weight in a leader's loss; the labels have the rest."""
+    """The teacher has this weight in a leader's loss, and the labels have the rest."""
     temperature: Positive = 2.0
-    """Of that distillation."""
+    """The teacher's probabilities are softened by this temperature."""
     relay: Whole = 8
-    """The most leaders of each level that teach the shallowest in turn, after the last round. 0: none."""
+    """Up to this many leaders of each level teach the shallowest in turn, after the last round."""
     variants: Annotated[int, Field(ge=0, le=100)] = 2
-    """Per example in that relay: texts with words replaced at random, which only the teacher labels."""
+    """In that relay, each text gets this many variants with random words, which the teacher labels."""
     momentum: Fraction = 0.2
-    """InclusiveFL's beta: the share of a top layer's update that comes from the level above."""
+    """This share of a top layer's update comes from the level above. It is InclusiveFL's beta."""
 
     @model_validator(mode="after")
     def _has_an_order(self) -> Self:
@@ -450,73 +472,79 @@ class Levels(Section):
 
 class Personal(Section):
     on_devices: bool = False
-    """Whether each device ends the run by adapting the model to its own gold labels, and keeps the result."""
+    """If true, each device ends the run by [adapting the model](personal.md) to its own labels."""
     shots: Whole = 0
-    """Labels per class with which each unseen owner in `data.test` adapts the model. 0: no such test."""
+    """Each unseen owner in `data.test` adapts the model on this many labels a class. With 0 there is no such
+    test."""
     epochs: Count = 10
-    """Passes over an owner's labels."""
+    """Tuning makes this many passes over an owner's labels."""
     rate: Positive | None = None
-    """Of AdamW in them, but for `maml`. Default: the owner's labels choose [how to adapt](personal.md)."""
+    """Tuning has this learning rate, except under `maml`. Default: as suits what is trained."""
 
 
 class Stop(Section):
     patience: Whole = 0
-    """End the last stage after so many rounds with no gain on held-out gold labels. 0: never."""
+    """The last stage ends after this many rounds with no gain on held-out labels, or never with 0."""
 
 
 class Budget(Section):
     time_s: Positive | None = None
-    """Ends the run: modelled time if `split.board` is set, else elapsed time."""
+    """The run ends within this time, which is modelled if `split.board` is set, and otherwise elapsed."""
     energy_j: Positive | None = None
-    """Ends the run: summed over devices."""
+    """The run ends within this energy, summed over all devices."""
     memory_bytes: Annotated[Count, Field(strict=False)] | None = None
-    """Of a worker. `plan` tunes fewer layers to fit; a run that cannot fit is refused."""
+    """A device's worker may use this much. `plan` tunes fewer layers to fit, and a run that cannot fit is
+    refused."""
 
 
 class Cache(Section):
     folder: str | None = None
-    """A cache that runs share and that outlives them. Default: one per device."""
+    """Runs share this cache of features, which outlives them. Default: one for each device."""
     limit_bytes: Whole = 2_000_000_000
-    """Of each cache. What does not fit is computed again."""
+    """Each cache holds at most this much. What does not fit is computed again."""
     keep: bool = True
-    """Whether a finished run keeps its emulated devices' caches, for `--from`."""
+    """If true, a finished run keeps its emulated devices' caches, for `--from`."""
 
 
 class Privacy(Section):
     masking: bool = True
-    """Devices mask their sums and updates, so the server reads only totals. See [privacy](privacy.md)."""
+    """If true, devices [mask](privacy.md) their sums and updates, so the server reads only totals."""
     epsilon: Annotated[float, Field(ge=0.1, le=1000)] | None = None
-    """What the run may spend of [differential privacy](differential-privacy.md). Default: no noise."""
+    """The run may spend this much [differential privacy](differential-privacy.md). Default: no noise."""
     delta: Delta = 1e-6
-    """The chance that goes with `epsilon`. Keep it well below one over the number of examples."""
+    """This is the chance that goes with `epsilon`. Keep it well below one over the number of rows."""
     min_pod: Annotated[int, Field(ge=3)] = 3
-    """With `epsilon`: the devices that share the noise. Larger pods add less, and sit out more often."""
+    """With `epsilon`, at least this many devices share the noise. More add less, but sit out more often."""
 
 
 class Publish(Section):
     held_out: Fraction = 0.2
-    """On a fleet: the share of gold labels that no run fits, on which a model must earn its place."""
+    """On a fleet, no run fits this share of the labels. They decide whether a model is
+    [published](upkeep.md#publishing)."""
 
 
 class Recipe(Section):
     method: str = "auto"
-    """The preset that every other key overrides."""
+    """This names the [preset](methods.md), which every other key overrides."""
     stages: Stages
-    """What runs, in order. Set by the preset."""
+    """These stages run, in order. The preset sets them."""
     model: str | Annotated[list[str], Field(min_length=1)] = ""
-    """A Hub name, folder or [built-in network](data.md#models); a list is an ensemble. Default: by task."""
+    """This is a Hub name, a folder or a [built-in model](light.md). A list is an ensemble. Default: as suits
+    the data."""
     backend: Backend | list[Backend] = "auto"
-    """What runs the model, or each member. `onnx` is [the light path](light.md), which explains `auto`."""
+    """This runs the model, or each member. [The light path](light.md#the-light-path) says what `auto`
+    chooses."""
     revision: str | None = None
-    """The commit, tag or branch of a Hub `model`. Default: the copy that this machine has, or the newest."""
+    """This pins the commit, tag or branch of a Hub model. Default: this machine's copy, or the newest."""
     seed: int = 0
-    """Of the split and of all training."""
+    """This seeds the split and all training."""
     rounds: Whole = 10
-    """Caps the last training stage; 0 skips it."""
+    """The last training stage takes at most this many rounds, and 0 skips it."""
     threads: Count | None = None
-    """Per worker. Default: its machine's cores, up to 4."""
+    """Each device uses this many threads. Default: its machine's cores, up to 4."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of devices' matrix products. `auto`: bf16 where the processor has it in hardware; on `onnx`, int8."""
+    """Devices multiply in this precision. `auto` is int8 on `onnx`, and otherwise bf16 where the processor
+    has it."""
     task: Task = Task()
     data: Data = Data()
     split: Split = Split()

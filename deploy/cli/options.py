@@ -18,6 +18,7 @@ Authority = Annotated[
     Path | None,
     Option(
         "--root-certificates",
+        metavar="FILE",
         exists=True,
         dir_okay=False,
         resolve_path=True,
