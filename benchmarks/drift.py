@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations, product
+from itertools import combinations
 from pathlib import Path
 from unittest.mock import patch
 
@@ -41,7 +41,7 @@ from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.model import Prediction, Predictor
 from fewfed.common.models.reference import reference_of
-from fewfed.common.protocol.consent import SMALLEST_POD, Consent
+from fewfed.common.protocol.consent import SMALLEST_POD
 from fewfed.common.protocol.description import Description
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.protocol.serving import Describe
@@ -238,7 +238,7 @@ def _stepper(run: Path) -> Callable[[_Fleet, Traffic, int, str | None], _Fleet]:
     return step
 
 
-def _serving(folder: Path, model: Path, clock: Callable[[], float] = time.time, **consent: bool) -> Device:
+def _serving(folder: Path, model: Path, clock: Callable[[], float] = time.time) -> Device:
     shutil.copytree(model / "model", folder / "models" / model.name / "model")
     (folder / "models" / model.name / "served.json").write_text('{"level": null}')
     settings = DeviceSettings(
@@ -249,7 +249,6 @@ def _serving(folder: Path, model: Path, clock: Callable[[], float] = time.time, 
         threads=1,
         progress_file=folder / "progress",
         system=folder / "none",
-        consent=Consent(**consent),
     )
     device = Device(settings, ModelCache(), None, clock)
     with device.local_data():
@@ -294,31 +293,30 @@ def year(bench: Bench) -> None:
 
 
 def cost(bench: Bench) -> None:
-    """Through the call behind the worker's socket, with the statistics on and off in turn."""
-    table = []
+    """The time spent recording, over the rest of the call behind the worker's socket."""
+    table, recording, record = [], [0.0], Recorder.record
+
+    def timed(recorder: Recorder, source: Source, predictions: Sequence[Prediction]) -> None:
+        began = time.thread_time()
+        record(recorder, source, predictions)
+        recording[0] += time.thread_time() - began
+
     for task in ["clinc150", "uci_har", "iscx_vpn"]:
         run, rows = trained(bench, task)
         shutil.rmtree(home := bench.out / "drift" / "cost", ignore_errors=True)
-        apis = [LocalApi(_serving(home / str(on), run, statistics=on)) for on in (True, False)]
-        found, fast = [], task not in TEXTS_CUT
-        for batch, calls, turns in [
-            (1, 1, 200 if fast else 60),
-            (1, 20, 20 if fast else 4),
-            (32, 1, 10 if fast else 2),
-        ]:
+        api, found = LocalApi(_serving(home, run)), []
+        api.predict(json.dumps(rows["test"][:1]).encode())  # which loads the model
+        for batch, calls, gather_s in [(1, 100, 0), (1, 100, 1), (32, 5, 0)]:  # 0: as if calls were rare
             requests = [json.dumps(rows["test"][at * batch :][:batch]).encode() for at in range(calls)]
-            spent = np.zeros((turns + 1, 2))
-            with patch("fewfed.client.statistics.recorder._GATHER_S", int(calls > 1)):  # as if they were rare
-                for turn, at in product(range(turns + 1), range(2)):
-                    api, began = apis[side := (turn + at) % 2], time.process_time()
-                    for request in requests:
-                        api.predict(request)
-                    api.flush()
-                    spent[turn, side] = time.process_time() - began
-            on, off = spent[1:].mean(axis=0) / calls  # the first turn loads the model
-            found.append(f"{on / off - 1:+.1%} of {1000 * off:.1f} ms")
+            recording[0], began = 0, time.process_time()
+            with patch.object(Recorder, "record", timed), patch(f"{Recorder.__module__}._GATHER_S", gather_s):
+                for request in requests:
+                    api.predict(request)
+                api.flush()
+            rest = time.process_time() - began - recording[0]
+            found.append(f"{recording[0] / rest:.1%} of {1000 * rest / calls:.1f} ms")
         table.append([f"`{task}`", *found])
-    print_table(["", "One row, seldom", "One row, 20 times a second", "32 rows"], table)
+    print_table(["", "One row, seldom", "One row, in a burst", "32 rows"], table)
 
 
 if __name__ == "__main__":
