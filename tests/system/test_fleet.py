@@ -2,21 +2,28 @@
 
 import csv
 import json
+import re
+import shlex
 import sqlite3
 import sys
 import tarfile
 import tomllib
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from io import BytesIO
 from pathlib import Path
 from zipfile import ZipFile
 
+import httpx
 import pytest
 import tomli_w
 from helpers import ROOT, lines_of, read_rows, write_rows
+from playwright.sync_api import expect, sync_playwright
 from ports import answers_under
-from rig import FEWFED, Rig, network, until
+from prometheus_client.parser import text_string_to_metric_families
+from rig import FEWFED, SERVER, Rig, network, until
+from serving_statistics import check_only_a_total_left, record_replies, serve_a_day
 
+from benchmarks.dashboard import BROWSER
 from fewfed.client.storage.store import Store
 from fewfed.common.flower import commands as flower
 from fewfed.common.flower.control import write_app
@@ -33,6 +40,7 @@ model = "tiny-model"
 threads = 1
 task.template = "{text} it is {mask}"
 data.server = "labels.csv"
+round.deadline_s = 180
 """
 STARTS_A_RUN = """
 import grpc, socket, sys
@@ -80,9 +88,10 @@ def main(grid, context):
 def check_ports(rig, name):
     script, children = [sys.executable, ROOT / "tests/ports.py"], rig.group.children
     answers = rig.call(*script, children["fleet"].pid, rig.fleet / "ca.crt")
-    assert answers.splitlines() == ["401", "UNAUTHENTICATED"]
+    assert answers.splitlines() == ["401", "401", "UNAUTHENTICATED"]  # the second is the dashboard's
     assert rig.call(*script, children[name].pid, on=name).splitlines() == ["401"]
     files = [rig.fleet / each for each in ("control.token", "executor.secret", "flower/credentials.yaml")]
+    files += [rig.fleet / "dashboard.token"]
     files += [rig.device(name) / each for each in ("loopback/executor.secret", "worker.sock")]
     assert {path.stat().st_mode & 0o777 for path in files} == {0o600}
 
@@ -118,7 +127,57 @@ def check_sent_apps(rig, name):
     assert not [path for folder in (Path(home), rig.device(name)) for path in folder.rglob("sent_app*")]
 
 
-def test_two_months(tmp_path):
+def address_in(log):
+    until(lambda: "?token=" in log.read_text())
+    return re.search(r"http://\S+", log.read_text())[0]
+
+
+@contextmanager
+def open_page(rig):
+    """The dashboard, in a browser on the server's loopback. None where there is no browser."""
+    if BROWSER is None:
+        yield None
+        return
+    launcher = rig.home / "browser"
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join([*rig.hosts.get(SERVER, ()), BROWSER])} "$@"\n')
+    launcher.chmod(0o700)
+    expect.set_options(timeout=300_000)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=launcher).new_page()
+        page.set_default_timeout(300_000)
+        page.goto(address_in(rig.group.log("fleet")))
+        page.evaluate("window.neverReloaded = true")
+        yield page
+        assert page.evaluate("window.neverReloaded")
+
+
+def check_a_stop_during_a_run(rig, page):
+    """While the run waits for west's link to come back, which takes most of a minute."""
+    expect(page.locator("#awaited b")).to_have_text(["west"])
+    rig.group.stop("south")
+    expect(page.locator("#alerts")).to_contain_text(re.compile("south (is|and west are) offline"))
+    expect(page.locator("#progress")).to_contain_text("Running first")
+    rig.power_on("south")
+    expect(page.locator("#alerts")).not_to_contain_text("south")
+
+
+def check_metrics(rig, page):
+    def fetched(path, token):
+        script = """async ([path, token]) => {
+            const reply = await fetch(path, {headers: token ? {Authorization: `Bearer ${token}`} : {}});
+            return [reply.status, await reply.text()];
+        }"""
+        return page.evaluate(script, [path, token])
+
+    assert {fetched(path, token)[0] for path in ("/", "/metrics") for token in (None, "wrong")} == {401}
+    families = text_string_to_metric_families(
+        fetched("/metrics", (rig.fleet / "dashboard.token").read_text())[1]
+    )
+    [serving] = [each.samples for each in families if each.name == "fewfed_device_serves_published"]
+    assert {each.labels["device"]: each.value for each in serving} == dict.fromkeys(DEVICES, 1)
+
+
+def test_two_months(tmp_path, monkeypatch):
     texts = read_rows(write_texts(tmp_path / "all.csv", 480))
     early, colours = (
         [row for row in texts if row[1] != "colour"],
@@ -129,9 +188,10 @@ def test_two_months(tmp_path):
     (recipe := tmp_path / "recipe.toml").write_text(RECIPE)
     pools = {name: [[text] for text, _ in early[40 + at : 190 : 3]] for at, name in enumerate(DEVICES)}
     model = write_model(tmp_path / "tiny-model")
+    record_replies(monkeypatch, received := tmp_path / "received")
 
     with ExitStack() as stack:
-        rig = Rig(stack, tmp_path, stack.enter_context(network(DEVICES)))
+        rig = Rig(stack, tmp_path, stack.enter_context(network(DEVICES)), dashboard=True)
 
         def predictions(name="north"):
             output = rig.on_device(name, "predict", "--input", tmp_path / "new.csv")
@@ -147,13 +207,26 @@ def test_two_months(tmp_path):
             rig.install(name, "--data", tmp_path / f"{name}.csv", "--model", model, allow_clear=False)
 
         # The first month. In mid-round, one link goes silent for good.
-        first = train("first")
-        until(lambda: (tmp_path / "first/rounds.jsonl").exists() and lines_of(tmp_path / "first"))
-        rig.cut("west")
-        assert first.wait(600) == 0, rig.group.log("first").read_text()
+        with open_page(rig) as page:
+            first = train("first", "--wait", 600)
+            until(lambda: (tmp_path / "first/rounds.jsonl").exists() and lines_of(tmp_path / "first"))
+            rig.cut("west")
+            if page:
+                check_a_stop_during_a_run(rig, page)
+            assert first.wait(600) == 0, rig.group.log("first").read_text()
+            if page:
+                expect(page.locator("#models")).to_contain_text("served by 3 devices")
+                check_metrics(rig, page)
+        assert rig.fewfed("fleet", "status", rig.fleet, "--check") == ""
         assert all(record["contributed"] for record in lines_of(tmp_path / "first")[-1]["devices"])
         assert "3 of 3 devices serve it" in rig.group.log("first").read_text()
         assert "from a masked run" in rig.fewfed("fleet", "status", rig.fleet)
+        used = {
+            name: [text for text, _ in texts[200 + 40 * at :][: 12 + at]] for at, name in enumerate(DEVICES)
+        }
+        for path in received.iterdir():  # the run's, among them those of the server's own worker
+            path.unlink()
+        serve_a_day(rig, used)
         assert predictions()[:2] == ["fruit", "animal"]
         probe = [
             sys.executable,
@@ -178,6 +251,7 @@ def test_two_months(tmp_path):
         )
         check_what_nodes_were_sent(rig)
         check_sent_apps(rig, "north")
+        check_only_a_total_left(rig, received, used)
 
         # Nobody else gets in.
         check_ports(rig, "north")
@@ -245,7 +319,12 @@ def test_a_fleet_of_format_1_comes_up_guarded_with_the_nodes_that_it_had(tmp_pat
         listen = f"{flower.LOOPBACK}:{reserve_port(ports)}"
         fleet.save(Settings(address=listen, listen=listen, control_port=reserve_port(ports)))
         enrolment.renew(fleet)
-        up = group.start("up", [*FEWFED, "fleet", "up", fleet.path], environment(group.scratch))
+        command = [*FEWFED, "fleet", "up", fleet.path, "--dashboard", "0"]
+        up = group.start("up", command, environment(group.scratch))
         until(lambda: up.poll() is not None or "is up" in group.log("up").read_text())
-        assert answers_under(up.pid, fleet.authority) == ["401", "UNAUTHENTICATED"]
+        assert answers_under(up.pid, fleet.authority) == ["401", "401", "UNAUTHENTICATED"]
+        metrics = httpx.get(
+            httpx.URL(address_in(group.log("up"))).copy_with(path="/metrics"), trust_env=False
+        )
+        assert 'fewfed_device_joined{device="north"} 1' in metrics.text
     assert fleet.roster() == roster != {}
