@@ -2,7 +2,8 @@
 
 python -m benchmarks.life [--data FOLDER] [--table NAME]...
 
-The small scale tunes biases, for one pass over the rows. The paper tunes every weight.
+All tables but `skew` run LIFE without the preset's closed-form heads. The small scale tunes
+biases, for one pass over the rows. The paper tunes every weight.
 """
 
 import numpy as np
@@ -14,6 +15,7 @@ from fewfed.server.run.folder import RunFolder
 
 DEPTHS = ["12", "8", "4"]
 METHODS = ["life", "inclusivefl", "all-small", "all-large", "strong-only"]
+_PUBLISHED = "stages=['levels']"  # no closed-form heads, so that it compares with its baselines
 _UNEVEN, _SKEWED = "levels.ratios=[1, 6, 19]", "split.class_skew=0.6"
 # The fleet, then LIFE's and InclusiveFL's published scores by depth. Their skew is sorted by level.
 FLEETS = {
@@ -46,6 +48,7 @@ def _method(bench: Bench, fleet: list[str], method: str) -> list[str]:
 
 
 def _runs(bench: Bench, task: str, settings: list[str], seeds: int = 1) -> list[dict]:
+    settings = [*settings, *[_PUBLISHED] * ("method=life" in settings)]
     return bench.over_seeds(named(f"life/{task}", settings), f"glue/{task}", settings, seeds)
 
 
@@ -79,6 +82,20 @@ def longer(bench: Bench) -> None:
 def fleets(bench: Bench) -> None:
     rows = [row for name in FLEETS for row in _fleet(bench, name, METHODS, 1)]
     print_table(["Fleet", "", *DEPTHS, "TFLOP", "Published"], rows)
+
+
+def skew(bench: Bench) -> None:
+    """The preset as it comes. Every seed deals out the same rows, so all share their features."""
+    rows, cut = [], bench.cut("sst2", 1040, 400)
+    for name in ("1:1:1, skewed", "1:6:19, skewed"):
+        settings = ["method=life", "split.devices=26", *FLEETS[name][0]]
+        runs = cut.over_seeds(named("life/skew", [*settings, *bench.overrides]), "glue/sst2", settings, 3)
+        worst = min(level["accuracy"] for each in runs for level in each["levels"].values())
+        served = [each["levels"]["12"]["serves"] for each in runs]
+        rows.append(
+            [name, *_by_depth(runs), f"{100 * worst:.1f}", served, [each["tuned_levels"] for each in runs]]
+        )
+    print_table(["Fleet", *DEPTHS, "Worst", "12 serves", "Tuning kept"], rows)
 
 
 def _constant(bench: Bench, task: str, settings: list[str]) -> str:
@@ -133,4 +150,4 @@ def cost(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {table.__name__: table for table in (even, longer, fleets, glue, ablation, cost)})
+    main(__doc__, {table.__name__: table for table in (skew, even, longer, fleets, glue, ablation, cost)})

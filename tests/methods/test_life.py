@@ -22,6 +22,7 @@ from fewfed.deploy.simulation.tiny import TOPICS, write_project
 from fewfed.deploy.workflows.predict import predict as classify
 
 pytestmark = pytest.mark.slow
+PUBLISHED = "stages=['levels']"  # with no closed-form heads, which would hide whether tuning learns
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def recipe(tmp_path):
     ids=str,
 )
 def test_every_level_learns_and_predicts_as_it_was_scored(run, tmp_path, settings):
-    summary, rows = run(*settings), list(csv.DictReader((tmp_path / "test.csv").open()))
+    summary, rows = run(PUBLISHED, *settings), list(csv.DictReader((tmp_path / "test.csv").open()))
     assert list(summary["levels"]) == ["3", "2", "1"]
     assert summary["accuracy"] == summary["levels"]["3"]["accuracy"]
     for depth, level in summary["levels"].items():
@@ -55,7 +56,9 @@ def test_baselines_of_one_model(run, method, depth, devices):
 
 
 def test_leading_leaves_the_teacher_alone(run, tmp_path):
-    led, apart = (run("levels.period=0", f"levels.share={share}", out=str(share)) for share in (0.5, 0))
+    led, apart = (
+        run(PUBLISHED, "levels.period=0", f"levels.share={share}", out=str(share)) for share in (0.5, 0)
+    )
     assert lines_of(tmp_path / "0.5")[0]["leaders"] == {"2": ["device-1"], "1": ["device-3"]}
     deepest = [load_model(tmp_path / name)[1]["weights"] for name in ("0.5", "0")]
     assert np.array_equal(*deepest) and led["model_sha256"] != apart["model_sha256"]
@@ -67,7 +70,13 @@ def test_variants_are_learnt_from_and_never_cached(run, tmp_path):
             return cache.size_bytes
 
     for count in "02":
-        run("tune.layers=1", f"levels.variants={count}", f"cache.folder={tmp_path}/cache-{count}", out=count)
+        run(
+            PUBLISHED,
+            "tune.layers=1",
+            f"levels.variants={count}",
+            f"cache.folder={tmp_path}/cache-{count}",
+            out=count,
+        )
     assert cached(0) == cached(2) > 0
     without, varied = (load_model(tmp_path / name, level=1)[1]["weights"] for name in "02")
     assert not np.array_equal(without, varied)

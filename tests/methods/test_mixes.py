@@ -35,8 +35,8 @@ ROUNDS = [
         "method=combined",
         "levels.depths=[3, 2]",
         "stream.capacity=6",
-        "label.centred=false",
-        "keep.plan=false",
+        "stages=['levels']",
+        "keep.gradient=estimate",
     ],
 ]
 SMALL = [

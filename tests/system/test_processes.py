@@ -135,6 +135,7 @@ def test_three_levels_outlive_a_leader(recipe, tmp_path):
     """The device that would lead dies in mid-round, and the other of its level takes over."""
     settings = [
         "method=life",
+        "stages=['levels']",
         "levels.depths=[3, 2, 1]",
         "levels.ratios=[2, 1, 1]",
         "split.devices=4",
