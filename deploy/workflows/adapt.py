@@ -60,7 +60,9 @@ def adapt(
     with _personaliser(run, recipe, observer, level) as personaliser:
         model, comparison = personaliser.chosen(examples)
         save_model(folder.model, personaliser.encoder, model)
-    folder.write_fitted(fitted | tags if comparison.helped else fitted)
+    folder.write_fitted(
+        fitted | tags if comparison.helped else fitted, complete=RunFolder(run).records_all_fitted()
+    )
     result = Adaptation(
         FORMAT, len(examples), **_figures(comparison), helped=comparison.helped, clear=comparison.clear
     )

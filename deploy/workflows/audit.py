@@ -82,10 +82,8 @@ def audit(
 
 
 def _surely_new(folder: RunFolder, examples: Sequence[Example]) -> np.ndarray:
-    """Only a run on a file of this machine has a record of all the labels that it fitted."""
-    recorded = folder.fitted.exists() and folder.recipe.exists() and folder.read_recipe()["data"].get("train")
-    fitted = folder.read_fitted()
-    return np.array([bool(recorded) and tag_of(example.inputs) not in fitted for example in examples])
+    recorded, fitted = folder.records_all_fitted(), folder.read_fitted()
+    return np.array([recorded and tag_of(example.inputs) not in fitted for example in examples])
 
 
 def _evidence(

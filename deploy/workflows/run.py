@@ -72,8 +72,10 @@ def launch(
             return folder.read_summary()
     recipe, fresh = dataset.recipe, not folder.checkpoint.exists()
     fitted = {tag_of(each.inputs) for share in dataset.shares.values() for each in share if each.label}
+    complete = bool(recipe.data.train)  # real devices keep their labels to themselves
     if earlier and fresh:
         fitted |= RunFolder(earlier).read_fitted()
+        complete &= RunFolder(earlier).records_all_fitted()
     source, encoder = sources_of(
         recipe, None if fresh else _stored_job(folder), earlier, graphs_in(folder.path)
     )
@@ -106,7 +108,7 @@ def launch(
             )
             if not before:
                 write_atomically(folder.recipe, recipe_text(recipe).encode())
-                folder.write_fitted(fitted)
+                folder.write_fitted(fitted, complete=complete)
                 create_devices(folder, dataset, RunFolder(earlier) if earlier else None)
             write_atomically(folder.job, job.model_dump_json().encode())
             if not before:

@@ -93,11 +93,19 @@ class RunFolder:
 
     def read_fitted(self) -> set[int]:
         """Tags of the labelled rows that the model has learnt from here. A real device keeps its own."""
+        return set(self._fitted_record("tags"))
+
+    def records_all_fitted(self) -> bool:
+        """Not if the model, or one that it started from, has learnt on a fleet or in a run of format 1."""
+        return any(self._fitted_record("complete"))
+
+    def _fitted_record(self, name: str) -> list[int]:
         if not self.fitted.exists():
-            return set()
+            return []
         remedy = "Restore it, or delete it. Without it, rows that were fitted are scored like new ones."
         with reading(self.fitted, remedy):
-            return set(files.read_arrays(self.fitted, remedy)["tags"].tolist())
+            return files.read_arrays(self.fitted, remedy).get(name, np.empty(0)).tolist()
 
-    def write_fitted(self, tags: Collection[int]) -> None:
-        files.write_arrays(self.fitted, {"tags": np.array(sorted(tags), np.int64)})
+    def write_fitted(self, tags: Collection[int], *, complete: bool) -> None:
+        arrays = {"tags": np.array(sorted(tags), np.int64), "complete": np.array([complete], np.int64)}
+        files.write_arrays(self.fitted, arrays)

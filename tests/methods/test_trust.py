@@ -10,11 +10,14 @@ import pytest
 from helpers import write_rows
 
 import fewfed
+from fewfed.common.data.examples import Example
 from fewfed.common.models.bundle import read_tensors
 from fewfed.common.portable import model as stock
 from fewfed.common.portable import onnx_model
+from fewfed.deploy.workflows.audit import _surely_new
 from fewfed.deploy.workflows.export import export
 from fewfed.deploy.workflows.init import write_recipe
+from fewfed.server.run.folder import RunFolder
 
 CLASSES, COLUMNS, PLANTED = ["low", "middle", "high"], ["a", "b", "c", "d"], [0, 1, 2]
 NINES = dict.fromkeys(COLUMNS, 9999)
@@ -139,6 +142,18 @@ def test_the_audit_of_a_few_new_rows_uses_the_model_and_puts_a_misspelt_label_fi
     assert cli(*command)[0] == 2
     write_rows(tmp_path / "few.csv", [[*COLUMNS, "label"], [1, 2, 3, 4, ""]])
     assert "Label some" in cli(*command[:4])[2]
+
+
+def test_the_audit_takes_no_row_for_new_if_an_earlier_run_may_have_fitted_it(folder, cli, tmp_path):
+    old = shutil.copytree(folder / "run", tmp_path / "old")
+    (old / "fitted.safetensors").unlink()  # as in format 1
+    for earlier, known in {folder / "run": True, old: False}.items():
+        mine, later = tmp_path / f"mine-{known}", tmp_path / f"later-{known}"
+        assert cli("adapt", earlier, "--input", folder / "test.csv", "--out", mine)[0] == 0
+        settings = ["--set", "split.devices=1", "--engine", "inline"]
+        assert cli("run", folder / "recipe.toml", "--out", later, "--from", earlier, *settings)[0] == 0
+        for run in (mine, later):
+            assert _surely_new(RunFolder(run), [Example(("unseen",))]).tolist() == [known]
 
 
 def test_evaluate_shows_confusions_wrong_rows_and_what_setting_aside_gains(folder, cli, tmp_path):
