@@ -9,6 +9,13 @@ from fewfed.deploy.cli.options import Encoding
 from fewfed.deploy.cli.page import Port, serve_page
 from fewfed.deploy.cli.terminal import say
 
+LabelColumn = Annotated[
+    str | None, Option("--label", metavar="COLUMN", help="The column of any labels that it has already.")
+]
+InputColumns = Annotated[
+    str | None, Option(metavar="A,B,...", help="The columns to read. Default: by their roles.")
+]
+
 
 def label(
     data: Annotated[str, Argument(help="A data file or folder. It is never changed.")],
@@ -19,12 +26,8 @@ def label(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Where the labels go. Default: DATA.labels.")
     ] = None,
-    column: Annotated[
-        str | None, Option("--label", metavar="COLUMN", help="The column of any labels that it has already.")
-    ] = None,
-    inputs: Annotated[
-        str | None, Option(metavar="A,B,...", help="The columns to read. Default: by their roles.")
-    ] = None,
+    column: LabelColumn = None,
+    inputs: InputColumns = None,
     model: Annotated[str | None, Option(metavar="NAME", help="The model to use. Default: init's.")] = None,
     encoding: Encoding = "utf-8",
 ) -> None:

@@ -15,6 +15,7 @@ from fewfed.deploy.cli.destination import (
     write_predictions,
 )
 from fewfed.deploy.cli.fleet import opened
+from fewfed.deploy.cli.labelling import InputColumns, LabelColumn
 from fewfed.deploy.cli.options import (
     AsJson,
     Encoding,
@@ -114,6 +115,11 @@ def suggest(
     ] = None,
     count: LabelCount = 64,
     rule: PickRule = "centres",
+    column: LabelColumn = None,
+    inputs: InputColumns = None,
+    classes: Annotated[
+        str | None, Option(metavar="A,B,...", help="The classes, where its labels leave a doubt.")
+    ] = None,
     output: Output = None,
     overwrite: Overwrite = False,
     level: Level = None,
@@ -125,17 +131,21 @@ def suggest(
         raise InputError("Give the rows to choose from, with --input FILE.")
     if not run and (level is not None or rule == "entropy"):
         raise InputError("--level and --rule entropy go by a run's model. Give the run, or leave them out.")
+    if run and (column or inputs or classes):
+        raise InputError("A run has its own --label, --inputs and --classes. Leave them out, or the run.")
     check_output(output, source, overwrite=overwrite)
 
     from fewfed.common.data.cells import csv_text
     from fewfed.deploy.cli.progress import Terminal
+    from fewfed.deploy.workflows.init import names_in
     from fewfed.deploy.workflows.suggest import suggest as choose
-    from fewfed.deploy.workflows.unlabelled import suggest_without_run
+    from fewfed.deploy.workflows.unlabelled import Pile, suggest_without_run
 
     if run:
         found = choose(Path(run), source, count, rule, encoding, level, Terminal())
     else:
-        found = suggest_without_run(source, count, encoding, Terminal())
+        pile = Pile.read(source, encoding, label=column, inputs=names_in(inputs), classes=names_in(classes))
+        found = suggest_without_run(pile, count, Terminal())
     write_output(csv_text([found.header, *found.rows]), output, encoding)  # to be read back alike
 
 

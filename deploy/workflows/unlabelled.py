@@ -57,8 +57,11 @@ class Pile:
     ) -> "Pile":
         """Described as `init` would."""
         model, tables = _with_features(model), read_tables([source], inputs, None, encoding)
-        label = label or _label_column(tables[0], classes, inputs)
+        guessed, label = not label, label or _label_column(tables[0], classes, inputs)
         [table], _, keys = described(tables, label, inputs, model)
+        if guessed and label != usual_label_column(tables):
+            note = f"{label!r} is taken for the labels. If it is not, give --label a name for a new column."
+            table = replace(table, notes=(*table.notes, note))
         if not classes and range_of(table.column(label)):
             raise InputError(f"{label!r} holds numbers, not classes. Give --label a name for a new column.")
         task = Task(label_column=keys["label_column"], labels={name: [name] for name in classes})
@@ -93,9 +96,8 @@ class Pile:
         return embedder
 
 
-def suggest_without_run(source: str, count: int, encoding: str, observer: Observer = SILENT) -> Suggestions:
+def suggest_without_run(pile: Pile, count: int, observer: Observer = SILENT) -> Suggestions:
     """By the features of the model that `init` would choose. It needs no classes."""
-    pile = Pile.read(source, encoding)
     examples, faults = stored_examples(pile.table, pile.task)
     observer.left_out(pile.table.notes, faults)
     with observer.progress("reading") as bar:

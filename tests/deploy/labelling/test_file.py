@@ -250,3 +250,17 @@ def test_init_points_to_both_ways_and_the_spreadsheets_works(tmp_path, cli, colu
     assert {row[3] for row in rows} == {*"xyz"}
     write_rows(picks, [[*"abc", "label"], *rows])
     assert cli("init", data, picks, "--out", tmp_path / "recipe.toml")[0] == 0
+
+
+def test_suggest_says_which_column_it_takes_for_labels_and_has_the_options_that_it_advises(data, cli):
+    rows = [[*row[:3], row[3] * (at < 30)] for at, row in enumerate(read_rows(data))]
+    rows[2][3] = "nroth"
+    write_rows(data, [[*"abc", "site"], *rows])
+    command = ["suggest", data, "--count", 3]
+    status, _, error = cli(*command)
+    assert status == 2 and "--classes=north,nroth,south" in error
+    status, out, error = cli(*command, "--classes=north,nroth,south")
+    assert status == 0 and out.startswith("a,b,c,site\n") and "'site' is taken for the labels" in error
+    status, out, error = cli(*command, "--label", "kind", "--inputs", "a,b")
+    assert status == 0 and out.startswith("a,b,c,site,kind\n") and "is taken" not in error
+    assert "Leave them out" in cli("suggest", data.parent, "--input", data, "--label", "kind")[2]
