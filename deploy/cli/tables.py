@@ -35,10 +35,16 @@ def _cell(key: str, value: str | float | bool | None) -> str:
 
 def _extended(table: Table, added: Sequence[str], cells: Iterable[list[str]], *, sorted_rows: bool) -> str:
     """Among sorted rows, an image that the file itself holds can be found only by its row."""
-    header = [f"input_{name}" if name in added else name for name in table.header]
+    header = [_unused(name, [*table.header, *added]) if name in added else name for name in table.header]
     images = (f"(image in row {number})" if sorted_rows else "(image)" for number in table.numbers)
     rows = (
         [image if is_embedded(cell) else cell for cell in row] + own
         for row, image, own in zip(table.rows, images, cells, strict=True)
     )
     return csv_text([[*header, *added], *rows])
+
+
+def _unused(name: str, taken: Sequence[str]) -> str:
+    while name in taken:
+        name = f"input_{name}"
+    return name

@@ -101,6 +101,13 @@ def test_predict_gives_the_flag_and_then_the_runners_up(folder, cli, tmp_path):
     assert list(fewfed.load(folder / "run").predict([NINES], top=2)[0])[4:] == added.split()[:5]
 
 
+def test_no_two_columns_share_a_name_however_often_a_file_has_been_classified(folder, cli, tmp_path):
+    rows = [[*COLUMNS, "input_prediction", "prediction"], [24] * 4 + ["first", "second"]]
+    out = cli("predict", folder / "run", "--input", write_rows(tmp_path / "new.csv", rows))[1]
+    [row] = csv.DictReader(out.splitlines())
+    assert [row[f"{'input_' * times}prediction"] for times in range(3)] == ["middle", "first", "second"]
+
+
 def test_a_stuck_sensor_is_flagged_at_a_level_that_is_usual(tmp_path):
     def window(at):
         wave = np.sin(np.arange(32) * (0.3 + at % 2) + random.uniform(0, 6)) * random.uniform(0.01, 1)
