@@ -22,6 +22,7 @@ _ASK_AGAIN_S = 30  # after no answer
 _OFFER_AGAIN_S = 600
 _MOST_URGENT, _MOST_ROUTINE = 20, 2  # requests in one look, or a large fleet would swamp its SuperLink
 _SAVE_EVERY_S, _STAND_IN_S = 30, 3
+_STUCK_S = 600  # with no look, after which the reports are left to age, so that the stall shows
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Watcher:
         with suppress(DamagedError):  # the devices will say it all again
             self.reports = folder.reports()
         self._links: dict[int, _Link] = {}
-        self._changed, self._looked_at, self._lock = True, 0.0, threading.Lock()
+        self._changed, self._looked_at, self._lock = True, time.time(), threading.Lock()
 
     @property
     def online(self) -> dict[int, str]:
@@ -78,18 +79,19 @@ class Watcher:
             self._ask(awaited, in_run)
             self._offer(awaited)
             self._save(sorted(link.name for node, link in self._links.items() if node in awaited))
+            self._looked_at = time.time()
 
     def stand_in(self) -> None:
         """For another thread. Flower's pull blocks while a reply is on its way, and for three minutes if its
         link was cut. Who is online must be known all the same.
         """
         with self._lock:
-            if time.time() > self._looked_at + _STAND_IN_S:
+            if _STAND_IN_S < time.time() - self._looked_at < _STUCK_S:
                 self._note_presence()
                 self._save(self.reports.awaited)
 
     def _save(self, awaited: list[str]) -> None:
-        self._looked_at = now = time.time()
+        now = time.time()
         if self._changed or awaited != self.reports.awaited or now > self.reports.at + _SAVE_EVERY_S:
             self.reports.awaited, self.reports.at, self._changed = awaited, now, False
             self._folder.save(self.reports)

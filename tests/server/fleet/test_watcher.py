@@ -118,6 +118,18 @@ def test_it_knows_who_is_online_while_flower_waits_for_the_rest_of_a_reply(site,
     assert seen == [[("offline", "b")]]
 
 
+def test_a_service_that_stays_stuck_is_reported(site):
+    def kinds_after(seconds):
+        for _ in range(seconds // 20):
+            site.now += 20
+            site.service._watcher.stand_in()
+        return [each.kind for each in status_of(site.fleet).alerts if each.kind != "certificate"]
+
+    assert (kinds_after(400), kinds_after(400)) == ([], ["stalled"])
+    site.advance(1)
+    assert kinds_after(400) == []
+
+
 def test_a_slow_delivery_holds_up_no_other_and_a_refused_model_is_seldom_sent(site):
     site.nodes["a"].ignores, site.nodes["b"].refusal = {"publish"}, "it reads other columns"
     site.publish()
