@@ -20,10 +20,10 @@ class NotedFaults:
         return []
 
     def write(self, faults: list[str]) -> None:
-        if not faults:
-            self._path.unlink(missing_ok=True)
-        elif faults != self.read():
-            with suppress(OSError):  # the disk is full, which was noted while there was room
+        with suppress(OSError):  # a device goes on serving from a disk that is full or has become read-only
+            if not faults:
+                self._path.unlink(missing_ok=True)
+            elif faults != self.read():
                 write_atomically(self._path, json.dumps(faults).encode())
 
     @property

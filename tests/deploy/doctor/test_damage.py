@@ -226,6 +226,20 @@ def test_a_device_that_is_up_tells_the_server_of_its_faults_and_of_no_path(root,
     ]
 
 
+def test_a_disk_that_has_become_read_only_stops_no_device(root, monkeypatch):
+    refused = []
+
+    def unlink(path, **_):
+        refused.append(path.name)
+        raise OSError("Read-only file system")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=9e9))
+        patch.setattr("pathlib.Path.unlink", unlink)
+        Checkup(DeviceFolder(root / "d")).look()
+    assert refused == ["faults.json"]
+
+
 def test_a_question_aside_leaves_the_meter_for_the_run(root):
     worker = Device(DeviceFolder(root / "d").read_settings(), ModelCache(), None)
     with worker.meter.phase("keep"):
