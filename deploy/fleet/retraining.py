@@ -13,11 +13,9 @@ def reasons_to_retrain(folder: FleetFolder, recipe: Recipe) -> list[str]:
     last = next((run for run in reversed(folder.runs()) if run.state == "finished"), None)
     if last is None:
         return ["The fleet has no record of a finished run."]
-    names, reports = set(folder.roster().values()), folder.reports().devices
-    gold = sum(each.said.gold for name, each in reports.items() if name in names and each.said)
-    reasons = (
-        [f"The devices have {counted(new, 'new label')}."] if (new := gold - (last.gold or 0)) > 0 else []
-    )
+    # By device, or one that was revoked or erased would hide the others' new labels.
+    new = sum(max(0, gold - last.gold.get(name, 0)) for name, gold in folder.gold().items())
+    reasons = [f"The devices have {counted(new, 'new label')}."] if new else []
     files = recipe.data.server or []
     for path in map(Path, [files] if isinstance(files, str) else files):
         if any(each.exists() and each.stat().st_mtime > last.began_at for each in [path, *path.rglob("*")]):

@@ -51,7 +51,6 @@ class RunStatus:
     estimated_accuracy: float | None
     masked: bool | None
     epsilon: float | None
-    gold: int | None  # the labels that the fleet's devices had
     path: str | None  # None once its folder is gone, or holds another run
     command: str | None  # that publishes it, if it has never been
 

@@ -92,7 +92,7 @@ class RunEntry(BaseModel):
     estimated_accuracy: float | None = None
     masked: bool | None = None
     epsilon: float | None = None
-    gold: int | None = None  # the labels that the fleet's devices had
+    gold: dict[str, int] = {}  # how many labels each device had
 
 
 class Runs(Record):
@@ -199,6 +199,11 @@ class FleetFolder:
 
     def reports(self) -> Reports:
         return _read(Reports, self.path / "status.json")
+
+    def gold(self) -> dict[str, int]:
+        """How many labels each enrolled device last said that it has."""
+        names, reports = set(self.roster().values()), self.reports().devices.items()
+        return {name: each.said.gold for name, each in reports if name in names and each.said}
 
     def runs(self) -> list[RunEntry]:
         return _read(Runs, self.path / "runs.json").runs

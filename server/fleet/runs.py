@@ -69,11 +69,10 @@ def recorded(fleet: FleetFolder, folder: RunFolder, job: Job) -> Iterator[None]:
             _save(fleet, entry.model_copy(update=outcome | {"ended_at": time.time()}))
 
 
-def _gold(fleet: FleetFolder) -> int | None:
+def _gold(fleet: FleetFolder) -> dict[str, int]:
     with suppress(DamagedError):
-        names, reports = set(fleet.roster().values()), fleet.reports().devices.items()
-        return sum(each.said.gold for name, each in reports if name in names and each.said)
-    return None
+        return fleet.gold()
+    return {}
 
 
 def _save(fleet: FleetFolder, entry: RunEntry) -> None:

@@ -46,10 +46,11 @@ def test_the_example_retrains_only_for_new_labels_or_drift(tmp_path, cli):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
 
     assert "no record" in due()
+    labels = {"a": 5, "since revoked": 100}
     finished = RunEntry(
-        id="r", path=tmp_path, method="auto", began_at=time.time() + 1, state="finished", gold=5
+        id="r", path=tmp_path, method="auto", began_at=time.time() + 1, state="finished", gold=labels
     )
-    fleet.save(Runs(runs=[finished, finished.model_copy(update={"state": "failed", "gold": None})]))
+    fleet.save(Runs(runs=[finished, finished.model_copy(update={"state": "failed", "gold": {}})]))
     assert due(gold=4) == due() == weekly() == ""
     assert due(gold=7) == "The devices have 2 new labels.\n" and weekly().endswith("labels.\ntrained\n")
     alert = Alert(change="mix", source="fed", since=0, what="The mix has changed.", advice="")
