@@ -14,7 +14,7 @@ PARTS = 5  # of a number's range, which stand for classes
 
 def reference_of(run: Path) -> Reference:
     task, tensors = read_task(run), read_tensors(run)
-    edges = np.linspace(task.range[0], task.range[1], PARTS + 1) if task.range else []
+    edges = np.linspace(task.range[0], task.range[1], PARTS + 1) if task.range else np.empty(0)
     return Reference(
         classes=[f"{low:g} to {high:g}" for low, high in pairwise(edges)] or task.classes,
         shares=tensors["usual_shares"].tolist() if "usual_shares" in tensors else None,

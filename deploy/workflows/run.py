@@ -176,9 +176,7 @@ def _introduce(dataset: Dataset, engine: str | None, observer: Observer, models:
         observer.say("With privacy.epsilon, the run fits a head to noisy sums, and tunes nothing.")
     elif recipe.frozen and "teaching" in recipe.stages:
         needs = "one model, and " * bool(models.others)
-        observer.say(
-            f'This run ends with the moment head, and tunes nothing. That needs {needs}backend = "torch".'
-        )
+        observer.say(f'This run fits a head, and tunes nothing. To tune too, use {needs}backend = "torch".')
     if not all(each.fast for each in models.members):
         observer.say(
             "Notice: this model runs through its stock forward pass, with no cache. "
