@@ -31,7 +31,7 @@ def test_a_file_and_its_columns_are_enough(recipe, tmp_path):
 @pytest.mark.parametrize(
     ("task", "train", "model"),
     [
-        ('inputs = "text"', "train.csv", "all-mpnet-base-v2"),
+        ('inputs = "text"', "train.csv", "e5-small-v2"),
         ('template = "{text} {mask}"', "train.csv", "roberta-base"),
         ('inputs = "image"', "pictures", "dinov2-small"),
     ],
