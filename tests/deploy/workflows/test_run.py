@@ -82,30 +82,44 @@ def run_with_cuts(run, tmp_path, monkeypatch, settings):
             return summary
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("method", presets())
-def test_a_run_cut_off_during_any_save_resumes_to_the_same_model(run, tmp_path, monkeypatch, method):
-    settings = short(method)
-    whole, resumed = run(*settings, out="whole"), run_with_cuts(run, tmp_path, monkeypatch, settings)
-    assert (resumed["model_sha256"], resumed["rounds"]) == (whole["model_sha256"], whole["rounds"])
+def overheard(monkeypatch):
+    """A list that gains every request and reply."""
+    traffic, answer = [], Device.answer
+
+    def noting(self, request, *rest):
+        traffic.extend([request, answer(self, request, *rest)])
+        return traffic[-1]
+
+    monkeypatch.setattr(Device, "answer", noting)
+    return traffic
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("method", presets())
-def test_hidden_labels_and_test_rows_steer_nothing(run, recipe, tmp_path, method):
-    settings = short(method)
-    before = run(*settings)["model_sha256"]
+def shuffle_hidden_labels(recipe, settings):
+    """Those of the pool and of the test rows."""
     shares = load_dataset(read_recipe(recipe, settings)).shares.values()
     gold = {example.inputs[0] for share in shares for example in share if example.label}
-    for name in ["train.csv", "test.csv"]:
-        header, *rows = csv.reader((tmp_path / name).read_text().splitlines())
+    for path in map(recipe.with_name, ["train.csv", "test.csv"]):
+        header, *rows = csv.reader(path.read_text().splitlines())
         hidden = [row for row in rows if row[0] not in gold]
-        for row, label in zip(
-            hidden, random.Random(0).sample([row[1] for row in hidden], len(hidden)), strict=True
-        ):
+        labels = random.Random(0).sample([row[1] for row in hidden], len(hidden))
+        for row, label in zip(hidden, labels, strict=True):
             row[1] = label
-        (tmp_path / name).write_text("\n".join(map(",".join, [header, *rows])))
-    assert run(*settings, out="permuted")["model_sha256"] == before
+        path.write_text("\n".join(map(",".join, [header, *rows])))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", presets())
+def test_no_text_travels_and_neither_cuts_nor_hidden_labels_change_the_model(
+    run, recipe, tmp_path, monkeypatch, method
+):
+    """Three claims share two runs, since there are many presets."""
+    settings, traffic = short(method), overheard(monkeypatch)
+    whole = run(*settings, out="whole")
+    assert len(traffic) > 10
+    assert not [secret for secret in [b"apple", b"green", bytes(tmp_path)] if secret in b"".join(traffic)]
+    shuffle_hidden_labels(recipe, settings)
+    resumed = run_with_cuts(run, tmp_path, monkeypatch, settings)
+    assert (resumed["model_sha256"], resumed["rounds"]) == (whole["model_sha256"], whole["rounds"])
 
 
 def test_the_seed_matters_and_the_caches_size_does_not(run):
@@ -120,21 +134,6 @@ def test_a_shared_cache_spares_the_second_run_its_first_pass(run, tmp_path):
         run(f"cache.folder={tmp_path / 'shared'}", out=out)
     phases = [lines_of(tmp_path / out)[0]["devices"][0]["phases"] for out in ["first", "second"]]
     assert ["first_pass" in each for each in phases] == [True, False]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("method", presets())
-def test_no_text_or_path_travels(run, tmp_path, monkeypatch, method):
-    traffic, answer = [], Device.answer
-
-    def overheard(self, request, *rest):
-        traffic.extend([request, answer(self, request, *rest)])
-        return traffic[-1]
-
-    monkeypatch.setattr(Device, "answer", overheard)
-    run(*short(method))
-    assert len(traffic) > 10
-    assert not [secret for secret in [b"apple", b"green", bytes(tmp_path)] if secret in b"".join(traffic)]
 
 
 def test_a_run_is_never_overwritten_or_resumed_as_another(run, tmp_path, monkeypatch):
