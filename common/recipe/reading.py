@@ -57,9 +57,9 @@ def read_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
 
 
 def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Recipe:
-    written = table
-    for override in overrides:
-        table = _merged(table, _parse_override(override))
+    written, changes = table, [_parse_override(override) for override in overrides]
+    for change in changes:
+        table = _merged(table, change)
     if isinstance(only := table.get("model"), list) and len(only) == 1:
         table = {**table, "model": only[0]}
     if "stages" in written and table.get("method") != written.get("method"):
@@ -71,7 +71,9 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
     if method not in _PRESETS:
         raise InputError(f"Unknown method {method!r}. {suggest(method, _PRESETS)}")
     defaults = tomllib.loads(_PRESETS[method])
-    only_method = table.get("method") != written.get("method") and table.get("model") == written.get("model")
+    only_method = table.get("method") != written.get("method") and all(
+        "model" not in each for each in changes
+    )
     asked = Recipe.model_construct(stages=defaults["stages"], rounds=table.get("rounds", 1))
     if only_method and asked.needs_gradients:
         table = _trainable(table)
