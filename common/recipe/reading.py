@@ -71,9 +71,8 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
     if method not in _PRESETS:
         raise InputError(f"Unknown method {method!r}. {suggest(method, _PRESETS)}")
     defaults = tomllib.loads(_PRESETS[method])
-    only_method = table.get("method") != written.get("method") and all(
-        "model" not in each for each in changes
-    )
+    model_named = any("model" in change for change in changes)
+    only_method = table.get("method") != written.get("method") and not model_named
     asked = Recipe.model_construct(stages=defaults["stages"], rounds=table.get("rounds", 1))
     if only_method and asked.needs_gradients:
         table = _trainable(table)

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +81,7 @@ class FileEvaluation:
     fitted: Scores | None
     all_fitted: bool
     wrong: list[Mistake]  # among the rows of `scores`, the surest first
-    wrong_rows: WrongRows
+    wrong_rows: WrongRows = field(compare=False)  # it follows from `wrong`, and holds arrays
 
 
 @dataclass(frozen=True)

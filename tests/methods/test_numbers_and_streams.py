@@ -55,7 +55,7 @@ def test_series(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["model=cnn1d"], "columns of lists"),
+        (["model=cnn1d"], "reads lists of at least 8 values"),
         (['model=""', "task.inputs=huge"], "the columns hold numbers"),
         (["method=fedavg", "stream.capacity=5"], 'choose "ode"'),
     ],
