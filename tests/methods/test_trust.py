@@ -171,7 +171,10 @@ def test_evaluate_shows_confusions_wrong_rows_and_what_setting_aside_gains(folde
     assert found["set_aside"][0] == {"share": 0, "below": 0, "accuracy": pytest.approx(28 / 30)}
     cell = str(table(30, 1)[3][0])
     assert cell not in text and cell in (tmp_path / "wrong.csv").read_text()
-    assert all(each in cli(*command)[1] for each in (cell, "Most confused", "Least sure set aside"))
+    assert all(each in cli(*command)[1] for each in (cell, "Most confused"))
+    between = [[*[value] * 4, CLASSES[0]] for value in np.linspace(21, 23, 21).tolist()]  # some are unsure
+    write_rows(unsure := tmp_path / "unsure.csv", [[*COLUMNS, "label"], *between])
+    assert "Least sure set aside" in cli("evaluate", folder / "run", "--input", unsure)[1]
 
 
 def test_a_report_holds_rows_only_when_asked_and_then_as_text(folder, cli, tmp_path):
