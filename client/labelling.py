@@ -57,7 +57,7 @@ class LabellingApi:
     def open(self) -> Payload:
         """The seal holds until the rows are erased or read differently, when their ids may go to others."""
         if self._settings.live:
-            raise InputError("A stream keeps no pool to choose from. Label rows as you feed them.")
+            raise InputError("A stream keeps too few rows to choose from. Label rows as you feed them.")
         with self._device.turns.taken(), self._device.local_data() as local_data:
             store, task = local_data.store, local_data.require_task()
             if task.range:

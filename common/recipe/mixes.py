@@ -25,7 +25,7 @@ def objections(recipe: Recipe) -> Iterator[str]:
     yield from _of_levels_and_numbers(recipe, method)
     yield from _of_posteriors_and_tasks(recipe, method)
     if recipe.keep.rule == "representative" and not stages & {"pseudo", "alternate"}:
-        yield f"{method} labels no pool, so there is nothing to filter; remove keep.rule"
+        yield f"{method} makes no pseudo labels, so there is nothing to filter; remove keep.rule"
     if ((label.pace and not streamed) or label.search != "none") and "pseudo" not in stages:
         yield f'{method} has no curriculum; for a pace, choose "fes"'
     if label.centred and not (stages & {"pseudo", "alternate"} or (streamed and stages == {"levels"})):

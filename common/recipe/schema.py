@@ -226,7 +226,7 @@ class Split(Section):
         if self.gflops and not self.board:
             raise ValueError('a speed belongs to a board; set split.board, such as "pi4"')
         if self.balanced and self.labels is None:
-            raise ValueError("`balanced` needs the number of gold labels; set split.labels")
+            raise ValueError("`balanced` needs the number of labels; set split.labels")
         if self.pick != "random" and (self.balanced or self.labels is None):
             raise ValueError(
                 "`pick` chooses split.labels rows without seeing labels; set that, and not balanced"

@@ -220,7 +220,7 @@ function scoreOf({ accuracy, estimated_accuracy, skill }) {
   return facts(
     accuracy !== null && `${percent(accuracy)} on test rows`,
     estimated_accuracy !== null && `${percent(estimated_accuracy)} by cross-validation`,
-    Number.isFinite(skill) && `kappa ${skill.toFixed(2)} on the gold labels`,
+    Number.isFinite(skill) && `kappa ${skill.toFixed(2)} on the fleet's labels`,
   );
 }
 

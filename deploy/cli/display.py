@@ -22,8 +22,8 @@ _POLL_S = 0.25
 _PLAIN_EVERY_S = 10  # between progress lines where they cannot overwrite each other
 _FAULTS_SHOWN = 10  # of a round
 _TUNING = {
-    True: "kept: held-out gold labels support it",
-    False: "dropped: held-out gold labels showed no clear gain",
+    True: "kept: held-out labels support it",
+    False: "dropped: held-out labels showed no clear gain",
 }
 _ACTIVITIES = {"train": "training, step", "test": "scoring test row"}
 
@@ -125,7 +125,7 @@ def _estimate_text(summary: Mapping[str, Any]) -> str | None:
         return None
     low, high = summary["estimated_accuracy_interval"]
     interval = f"95% interval {low:.0%} to {high:.0%}"
-    return f"{summary['estimated_accuracy']:.0%} by cross-validation on the gold labels ({interval})"
+    return f"{summary['estimated_accuracy']:.0%} by cross-validation on the labels ({interval})"
 
 
 def _personal_text(figures: Mapping[str, Any] | None, who: str) -> str | None:
@@ -158,7 +158,7 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
     else:
         references = {
             "zero-shot": summary["zero_shot_accuracy"],
-            "gold labels alone": summary["gold_only_accuracy"],
+            "from the labels alone": summary["gold_only_accuracy"],
         }
         beside = "".join(f"; {name} {value:.1%}" for name, value in references.items() if value is not None)
         accuracy = f"{summary['accuracy']:.1%} on {counted(summary['test_rows'], 'test row')}{beside}"
@@ -178,7 +178,7 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
         "Run": f"{counted(summary['rounds'], 'round')} in {duration(summary['wall_s'])}; "
         f"{summary['devices_contributed']} of {counted(summary['devices_joined'], 'device')} contributed"
         + (f"; stopped by the {summary['stopped_by']}" if summary["stopped_by"] else ""),
-        "Masks": "the server read only sums over pods"
+        "Masks": "the server read only sums over three or more devices"
         if summary.get("masked")
         else "none, or not on every reply",
         "Privacy": summary.get("epsilon")

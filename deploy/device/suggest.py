@@ -20,7 +20,7 @@ from fewfed.deploy.workflows.suggest import MOST_CANDIDATES, Suggestions, picked
 def suggest(folder: DeviceFolder, count: int, rule: str, observer: Observer = SILENT) -> Suggestions:
     with folder.local_data() as local_data, observer.progress("reading") as bar:
         if local_data.settings.live:
-            raise InputError("A stream keeps no pool to choose from. Label rows as you feed them.")
+            raise InputError("A stream keeps too few rows to choose from. Label rows as you feed them.")
         run, level = Served(folder.path).current()
         with suppress(NoRowsError):  # it is logged, and the stored rows serve
             local_data.refresh()

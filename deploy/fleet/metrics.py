@@ -119,7 +119,7 @@ def _of_model(fleet: FleetStatus) -> Iterator[Metric]:
     )
     yield _gauge(
         "model_skill",
-        "Its kappa on the gold labels then.",
+        "Its kappa on the fleet's labels then.",
         ((labels, each.skill) for labels, each in in_force),
     )
     latest = {each.source: each for each in fleet.periods for _, model in in_force if each.model == model.id}

@@ -46,7 +46,7 @@ def _draw_gold(examples: Sequence[Example], split: Split, seed: int, pick: Pick 
         return set(labelled)
     if split.labels > len(labelled):
         raise InputError(
-            f"split.labels asks for {split.labels} gold labels, and the {len(examples)} rows in use have "
+            f"split.labels asks for {split.labels} labels, and the {len(examples)} rows in use have "
             f"{len(labelled)}. Lower split.labels, raise split.rows, or label more rows."
         )
     if pick:

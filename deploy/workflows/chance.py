@@ -72,12 +72,12 @@ def _verdict(
         return confusion_guesses(confusion), f"on {counted(rows, 'test row')}"
     if scores.get("estimated_accuracy") is not None and (shares := summary["class_shares"]):
         low, by_chance = summary["estimated_accuracy_interval"][0], np.dot(shares, shares)
-        return bool(low <= by_chance), "by cross-validation on the gold labels"
+        return bool(low <= by_chance), "by cross-validation on the labels"
     skill = (summary.get("publication") or {}).get("skill")
     if gold := _gold(dataset):
         confusion = _confusion(run, level, task, gold)
-        return confusion_guesses(confusion), f"on {counted(len(gold), 'gold label')}"
-    return None if skill is None else (skill < _LEAST_SKILL, "on the fleet's gold labels")
+        return confusion_guesses(confusion), f"on {counted(len(gold), 'labelled row')}"
+    return None if skill is None else (skill < _LEAST_SKILL, "on the fleet's labelled rows")
 
 
 def _gold(dataset: Dataset) -> list[Example]:

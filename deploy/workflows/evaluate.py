@@ -150,7 +150,7 @@ def on_fleet(
     if unknown := [name for name, said in senders.items() if said.unknown]:
         observer.say(f"Left out: labels of classes that the model lacks, on {listed(unknown)}.")
     if not count_of(fitted + reserved):
-        raise RunError(f"{counted(len(senders), 'device')} answered, and none has a gold label. Use --input.")
+        raise RunError(f"{counted(len(senders), 'device')} answered, and none has a label. Use --input.")
     held_out = _scores(reserved, task) if count_of(reserved) else None
     left_out = [name for name in enrolled if name not in senders]
     curve = set_aside(CONFIDENCES, *total.sums.sureness)

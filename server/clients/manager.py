@@ -293,7 +293,7 @@ class ClientManager:
         if devices and devices <= failed:
             who, name = "device", min(devices & set(asked) or devices)
         elif labelled and labelled <= failed and (set(asked) <= failed or labelled & pods_asked):
-            who, name = "holder of gold labels", min(labelled)
+            who, name = "device with labels", min(labelled)
         else:
             return None
         return f"Every {who} has failed. {name}: {self._failures[name].error}."

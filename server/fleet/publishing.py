@@ -27,7 +27,7 @@ def verdict(new: Confusions, current: Confusions, kappa_then: float | None) -> t
     lost most of the skill that it had on all labels when it was published.
     """
     if not (count := count_of(new.reserved)):
-        return False, "no gold label is held out to compare the two models on"
+        return False, "no label is held out to compare the two models on"
     errors, current_errors = error_of(new.reserved), error_of(current.reserved)
     known = current.fitted + current.reserved
     if new.reserved.ndim == 2:
@@ -46,7 +46,7 @@ def verdict(new: Confusions, current: Confusions, kappa_then: float | None) -> t
     if expected >= _LEAST_KAPPA and kappa_now is not None and kappa_now < expected / 2 and not clear:
         before = "" if kappa_then is None else f", and was {kappa_then:.2f}"
         return False, (
-            f"the gold labels contradict the current model (its skill on them is {kappa_now:.2f}{before}), "
+            f"the labels contradict the current model (its kappa on them is {kappa_now:.2f}{before}), "
             f"so check them; {scores}"
         )
     return True, scores

@@ -24,7 +24,7 @@ def test_what_counts_as_guessing(confusion, expected):
     ("method", "tested", "evidence"),
     [
         ("fedavg", True, "60 test rows"),
-        ("fedavg", False, "gold labels"),
+        ("fedavg", False, "labelled rows"),
         ("moments", False, "cross-validation"),
     ],
 )

@@ -131,7 +131,7 @@ def test_the_run_fails_when_every_device_has():
 
 def test_the_run_fails_when_nobody_can_train_on_the_gold_labels():
     assert list(train(a=update(), server=None)[0]) == ["a"]
-    with pytest.raises(RunError, match="Every holder of gold labels has failed"):
+    with pytest.raises(RunError, match="Every device with labels has failed"):
         train(["server"], a=update(), server=None)
 
 
