@@ -19,7 +19,6 @@ from fewfed.common.recipe.schema import (
 )
 
 COMMIT = "^[0-9a-f]{40}$"
-_HEADS_PERIOD = 12
 
 
 class Needed(BaseModel, frozen=True):
@@ -76,5 +75,4 @@ class ClientConfig(Section):
 
 
 def period_of(recipe: Recipe) -> int:
-    """Heads take a whole period of a stream for themselves, so there it does not depend on `rounds`."""
-    return recipe.stream.period or (_HEADS_PERIOD if "heads" in recipe.stages else recipe.rounds or 1)
+    return recipe.stream.period or recipe.rounds or 1

@@ -83,6 +83,8 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
         ratios = defaults.get("levels", {}).get("ratios", [])
         if not isinstance(table["levels"]["depths"], list) or len(ratios) != len(table["levels"]["depths"]):
             ratios.clear()  # they went with the preset's depths
+    if table.get("stages", defaults["stages"]) != defaults["stages"]:
+        defaults.get("stream", {}).pop("period", None)  # it went with the preset's stages
     if model in CLOSED_FORM and method == "auto":  # which has nothing to tune
         defaults, for_scratch = {"stages": ["moments"]}, {"tune": {"rule": "head"}}
     if model in NETWORKS:

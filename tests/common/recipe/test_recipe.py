@@ -33,6 +33,14 @@ def test_set_beats_the_file_which_beats_the_preset(path):
     assert (recipe.task.labels, recipe.task.columns) == ({"Sci/Tech": ["a", "b"]}, ["x"])
 
 
+def test_a_presets_period_goes_with_its_stages(path):
+    periods = [
+        read_recipe(path, ["method=combined", *more]).stream.period
+        for more in ([], ["stages=['levels']"], ["stages=['levels']", "stream.period=5"])
+    ]
+    assert periods == [12, None, 5]
+
+
 @pytest.mark.parametrize("method", presets())
 def test_a_resolved_recipe_reads_back_the_same(path, method):
     recipe = read_recipe(path, [f"method={method}"])
