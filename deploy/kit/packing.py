@@ -54,6 +54,7 @@ def write_kit(
                 contents[Path("owner.toml")] = f"{CONSENT}\n".encode() + (_FILES / "owner.toml").read_bytes()
             for path in download_wheels(device, Path(scratch) / "wheels") if offline else ():
                 contents[Path("wheels", path.name)] = path
+            contents[Path("contents")] = "".join(f"{path}\n" for path in sorted(contents)).encode()
             (draft := Path(scratch) / "kit").touch(0o600)
             _archive(draft, contents)
             draft.rename(out)

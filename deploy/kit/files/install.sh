@@ -16,6 +16,8 @@ fail() { echo "install.sh: $*" >&2; exit 2; }
 
 kit=$(dirname "$(readlink -f "$0")")
 . "$kit/kit.env"
+# A kit that is unpacked over an older one lies among that one's files.
+has() { grep -q "^$1" "$kit/contents"; }
 prefix='' python='' environment=''
 while [ $# -gt 0 ]; do
     case $1 in
@@ -35,7 +37,7 @@ else
 fi
 
 # Whatever would refuse this system does so before anything is downloaded or changed.
-[ -f "$kit/node.key" ] || [ -f "$device/node.key" ] ||
+has node.key || [ -f "$device/node.key" ] ||
     fail "this kit only upgrades $name, and no key is installed. Install its first kit, or revoke it and add it again."
 [ ! -f "$device/kit.env" ] || [ "$(head -n 1 "$device/kit.env")" = "$(head -n 1 "$kit/kit.env")" ] ||
     fail "this kit is for $name, and $device is another device's. Use that one's kit, or move the folder away."
@@ -47,7 +49,7 @@ else
     found=$(getconf GNU_LIBC_VERSION 2>/dev/null | cut -d . -f 2)
     [ "${found:-0}" -ge "$glibc" ] || fail "a $board kit needs glibc 2.$glibc or later. Flash a newer system."
     [ -n "$python" ] || python=$(command -v python3.11 || true)
-    [ -n "$python" ] || [ ! -d "$kit/wheels" ] || fail "there is no Python 3.11. Unpack one, and give it with --python."
+    [ -n "$python" ] || ! has wheels/ || fail "there is no Python 3.11. Unpack one, and give it with --python."
 fi
 
 fetch_python() {
@@ -75,14 +77,15 @@ if [ -z "$environment" ]; then
     if [ ! -f "$environment/complete" ]; then
         [ -n "$python" ] || fetch_python
         "$python" -m venv --clear "$environment" || fail "$python cannot make an environment. Install python3-venv."
-        if [ -d "$kit/wheels" ]; then set -- --no-index --find-links "$kit/wheels"; fi
+        if has wheels/; then set -- --no-index --find-links "$kit/wheels"; fi
         "$environment/bin/python" -m pip install --no-cache-dir --no-deps --only-binary :all: "$@" -r "$kit/requirements.txt"
         sync # before it is called complete
         touch "$environment/complete"
     fi
 fi
 rm -rf "$prefix/code.new"
-cp -R "$kit/code" "$prefix/code.new"
+mkdir "$prefix/code.new"
+(cd "$kit/code" && sed -n 's|^code/||p' "$kit/contents" | xargs -d '\n' cp --parents -t "$prefix/code.new")
 chmod -R a+rX "$prefix/code.new"
 
 if $service; then systemctl stop fewfed-device 2>/dev/null || true; fi
@@ -97,7 +100,7 @@ install -m 755 "$kit/fewfed" "$prefix/fewfed"
 
 install -d -m 700 "$device"
 install -m 600 "$kit/kit.toml" "$kit/kit.env" "$kit/ca.crt" "$device"
-[ ! -f "$kit/node.key" ] || install -m 600 "$kit/node.key" "$device"
+! has node.key || install -m 600 "$kit/node.key" "$device"
 [ -f "$device/owner.toml" ] || install -m 600 "$kit/owner.toml" "$device"
 [ ! -d "$kit/pretrained" ] || cp -R "$kit/pretrained" "$device"
 sync # a board may lose power

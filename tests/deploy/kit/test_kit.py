@@ -85,6 +85,21 @@ def test_an_installer_runs_again_upgrades_and_refuses_what_would_lose_a_device(f
     assert "doctor" in subprocess.check_output([prefix / "fewfed", "--help"], text=True)
 
 
+def test_a_kit_that_is_unpacked_over_an_older_one_installs_only_its_own_files(fleet, tmp_path):
+    plant(tmp_path / "env/bin", {"flower-supernode": "", "python": "#!/bin/sh"})
+    prefix, ours = tmp_path / "prefix", ["--environment", tmp_path / "env"]
+    first = unpacked(fleet, "a", "first")
+    assert install(first, prefix, *ours).returncode == 0
+    stale = {"node.key": "another device's", "code/fewfed-0.0.1.dist-info/METADATA": "", "code/gone.py": ""}
+    plant(tmp_path / "newer/fewfed-kit", stale)
+    assert install(unpacked(fleet, "a", "newer"), prefix, *ours).returncode == 0
+    assert (prefix / "device/node.key").read_bytes() == (first / "node.key").read_bytes()
+    installed, own = (
+        {path.relative_to(each) for path in each.rglob("*")} for each in (prefix / "code", first / "code")
+    )
+    assert installed == own
+
+
 @pytest.mark.skipif(platform.machine() == "aarch64", reason="this system would suit")
 def test_an_unsuitable_system_is_refused_before_anything_changes(fleet, tmp_path):
     assert "64-bit ARM" in install(unpacked(fleet, "a", "kit"), tmp_path / "prefix").stderr
