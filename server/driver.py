@@ -159,7 +159,7 @@ class Driver:
             before = stage.begin(before)
         after = self._round(stage, before)
         line: dict[str, Any] = {"format": FORMAT, "round": self._now.lines + 1, "stage": stage.name}
-        line |= {"stage_round": after.round, "most_rounds": stage.most_rounds}
+        line |= {"stage_round": after.round, "most_rounds": stage.rounds_expected(after)}
         line |= asdict(after.figures) | dict.fromkeys(_SCORES)
         if after.round > before.round:
             line |= self._test(after, last=stage.finished(after))

@@ -105,6 +105,11 @@ class Moments(Stage):
             round=state.round + 1, done=done
         )
 
+    def rounds_expected(self, state: State) -> int:
+        """Without the spare exchange, until late labels call for it."""
+        usual = len(self._members) * (1 + fit.PASSES)
+        return min(super().rounds_expected(state), max(usual, state.round + 1))
+
     def fits(self, state: State) -> list[list[Fit]]:
         """By member and track. A checkpoint of format 1 holds one track, in the state itself."""
         members: list[list[Fit]] = [[] for _ in self._members]

@@ -78,5 +78,9 @@ class Stage(ABC):
         """What the stage adds to the run's summary."""
         return {}
 
+    def rounds_expected(self, state: State) -> int:
+        """The total to show beside its progress."""
+        return state.round if self.finished(state) else self.most_rounds
+
     def finished(self, state: State) -> bool:
         return state.done or state.round >= self.most_rounds or (self.needs_gold and not state.having("gold"))
