@@ -14,7 +14,7 @@ services:
       - |
         [ -d fleet ] || fewfed fleet init fleet --address "$$ADDRESS"
         [ -f fleet/devices/device-1.json ] ||
-          fewfed fleet add fleet device-1 --board pi4 --allow-clear --data /data/train.csv --out /home/fewfed/kits/device-1.tar.gz
+          fewfed fleet add fleet device-1 --board pi4 --data /data/train.csv --out /home/fewfed/kits/device-1.tar.gz
         exec fewfed fleet up fleet
     environment: { ADDRESS: "${FEWFED_ADDRESS:-server:9092}" }
     ports: ["9092:9092"] # never the control port
@@ -31,7 +31,7 @@ services:
         tar -xzf kits/device-1.tar.gz -C /tmp
         /tmp/fewfed-kit/install.sh --prefix installed --environment /opt/env
         # The image's code, since the kit's is only as new as the first build.
-        exec fewfed device up installed/device
+        exec fewfed device up installed/device --allow-clear
     volumes: ["device:/home/fewfed", "kits:/home/fewfed/kits:ro", "${FEWFED_DATA:-../demo}:/data:ro"]
 
 volumes: { server: {}, device: {}, kits: {} }
