@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fewfed.deploy.device.status import OwnStatus
 
 app = typer.Typer(help="A real device's own commands.", no_args_is_help=True, rich_markup_mode=None)
-Folder = Annotated[Path, Argument(help="The device's own folder, which holds its examples.")]
+Folder = Annotated[Path, Argument(help="The device's own folder, which holds its rows.")]
 
 
 @app.command()
@@ -52,7 +52,7 @@ def up(
     ] = False,
     overrides: Overrides = None,
 ) -> None:
-    """Run a worker, a SuperNode and its executor. A kit's folder needs no options."""
+    """Run a device: hold its rows, train and serve the model. A kit's folder needs no options."""
     from fewfed.client.meters.sensors import board_of
     from fewfed.common.recipe.reading import read_recipe
     from fewfed.deploy.device import up as starting
@@ -95,7 +95,7 @@ def feed(
     encoding: options.Encoding = "utf-8",
     as_json: options.AsJson = False,
 ) -> None:
-    """Send examples to the running worker. An empty label means unlabelled."""
+    """Send rows to the running device. An empty label means unlabelled."""
     from fewfed.common.data.lines import STANDARD_INPUT
     from fewfed.deploy.device import feed as feeding
     from fewfed.deploy.device.folder import DeviceFolder
@@ -190,7 +190,7 @@ def predict(
     overwrite: options.Overwrite = False,
     encoding: options.Encoding = "utf-8",
 ) -> None:
-    """Classify a file's rows with the published model. It needs neither the server nor the worker."""
+    """Classify a file's rows with the published model. The device and the server need not be up."""
     check_output(output, source, overwrite=overwrite, is_own=holds_predictions)
 
     from fewfed.client.storage.served import Served

@@ -51,7 +51,7 @@ def up(
         ),
     ] = None,
 ) -> None:
-    """Run the SuperLink, with TLS, authentication and a database, and restart it if it ends."""
+    """Run the fleet's server: Flower's SuperLink, and the service that watches the devices."""
     from fewfed.deploy.fleet.up import up as keep_up
 
     try:

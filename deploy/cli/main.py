@@ -30,6 +30,21 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"fewfed {version('fewfed')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 def doctor(folder: Examined = None, as_json: AsJson = False) -> None:
     """Check this machine and its path to the server, and give the remedy for each fault."""
     from fewfed.deploy.doctor.examination import examine

@@ -2,6 +2,7 @@ import csv
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from helpers import lines_of
@@ -33,6 +34,10 @@ def test_bad_input_exits_2_with_one_message_and_writes_nothing(cli, recipe, tmp_
     assert (status, out, error.count("\n")) == (2, "", 1)
     assert cause in error
     assert not (tmp_path / "run").exists()
+
+
+def test_the_version_needs_no_command(cli):
+    assert cli("--version") == (0, f"fewfed {version('fewfed')}\n", "")
 
 
 def test_run_then_predict(cli, recipe, tmp_path):
