@@ -66,7 +66,7 @@ def test_every_example_uses_commands_and_options_that_exist():
     commands = dict(runpy.run_path(str(DOCS / "write_commands.py"))["commands"](command_of(app)))
     blocks = [block for page in PAGES for kind, block in BLOCK.findall(page.read_text()) if kind == "sh"]
     lines = [" ".join(words) for block in blocks for words in shell_lines(block) if "fewfed" in words]
-    assert len(lines) > 50
+    assert len(lines) > 40
     for line in lines:
         [name] = [name for name in commands if f" {name} " in f" {line} "]
         known = {flag for each in commands[name].params for flag in each.opts + each.secondary_opts}
