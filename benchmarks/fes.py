@@ -75,7 +75,7 @@ def tasks(bench: Bench) -> None:
 
 def entailment(bench: Bench) -> None:
     """The paper's model, with a small pool. Only the last model is scored, since each pass takes minutes."""
-    sizes = ["model=FacebookAI/roberta-large", "tune.most_layers=all", "split.rows=124", "data.test_rows=400"]
+    sizes = ["model=FacebookAI/roberta-large", "split.rows=124", "data.test_rows=400"]
     for seed in bench.seeds(1):
         recipe = bench.recipe("mnli", [*setting(bench, "mnli"), *sizes, f"seed={seed}"])
         out, unscored = bench.out / f"fes-entailment/{seed}", recipe.data.model_copy(update={"test": None})

@@ -24,11 +24,7 @@ class Gold(Stage):
         return state.model
 
     def round(self, state: State) -> Steps[State]:
-        return (yield from self._step(self._averaging, state))
-
-    def _step(self, averaging: Averaging, state: State) -> Steps[State]:
-        """A task that needs the lower layers needs many steps too."""
-        return (averaging.step_in_turn if state.ref.deepened else averaging.step)(state, self.name)
+        return (yield from self._averaging.step(state, self.name))
 
     def estimate(self, device: Workload) -> Work:
         turns = device.turns(self.most_rounds, self._averaging.devices)
@@ -62,7 +58,7 @@ class WarmUp(Gold):
     def round(self, state: State) -> Steps[State]:
         progress, hold_out = state.recall(_Progress), self._averaging.hold_out
         if hold_out and (progress.plateau or state.round + 1 >= self.most_rounds):
-            fitted = yield from self._step(replace(self._averaging, hold_out=False), state)
+            fitted = yield from replace(self._averaging, hold_out=False).step(state, self.name)
             return fitted.but(done=True, unfitted=state.model)
         state = yield from super().round(state)
         if (loss := state.figures.loss) is None:

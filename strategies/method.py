@@ -20,6 +20,7 @@ from fewfed.strategies.fedavg import Gold, WarmUp
 from fewfed.strategies.fes.centring import Closing, Opening
 from fewfed.strategies.fes.deepening import Deepening
 from fewfed.strategies.fes.pacing import Pace, PaceSearch, Pseudo, Search
+from fewfed.strategies.fes.server_adam import ServerAdam
 from fewfed.strategies.fl2.alternate import Alternate, FedMatch
 from fewfed.strategies.life.guard import Guarded
 from fewfed.strategies.life.heads import Heads
@@ -51,6 +52,7 @@ def stages_of(
     wanted = {"opening": task.prompted, "closing": recipe.label.centred, "heads": _has_heads(recipe)}
     names = [name for name in recipe.stages if wanted.get(name, True)]
     given = {
+        "gold": lambda: gold(recipe, deepening),
         "heads": lambda: _heads(recipe, levels),
         "levels": lambda: _levels(recipe, levels),
         "moments": lambda: moments(recipe, members),
@@ -82,9 +84,11 @@ def closing(recipe: Recipe) -> Stage:
     return Closing(recipe.seed, recipe.round.devices or _PSEUDO_DEVICES)
 
 
-def gold(recipe: Recipe) -> Stage:
+def gold(recipe: Recipe, deepening: Deepening | None = None) -> Stage:
     devices = recipe.round.devices or GOLD_DEVICES
     averaging = replace(_averaging(recipe, devices, recipe.update.gold_epochs), examples="gold")
+    if deepening and recipe.update.optimiser == "adamw":
+        averaging = ServerAdam(**vars(averaging), rates=deepening.rates, clip=recipe.update.clip)
     if recipe.stages[-1] != "gold":
         rounds = recipe.round.gold_rounds
         plain = replace(averaging, merge=Merge(), posterior_from=None, rounds=rounds)

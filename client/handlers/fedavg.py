@@ -10,9 +10,11 @@ from fewfed.client.handlers.fes import relabel
 from fewfed.client.update import loop
 from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.skew import unskewed
-from fewfed.common.protocol.fedavg import Training, U
+from fewfed.common.protocol.fedavg import GoldGradient, GoldGradientSum, Training, U
 from fewfed.common.protocol.message import Envelope
 from fewfed.common.protocol.model import NONE, Parameters
+from fewfed.common.recipe.schema import Update
+from fewfed.common.seeds import generator
 
 _MEASURED_EXAMPLES = 256  # for batch norm's statistics
 
@@ -50,16 +52,25 @@ def train(request: Training[U], context: RequestContext) -> U:
     return learnt.update(request, context, sum(example.weight for example in examples), said)
 
 
+def gold_gradient(request: GoldGradient, context: RequestContext) -> GoldGradientSum:
+    random = generator(context.setup.seed, context.name, "parts", request.shuffle)
+    chosen = random.permutation(context.fitted(request.hold_out))[request.part :: request.parts].tolist()
+    if not chosen:
+        return GoldGradientSum()
+    examples = [Labelled(context.gold, at, context.gold_labels[at].item()) for at in chosen]
+    update = _on_gold(context.setup.update)
+    training = TrainContext(context.classifier, examples, update, context.random, context.model)
+    return loop.summed_gradient(training, context.callback)
+
+
 def learn(
     request: Training, context: RequestContext, examples: list[Labelled], model: Parameters, *, gold: bool
 ) -> Learnt:
     if not examples:
         return Learnt()
     update, classifier, received = context.setup.update, context.classifier, model | request.arrays()
-    changes: dict[str, Any] = {"epochs": request.epochs, "delta": request.delta or "last"}
-    if request.examples == "gold":
-        changes |= {"view": update.gold_view, "batch": update.gold_batch or update.batch}
-    update = update.model_copy(update=changes)
+    update = _on_gold(update) if request.examples == "gold" else update
+    update = update.model_copy(update={"epochs": request.epochs, "delta": request.delta or "last"})
     training = TrainContext(classifier, examples, update, context.random, received, context.snapshot, gold)
     outcome = loop.train(unskewed(training, request.class_shares), context.callback, request.progress)
     if outcome.memory:
@@ -69,6 +80,10 @@ def learn(
         drawn = context.random.permutation(len(examples))[:_MEASURED_EXAMPLES]
         trained |= classifier.measure(training.whole([examples[at] for at in drawn], "none").batch)
     return Learnt(trained, outcome.loss, outcome.done)
+
+
+def _on_gold(update: Update) -> Update:
+    return update.model_copy(update={"view": update.gold_view, "batch": update.gold_batch or update.batch})
 
 
 def _pseudo_labelled(request: Training, context: RequestContext) -> list[Labelled]:

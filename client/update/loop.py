@@ -11,6 +11,7 @@ from fewfed.client.update.context import TrainContext
 from fewfed.client.update.losses import Plain
 from fewfed.common.backends.torch.classifier import flattened
 from fewfed.common.progress import ProgressCallback
+from fewfed.common.protocol.fedavg import GoldGradientSum
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.rules import rule
 from fewfed.common.stats.posterior import posterior_delta
@@ -18,7 +19,6 @@ from fewfed.common.stats.posterior import posterior_delta
 _TRAINING_TIME = 0.7  # of what a request allows; the rest is for the reply to travel
 _DECAY = {"adamw": 0.01, "sgd": 5e-4}
 _SGD_RATE = 0.03
-_DEPTH_AT_FULL_RATE = 12  # more layers of biases must each move less
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,25 @@ def train(
     return Outcome(first_epoch_loss / first_epoch_examples, shared, memory, step / steps)
 
 
+def summed_gradient(training: TrainContext, callback: ProgressCallback) -> GoldGradientSum:
+    """Of as many examples as there is time for. The weights stay as they are."""
+    examples, classifier, size = training.examples, training.classifier, training.update.batch
+    training.seed_dropout()
+    count, loss, gradient = 0, 0.0, np.zeros(classifier.weights().size)
+    while count < len(examples) and not (count and callback.time_spent() > _TRAINING_TIME):
+        batch = examples[count : count + size]
+        classifier.zero_grad()
+        loss += Plain(training).backward(batch)
+        gradient += len(batch) * flattened(
+            torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+            for tensor in classifier.trainable.values()
+        )
+        count += len(batch)
+        callback.advance(count, len(examples))
+    classifier.zero_grad()
+    return GoldGradientSum(count=count, loss=loss, gradient=gradient)
+
+
 def _optimiser(training: TrainContext, private: list[nn.Parameter], rate_factor: float) -> optim.Optimizer:
     update, trainable = training.update, training.classifier.trainable
     decay = _DECAY[update.optimiser] if update.decay is None else update.decay
@@ -100,12 +119,7 @@ def _default_rate(training: TrainContext, name: str) -> float:
     if classifier.tune.depth and classifier.tune.rule == "bias" and not classifier.task.prompted:
         rate = 3e-3 if "head_weight" in training.received else 1e-2  # such a head magnifies every change
         return rate / classifier.tuned_depth**0.5  # fewer layers must each move further
-    if name.startswith("head.") or "lora_" in name or not classifier.source.pretrained:
-        return 1e-3
-    weight_moves = name.removesuffix("bias") + "weight" in classifier.trainable
-    if classifier.tune.rule == "all" or weight_moves:
-        return 2e-5
-    return 2e-3 * min(1, _DEPTH_AT_FULL_RATE / classifier.tuned_depth)
+    return classifier.adam_rate(name)
 
 
 class Sampler:

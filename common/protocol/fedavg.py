@@ -1,10 +1,20 @@
-"""Local training, and its update."""
+"""Local training and its update, or only a gradient."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 
-from fewfed.common.protocol.message import Array, Envelope, NotNegative, Number, Reply, Request, Scope, Sizes
+from fewfed.common.protocol.message import (
+    Array,
+    Envelope,
+    NotNegative,
+    Number,
+    Reply,
+    Request,
+    Rows,
+    Scope,
+    Sizes,
+)
 from fewfed.common.protocol.model import NONE, Parameters
 
 _LEAST_DOUBT = 1e-3  # so that devices which are all sure still have shares
@@ -96,3 +106,23 @@ class Training(Request[U]):
 
 class Train(Training[Update]):
     verb = "train"
+
+
+class GoldGradientSum(Reply):
+    count: Rows = 0
+    loss: NotNegative = 0
+    gradient: Annotated[np.ndarray, Array("weights", compared=False, bits=32)] = NONE
+
+
+class GoldGradient(Request[GoldGradientSum]):
+    """Of one of so many `parts` of the gold examples, which are dealt alike for the same `shuffle`."""
+
+    verb, phase, reply = "gradient", "train", GoldGradientSum
+
+    hold_out: bool
+    shuffle: int
+    part: int
+    parts: int
+
+    def sizes(self, scope: Scope) -> Sizes:
+        return {"weights": scope.model.weights.size}

@@ -85,6 +85,8 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
             ratios.clear()  # they went with the preset's depths
     if table.get("stages", defaults["stages"]) != defaults["stages"]:
         defaults.get("stream", {}).pop("period", None)  # it went with the preset's stages
+    if model in NETWORKS or _has_own_plan(table):
+        defaults.get("tune", {}).pop("most_layers", None)  # it went with the preset's
     if model in CLOSED_FORM and method == "auto":  # which has nothing to tune
         defaults, for_scratch = {"stages": ["moments"]}, {"tune": {"rule": "head"}}
     if model in NETWORKS:
@@ -92,6 +94,13 @@ def build_recipe(table: Mapping[str, Any], overrides: Iterable[str] = ()) -> Rec
         defaults = _merged(_merged(defaults, {**_SCRATCH, "task": task}), for_scratch)
         table = {**table, "model": model}
     return _checked(_anchored(_merged(defaults, table), Path.cwd()))
+
+
+def _has_own_plan(table: Mapping[str, Any]) -> bool:
+    """Whether it says what is tuned, or leaves out the stage that would choose."""
+    tune, stages = table.get("tune"), table.get("stages")
+    tuned = isinstance(tune, dict) and bool(tune.keys() & {"rule", "layers"})
+    return tuned or (isinstance(stages, list) and "opening" not in stages)
 
 
 def _trainable(table: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -28,7 +28,8 @@ def continuing(recipe: Recipe, resumed: Recipe | None, earlier: Path | None) -> 
     backend = resumed.backend if recipe.backend == "auto" else recipe.backend
     names = resumed.task.names if recipe.task.names is None and not recipe.model else recipe.task.names
     task = recipe.task.model_copy(update={"names": names})
-    return recipe.changed(model=recipe.model or resumed.model, backend=backend, task=task)
+    tune = recipe.tune if resumed.tune.most_layers else recipe.tune.model_copy(update={"most_layers": None})
+    return recipe.changed(model=recipe.model or resumed.model, backend=backend, task=task, tune=tune)
 
 
 def sources_of(

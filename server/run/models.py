@@ -37,7 +37,8 @@ class Models:
         levels = [_level(each[depth], each.get(led.get(depth, 0)), recipe.update.batch) for depth in each]
         others = [build_encoder(member, recipe.task, recipe.tune) for member in source.others]
         lower = {depth: each[depth] for depth in recipe.levels.trained[1:]}
-        deep = build_encoder(source, recipe.task, recipe.tune.deepened()) if recipe.may_deepen else None
+        deepens = recipe.may_deepen and main.tuned_depth == recipe.tune.layers  # or all are tuned already
+        deep = build_encoder(source, recipe.task, recipe.tune.deepened()) if deepens else None
         return cls(
             main, lower, levels, others, deep if deep and deep.weights().size > main.weights().size else None
         )
@@ -79,8 +80,14 @@ class Models:
         weights = self.deep.weights()
         places = self.deep.named(np.arange(weights.size))
         boardless = recipe.data.train and not recipe.split.board  # emulated, with this machine's memory
+        classifier = self.deep.for_training()
+        rates = [
+            np.full(tensor.numel(), recipe.update.rate or classifier.adam_rate(name), np.float32)
+            for name, tensor in classifier.trainable.items()
+        ]
         return Deepening(
             weights,
+            np.concatenate(rates),
             np.concatenate([places[name].ravel() for name in self.main.shapes]),
             0 if boardless else self.deep.worker_bytes(recipe.update.batch),
         )

@@ -1,10 +1,8 @@
 """The exchange at the heart of every training round: sampled clients train, and their updates are merged."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
-
-import numpy as np
 
 from fewfed.common.portable.familiar import without_usual
 from fewfed.common.protocol.fedavg import Train, Training
@@ -12,12 +10,11 @@ from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import SERVER
 from fewfed.common.recipe.schema import Merge
 from fewfed.common.seeds import generator
-from fewfed.strategies.core.exchange import Query, Steps, ask_each, ask_sums, in_pods, sample
+from fewfed.strategies.core.exchange import Query, Steps, ask_each, ask_sums, sample
 from fewfed.strategies.core.merge import Merged, Momentum, server_step
 from fewfed.strategies.core.state import State
 
 GOLD_DEVICES = 32  # gold labels are so few that all who hold some can take part in each round
-_MOMENTUM_IN_TURN = Merge(momentum=0.5)  # in place of Adam's own, which a device starts afresh
 Kind = TypeVar("Kind", bound=Training)
 
 
@@ -37,24 +34,6 @@ class Averaging:
     def step(self, state: State, stage: str) -> Steps[State]:
         """A whole round."""
         return (yield from self.train(state, self.trainers(state, stage))).but(round=state.round + 1)
-
-    def step_in_turn(self, state: State, stage: str) -> Steps[State]:
-        """A round in which one pod after another trains for an epoch.
-
-        A device with a handful of labels takes a step or two, and so does their average. This takes as
-        many more as there are pods, for the same work. The loss is that of the last epoch.
-        """
-        trainers, turn = self.trainers(state, stage), replace(self, epochs=1, merge=_MOMENTUM_IN_TURN)
-        groups, losses, counts = in_pods(trainers, state.pods), list[float](), list[int]()
-        for epoch in range(self.epochs):
-            losses, counts = [], []
-            for at in generator(self.seed, stage, state.round, epoch).permutation(len(groups)):
-                state = yield from turn.train(state, groups[at])
-                if (loss := state.figures.loss) is not None:
-                    losses.append(loss)
-                    counts.append(max(1, sum(state.clients[name].gold for name in groups[at])))
-        mean = float(np.average(losses, weights=counts)) if losses else None
-        return state.but(round=state.round + 1).reporting(loss=mean)
 
     def trainers(self, state: State, stage: str) -> list[str]:
         def able(name: str) -> int:

@@ -16,6 +16,7 @@ from fewfed.strategies.core.exchange import Steps, Total, ask_sum
 from fewfed.strategies.core.state import State, note
 
 _FEWEST_LABELS = 16  # fewer could neither tell, nor teach more layers
+_FEWEST_OF_A_CLASS = 4  # on average; with fewer, any head is poor
 _ENOUGH = 0.5  # of the way from guessing to no error
 
 
@@ -29,15 +30,17 @@ class Deepening:
     """The run's model with `tune.most_layers` tuned."""
 
     weights: np.ndarray  # as pretrained
+    rates: np.ndarray  # Adam's, for each of them
     places: np.ndarray  # among them, of those that `tune.layers` has
     memory_bytes: float  # that each device must have for a worker; 0 where their memory is not known
 
     def where_needed(self, state: State, gold: Total[CentreSums]) -> Steps[State]:
         """`gold` has the sums that the opening was fitted to. The model's outputs stay as they are."""
-        if state.ref.deepened or round(gold.sums.counts.sum()) < _FEWEST_LABELS:
+        fewest = max(_FEWEST_LABELS, _FEWEST_OF_A_CLASS * len(gold.sums.counts))
+        if state.ref.deepened or round(gold.sums.counts.sum()) < fewest:
             return state
         scored = (yield from ask_sum(state, LeaveOneOut.of(gold.sums), gold.senders)).sums
-        if round(scored.count) < _FEWEST_LABELS:
+        if round(scored.count) < fewest:
             return state
         accuracy, chance = scored.sum / scored.count, 1 / len(gold.sums.counts)
         needed = accuracy < chance + _ENOUGH * (1 - chance)

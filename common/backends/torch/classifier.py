@@ -23,6 +23,7 @@ from fewfed.common.recipe.schema import Task, Tune, View
 _RUNTIME_BYTES = 430e6  # Python, torch, transformers and a tokenizer
 _COPIES_OF_TRAINED = 10  # with gradients, AdamW's two moments, and the messages in and out
 _MARGIN = 1.05
+_DEPTH_AT_FULL_RATE = 12  # more layers of biases must each move less
 
 
 class Classifier(Encoder, nn.Module):
@@ -103,6 +104,15 @@ class Classifier(Encoder, nn.Module):
                 for row in ready:
                     self(*batches.batch(features, [row]))
         return tuple((np.diff([*readings, self.work.flops]) / len(rows)).tolist())
+
+    def adam_rate(self, name: str) -> float:
+        """The usual learning rate of one of `trainable`."""
+        if name.startswith("head.") or "lora_" in name or not self.source.pretrained:
+            return 1e-3
+        weight_moves = name.removesuffix("bias") + "weight" in self.trainable
+        if self.tune.rule == "all" or weight_moves:
+            return 2e-5
+        return 2e-3 * min(1, _DEPTH_AT_FULL_RATE / self.tuned_depth)
 
     @property
     def frozen_bytes(self) -> int:
