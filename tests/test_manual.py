@@ -6,10 +6,13 @@ import re
 import runpy
 import shlex
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
+import httpx
 import pytest
-from helpers import ROOT
+from helpers import ROOT, lines_of
+from tutorial_fleet import TutorialFleet
 
 from fewfed.deploy.cli.main import app
 from fewfed.deploy.cli.terminal import command_of
@@ -133,7 +136,7 @@ def follow(cli, stand_in, tmp_path, monkeypatch):
                 pytest.fail(f"Cannot carry out {words}")
         return ""
 
-    def follow(name, sections=slice(None)):
+    def follow(name, sections=slice(None), step=step):
         printed = ""
         for section in (DOCS / name).read_text().split("\n## ")[sections]:
             for kind, block in BLOCK.findall(section):
@@ -151,6 +154,8 @@ def follow(cli, stand_in, tmp_path, monkeypatch):
 def test_the_tutorial_on_texts(follow):
     printed = follow("tutorial-texts.md")
     assert "Estimate" in printed and "the server read only sums" in printed
+    progress = [(line["stage_round"], line["most_rounds"]) for line in lines_of(Path("runs/labelled"))]
+    assert progress == [(at, 6) for at in range(1, 7)]
     answers = records("answers.csv")
     assert answers[-1]["text"] == "asdf ghjkl qwerty zxcv" and all(row["unfamiliar"] for row in answers)
     assert len(records("doubts.csv")) == 40 and Path("exported/model.onnx").exists()
@@ -167,8 +172,20 @@ def test_the_tutorial_on_a_sensor_log(follow, capsys):
 
 
 @pytest.mark.slow
-def test_the_tutorial_on_a_fleet_as_far_as_it_needs_no_board(follow):
-    """tests/system/test_fleet.py installs kits and trains on them."""
-    assert follow("tutorial-fleet.md", slice(2)).count("It holds the device's key") == 3
-    [init] = re.findall(r"^fewfed init .*", (DOCS / "tutorial-fleet.md").read_text(), re.MULTILINE)
-    assert "40 have a label" in follow.step(shlex.split(init))
+def test_the_tutorial_on_a_fleet(follow, monkeypatch, tmp_path):
+    """benchmarks/installing.py follows it with real processes, and installs the kits' pins."""
+    page, boards = "tutorial-fleet.md", ["phone-a", "phone-b", "phone-c"]
+    with ExitStack() as stack:
+        fleet = TutorialFleet(stack, monkeypatch, follow.step)
+        assert follow(page, slice(3)).count("It holds the device's key") == 3
+        for name in boards:
+            assert f"{name}/srv/texts.csv" in follow(page, slice(3, 4), fleet.steps_with(name))
+        printed = follow(page, slice(4, 6), fleet.steps_with("phone-a"))
+        assert "3 of 3 devices contributed" in printed and "from a masked run" in printed
+        assert printed.splitlines()[-1].startswith("asdf ghjkl qwerty zxcv,")  # what the board classified
+        status = httpx.get(fleet.dashboard.replace("/?", "/status?"), trust_env=False).json()
+        assert [each["serving"] for each in status["publications"]] == [3]
+
+        (tmp_path / ".venv").symlink_to(sys.prefix)
+        follow(page, slice(6, None), fleet.steps_with("phone-a"))
+        assert fleet.started == [*boards, "phone-a"]
