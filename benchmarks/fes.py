@@ -81,10 +81,26 @@ def entailment(bench: Bench) -> None:
         out, unscored = bench.out / f"fes-entailment/{seed}", recipe.data.model_copy(update={"test": None})
         summary = launch(recipe.changed(data=unscored), out, "inline", resume=True, observer=Display())
         test = load_dataset(recipe).test
-        answers = Predictor(out).classify([example.inputs for example in test])
+        cache = FeatureCache(bench.out / "cache", recipe.cache.limit_bytes)  # so that scoring resumes too
+        answers = Predictor(out).classify([example.inputs for example in test], cache=cache)
         accuracy = np.mean([each.value == row.label for each, row in zip(answers, test, strict=True)])
         row = [seed, summary["deepening"], f"{100 * accuracy:.1f}", f"{summary['device_cpu_s']:.0f}"]
         print_table(["Seed", "Deepening", "Accuracy", "Device CPU, s"], [row])
+
+
+def deepening(bench: Bench) -> None:
+    """Whether the check for hard tasks changes `agnews`: a short pair of runs, then the run of `tasks`."""
+    short = [*setting(bench, rows=124), "round.gold_rounds=1", "rounds=1", "data.test_rows=40"]
+    runs = {
+        name: bench.run(f"fes-deepening/{name}", "agnews", [*short, *changes], cold=True)
+        for name, changes in {"preset": [], "four-layers": ["tune.layers=4"]}.items()
+    }
+    runs["whole"] = bench.over_seeds("fes-tasks/agnews", "agnews", setting(bench))[0]
+    rows = [
+        [name, run["deepening"], *(percent([run], key) for key in SCORES), run["model_sha256"][:12]]
+        for name, run in runs.items()
+    ]
+    print_table(["", "Deepening", "Zero-shot", "Gold only", "`fes`", "Model"], rows)
 
 
 def columns(bench: Bench) -> None:
@@ -291,6 +307,7 @@ if __name__ == "__main__":
                 labels,
                 tasks,
                 entailment,
+                deepening,
                 columns,
                 ablation,
                 cost,
