@@ -31,7 +31,7 @@ def _size(bench: Bench) -> list[str]:
 
 def _cut(bench: Bench, task: str) -> Bench:
     """Every seed deals out the same rows, so all share their features."""
-    return bench.cut(task, 1200, 400)
+    return bench.cut(task, 1200, 500)
 
 
 def _cells(summary: dict) -> list[str]:
@@ -50,7 +50,7 @@ def _accuracy(bench: Bench, task: str) -> None:
         named(f"combined/{task}", [*settings, *bench.overrides]), task, settings, 3
     )
     levels = [percent([each["levels"][depth] for each in runs], "accuracy") for depth in runs[0]["levels"]]
-    more = [[each[key] for each in runs] for key in ("tuned_levels", "masked")]
+    more = [[each[key] for each in runs] for key in ("tuning_kept", "masked")]
     row = [
         f"`{task}`",
         percent(runs, "zero_shot_accuracy"),

@@ -86,7 +86,7 @@ def fleets(bench: Bench) -> None:
 
 def skew(bench: Bench) -> None:
     """The preset as it comes. Every seed deals out the same rows, so all share their features."""
-    rows, cut = [], bench.cut("sst2", 1040, 400)
+    rows, cut = [], bench.cut("sst2", 1040, 500)
     for name in ("1:1:1, skewed", "1:6:19, skewed"):
         settings = ["method=life", "split.devices=26", *FLEETS[name][0]]
         runs = cut.over_seeds(named("life/skew", [*settings, *bench.overrides]), "glue/sst2", settings, 3)

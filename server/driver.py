@@ -244,5 +244,8 @@ class Driver:
             depth: self._scores(model, depth) | {"serves": model.serving(depth)}
             for depth in self._job.recipe.levels.trained
         }
-        unscored = dict.fromkeys(_SCORES)
-        return {str(depth): unscored | own | level_totals(lines, depth) for depth, own in scores.items()}
+        unscored, found = dict.fromkeys(_SCORES), self._now.results.get("levels") or {}
+        return {
+            str(depth): {**unscored, **found.get(str(depth), {}), **own, **level_totals(lines, depth)}
+            for depth, own in scores.items()
+        }

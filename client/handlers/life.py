@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -26,13 +27,17 @@ _COMPARED = 256  # of a device's held-out labels
 
 
 def level_moments(request: life.LevelMoments, context: RequestContext) -> MomentSums:
-    return moments.feature_moments(_blocks(request, context), len(context.setup.task.classes))
+    blocks = chain(_gold(request, context), _pool(request, context))
+    return moments.feature_moments(blocks, len(context.setup.task.classes))
 
 
 def level_sums(request: life.LevelSums, context: RequestContext) -> ClassSums:
-    if request.depth != request.depths[0]:  # its model's logits are then the prior, and all of the teacher
-        request = request.but(teachers=0 * request.teachers, teacher_prior_weights=[1.0])
-    return moments.class_sums(request, _blocks(request, context))
+    """A deeper model labels only the pool: it has fitted the gold labels, and would betray hidden ones."""
+    taught = request
+    if request.depth != request.depths[0]:  # its logits are then the prior, and all of the teacher
+        taught = request.but(teachers=0 * request.teachers, teacher_prior_weights=[1.0])
+    gold = moments.class_sums(request, _gold(request, context))
+    return ClassSums.added([gold, moments.class_sums(taught, _pool(request, context))])
 
 
 def tally(request: life.Tally, context: RequestContext) -> life.Tallied:
@@ -77,9 +82,12 @@ def distil(request: life.Distil, context: RequestContext) -> Update:
     return Update.of(request, model, Parameters(outcome.shared), len(drawn), outcome.loss)
 
 
-def _blocks(request: life.AtDepth, context: RequestContext) -> Iterator[moments.Block]:
-    """A slow device keeps to the part of its pool that it reached, as it does for the moment head."""
-    yield from _blocks_of(request, context, context.gold_ids, context.gold_labels, context.gold_folds)
+def _gold(request: life.AtDepth, context: RequestContext) -> Iterator[moments.Block]:
+    return _blocks_of(request, context, context.gold_ids, context.gold_labels, context.gold_folds)
+
+
+def _pool(request: life.AtDepth, context: RequestContext) -> Iterator[moments.Block]:
+    """A slow device keeps to the part that it reached, as it does for the moment head."""
     reached, size = 0, len(context.pool_ids)
     for block in _blocks_of(request, context, context.pool_ids, np.full(size, -1), np.zeros(size, int)):
         reached += len(block.x)

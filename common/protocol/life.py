@@ -26,7 +26,7 @@ class LevelMoments(AtDepth, FeatureMoments):
 
 
 class LevelSums(AtDepth, SumClasses):
-    """On a device of a deeper level, the soft labels are those of its own model."""
+    """On a device of a deeper level, the pool's soft labels are those of its own model."""
 
     verb, phase = "level_sums", "sums"
 

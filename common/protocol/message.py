@@ -136,6 +136,12 @@ class Reply(Record):
                 total[name] += array
         return cls.from_arrays(total, layout)
 
+    @classmethod
+    def added(cls, replies: Iterable[Self]) -> Self:
+        """Their `total`, for replies that are already checked."""
+        parts = [reply.arrays() for reply in replies]
+        return cls.total(parts, {name: each.shape for own in parts for name, each in own.items()})
+
 
 def envelope_of(reply: Payload) -> Envelope:
     return Envelope.model_validate({key: value for key, value in reply.fields.items() if key != _ZEROS})

@@ -277,7 +277,7 @@ class Stream(Section):
     capacity: Count | None = None
     """A device may store this many rows."""
     period: Count | None = None
-    """An emulated device's share arrives once in this many rounds. Default: the run's, or 12 with `heads`."""
+    """An emulated device's share arrives once in this many rounds. Default: the run's."""
     order: Literal["shuffled", "file", "class"] = "shuffled"
     """Its rows arrive in this order. `class` makes each stream drift through its classes."""
 

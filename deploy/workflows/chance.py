@@ -1,8 +1,7 @@
 """Whether a finished run's model does any better than guessing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from fewfed.common.seeds import sample
 from fewfed.common.stats.measures import confusion_of, count_of, kappa_of
 from fewfed.common.wording import counted
 from fewfed.deploy.workflows.dataset import Dataset
+from fewfed.server.run.summary import Results, Summary
 
 _LEAST_SKILL, _AMPLE_SKILL = 0.1, 0.5  # where 0 is guessing, and 1 is always right
 _EVIDENCE = 1.65  # standard errors
@@ -22,26 +22,22 @@ _REMEDY = (
     "Do not rely on it. Check that the labels follow from the inputs and that every class has some, "
     "add labels, or try another method."
 )
-Verdict = tuple[bool, str]  # whether it is at chance, and on what
+Verdict = tuple[bool | None, str]  # whether it is at chance, and on what
 
 
-def checked_for_chance(summary: dict[str, Any], run: Path, dataset: Dataset) -> tuple[dict[str, Any], str]:
-    """The summary with `at_chance`, which is None where no label could tell; and a warning, if one is due."""
-    levels = summary["levels"] or {}
-    verdicts = {
-        depth: _verdict(summary, scores, run, dataset, int(depth) if depth else None)
-        for depth, scores in (levels or {"": summary}).items()
-    }
-    found = {depth: own and own[0] for depth, own in verdicts.items()}
-    marked = {depth: own | {"at_chance": found[depth]} for depth, own in levels.items()}
-    at_chance = max((each for each in found.values() if each is not None), default=None)
-    sentences = [
-        f"{f'The model of level {depth}' if depth else 'The model'} cannot be told from guessing {own[1]}."
-        for depth, own in verdicts.items()
-        if own and own[0]
-    ]
-    warning = " ".join(["Warning:", *sentences, _REMEDY]) if sentences else ""
-    return summary | {"at_chance": at_chance, "levels": marked or None}, warning
+def mark_chance(summary: Summary, run: Path, dataset: Dataset) -> str:
+    """Set `at_chance`, which is None where no label could tell. Return a warning, if one is due."""
+    models: dict[int | None, Results] = {int(depth): own for depth, own in (summary["levels"] or {}).items()}
+    verdicts, sentences = [], []
+    for level, results in (models or {None: summary}).items():
+        at_chance, evidence = _verdict(summary, results, run, dataset, level)
+        results["at_chance"] = at_chance
+        verdicts += [] if at_chance is None else [at_chance]
+        if at_chance:
+            model = f"The model of level {level}" if level else "The model"
+            sentences.append(f"{model} cannot be told from guessing {evidence}.")
+    summary["at_chance"] = max(verdicts, default=None)
+    return " ".join(["Warning:", *sentences, _REMEDY]) if sentences else ""
 
 
 def guesses(skill: float | None, rows: int, error: float = 1) -> bool:
@@ -58,26 +54,30 @@ def confusion_guesses(confusion: np.ndarray) -> bool:
     return guesses(kappa_of(confusion), rows, error)
 
 
-def _verdict(
-    summary: Mapping[str, Any], scores: Mapping[str, Any], run: Path, dataset: Dataset, level: int | None
-) -> Verdict | None:
+def _verdict(summary: Summary, results: Results, run: Path, dataset: Dataset, level: int | None) -> Verdict:
     """By the best evidence that there is. Labels that a model has fitted flatter it, so they come last."""
     task, rows = dataset.recipe.task, summary["test_rows"]
-    if scores.get("pearson") is not None:
-        return guesses(scores["pearson"], rows), f"on {counted(rows, 'test row')}"
-    if scores.get("confusion"):
-        true, predicted, counts = np.transpose(scores["confusion"])
+    if (pearson := results.get("pearson")) is not None:
+        return guesses(pearson, rows), f"on {counted(rows, 'test row')}"
+    if cells := results.get("confusion"):
+        true, predicted, counts = np.transpose(cells)
         confusion = np.zeros((len(task.classes) + 1,) * 2)
         confusion[true, predicted] = counts
         return confusion_guesses(confusion), f"on {counted(rows, 'test row')}"
-    if scores.get("estimated_accuracy") is not None and (shares := summary["class_shares"]):
-        low, by_chance = summary["estimated_accuracy_interval"][0], np.dot(shares, shares)
-        return bool(low <= by_chance), "by cross-validation on the labels"
+    interval, shares = results.get("estimated_accuracy_interval"), results.get("class_shares")
+    if interval and shares and not _tuned(summary, level):  # the estimate is of the head before tuning
+        return bool(interval[0] <= np.dot(shares, shares)), "by cross-validation on the labels"
     skill = (summary.get("publication") or {}).get("skill")
     if gold := _gold(dataset):
         confusion = _confusion(run, level, task, gold)
         return confusion_guesses(confusion), f"on {counted(len(gold), 'labelled row')}"
-    return None if skill is None else (skill < _LEAST_SKILL, "on the fleet's labelled rows")
+    return None if skill is None else skill < _LEAST_SKILL, "on the fleet's labelled rows"
+
+
+def _tuned(summary: Summary, level: int | None) -> bool:
+    if not (levels := summary["levels"]):
+        return bool(summary.get("tuning_kept"))
+    return levels[str(level)].get("serves") in (summary.get("tuned_levels") or [])
 
 
 def _gold(dataset: Dataset) -> list[Example]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from filelock import FileLock
 
@@ -29,7 +29,7 @@ from fewfed.deploy.doctor.damage import require_sound
 from fewfed.deploy.doctor.device import store_damage
 from fewfed.deploy.engines.engine import Engine, engine_named
 from fewfed.deploy.simulation.emulated import create_devices, keep_caches
-from fewfed.deploy.workflows.chance import checked_for_chance
+from fewfed.deploy.workflows.chance import mark_chance
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.deploy.workflows.earlier import continuing, inherited, sources_of
 from fewfed.deploy.workflows.light import for_light_devices, untuned
@@ -41,6 +41,7 @@ from fewfed.server.report.page import write_report
 from fewfed.server.run.folder import RunFolder
 from fewfed.server.run.job import Job
 from fewfed.server.run.models import Models
+from fewfed.server.run.summary import Summary
 
 _LOCK = ".lock"
 _SERVER_EXIT_S = 15
@@ -203,7 +204,7 @@ def _completed(folder: RunFolder, dataset: Dataset, observer: Observer) -> dict[
         from fewfed.deploy.workflows.adapt import unseen_owners
 
         summary["unseen_owners"] = unseen_owners(folder.path, dataset.recipe, dataset.unseen, observer)
-    summary, warning = checked_for_chance(summary, folder.path, dataset)
+    warning = mark_chance(cast(Summary, summary), folder.path, dataset)
     folder.write_summary(summary)
     if warning:
         observer.say(warning)

@@ -65,6 +65,14 @@ class Results(TypedDict, total=False):
     personal_models: dict[str, float] | None
     unseen_owners: dict[str, Any] | None
     publication: dict[str, Any] | None
+    levels: dict[str, "LevelResults"] | None
+
+
+class LevelResults(Results, total=False):
+    """A summary adds the level's costs."""
+
+    serves: int
+    devices: int
 
 
 class Summary(Results, Costs):
@@ -78,4 +86,3 @@ class Summary(Results, Costs):
     devices_contributed: int
     masked: bool
     model_sha256: str
-    levels: dict[str, dict[str, Any]] | None

@@ -1,5 +1,6 @@
 """Tuning under the levels' heads, kept at a level only if held-out gold labels support it."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from fewfed.strategies.core.state import State, fork, note
 from fewfed.strategies.life.heads import Heads
 from fewfed.strategies.life.stage import Levelled, Resting
 
+_FEWEST_GOLD = 32  # at a level: a quarter are held out, and fewer than 8 cannot tell a gain from luck
 _FIRST_CHECK = 2  # rounds; each later check waits as long again as tuning has lasted
 _PROMISE, _EVIDENCE = 0.5, 1.5  # standard errors: to go on tuning, and to keep the result
 _SPREAD, _IMAGINED_LABELS = 0.3, 2  # of one label's gain, as assumed before any is seen
@@ -35,6 +37,10 @@ class Guarded(Stage):
     def __init__(self, inner: Levelled, heads: Heads) -> None:
         self._inner, self._heads, self.most_rounds = inner, heads, inner.most_rounds
 
+    def begin(self, state: State) -> State:
+        """Tuning that could not be judged is not tried."""
+        return state.keeping(Resting(self._unjudged(state)))
+
     def round(self, state: State) -> Steps[State]:
         assert state.unfitted is not None
         inner, trial, start = self._inner, state.recall(_Trial), state.unfitted
@@ -52,17 +58,25 @@ class Guarded(Stage):
         needed = _EVIDENCE if last else _PROMISE
         better = [depth for depth, (gain, error) in zip(depths, gains, strict=True) if gain > needed * error]
         if last or not better:
-            state = yield from self._heads.listening(state)
             model = state.model
             for depth in better:
                 model = inner.with_level(model, depth, inner.at(student, depth).model)
-            return state.but(model=model, done=True, unfitted=None).keeping(_Trial(kept=better))
+            state = yield from self._heads.listening(state.but(model=model))
+            return state.but(done=True, unfitted=None).keeping(_Trial(kept=better))
         resting = [depth for depth in before if depth not in better]
         model = student.model.but(**inner.parameters({depth: before[depth] for depth in resting}))
         return state.keeping(Resting(resting)).keeping(trial, student=State(Parameters(model)))
 
     def finished(self, state: State) -> bool:
-        return super().finished(state) or state.unfitted is None
+        if super().finished(state) or state.unfitted is None:
+            return True
+        return not self._inner.tuned(state if state.begun else self.begin(state))
+
+    def _unjudged(self, state: State) -> list[int]:
+        gold = Counter[int]()
+        for name, depth in self.levels(state).items():
+            gold[depth] += state.clients[name].gold
+        return [level.depth for level in self._inner.trained_levels if gold[level.depth] < _FEWEST_GOLD]
 
     def levels(self, state: State) -> dict[str, int]:
         return self._inner.levels(state)

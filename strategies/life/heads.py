@@ -9,12 +9,12 @@ move a head by little, and the moment head's guard still weighs the result again
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fewfed.common.errors import RunError
-from fewfed.common.protocol.auto import GROUPS, SPLITS, ClassSums
+from fewfed.common.protocol.auto import GROUPS, SPLITS, ClassSums, MomentSums
 from fewfed.common.protocol.life import LevelMoments, LevelSums, Tally
 from fewfed.common.protocol.message import R, Request
 from fewfed.common.protocol.model import NONE, Parameters
@@ -25,7 +25,7 @@ from fewfed.strategies.auto.basis import fit_basis
 from fewfed.strategies.auto.fit import Fit
 from fewfed.strategies.core.exchange import Query, Steps, ask_sums
 from fewfed.strategies.core.stage import Stage, Work, Workload
-from fewfed.strategies.core.state import State
+from fewfed.strategies.core.state import State, note
 from fewfed.strategies.fes.centring import centred
 from fewfed.strategies.life.layers import digest
 from fewfed.strategies.life.stage import Levelled
@@ -35,6 +35,7 @@ _STORED_PASSES = 2  # whose candidates know no arrivals, so that the guard can d
 _CENTRINGS = 2
 _LEAD = 6  # the first of so many parts of a stream fills the buffers, on which the prompt is centred
 _ENOUGH_LABELS, _SCARCE = 100, 0.25  # of one class at a level: in number, and as a share of the next level's
+_NEGLIGIBLE = 0.01  # of the labels: classes so rare are not worth a model's upper layers
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Fitted:
     prompt_weight: float
     gold: np.ndarray  # [C] counts
     shares: np.ndarray  # [C], among the examples that it was fitted to
+    estimate: dict[str, Any]  # of its accuracy on those, under a summary's names
 
     def head(self, split: int, shares: np.ndarray) -> Arrays:
         weight, bias = (
@@ -52,6 +54,11 @@ class Fitted:
             self.linear[split, -1] + np.log(shares),
         )
         return {"prompt_weight": np.array([self.prompt_weight]), "head_weight": weight, "head_bias": bias}
+
+
+@dataclass(frozen=True)
+class _Estimates:
+    estimates: dict[str, dict[str, Any]] = note({})  # by level, of the head that it serves
 
 
 class Heads(Stage):
@@ -71,12 +78,13 @@ class Heads(Stage):
         for depth in self._depths:
             state, fitted[depth] = yield from self._fitted(state, depth, arrivals.get(depth, NONE))
             state = state.but(model=self._headed(state.model, {depth: fitted[depth]}, GROUPS))
-        if others := not self._prompted and stand_ins({depth: own.gold for depth, own in fitted.items()}):
+        if others := stand_ins({depth: own.gold for depth, own in fitted.items()}, prompted=self._prompted):
             state = state.but(model=state.model.but(stand_ins=np.array([*others.items()])))
         shares = fitted[self._depths[-1]].shares
         model, unfitted = (self._headed(state.model, fitted, split, shares) for split in (GROUPS, 0))
         state = yield from self.listening(state.but(model=model))
-        return state.but(unfitted=unfitted.but(class_shares=shares), round=1)
+        estimates = _Estimates({str(depth): fitted[model.serving(depth)].estimate for depth in fitted})
+        return state.but(unfitted=unfitted.but(class_shares=shares), round=1).keeping(estimates)
 
     def listening(self, state: State) -> Steps[State]:
         """Until the next run, a real stream labels its arrivals by this state's heads, and sums them."""
@@ -84,6 +92,9 @@ class Heads(Stage):
 
     def levels(self, state: State) -> dict[str, int]:
         return self._levels.levels(state)
+
+    def findings(self, state: State) -> dict[str, Any]:
+        return {"levels": state.recall(_Estimates).estimates}
 
     def estimate(self, device: Workload) -> Work:
         rows, count = device.gold + device.pool, len(self._depths)
@@ -141,7 +152,8 @@ class Heads(Stage):
             raise RunError(f"No device of level {depth} sent sums for its head. Bring one back, and resume.")
         # As for a prompt, features keep their lengths. A head is then linear, and can take in other sums.
         fewest = _TAUGHT_COMPONENTS * taught
-        centre, projection, _ = fit_basis(total, classes, prompted=True, named=False, fewest=fewest)
+        spanned = spanning(total, arrivals) if arrivals.any() else total
+        centre, projection, _ = fit_basis(spanned, classes, prompted=True, named=False, fewest=fewest)
         prior_centre = total.z / total.count if self._prompted and not taught else NONE
         own = Fit(exchanges=1, centre=centre, projection=projection, prior_centre=prior_centre)
         while not fit.finished(own):
@@ -157,14 +169,15 @@ class Heads(Stage):
         classes, even = self._classes, np.full(self._classes, 1 / self._classes)
         gold = own.gold[-1, :, -1] if own.gold.size else np.zeros(classes)
         if not own.candidates.size:
-            return Fitted(np.zeros((SPLITS, len(own.centre) + 1, classes)), 1.0, gold, even)
+            return Fitted(np.zeros((SPLITS, len(own.centre) + 1, classes)), 1.0, gold, even, {})
         linear, prompt_weight = fit.taught(own)
-        weight = own.projection @ linear[:, :-1]
+        matrix = own.projection @ linear[:, :-1]
         known = own.log_shares > fit.NEVER / 2
-        bias = linear[:, -1] - own.log_shares * known - own.centre @ weight
+        bias = linear[:, -1] - own.log_shares * known - own.centre @ matrix
         shares = np.where(known[-1], np.exp(own.log_shares[-1]), even)  # a prompt may yet know such a class
-        linear = np.concatenate([weight, bias[:, None]], axis=1)
-        return Fitted(linear, prompt_weight if self._prompted else 1.0, gold, shares / shares.sum())
+        linear = np.concatenate([matrix, bias[:, None]], axis=1)
+        weight = prompt_weight if self._prompted else 1.0
+        return Fitted(linear, weight, gold, shares / shares.sum(), _estimate(own, gold))
 
     def _summed(
         self, state: State, depth: int, kind: type[Request[R]], **fields: Any
@@ -179,7 +192,7 @@ class Heads(Stage):
         state, totals = yield from self._each_level(
             state, self._depths[: self._depths.index(depth) + 1], request
         )
-        return state, _total([*totals.values()])
+        return state, cast(R, kind.reply.added(totals.values()))
 
     def _each_level(
         self, state: State, depths: Sequence[int], request: Callable[[int], Request[R]]
@@ -201,17 +214,36 @@ class Heads(Stage):
         return [depth for depth in nested if depth <= own] if own in nested else [own]
 
 
-def stand_ins(gold: dict[int, np.ndarray]) -> dict[int, int]:
+def _estimate(own: Fit, gold: np.ndarray) -> dict[str, Any]:
+    if (estimate := fit.estimate(own)) is None:
+        return {}
+    return {
+        "estimated_accuracy": estimate.accuracy,
+        "estimated_accuracy_interval": [estimate.low, estimate.high],
+        "class_shares": (gold / gold.sum()).tolist(),
+    }
+
+
+def stand_ins(gold: dict[int, np.ndarray], *, prompted: bool = False) -> dict[int, int]:
     """Which levels should serve a shallower one's model. `gold` counts labels by class, deepest first.
 
     A few devices may hardly have some class, and without a prompt nothing else can tell their model of it.
-    The level below has their labels and many more, and they can run its model too.
+    The level below has their labels and many more, and they can run its model too. With a prompt, the deepest
+    level needs no label of a class, and one that it teaches needs only one.
     """
     found: dict[int, int] = {}
-    for lower, upper in pairwise(reversed(gold)):
-        scarce = (gold[upper] < _ENOUGH_LABELS) & (gold[upper] < _SCARCE * gold[lower])
-        found |= {upper: found.get(lower, lower)} if scarce.any() else {}
+    for lower, upper in pairwise(reversed([*gold][prompted:])):
+        scarce = gold[upper] < np.minimum(1 if prompted else _ENOUGH_LABELS, _SCARCE * gold[lower])
+        if gold[lower][scarce].sum() > _NEGLIGIBLE * gold[lower].sum():
+            found[upper] = found.get(lower, lower)
     return found
+
+
+def spanning(stored: MomentSums, arrivals: np.ndarray) -> MomentSums:
+    """With the spread of the `arrivals`' class means, which a few stored examples do not span."""
+    weights = arrivals[:, -1:] * stored.count / arrivals[:, -1].sum()
+    means = discriminant.class_means(arrivals)[:, :-1] - stored.sum / stored.count
+    return stored.but(scatter=stored.scatter + pack(means.T @ (weights * means)))
 
 
 def with_arrivals(stored: ClassSums, arrivals: np.ndarray, basis: Fit) -> ClassSums:
@@ -226,8 +258,3 @@ def with_arrivals(stored: ClassSums, arrivals: np.ndarray, basis: Fit) -> ClassS
     count = stored.count + counts.sum()
     within = (unpack(stored.scatter) - between(soft)) * count / stored.count
     return stored.but(count=count, soft=stored.soft + rows, scatter=pack(within + between(soft + rows)))
-
-
-def _total(parts: Sequence[R]) -> R:
-    arrays = [part.arrays() for part in parts]
-    return type(parts[0]).total(arrays, {name: each.shape for own in arrays for name, each in own.items()})

@@ -50,6 +50,7 @@ def test_combined_sends_nothing_but_masked_sums_and_uses_all_its_parts(run, tmp_
         return reply
 
     monkeypatch.setattr(Device, "answer", overheard)
+    monkeypatch.setattr("fewfed.strategies.life.guard._FEWEST_GOLD", 0)  # or gold would fill the buffers
     settings = ["split={devices=6, labels=24}", "stream={capacity=8, period=3}", "label.threshold=0.34"]
     summary = run("method=combined", "rounds=1", *settings)
     assert summary["masked"] and len(arrays) == 1 and accuracies(summary)[1] > 0.85
@@ -69,6 +70,14 @@ def test_a_level_with_one_class_serves_the_model_below_and_harm_is_not_kept(run,
     assert min(accuracies(cured)) > 0.9 and (cured["tuned_levels"], cured["at_chance"]) == ([], False)
     assert cured["levels"]["3"]["serves"] == load_model(tmp_path / "run")[0].tune.depth == 1
     assert published["levels"]["3"]["at_chance"] and published["at_chance"]
+
+
+def test_a_level_with_too_few_labels_to_judge_tuning_is_not_tuned(run, tmp_path):
+    summary = run("split.labels=40")
+    assert (summary["rounds"], summary["tuning_kept"]) == (1, None)
+    run("split={devices=3, labels=75}", "levels.ratios=[2, 1]", "rounds=1", out="deepest")
+    devices = lines_of(tmp_path / "deepest")[1]["devices"]
+    assert {each["level"] for each in devices if "train" in each["phases"]} == {3}
 
 
 def test_tuning_that_helps_is_kept_and_a_later_run_goes_on_from_it(run, tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ def test_what_counts_as_guessing(confusion, expected):
         ("fedavg", True, "60 test rows"),
         ("fedavg", False, "labelled rows"),
         ("moments", False, "cross-validation"),
+        ("life", False, "level 1 cannot be told from guessing by cross-validation"),
     ],
 )
 def test_a_run_that_ends_at_chance_says_so(cli, recipe, tmp_path, method, tested, evidence):
@@ -39,6 +40,7 @@ def test_a_run_that_ends_at_chance_says_so(cli, recipe, tmp_path, method, tested
         "split.labels=120",
         "update={rate=1e-6, batch=60}",
         "task.prompt=false",
+        *(["levels.depths=[2, 1]", "split.devices=2", "rounds=0"] if method == "life" else []),
     ]
     options = [word for each in settings for word in ("--set", each)]
     status, _, errors = cli("run", recipe, "--out", tmp_path / "run", "--engine", "inline", *options)

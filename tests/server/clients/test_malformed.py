@@ -36,7 +36,7 @@ CASES = {  # settings, the number of devices, and the requests that they are the
     "ode": (["method=ode", "rounds=2", "keep.gradient=exact"], 2, "listen foresee rehearse"),
     "personal": (["method=fedavg", "rounds=1", "personal.on_devices=true", "personal.epochs=1"], 2, "adapt"),
     "life": (
-        ["method=life", "rounds=1", "levels.depths=[2, 1]", "split={devices=4, labels=60}"],
+        ["method=life", "rounds=1", "levels.depths=[2, 1]", "split={devices=4, labels=90}"],
         4,
         "level_moments level_sums lead compare",
     ),

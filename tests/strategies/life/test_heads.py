@@ -3,12 +3,12 @@ import pytest
 
 from fewfed.client.update.context import Labelled, TrainContext
 from fewfed.client.update.skew import unskewed
-from fewfed.common.protocol.auto import SPLITS, ClassSums
+from fewfed.common.protocol.auto import SPLITS, ClassSums, MomentSums
 from fewfed.common.protocol.life import Gains
-from fewfed.common.stats.moments import pack, unpack
+from fewfed.common.stats.moments import covariance_of, pack, unpack
 from fewfed.strategies.auto.fit import Fit
 from fewfed.strategies.life.guard import gain_of
-from fewfed.strategies.life.heads import stand_ins, with_arrivals
+from fewfed.strategies.life.heads import spanning, stand_ins, with_arrivals
 
 EVEN = np.array([0.5, 0.5])
 
@@ -36,10 +36,26 @@ def test_a_gain_on_the_common_class_does_not_hide_a_loss_on_the_rare_one():
         ([[40, 0], [260, 20], [500, 500]], {12: 4, 8: 4}),
         ([[150, 150], [2000, 2000], [9000, 9000]], {}),
         ([[10, 0], [20, 0], [30, 0]], {}),
+        ([[900, 900, 0], [1800, 1800, 1], [2700, 2700, 9]], {}),
     ],
 )
 def test_which_levels_have_too_few_labels(gold, expected):
     assert stand_ins(dict(zip([12, 8, 4], map(np.array, gold), strict=True))) == expected
+
+
+def test_with_a_prompt_only_a_taught_level_with_no_label_of_a_class_has_too_few():
+    for middle, expected in [([1, 1], {}), ([9, 0], {8: 4})]:
+        assert (
+            stand_ins({12: np.zeros(2), 8: np.array(middle), 4: np.array([30, 30])}, prompted=True)
+            == expected
+        )
+
+
+def test_the_basis_reaches_a_direction_that_only_arrivals_show():
+    stored = np.array([[1.0, 5], [-1, 5]])
+    total = MomentSums(count=2, sum=stored.sum(axis=0), scatter=pack(stored.T @ stored))
+    arrivals = np.array([[0, 700, 100], [0, 300, 100.0]])
+    assert np.allclose(covariance_of(spanning(total, arrivals)), np.diag([1, 4]))
 
 
 def test_arrivals_count_as_if_they_had_been_stored():
