@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 SOURCE := client common deploy server strategies
 SELDOM_IMPORTED := /(tests|pip|mypy|rllib|torch/testing|transformers/models/(?!auto|roberta/)\w+)/
 
@@ -9,6 +10,9 @@ RESOLVE := "$(CURDIR)/$(BIN)/uv" pip compile --quiet --python-version 3.11 --onl
 ARM64 := --python-platform aarch64-manylinux_2_28
 TX2 := --python-platform aarch64-manylinux2014
 
+# The tests start hundreds of processes, and each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test quick lint setup faults boards pins
 
 demo: setup
@@ -16,8 +20,9 @@ demo: setup
 	$(BIN)/fewfed run examples/demo/recipe.toml --out runs/demo
 	$(BIN)/fewfed predict runs/demo --input examples/demo/new.csv
 
+# One worker more than cores, since the tests of real processes often wait.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not system"
@@ -52,11 +57,11 @@ setup: .venv/installed
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fewfed needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
-		$(BIN)/pip install --quiet --no-compile '$(TORCH)+cpu' 2>/dev/null || { \
-			$(BIN)/pip install --quiet uv && \
-			$(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu '$(TORCH)'; }; \
+		$(BIN)/pip install --quiet --no-compile --no-deps '$(TORCH)+cpu' 2>/dev/null || \
+			$(INSTALL) --torch-backend cpu '$(TORCH)'; \
 	fi
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev,ray]'
-	$(BIN)/python -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' .venv/lib || true
+	$(INSTALL) '$(TORCH)' --editable '.[dev,ray]'
+	$(BIN)/python -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' .venv/lib api $(SOURCE) || true
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -16,6 +17,10 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     """The longest tests start first, so that no worker is left to run them alone at the end."""
     items.sort(key=lambda item: (item.name != "test_two_months", not item.get_closest_marker("system")))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks torch's million objects
 
 
 @pytest.fixture(scope="session")

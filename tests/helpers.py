@@ -123,6 +123,14 @@ def write_number_project(folder, length=1):
     return folder / "recipe.toml"
 
 
+def write_light_project(folder, devices):
+    """The same numbers, for a run whose processes start quickly, since none imports torch."""
+    recipe = write_number_project(folder)
+    text = recipe.read_text().replace('split.by = "user"', f"split.devices = {devices}")
+    recipe.write_text(text.replace('"mlp"', '"kernel"').replace("rounds = 15", 'method = "moments"'))
+    return recipe
+
+
 def wait_until(ready, limit_s=240):
     give_up = time.monotonic() + limit_s
     while not ready():

@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -97,6 +99,7 @@ app.add_typer(device.app, name="device")
 
 def main() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads would be metered as work
+    atexit.register(gc.freeze)  # or Python spends a second on torch's objects before it exits
     accept_any_character()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import FEWFED, read_rows, write_number_project
+from helpers import FEWFED, read_rows, write_light_project
 from rig import SERVER, network
 
 import fewfed
@@ -86,9 +86,7 @@ def test_a_guessed_text_is_found_in_a_clear_reply_and_not_in_a_masked_one(tmp_pa
 def test_a_masked_run_that_is_resumed_on_any_engine_gives_the_unmasked_model(tmp_path, monkeypatch, engine):
     if engine == "ray" and not find_spec("ray"):
         pytest.skip("Ray is an extra")
-    recipe, out, play = write_number_project(tmp_path), tmp_path / "masked", Driver._play
-    text = recipe.read_text().replace('split.by = "user"', "split.devices = 3")
-    recipe.write_text(text.replace('"mlp"', '"kernel"').replace("rounds = 15", 'method = "moments"'))
+    recipe, out, play = write_light_project(tmp_path, 3), tmp_path / "masked", Driver._play
     clear = fewfed.run(
         recipe, tmp_path / "clear", engine="inline", overrides=["privacy.masking=false"], quiet=True
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import FEWFED, ROOT, lines_of, wait_until, write_picture_project
+from helpers import FEWFED, ROOT, lines_of, wait_until, write_light_project, write_picture_project
 from ports import answers_under
 
 import fewfed
@@ -19,19 +19,18 @@ from fewfed.deploy.processes.group import alive
 from fewfed.server.run.folder import RunFolder
 
 pytestmark = pytest.mark.system
-SETTINGS = ["method=fedfsl-bias", "round.gold_rounds=1", "rounds=2"]
 
 
 @pytest.fixture
-def start(recipe, tmp_path):
-    """Start or resume a local run, and return it and its processes once `rounds` are done."""
+def start(tmp_path):
+    """Start or resume a local run, and return it and its processes once a round is done."""
     launchers, rounds_file = [], tmp_path / "local" / "rounds.jsonl"
 
-    def start(rounds):
-        options = [word for setting in SETTINGS for word in ("--set", setting)]
+    def start(recipe, *settings):
+        options = [word for setting in settings for word in ("--set", setting)]
         command = [FEWFED, "run", recipe, "--out", tmp_path / "local", "--resume", *options]
         launchers.append(launcher := subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
-        wait_until(lambda: rounds_file.exists() and rounds_file.read_text().count("\n") >= rounds)
+        wait_until(lambda: rounds_file.exists() and "\n" in rounds_file.read_text())
         return launcher, psutil.Process(launcher.pid).children(recursive=True)
 
     yield start
@@ -40,35 +39,41 @@ def start(recipe, tmp_path):
         launcher.communicate()
 
 
-def test_a_local_run_refuses_strangers_leaves_no_process_if_killed_and_resumes_to_the_inline_model(
-    start, run, tmp_path
+def test_a_local_run_leaves_no_process_if_killed_and_resumes_to_the_inline_model(
+    start, recipe, run, tmp_path
 ):
-    for rounds, ending, status in [(1, signal.SIGKILL, -9), (2, signal.SIGTERM, 1)]:
-        launcher, processes = start(rounds)
-        commands = " ".join(" ".join(process.cmdline()) for process in processes if alive(process.pid))
-        assert "flower-superlink" in commands and "flower-supernode" in commands
-        assert "--token" not in commands
-        if rounds == 1:  # the SuperLink's two ports, and one for each device
-            psutil.Process(int(RunFolder(tmp_path / "local").server_pid.read_text())).suspend()
-            assert answers_under(launcher.pid) == ["401", "401", "401", "UNAUTHENTICATED"]
-        launcher.send_signal(ending)
-        assert launcher.wait(30) == status
-        wait_until(lambda: not any(alive(process.pid) for process in processes), 10)  # noqa: B023
-    launcher, _ = start(2)
+    settings = ["method=fedfsl-bias", "round.gold_rounds=1", "rounds=2"]
+    launcher, processes = start(recipe, *settings)
+    launcher.kill()
+    assert launcher.wait(30) == -signal.SIGKILL
+    wait_until(lambda: not any(alive(process.pid) for process in processes), 10)
+    launcher, _ = start(recipe, *settings)
     assert launcher.wait(240) == 0
 
-    local, inline = json.loads((tmp_path / "local" / "summary.json").read_text()), run(*SETTINGS)
+    local, inline = json.loads((tmp_path / "local" / "summary.json").read_text()), run(*settings)
     assert local["model_sha256"] == inline["model_sha256"]
     assert local["peak_rss_bytes"] > 10**8 or sys.platform != "linux"
 
 
+def test_a_local_run_refuses_strangers_and_leaves_no_process_if_stopped(start, tmp_path):
+    launcher, processes = start(write_light_project(tmp_path, 2))
+    psutil.Process(int(RunFolder(tmp_path / "local").server_pid.read_text())).suspend()
+    commands = " ".join(" ".join(process.cmdline()) for process in processes if alive(process.pid))
+    assert "flower-superlink" in commands and "flower-supernode" in commands and "--token" not in commands
+    # The SuperLink's two ports, and one for each device.
+    assert answers_under(launcher.pid) == ["401", "401", "401", "UNAUTHENTICATED"]
+    launcher.terminate()
+    assert launcher.wait(30) == 1
+    wait_until(lambda: not any(alive(process.pid) for process in processes), 10)
+
+
 def test_a_run_outlives_one_worker_and_fails_with_the_last(start, tmp_path):
-    launcher, processes = start(1)
+    launcher, processes = start(write_light_project(tmp_path, 2))
     workers = [
         process for process in processes if alive(process.pid) and "fewfed.client.worker" in process.cmdline()
     ]
     workers[0].kill()
-    wait_until(lambda: len(lines_of(tmp_path / "local")) == 2)
+    wait_until(lambda: any(each["excluded"] for each in lines_of(tmp_path / "local")[-1]["devices"]))
     workers[1].kill()
     _, error = launcher.communicate(timeout=120)
     assert launcher.returncode == 1
