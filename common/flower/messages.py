@@ -1,8 +1,14 @@
 """Our payloads as the content of Flower's messages."""
 
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import Array, ArrayRecord, Error, RecordDict
+from flwr.common.constant import ErrorCode
 
 MESSAGE_TYPE = "train"
+_CAUSES = {
+    ErrorCode.MESSAGE_UNAVAILABLE: "no reply in time",  # a request expires at its deadline
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: "no reply in time",
+    ErrorCode.NODE_UNAVAILABLE: "it went offline",
+}
 
 
 def wrap(payload: bytes) -> RecordDict:
@@ -14,3 +20,7 @@ def wrap(payload: bytes) -> RecordDict:
 def unwrap(content: RecordDict) -> bytes:
     """Empties `content`. Flower's records refer to themselves, and would hold the bytes until collected."""
     return content.array_records["fewfed"].pop("packet").data
+
+
+def cause_of(error: Error) -> str:
+    return _CAUSES.get(error.code) or f"Flower reported error {error.code}: {(error.reason or '')[:200]}"

@@ -13,7 +13,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
-from fewfed.common.flower.messages import MESSAGE_TYPE, unwrap, wrap
+from fewfed.common.flower.messages import MESSAGE_TYPE, cause_of, unwrap, wrap
 from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES, Arrays, Payload
 
 Value = TypeVar("Value")
@@ -128,8 +128,7 @@ def _no_reply(deadline_s: float) -> Payload:
 
 def _unwrapped(message: Message) -> Payload:
     if message.has_error():
-        reason = (message.error.reason or "")[:200]
-        return Payload.failure(f"Flower reported error {message.error.code}: {reason}", absent=True)
+        return Payload.failure(cause_of(message.error), absent=True)
     try:
         return _opened(unwrap(message.content))
     except KeyError:

@@ -88,7 +88,9 @@ def train(asked=None, **nodes):
     ("reply", "reason"),
     [
         (None, "no reply within"),
-        (Error(5, "node unavailable"), "error 5"),
+        (Error(5, "node unavailable"), "it went offline"),
+        (Error(3, "message unavailable"), "no reply in time"),
+        (Error(8, "the app crashed"), "error 8: the app crashed"),
         (Payload({"error": "out of \x1bdisk"}), "out of disk"),
         (Payload([1]), "unreadable"),
         (update(np.zeros(3)), "wrong shape"),
