@@ -92,7 +92,7 @@ class Driver:
             depth: Evaluator(each, job.test, self._cache, progress) for depth, each in models.lower.items()
         }
         self._earlier_wall_s = self._now.wall_s
-        self._ledger = Ledger(by_level=bool(models.levels))
+        self._ledger = Ledger()
         self._test_again_at = 0.0
 
     def run(self) -> None:
@@ -165,7 +165,7 @@ class Driver:
             line |= self._test(after, last=stage.finished(after))
         line |= {"wall_s": time.monotonic() - began, **self._ledger.line()}
         line |= labelling_figures(line["devices"], self._folder, self._job.hidden)
-        self._now.state, self._ledger = after, Ledger(by_level=bool(self._models.levels))
+        self._now.state, self._ledger = after, Ledger()
         self._save(record := cast(RoundRecord, line))
         return record
 

@@ -53,6 +53,7 @@ class ClientManager:
         self._mute: set[int] = set()  # that have failed to describe themselves
         self._restarting = False  # whether one of those may well do so if it is asked again
         self._failures: Replies = {}  # of those whose last exchange failed
+        self._levels: Mapping[str, int] = {}
         self._moves: dict[int | None, float] = {}  # of each level's last masked update
         self._short_rounds = 0
 
@@ -93,6 +94,7 @@ class ClientManager:
 
     def deal(self, levels: Mapping[str, int], *, launching: bool) -> list[list[str]]:
         """The pods, with new ones for the devices that have joined."""
+        self._levels = levels
         self._admission.deal(self._members, levels, launching=launching)
         return [sorted(pod) for pod in self._admission.cohort.pods]
 
@@ -245,7 +247,7 @@ class ClientManager:
                 if failure := failures.get(name):
                     ledger.exclude(name, str(failure.error))
                     self._failures |= {} if failure.error == UNNEEDED else {name: failure}
-                ledger.place(name, query.ref)
+                ledger.place(name, self._levels.get(name))
         return faults
 
     def _sent(

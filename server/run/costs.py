@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from fewfed.common.boards import BOARDS
-from fewfed.common.models.ref import ModelRef
 from fewfed.common.protocol.description import Description, Line
 from fewfed.common.protocol.message import Envelope
 from fewfed.common.protocol.payload import SERVER, Payload
@@ -51,8 +50,7 @@ def _add(first: Mapping[str, Any], second: Mapping[str, Any]) -> Cost:
 class Ledger:
     """One round's costs. `modelled_s`, and energy that no sensor measured, come from counted work."""
 
-    def __init__(self, *, by_level: bool = False) -> None:
-        self._by_level = by_level
+    def __init__(self) -> None:
         self._records: dict[str, dict[str, Any]] = {}
         self._modelled_s = self._slowest_s = 0.0
 
@@ -90,9 +88,9 @@ class Ledger:
         }
         record |= said.model_dump(include=keys, exclude_none=True)
 
-    def place(self, name: str, ref: ModelRef) -> None:
-        if self._by_level:
-            self._record(name)["level"] = ref.depth
+    def place(self, name: str, level: int | None) -> None:
+        if level:
+            self._record(name)["level"] = level
 
     def exclude(self, name: str, reason: str) -> None:
         self._record(name)["excluded"] = reason

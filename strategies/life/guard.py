@@ -1,6 +1,5 @@
 """Tuning under the levels' heads, kept at a level only if held-out gold labels support it."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,13 +7,13 @@ import numpy as np
 
 from fewfed.common.protocol.life import Compare, Gains
 from fewfed.common.protocol.model import Parameters
-from fewfed.strategies.core.exchange import Query, Steps, ask_sums
+from fewfed.strategies.core.exchange import Steps, ask_sum
 from fewfed.strategies.core.stage import Stage, Work, Workload
 from fewfed.strategies.core.state import State, fork, note
 from fewfed.strategies.life.heads import Heads
 from fewfed.strategies.life.stage import Levelled, Resting
 
-_FEWEST_GOLD = 32  # at a level: a quarter are held out, and fewer than 8 cannot tell a gain from luck
+_FEWEST_GOLD = 32  # among a level's judges: a quarter are held out, and under 8 cannot tell gain from luck
 _FIRST_CHECK = 2  # rounds; each later check waits as long again as tuning has lasted
 _PROMISE, _EVIDENCE = 0.5, 1.5  # standard errors: to go on tuning, and to keep the result
 _SPREAD, _IMAGINED_LABELS = 0.3, 2  # of one label's gain, as assumed before any is seen
@@ -39,7 +38,9 @@ class Guarded(Stage):
 
     def begin(self, state: State) -> State:
         """Tuning that could not be judged is not tried."""
-        return state.keeping(Resting(self._unjudged(state)))
+        depths = [level.depth for level in self._inner.trained_levels]
+        gold = {at: sum(state.clients[name].gold for name in self._judges(state, at)) for at in depths}
+        return state.keeping(Resting([at for at in depths if gold[at] < _FEWEST_GOLD]))
 
     def round(self, state: State) -> Steps[State]:
         assert state.unfitted is not None
@@ -49,14 +50,13 @@ class Guarded(Stage):
         last = state.round >= self.most_rounds
         if not (last or (state.round >= _FIRST_CHECK and state.round.bit_count() == 1)):
             return state
-        before, depths = inner.models(start), inner.tuned(state)
-        queries = [
-            Query.of(inner.at(student, depth), Compare(before=before[depth]), inner.members(state, depth))
-            for depth in depths
-        ]
-        gains = (gain_of(total.sums, start["class_shares"]) for total in (yield from ask_sums(queries)))
-        needed = _EVIDENCE if last else _PROMISE
-        better = [depth for depth, (gain, error) in zip(depths, gains, strict=True) if gain > needed * error]
+        before, better = inner.models(start), []
+        for depth in inner.tuned(state):
+            request = Compare(before=before[depth])
+            total = yield from ask_sum(inner.at(student, depth), request, self._judges(state, depth))
+            gain, error = gain_of(total.sums, start["class_shares"])
+            if gain > error * (_EVIDENCE if last else _PROMISE):
+                better.append(depth)
         if last or not better:
             model = state.model
             for depth in better:
@@ -72,11 +72,9 @@ class Guarded(Stage):
             return True
         return not self._inner.tuned(state if state.begun else self.begin(state))
 
-    def _unjudged(self, state: State) -> list[int]:
-        gold = Counter[int]()
-        for name, depth in self.levels(state).items():
-            gold[depth] += state.clients[name].gold
-        return [level.depth for level in self._inner.trained_levels if gold[level.depth] < _FEWEST_GOLD]
+    def _judges(self, state: State, depth: int) -> list[str]:
+        """Labels are scarce, so every device that has some and can run the model takes part."""
+        return [name for name, own in self.levels(state).items() if own >= depth and state.clients[name].gold]
 
     def levels(self, state: State) -> dict[str, int]:
         return self._inner.levels(state)
@@ -91,9 +89,9 @@ class Guarded(Stage):
 
 
 def gain_of(sums: Gains, shares: np.ndarray) -> tuple[float, float]:
-    """The mean and its standard error, with the classes in the fleet's `shares` and not the level's own.
+    """The mean and its standard error, with the classes in the fleet's `shares` and not the judges' own.
 
-    A level's devices may hold little but one class, and would then applaud a model that predicts no other.
+    Those may hold little but one class, and would then applaud a model that predicts no other.
     A class of which they hold none could have gained or lost anything.
     """
     if not sums.counts.any():

@@ -72,12 +72,12 @@ def test_a_level_with_one_class_serves_the_model_below_and_harm_is_not_kept(run,
     assert published["levels"]["3"]["at_chance"] and published["at_chance"]
 
 
-def test_a_level_with_too_few_labels_to_judge_tuning_is_not_tuned(run, tmp_path):
-    summary = run("split.labels=40")
+def test_a_level_is_tuned_only_if_devices_that_can_run_it_have_labels_enough_to_judge(run, tmp_path):
+    summary = run("split.labels=30")
     assert (summary["rounds"], summary["tuning_kept"]) == (1, None)
-    run("split={devices=3, labels=75}", "levels.ratios=[2, 1]", "rounds=1", out="deepest")
-    devices = lines_of(tmp_path / "deepest")[1]["devices"]
-    assert {each["level"] for each in devices if "train" in each["phases"]} == {3}
+    run("split.labels=40", "levels.share=0", "rounds=1", out="shallow")
+    phases = {each["level"]: each["phases"] for each in lines_of(tmp_path / "shallow")[1]["devices"]}
+    assert "train" in phases[1] and "train" not in phases[3] and phases[3]["score"]["flops"]
 
 
 def test_tuning_that_helps_is_kept_and_a_later_run_goes_on_from_it(run, tmp_path, monkeypatch):
