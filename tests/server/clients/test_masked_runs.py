@@ -120,7 +120,7 @@ def test_a_run_that_lacks_consent_is_refused_before_any_work(tmp_path_factory, n
 def test_an_absence_stops_a_single_pod_with_its_rounds_kept_until_it_regroups(tmp_path_factory):
     (fleet := Fleet(tmp_path_factory, "abcd")).away = {"c": 2, "a": 3}
     for _ in range(2):
-        with pytest.raises(PodError, match=r"lacks 'c'\. c: .*node unavailable"):
+        with pytest.raises(PodError, match=r"lacks 'c'\. c: it went offline"):
             fleet.train()
     done = lines_of(fleet.run)
     with pytest.raises(PodError, match="lacks 'a'"):
