@@ -4,7 +4,7 @@ python -m benchmarks.combined [--data FOLDER] [--table NAME]...
 """
 
 from benchmarks.frame import Bench, main, named, percent, print_table
-from fewfed.server.report.page import Run, phases
+from fewfed.server.report.runs import Run, phases
 
 _PARTS = {
     "Nothing": [],
