@@ -183,8 +183,8 @@ class Traffic:
 
 
 class _Unstored(Tally):
-    def add(self, model: str, source: Source, sums: Sums) -> None:
-        self.last = sums
+    def add(self, model: str, source: Source, sums: Sequence[float]) -> None:
+        self.last = Sums.of(np.array(sums))
 
 
 @dataclass(frozen=True)
@@ -293,8 +293,13 @@ def year(bench: Bench) -> None:
 
 
 def cost(bench: Bench) -> None:
-    """The time spent recording, over the rest of the call behind the worker's socket."""
+    """The time spent recording, over the rest of the call without its socket."""
     table, recording, record = [], [0.0], Recorder.record
+    cases = {  # rows in a call, calls, and seconds between them
+        "One row a second": (1, 60, 1),
+        "One row, in a burst": (1, 200, 0),
+        "32 rows": (32, 10, 0),
+    }
 
     def timed(recorder: Recorder, source: Source, predictions: Sequence[Prediction]) -> None:
         began = time.thread_time()
@@ -306,17 +311,19 @@ def cost(bench: Bench) -> None:
         shutil.rmtree(home := bench.out / "drift" / "cost", ignore_errors=True)
         api, found = LocalApi(_serving(home, run)), []
         api.predict(json.dumps(rows["test"][:1]).encode())  # which loads the model
-        for batch, calls, gather_s in [(1, 100, 0), (1, 100, 1), (32, 5, 0)]:  # 0: as if calls were rare
+        for batch, calls, pause_s in cases.values():
             requests = [json.dumps(rows["test"][at * batch :][:batch]).encode() for at in range(calls)]
-            recording[0], began = 0, time.process_time()
-            with patch.object(Recorder, "record", timed), patch(f"{Recorder.__module__}._GATHER_S", gather_s):
+            recording[0], calling = 0, 0.0
+            with patch.object(Recorder, "record", timed):
                 for request in requests:
+                    time.sleep(pause_s)
+                    began = time.thread_time()
                     api.predict(request)
-                api.flush()
-            rest = time.process_time() - began - recording[0]
+                    calling += time.thread_time() - began
+            rest = calling - recording[0]
             found.append(f"{recording[0] / rest:.1%} of {1000 * rest / calls:.1f} ms")
         table.append([f"`{task}`", *found])
-    print_table(["", "One row, seldom", "One row, in a burst", "32 rows"], table)
+    print_table(["", *cases], table)
 
 
 if __name__ == "__main__":

@@ -71,15 +71,10 @@ class LocalApi:
             model, recorder = self._served_model(served, keep=True)
             found = model.predictions(rows_in(request, model.task), keep_features=recording)
             if recording:
-                recorder.gather([each for _, each in found if each])
+                recorder.record("classified", [each for _, each in found if each])
         keys = [START, END, *model.task.window.by] if model.task.window else []
         reply = [{key: row[key] for key in keys if key in row} | model.answer(each) for row, each in found]
         return json.dumps(reply).encode()
-
-    def flush(self) -> None:
-        """Write down the statistics of the last second's predictions."""
-        for _, recorder in list(self._loaded.values()):
-            recorder.flush()
 
     def tidy(self) -> None:
         """Take in the data file's changes, so that a deleted row does not wait for a run; review new rows."""
@@ -130,7 +125,7 @@ class LocalApi:
 
     def erase(self, _: bytes) -> bytes:
         """Between two of the server's requests."""
-        with self._device.answering, self._device.turns.taken():
-            self.flush()
+        with self._device.answering, self._predicting.taken(), self._device.turns.taken():
+            self._device.tally.let_go()
             erase(self._device.settings.folder)
         return b""

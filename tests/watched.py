@@ -67,7 +67,6 @@ class Watched:
     def classify(self, names, count, **options):
         for name in names:
             self.apis[name].predict(json.dumps(self.rows(count, **options)).encode())
-            self.apis[name].flush()
 
     def feed(self, names, count, **options):
         for name in names:

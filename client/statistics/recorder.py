@@ -2,10 +2,9 @@
 
 import logging
 import math
-import threading
-import time
 import zlib
 from collections.abc import Sequence
+from operator import add
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,6 @@ from fewfed.common.stats.serving import WIDTH, Source, Sums
 
 log = logging.getLogger(__name__)
 _FARTHEST = 4  # standard deviations, so that one absurd row cannot move a mean far
-_GATHER_S = 1
 _KEPT_FILES, _FILE_SAMPLE = 32, 1000
 
 
@@ -34,25 +32,9 @@ class Recorder:
         self._classes, self._complained = len(self._places) or PARTS, False
         tensors = read_tensors(model)
         self._centre, self._axes = tensors.get("usual_centre"), tensors.get("usual_axes")
-        self._levelled, self._whitened = level is not None, self._axes is not None
-        self._gathered, self._lock, self._flushed_at = list[Prediction](), threading.Lock(), -math.inf
-
-    def gather(self, predictions: Sequence[Prediction]) -> None:
-        """Calls in quick succession are recorded together, within a second, which spares a tiny model."""
-        with self._lock:
-            first, wait_s = not self._gathered, self._flushed_at + _GATHER_S - time.monotonic()
-            self._gathered += predictions
-        if wait_s <= 0:
-            self.flush()
-        elif first:
-            threading.Timer(wait_s, self.flush).start()
-
-    def flush(self) -> None:
-        with self._lock:
-            gathered, self._gathered = self._gathered, []
-            if gathered:
-                self._flushed_at = time.monotonic()
-                self.record("classified", gathered)
+        if self._centre is not None and self._axes is not None:  # as the features are, or each row would cast
+            self._centre, self._axes = self._centre.astype(np.float32), self._axes[:, :WIDTH]
+        self._levelled = level is not None
 
     def record(self, source: Source, predictions: Sequence[Prediction], count: int | None = None) -> None:
         """Of all the rows, or of a sample of `count`."""
@@ -70,7 +52,7 @@ class Recorder:
         blank = Sums.of(np.zeros(Sums.size(self._classes)))
         own = {"count": count, "rows": len(labels), "agreed": agreed, "unknown": labels.count(None)}
         if labels:
-            self._add("labelled", blank.model_copy(update=own))
+            self._add("labelled", blank.model_copy(update=own).vector.tolist())
 
     def sample_of_file(self, rows: Sequence[Inputs]) -> tuple[list[int], int]:
         """The positions to sum, among the rows that an earlier file did not begin with, and their number.
@@ -96,30 +78,28 @@ class Recorder:
             return len(checksums) - 1
         return max(known)[0] if known else 0
 
-    def _sums(self, predictions: Sequence[Prediction], count: int) -> Sums:
-        mix, features = [0.0] * self._classes, self._reduced(predictions)
+    def _sums(self, predictions: Sequence[Prediction], count: int) -> list[float]:
+        """As `Sums.vector`. It is plain Python, since on one row numpy's overhead would cost more."""
+        mix, features = [0] * self._classes, [0.0] * WIDTH
+        confidence = unfamiliar = squares = 0.0
         for each in predictions:
             mix[self._place(each.value)] += 1
-        total = features.sum(axis=0).tolist()
-        return Sums(
-            count=count,
-            rows=len(predictions),
-            confidence=sum(each.confidence or 0 for each in predictions),
-            unfamiliar=sum(bool(each.unfamiliar) for each in predictions),
-            squares=np.vdot(features, features),
-            mix=mix,
-            features=total + [0.0] * (WIDTH - len(total)),
-        )
+            confidence += 0 if each.probabilities is None else max(each.probabilities.tolist())
+            unfamiliar += bool(each.unfamiliar)
+            if each.features is not None and not self._levelled:
+                row = self._reduced(each.features)
+                squares += math.hypot(*row) ** 2
+                features[: len(row)] = map(add, features, row)
+        return [count, len(predictions), confidence, unfamiliar, squares, 0, 0, *mix, *features]
 
-    def _reduced(self, predictions: Sequence[Prediction]) -> np.ndarray:
+    def _reduced(self, features: np.ndarray) -> list[float]:
         """Without a reference, along random axes that every device draws alike."""
-        if self._levelled:
-            return np.zeros((1, WIDTH))
-        features = np.array([each.features for each in predictions], float)
         if self._axes is None:
-            self._axes = generator("statistics").standard_normal((features.shape[1], WIDTH))
-        features = features - self._centre if self._whitened else unit_rows(features)
-        return (features @ self._axes[:, :WIDTH]).clip(-_FARTHEST, _FARTHEST)
+            self._axes = generator("statistics").standard_normal((len(features), WIDTH))
+        features = unit_rows(features[None])[0] if self._centre is None else features - self._centre
+        reduced = features @ self._axes
+        row = reduced.tolist()
+        return reduced.clip(-_FARTHEST, _FARTHEST).tolist() if max(map(abs, row)) > _FARTHEST else row
 
     def _place(self, value: str | float) -> int:
         if not self._task.range:
@@ -127,7 +107,7 @@ class Recorder:
         low, high = self._task.range
         return min(PARTS - 1, max(0, int(PARTS * (float(value) - low) / (high - low))))
 
-    def _add(self, source: Source, sums: Sums) -> None:
+    def _add(self, source: Source, sums: Sequence[float]) -> None:
         try:
             self._tally.add(self._model, source, sums)
         except OSError as error:  # a full disk must not cost an app its answer

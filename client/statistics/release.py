@@ -61,8 +61,9 @@ class Releaser:
         """A long backlog is cut to a week, or to enough rows, since it would swamp its pod-mates' day."""
         if self._consent.epsilon:  # under a budget nothing leaves without noise
             return []
-        for kept in range(_WEEK, len(closed) + _WEEK):
-            if _rows(due := closed[-kept:]) >= FEWEST_ROWS:
+        days = sorted({entry.day for entry in closed})
+        for first in reversed(days[: 1 - _WEEK] or days[:1]):
+            if _rows(due := [entry for entry in closed if entry.day >= first]) >= FEWEST_ROWS:
                 return [] if due[0].source == "fed" and self._classified_too(model, due) else due
         return []
 

@@ -1,17 +1,22 @@
-"""A device's daily sums on disk: one small file for each day, model and source.
+"""A device's daily sums on disk: a small file for each day, model and source.
 
 A sum is overwritten in place and not synced, which is cheap. That survives the
 process being killed. A power cut may lose the last seconds, or the day whose file it tears.
 """
 
 import fcntl
+import operator
 import os
 import secrets
+import struct
+import threading
 import time
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -48,27 +53,50 @@ class Entry:
     sums: Sums
 
 
+class _OwnSums:
+    """A file that this process holds, so that adding to it takes one write. Another takes the next file."""
+
+    def __init__(self, stem: Path, size: int) -> None:
+        for number in count():
+            self._file = os.open(f"{stem}.{number}.{_UNSENT}", os.O_RDWR | os.O_CREAT, 0o600)
+            with suppress(BlockingIOError):
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            os.close(self._file)
+        weakref.finalize(self, os.close, self._file)
+        self._layout = struct.Struct(f"{size}d")
+        before = _vector_in(os.read(self._file, self._layout.size + _CHECK_BYTES))
+        self._total = before.tolist() if len(before) == size else [0.0] * size
+
+    def add(self, sums: Sequence[float]) -> None:
+        self._total = list(map(operator.add, self._total, sums))
+        content = self._layout.pack(*self._total)
+        os.pwrite(self._file, content + _check(content), 0)
+
+
 class Tally:
     def __init__(self, device: Path, clock: Callable[[], float] = time.time) -> None:
         self._folder, self._clock = device / "statistics", clock
+        self._own: dict[tuple[int, str, Source], _OwnSums] = {}  # the last that was added to
+        self._adding = threading.Lock()
 
     @property
     def today(self) -> int:
         return day_of(self._clock())
 
-    def add(self, model: str, source: Source, sums: Sums) -> None:
-        """Never to a file that has been sent, whatever the clock says."""
-        path, vector = f"{self._folder}/{self.today}.{model}.{source}.{_UNSENT}", sums.vector
-        with self.locked():
-            file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-            try:
-                before = _vector_in(os.read(file, vector.nbytes + _CHECK_BYTES))
-                content = (vector + before if len(before) == len(vector) else vector).tobytes()
-                os.pwrite(file, content + _check(content), 0)
-            finally:
-                os.close(file)
-            if not len(before):
-                self._prune()
+    def add(self, model: str, source: Source, sums: Sequence[float]) -> None:
+        """A `Sums.vector`. Never to a file that has been sent, whatever the clock says."""
+        with self._adding:
+            if not (own := self._own.get(key := (self.today, model, source))):
+                with self.locked():
+                    own = _OwnSums(self._folder / ".".join(map(str, key)), len(sums))
+                    self._own = {key: own}
+                    self._prune()
+            own.add(sums)
+
+    def let_go(self) -> None:
+        """Of the file that it holds, before that is renamed or deleted."""
+        self._own = {}
 
     def entries(self, model: str) -> list[Entry]:
         """Oldest first. Hold the lock, if they are to be sent."""
@@ -83,6 +111,7 @@ class Tally:
 
     def mark_sent(self, entries: Sequence[Entry]) -> None:
         """That is on disk once this returns."""
+        self.let_go()
         for entry in entries:
             entry.path.rename(entry.path.with_suffix(f".{secrets.token_hex(4)}"))
         sync(self._folder)
@@ -105,11 +134,8 @@ class Tally:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        try:
-            folder = os.open(self._folder, os.O_RDONLY)
-        except FileNotFoundError:
-            self._folder.mkdir(0o700, exist_ok=True)
-            folder = os.open(self._folder, os.O_RDONLY)
+        self._folder.mkdir(0o700, exist_ok=True)
+        folder = os.open(self._folder, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
             yield

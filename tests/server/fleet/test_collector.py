@@ -6,7 +6,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from helpers import wait_until, write_number_project, write_rows
+from helpers import write_number_project, write_rows
 from watched import Watched
 
 import fewfed
@@ -70,11 +70,23 @@ def test_a_closed_day_leaves_once_as_a_masked_total_and_survives_a_restart(site)
     assert site.status("x").figures["classified"]["7 days"].count == 30
 
 
-def test_a_burst_of_calls_is_written_down_unasked(site):
+def test_every_call_of_a_burst_is_written_down_before_its_answer(site):
     site = site("x")
-    for _ in range(5):
-        site.apis["x"].predict(json.dumps(site.rows(2)).encode())
-    wait_until(lambda: site.status("x").figures["classified"]["today"].count == 10)
+    for calls in range(1, 6):
+        site.classify("x", 2)
+        assert site.status("x").figures["classified"]["today"].count == 2 * calls
+
+
+def test_an_open_file_takes_other_processes_rows_too_and_starts_afresh_once_erased(site, cli, tmp_path):
+    site = site("x")
+    site.classify("x", 5)
+    write_rows(tmp_path / "rows.csv", [["tiny", "huge"], *(row.values() for row in site.rows(20))])
+    assert cli("device", "predict", tmp_path / "x", "--input", tmp_path / "rows.csv")[0] == 0
+    site.classify("x", 1)
+    assert site.status("x").figures["classified"]["7 days"].count == 26
+    site.apis["x"].erase(b"")
+    site.classify("x", 3)
+    assert site.status("x").figures["classified"]["7 days"].count == 3
 
 
 def test_a_thin_day_is_joined_to_the_next_and_an_idle_device_hides_nobody(site):
@@ -232,6 +244,7 @@ def test_damaged_statistics_cost_a_day_and_never_a_prediction(site):
     site.classify("xyz", 20)
     for path in (site.path / "x" / "statistics").iterdir():
         path.write_bytes(bytes(path.stat().st_size))
+    site.start("x")
     site.classify("x", 10)
     assert site.counts() == [(3, 50)]
     (site.path / "y" / "statistics").rename(site.path / "moved")
