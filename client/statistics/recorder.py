@@ -20,7 +20,7 @@ from fewfed.common.stats.moments import unit_rows
 from fewfed.common.stats.serving import WIDTH, Source, Sums
 
 log = logging.getLogger(__name__)
-_FARTHEST = 4  # standard deviations, so that one absurd row cannot move a mean far
+_FARTHEST = 4.0  # standard deviations, so that one absurd row cannot move a mean far
 _KEPT_FILES, _FILE_SAMPLE = 32, 1000
 
 
@@ -97,9 +97,8 @@ class Recorder:
         if self._axes is None:
             self._axes = generator("statistics").standard_normal((len(features), WIDTH))
         features = unit_rows(features[None])[0] if self._centre is None else features - self._centre
-        reduced = features @ self._axes
-        row = reduced.tolist()
-        return reduced.clip(-_FARTHEST, _FARTHEST).tolist() if max(map(abs, row)) > _FARTHEST else row
+        row = (features @ self._axes).tolist()
+        return [each if abs(each) < _FARTHEST else math.copysign(_FARTHEST, each) for each in row]
 
     def _place(self, value: str | float) -> int:
         if not self._task.range:

@@ -160,7 +160,8 @@ def _day_in(path: Path) -> int:
 
 
 def _check(content: bytes) -> bytes:
-    return zlib.crc32(content, 1).to_bytes(_CHECK_BYTES)
+    """Not a CRC, whose tables have left the processor's cache by the next prediction."""
+    return zlib.adler32(content).to_bytes(_CHECK_BYTES)
 
 
 def _vector_in(stored: bytes) -> np.ndarray:
