@@ -119,10 +119,11 @@ def status_of(folder: FleetFolder) -> FleetStatus:
 def _published(
     folder: FleetFolder, each: Publication, in_force: Publication, devices: list[DeviceStatus]
 ) -> Published:
+    earlier = each.id != in_force.id and folder.model(each.id).exists()
     return Published(
         **each.model_dump(exclude={"levels"}, include=set(Published.__annotations__)),
         serving=sum(device.served == each.id and device.state != "revoked" for device in devices),
-        command=None if each.id == in_force.id else _publishing(folder, folder.model(each.id)),
+        command=_publishing(folder, folder.model(each.id)) if earlier else None,
     )
 
 

@@ -1,13 +1,17 @@
 """Which model a fleet serves, and whether a new one has earned the place."""
 
+import filecmp
 import math
+import os
 import shutil
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from fewfed.common.errors import DamagedError
 from fewfed.common.files import new_folder
-from fewfed.common.models.bundle import bundle_id, bundle_of
+from fewfed.common.models.bundle import GRAPHS, bundle_id, bundle_of
 from fewfed.common.protocol.serving import Confusions
 from fewfed.common.stats.measures import count_of, error_of, kappa_of
 from fewfed.server.fleet.folder import FleetFolder, Publication
@@ -74,7 +78,7 @@ def publish(
         except DamagedError:  # or not there
             shutil.rmtree(folder.model(model_id), ignore_errors=True)
             with new_folder(folder.model(model_id)) as draft:
-                shutil.copytree(source.model, RunFolder(draft).model)
+                shutil.copytree(source.model, RunFolder(draft).model, copy_function=partial(_keep, folder))
         history = folder.history()
         fresh = Publication(
             id=model_id,
@@ -93,6 +97,15 @@ def publish(
         history.publications.append(publication)
         folder.save(history)
     return publication
+
+
+def _keep(folder: FleetFolder, source: str, target: str) -> None:
+    """A graph is nearly all of a default model, and retraining does not change it, so models share it."""
+    for kept in folder.path.glob(f"models/*/model/{GRAPHS}/*/{Path(source).name}"):
+        with suppress(OSError):  # as where there are no hard links
+            if filecmp.cmp(source, kept, shallow=False):
+                return os.link(kept, target)
+    shutil.copy2(source, target)
 
 
 def refusals(folder: FleetFolder, publication: Publication) -> dict[str, str]:
