@@ -292,6 +292,7 @@ class Device:
                 state = self._fit(run, local_data) if run else self._serving(local_data)
                 state["fault"] = local_data.fault() or state.get("fault")
                 resting = reason_to_rest(health, settings.limits, local_data.store)
+                state["correction"] = None if self._consent.epsilon else local_data.store.correction
                 return own | _counts(local_data.store) | state | {"resting": resting}
         except DamagedError as error:
             return own | dict.fromkeys(["fault", "misfit"], self._reason(error))

@@ -150,6 +150,11 @@ class Store:
     def outdate_snapshots(self) -> None:
         self.database.execute("REPLACE INTO notes VALUES ('epoch', ?)", [b"%d" % (self.epoch + 1)])
 
+    @property
+    def correction(self) -> str | None:
+        """Drawn afresh whenever a label is changed or emptied, so it says nothing of which, or how many."""
+        return note.hex() if (note := self.note("correction")) else None
+
     def sizes(self) -> tuple[int, int]:
         """How many examples it has, and how many of them have a label."""
         return self.database.execute("SELECT count(*), count(label) FROM examples").fetchone()
@@ -222,6 +227,9 @@ def _schema() -> str:
         CREATE INDEX IF NOT EXISTS by_key ON filed (key, reading);
         CREATE INDEX IF NOT EXISTS filed_by_tag ON filed (tag);
         CREATE INDEX IF NOT EXISTS absent_by_tag ON absent (tag);
+        CREATE TRIGGER IF NOT EXISTS corrected AFTER UPDATE OF label ON examples
+            WHEN old.label NOTNULL AND old.label IS NOT new.label
+            BEGIN REPLACE INTO notes VALUES ('correction', randomblob(8)); END;
         -- The sum of every other table's rows' CRCs, which triggers keep up to date.
         CREATE TABLE IF NOT EXISTS checksum (id INTEGER PRIMARY KEY, total INTEGER); {triggers}
         REPLACE INTO checksum VALUES (1, {_total()}); PRAGMA user_version = {_VERSION}; COMMIT;"""

@@ -38,6 +38,7 @@ class Description(BaseModel, frozen=True):
     resting: Line | None = None  # why it sits out
     epsilon_spent: Amount | None = None  # over all runs
     served: Line | None = None  # the id of its model
+    correction: Line | None = None  # a token that changes when one of its labels does
     fault: Line | None = None  # of its data file, its stored files or its served model
     faults: Annotated[list[Line], Field(max_length=20)] = []  # the others that `doctor` would find
     # Of one that was told of a run.

@@ -142,7 +142,7 @@ def renew(
 
 @app.command()
 def due(fleet: Fleet, recipe: Annotated[Path, Argument(help="The recipe that would be run.")]) -> None:
-    """Print the reasons to retrain, which are new labels and drift. With none, it prints nothing."""
+    """Print the reasons to retrain: new or corrected labels, and drift. With none, it prints nothing."""
     from fewfed.common.recipe.reading import read_recipe
     from fewfed.deploy.fleet.retraining import reasons_to_retrain
 

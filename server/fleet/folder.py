@@ -93,6 +93,7 @@ class RunEntry(BaseModel):
     masked: bool | None = None
     epsilon: float | None = None
     gold: dict[str, int] = {}  # how many labels each device had
+    corrections: dict[str, str | None] = {}  # and its token of the last that was corrected
 
 
 class Runs(Record):
@@ -200,10 +201,10 @@ class FleetFolder:
     def reports(self) -> Reports:
         return _read(Reports, self.path / "status.json")
 
-    def gold(self) -> dict[str, int]:
-        """How many labels each enrolled device last said that it has."""
+    def said(self) -> dict[str, Description]:
+        """What each enrolled device last said of itself."""
         names, reports = set(self.roster().values()), self.reports().devices.items()
-        return {name: each.said.gold for name, each in reports if name in names and each.said}
+        return {name: each.said for name, each in reports if name in names and each.said}
 
     def runs(self) -> list[RunEntry]:
         return _read(Runs, self.path / "runs.json").runs

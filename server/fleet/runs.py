@@ -57,7 +57,7 @@ def recorded(fleet: FleetFolder, folder: RunFolder, job: Job) -> Iterator[None]:
         summary = folder.read_summary()
         outcome = {key: summary.get(key) for key in _SUMMARISED}
         outcome |= {key: summary["publication"].get(key) for key in ("published", "reason")}
-        outcome |= {"state": "finished", "model": bundle_id(bundle_of(folder.path)), "gold": _gold(fleet)}
+        outcome |= {"state": "finished", "model": bundle_id(bundle_of(folder.path)), **_labels(fleet)}
     except BaseException as error:
         outcome = {"state": "interrupted"}
         if isinstance(error, Exception):
@@ -69,9 +69,11 @@ def recorded(fleet: FleetFolder, folder: RunFolder, job: Job) -> Iterator[None]:
             _save(fleet, entry.model_copy(update=outcome | {"ended_at": time.time()}))
 
 
-def _gold(fleet: FleetFolder) -> dict[str, int]:
+def _labels(fleet: FleetFolder) -> dict[str, Any]:
     with suppress(DamagedError):
-        return fleet.gold()
+        said = fleet.said().items()
+        gold = {name: each.gold for name, each in said}
+        return {"gold": gold, "corrections": {name: each.correction for name, each in said}}
     return {}
 
 

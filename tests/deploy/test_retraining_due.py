@@ -35,8 +35,8 @@ def test_the_example_retrains_only_for_new_labels_or_drift(tmp_path, cli):
     fleet.save(Enrolled(name="a", board="pi4", public_key="", node=1))
     fleet.save(History(publications=[Publication(id="m", run="first", at=0)]))
 
-    def due(gold=5):
-        said = Description(name="a", version="1", board="pi4", gold=gold)
+    def due(gold=5, correction="before"):
+        said = Description(name="a", version="1", board="pi4", gold=gold, correction=correction)
         fleet.save(Reports(devices={"a": Report(said=said)}))
         status, output, _ = cli("fleet", "due", fleet.path, tmp_path / "recipe.toml")
         assert not status
@@ -50,8 +50,10 @@ def test_the_example_retrains_only_for_new_labels_or_drift(tmp_path, cli):
     finished = RunEntry(
         id="r", path=tmp_path, method="auto", began_at=time.time() + 1, state="finished", gold=labels
     )
+    finished.corrections = {"a": "before"}
     fleet.save(Runs(runs=[finished, finished.model_copy(update={"state": "failed", "gold": {}})]))
-    assert due(gold=4) == due() == weekly() == ""
+    assert due(gold=4) == due(correction=None) == due() == weekly() == ""
+    assert due(correction="since") == "Labels have been corrected on 'a'.\n"
     assert due(gold=7) == "The devices have 2 new labels.\n" and weekly().endswith("labels.\ntrained\n")
     alert = Alert(change="mix", source="fed", since=0, what="The mix has changed.", advice="")
     fleet.save(Statistics(model="m", monitors={"fed": Monitor(source="fed", alert=alert)}))

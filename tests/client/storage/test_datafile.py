@@ -232,3 +232,20 @@ def test_a_store_that_has_lost_its_task_takes_the_served_models(held):
     assert "other columns" in held.unreadable_by(Task(inputs="title", labels=TASK.labels))
     held.adopt(TASK)
     assert held.store.note("task")
+
+
+def test_only_a_changed_or_emptied_label_counts_as_a_correction(held):
+    tokens = []
+    for labels in [
+        ("fruit", ""),
+        ("Fruit", "fruit"),
+        ("fruit", "animal"),
+        ("fruit", "animal"),
+        ("", "animal"),
+    ]:
+        saved(held, *zip(["fig", "cat"], labels, strict=True))
+        tokens.append(held.store.correction)
+    take_answers(held.store, TASK, {row_id(2, ("cat",)): "fruit"})
+    assert tokens[:2] == [None, None] and tokens[2] == tokens[3]
+    assert len({*tokens, held.store.correction}) == 4
+    held.store.verify()
