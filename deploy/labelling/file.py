@@ -16,7 +16,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from fewfed.common.data.cells import NO_VALUE, csv_text, spelling
-from fewfed.common.data.examples import Inputs, inputs_of, tag_of
+from fewfed.common.data.examples import Inputs, inputs_of, label_key, tag_of
 from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.pictures import BrokenPictureError, is_embedded, picture_path, stored_picture
 from fewfed.common.errors import InputError, listed
@@ -49,6 +49,7 @@ class _Saved(BaseModel):
     classes: list[str] = []
     offered: list[str] = []  # by the data or by --classes, so that one that was renamed does not come back
     marks: dict[int, tuple[str | None, Origin, bool]] = {}  # those that the data does not have
+    beneath: dict[int, list[str]] = {}  # the data's own labels of those rows, when they were last seen
     written: list[str] = []  # digests of the files made for training, which alone may be replaced
 
 
@@ -114,13 +115,17 @@ class FileRows:
             for label in stored_labels(table, task, keep_unknown=True)
         ]
         self._own_marks = {key: Mark(label) for row, key in self._key_of.items() if (label := self._own[row])}
+        self._beneath: dict[int, list[str]] = {}  # twins may disagree
+        for row, key in self._key_of.items():
+            if label := self._own[row]:
+                self._beneath[key] = sorted({*self._beneath.get(key, ()), label_key(label)})
 
     def _begin(self, offered: Sequence[str]) -> None:
         with writing(self.folder, _ELSEWHERE):
             make_folder(self.folder.parent)
             self.folder.mkdir(0o700, exist_ok=True)  # it will hold a copy of the data
             with acquired(self.lock, f"Another fewfed is busy with {self.folder}. Try again.", 30):
-                saved = self._parsed(self._content())
+                saved = self._after_edits(self._parsed(self._content()))
                 new = [name for name in dict.fromkeys(offered) if name not in saved.offered]
                 task = saved.task if saved.marks else self._pile.keys
                 self._save(saved, task=task, classes=[*saved.classes, *new], offered=[*saved.offered, *new])
@@ -128,6 +133,19 @@ class FileRows:
             self.notes.append(
                 f"The rows of {counted(absent, 'label')} have changed or gone. Those are kept, but not used."
             )
+
+    def _after_edits(self, saved: _Saved) -> _Saved:
+        """A label that has been edited in the data is newer than the page's, and takes its place."""
+        marks, beneath = dict(saved.marks), dict(saved.beneath)
+        for key in saved.marks.keys() & self.keys.keys():
+            before, beneath[key] = beneath.get(key, []), self._beneath.get(key, [])
+            if beneath[key] not in (before, [label_key(marks[key][0] or "")]):
+                del marks[key]
+        if replaced := sum(bool(saved.marks[key][0]) for key in saved.marks.keys() - marks.keys()):
+            self.notes.append(
+                f"Later edits of {self.name} have replaced {counted(replaced, 'label')} given here."
+            )
+        return saved.model_copy(update={"marks": marks, "beneath": beneath})
 
     def _content(self) -> bytes | None:
         with reading(self._path, _ELSEWHERE):
@@ -149,8 +167,6 @@ class FileRows:
                     f"Another fewfed label has set {self.folder} up for other inputs. Start again."
                 )
             marks = {key: Mark(*mark) for key, mark in saved.marks.items() if key in self.keys}
-            # A row that was skipped here may since have been labelled in the file.
-            marks = {key: mark for key, mark in marks.items() if mark.label or key not in self._own_marks}
             last = self._last = content, saved, Labels.of(saved.classes, self._own_marks | marks)
         return last[1:]
 
@@ -169,7 +185,9 @@ class FileRows:
             for key, mark in labels.marks.items()
             if mark is not own.get(key) and mark != own.get(key)
         }
-        self._save(saved, classes=list(labels.classes), marks=absent | marks)
+        beneath = {key: saved.beneath[key] for key in absent.keys() & saved.beneath.keys()}
+        beneath |= {key: self._beneath[key] for key in marks.keys() & self._beneath.keys()}
+        self._save(saved, classes=list(labels.classes), marks=absent | marks, beneath=beneath)
 
     def get(self, keys: Sequence[int]) -> dict[int, Row]:
         table, task, found = self._pile.table, self.task, {}
@@ -218,7 +236,7 @@ class FileRows:
         return dict(zip(stored, self._embedder.rows(list(stored.values())), strict=True))
 
     def embed_names(self, phrases: Sequence[str]) -> np.ndarray:
-        return self._embedder.names(phrases)
+        return self._embedder.names_if_used(phrases)
 
     def finish(self, labels: Labels, program: str) -> list[Step]:
         """Writes a copy of the rows with their labels, and a recipe for it."""

@@ -150,6 +150,25 @@ def test_a_files_own_labels_are_kept_and_can_be_changed_merged_and_restored(tmp_
     assert sum(row.label is None for row in rows) == 210
 
 
+def test_a_label_edited_in_the_file_replaces_the_pages_earlier_one(tmp_path):
+    data = write_points(tmp_path / "data.csv", count=40, labelled=20)
+    rows, session = read_rows(data), Session(FileRows(str(data)))
+    keys = {row: key for key, row in session.rows.keys.items()}
+    for row in (0, 1, 2, 3, 30, 31):
+        session.label(keys[row], "page", was=session.labels.given.get(keys[row]), new=True)
+    session.label(keys[32], None)
+
+    def after(edits):
+        edited = [[*cells[:4], edits.get(at, cells[4])] for at, cells in enumerate(rows)]
+        again = FileRows(str(write_rows(data, [["a", "b", "c", "site", "label"], *reversed(edited)])))
+        return [again.read().given.get(keys[row]) for row in (0, 1, 2, 3, 30, 31, 32)], again.notes
+
+    assert after({0: rows[0][4].upper()}) == (["page"] * 6 + [None], [])
+    labels, [note] = after({0: "file", 1: "", 2: "page", 30: "file", 32: "file"})
+    assert labels == ["file", None, "page", "page", "file", "page", "file"] and "3 labels" in note
+    assert after({})[0] == [*(cells[4] for cells in rows[:3]), "page", None, "page", None]
+
+
 def test_two_processes_lose_nothing_and_neither_overwrites_the_other(data):
     one, two = opened(data, classes=["a", "b"]), opened(data)
     keys = one.learner.order
