@@ -63,8 +63,8 @@ Scores = ClassifierScores | RegressionScores
 class Mistake:
     row: int  # where it stands in the file
     label: str
-    prediction: str
-    confidence: float
+    prediction: str | float
+    confidence: float | None
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class FileEvaluation:
     scores: Scores  # on the rows that the model has not fitted, unless it has fitted all
     fitted: Scores | None
     all_fitted: bool
-    wrong: list[Mistake]  # among the rows of `scores`, the surest first
+    wrong: list[Mistake]  # among the rows of `scores`, the surest first or, of numbers, the furthest off
     wrong_rows: WrongRows = field(compare=False)  # it follows from `wrong`, and holds arrays
 
 
@@ -125,11 +125,14 @@ def on_file(
         return _scores(confusion, task, set_aside(confidences[own], np.ones(len(rows)), right[own]))
 
     counts = seen if seen.all() else ~seen
-    order = np.argsort(-confidences, kind="stable").tolist()
-    order = [] if task.range else [at for at in order if counts[at] and not right[at]]
+    badness = confidences
+    if task.range:
+        badness = abs(np.array(labels, float) - [each.value for each in answers])
+        right = badness == 0
+    order = [at for at in np.argsort(-badness, kind="stable").tolist() if counts[at] and not right[at]]
     shown = without_readings(table, task).only([places[at] for at in order])
     wrong = [
-        Mistake(row, labels[at], answers[at].value, confidences[at].item())
+        Mistake(row, labels[at], answers[at].value, answers[at].confidence)
         for row, at in zip(shown.numbers, order, strict=True)
     ]
     predictions = Predictions(shown, task, dict(enumerate(answers[at] for at in order)))

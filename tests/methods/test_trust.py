@@ -196,3 +196,18 @@ def test_of_150_classes_the_weakest_and_the_most_confused_come_first(folder, cli
     shown, _, rest = (run / "report.html").read_text().partition("The other 138")
     assert shown.count("<td>intent ") == 12 and "<td>intent 77<" in shown
     assert '<td>intent 77</td><td class="words">intent 140</td><td>30</td>' in rest
+
+
+def test_the_wrong_rows_of_a_number_are_ranked_by_how_far_off_they_are(cli, tmp_path):
+    for name, seed in {"train": 0, "test": 1}.items():
+        rows = [[*row[:4], 5 if seed and at == 8 else row[0]] for at, row in enumerate(table(60, seed))]
+        write_rows(tmp_path / f"{name}.csv", [[*COLUMNS, "label"], *rows])
+    keys = 'method = "fedavg"\nmodel = "linear"\ndata.train = "train.csv"\ntask.range = [0, 40]'
+    (tmp_path / "recipe.toml").write_text(keys)
+    train(tmp_path, "run")
+    arguments, out = [tmp_path / "run", "--input", tmp_path / "test.csv"], tmp_path / "wrong.csv"
+    assert cli("evaluate", *arguments, "--output", out)[0] == cli("report", *arguments)[0] == 0
+    wrong = list(csv.DictReader(out.read_text().splitlines()))
+    errors = [abs(float(row["label"]) - float(row["prediction"])) for row in wrong]
+    assert len(wrong) == 60 and wrong[0]["label"] == "5" and (np.diff(errors) < 1e-3).all()
+    assert wrong[0]["a"] in (tmp_path / "run" / "report-with-rows.html").read_text()
