@@ -14,7 +14,7 @@ from fewfed.client.lock import FairLock
 from fewfed.client.meters.health import Health, reason_to_rest
 from fewfed.client.statistics.recorder import Recorder
 from fewfed.client.statistics.review import review, take_arrivals
-from fewfed.client.storage.intake import arrivals_in, keep_waiting, rows_in, take_answers, waiting_readings
+from fewfed.client.storage.intake import arrivals_in, keep_waiting, query_in, take_answers, waiting_readings
 from fewfed.client.storage.local_data import erase
 from fewfed.client.storage.served import Served
 from fewfed.common.data.examples import END, START, class_finder
@@ -69,11 +69,14 @@ class LocalApi:
         served, recording = Served(settings.folder).current(), settings.consent.statistics
         with self._turn(served[0]):
             model, recorder = self._served_model(served, keep=True)
-            found = model.predictions(rows_in(request, model.task), keep_features=recording)
+            rows, top = query_in(request, model.task)
+            found = model.predictions(rows, keep_features=recording)
             if recording:
                 recorder.record("classified", [each for _, each in found if each])
         keys = [START, END, *model.task.window.by] if model.task.window else []
-        reply = [{key: row[key] for key in keys if key in row} | model.answer(each) for row, each in found]
+        reply = [
+            {key: row[key] for key in keys if key in row} | model.answer(each, top) for row, each in found
+        ]
         return json.dumps(reply).encode()
 
     def tidy(self) -> None:

@@ -1,4 +1,4 @@
-"""What an app on the board may feed its device: a JSON list of rows."""
+"""What an app on the board may send its device: a JSON list of rows."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from fewfed.common.data.inputs import stored_inputs, stored_labels
 from fewfed.common.data.table import Table, table_of_records
 from fewfed.common.data.windows import Record, are_readings, continued, spans_of
 from fewfed.common.errors import InputError
+from fewfed.common.models.model import answer_keys
 from fewfed.common.recipe.schema import Task
 
 MOST_ROWS, MOST_BYTES = 1000, 16_000_000  # in one request
@@ -53,7 +54,7 @@ def keep_waiting(store: Store, task: Task, readings: Sequence[Record]) -> None:
 
 def arrivals_in(request: bytes, task: Task, waiting: Sequence[Record] = ()) -> FedRows:
     """All of them, or an error."""
-    if not (rows := rows_in(request, task)):
+    if not (rows := _rows(_parsed(request), task)):
         return FedRows([], {}, 0, [], waiting)
     if are_readings(rows, task) and not any(ROW_ID in row for row in rows):
         windows, waiting = continued(waiting, rows, task)
@@ -97,11 +98,23 @@ def take_answers(store: Store, task: Task, answers: Mapping[str, str]) -> int:
     return taken
 
 
-def rows_in(request: bytes, task: Task) -> list[dict[str, Any]]:
+def query_in(request: bytes, task: Task) -> tuple[list[dict[str, Any]], int]:
+    """The rows to classify, and how many classes to give for each."""
+    query = _parsed(request)
+    if isinstance(query, dict) and query.keys() <= {"rows", "top"}:
+        answer_keys(task, top := query.get("top", 1))  # a refusal must come before the rows are counted
+        return _rows(query.get("rows"), task), top
+    return _rows(query, task), 1
+
+
+def _parsed(request: bytes) -> object:
     try:
-        rows = json.loads(request) if len(request) <= MOST_BYTES else None
+        return json.loads(request) if len(request) <= MOST_BYTES else None
     except (ValueError, RecursionError):
-        rows = None
+        return None
+
+
+def _rows(rows: object, task: Task) -> list[dict[str, Any]]:
     if not (isinstance(rows, list) and len(rows) <= MOST_ROWS and all(isinstance(row, dict) for row in rows)):
         raise InputError(
             f"Send a JSON list of at most {MOST_ROWS:,} objects and {MOST_BYTES // 10**6} MB, such as "

@@ -11,6 +11,7 @@ from watched import Watched
 
 import fewfed
 from fewfed.client.storage.local_data import erase
+from fewfed.common.errors import InputError
 from fewfed.common.protocol.masks import MASKING
 from fewfed.common.protocol.payload import Payload
 from fewfed.common.protocol.statistics import AskReady, SumServed
@@ -75,6 +76,19 @@ def test_every_call_of_a_burst_is_written_down_before_its_answer(site):
     for calls in range(1, 6):
         site.classify("x", 2)
         assert site.status("x").figures["classified"]["today"].count == 2 * calls
+
+
+def test_an_app_can_ask_for_runners_up_and_a_refused_call_is_not_counted(site):
+    site = site("x")
+    rows, predict = site.rows(3), site.apis["x"].predict
+    answers = json.loads(predict(json.dumps({"rows": rows, "top": 2}).encode()))
+    expected = fewfed.load(site.fleet.model(site.model)).predict(rows, top=2)
+    assert [row | answer for row, answer in zip(rows, answers, strict=True)] == expected
+    assert "prediction_2" in answers[0]
+    for query in [{"rows": rows, "top": 0}, {"rows": rows, "top": "2"}, {"rows": rows, "tops": 2}, {}]:
+        with pytest.raises(InputError):
+            predict(json.dumps(query).encode())
+    assert site.status("x").figures["classified"]["today"].count == 3
 
 
 def test_an_open_file_takes_other_processes_rows_too_and_starts_afresh_once_erased(site, cli, tmp_path):
