@@ -50,7 +50,7 @@ def encoded(bench: Bench, name: str, part: str) -> dict[str, np.ndarray]:
         rows = [row for row in rows if row["label"] in classes]
         rows, embedder = [rows[at] for at in sample(len(rows), ROWS[part], 0, "rows")], embedder_of(columns)
         x = embedder.rows([tuple(row[key] or "" for key in columns) for row in rows])
-        y, names = [classes.index(row["label"]) for row in rows], embedder.names(phrases_of(classes))
+        y, names = [classes.index(row["label"]) for row in rows], embedder.names_if_used(phrases_of(classes))
         path.parent.mkdir(parents=True, exist_ok=True)
         np.savez(path, x=x, y=y, classes=classes, names=names)
     return dict(np.load(path))

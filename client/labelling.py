@@ -115,7 +115,8 @@ class LabellingApi:
 
     def names(self, seal: str, phrases: list[str]) -> Payload:
         with self._opened(seal) as (store, task):
-            return Payload({}, {"features": Embedder(self._encoder(seal, store, task)).names(phrases)})
+            features = Embedder(self._encoder(seal, store, task)).names_if_used(phrases)
+        return Payload({}, {"features": features})
 
     @contextmanager
     def _opened(self, seal: str) -> Iterator[tuple[Store, Task]]:

@@ -8,7 +8,7 @@ import numpy as np
 from fewfed.common.data.examples import Inputs
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.encoder import Encoder
-from fewfed.common.models.features import Features
+from fewfed.common.models.features import EXACT, Features
 from fewfed.common.progress import ProgressCallback
 from fewfed.common.stats.spread import exact_sums, input_scale, pooled, spread_sums
 
@@ -20,18 +20,23 @@ _AT_ONCE = 256
 class Embedder:
     encoder: Encoder
     cache: FeatureCache | None = None
+    precision: str = "auto"
 
     def rows(self, examples: Sequence[Inputs], bar: ProgressCallback | None = None) -> np.ndarray:
         """[examples, width]"""
-        features = Features(self.encoder, examples, "auto", self.cache, bar, shared_cache=True)
+        features = Features(self.encoder, examples, self.precision, self.cache, bar, shared_cache=True)
         blocks = [block.features for block in features.outputs(cache_outputs=self.cache is not None)]
         return np.concatenate([np.empty((0, self.encoder.feature_width), np.float32), *blocks])
 
     def names(self, phrases: Sequence[str]) -> np.ndarray:
-        """Of classes' names, which stand in the first column. Empty if the model would not go by them."""
+        """Of classes' names, which stand in the first column."""
+        rest = ("",) * (len(self.encoder.task.columns) - 1)
+        return Embedder(self.encoder, precision=EXACT).rows([(phrase, *rest) for phrase in phrases])
+
+    def names_if_used(self, phrases: Sequence[str]) -> np.ndarray:
+        """Empty if a run would not go by them."""
         task = self.encoder.task
-        rest, read = ("",) * (len(task.columns) - 1), task.names and not task.prompted
-        return Embedder(self.encoder).rows([(phrase, *rest) for phrase in phrases] if read else [])
+        return self.names(phrases if task.names and not task.prompted else [])
 
     def scale_to(self, examples: Sequence[Inputs]) -> None:
         """For fixed features of numbers: what a run's first two rounds would set."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fewfed.common.models.embedder import Embedder
 from fewfed.common.models.encoder import Encoder
-from fewfed.common.models.features import Features
 from fewfed.common.models.ref import ModelRef
 from fewfed.common.protocol.model import NONE
 
@@ -33,11 +33,9 @@ def in_words(name: str) -> str:
 
 
 def embedded_names(encoder: Encoder) -> np.ndarray:
-    """Each class's mean over its phrases, which stand in the first column. A prompt's words say less."""
+    """Each class's mean over its phrases. A prompt's words say less."""
     task = encoder.task
     phrases = [[name, *words] if task.template else words for name, words in task.labels.items()]
-    rest = ("",) * (len(task.columns) - 1)
-    rows = [(in_words(phrase), *rest) for own in phrases for phrase in own]
-    vectors = np.concatenate([block.features for block in Features(encoder, rows).outputs()], dtype=float)
+    vectors = Embedder(encoder).names([in_words(phrase) for own in phrases for phrase in own]).astype(float)
     ends = np.cumsum([len(own) for own in phrases])
     return np.stack([own.mean(axis=0) for own in np.split(vectors, ends[:-1])])
