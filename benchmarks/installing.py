@@ -23,10 +23,9 @@ _DEVICES = ["a", "b", "c"]
 
 
 def install(machine: Machine, source: str) -> None:
-    machine.make_environment()
     if source == "wheel":
-        machine.run(f"git clone {CHECKOUT} clone && python -m build --wheel --outdir . clone && rm -rf clone")
-    machine.run(f"pip install {'fewfed-*.whl' if source == 'wheel' else f'git+file://{CHECKOUT}'}")
+        machine.run(f"git clone {CHECKOUT} clone && {sys.executable} -m build -o . clone && rm -rf clone")
+    machine.install("fewfed-*.whl" if source == "wheel" else f"git+file://{CHECKOUT}")
     where = machine.run("python -c 'import fewfed; print(fewfed.__file__)'")
     machine.check(
         where.startswith(str(machine.home)), f"{machine.run('fewfed --version').strip()} ({source})"

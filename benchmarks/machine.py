@@ -1,12 +1,13 @@
-"""A user's machine, for checking installs and upgrades: a folder outside the checkout, and a shell."""
+"""A user's machine, for checking installs and upgrades: a folder outside the checkout, and a shell.
+
+Set UV_TORCH_BACKEND=cpu, or its environments get torch with gigabytes of CUDA.
+"""
 
 import os
 import re
 import subprocess
 import sys
-import sysconfig
 from contextlib import ExitStack
-from importlib.metadata import distribution
 from pathlib import Path
 
 from fewfed.common.flower.commands import LOOPBACK
@@ -25,25 +26,16 @@ class Machine:
         self.home = self.folder = self.group.scratch
         self.address, self.control_port = f"{LOOPBACK}:{reserve_port(stack)}", reserve_port(stack)
         self.variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | {
-            "PATH": f"{self.home}/.venv/bin:{os.defpath}",
+            "PATH": f"{self.home}/.venv/bin:{Path(sys.executable).resolve().parent}:{os.defpath}",
             "FEWFED_CACHE": str(logs.resolve().parent / "graphs"),
         }
 
-    def make_environment(self, name: str = ".venv") -> Path:
-        """It borrows our third-party packages, which saves installing torch, and has no fewfed."""
-        environment, borrowed = self.home / name, self.home / f"{name}-borrowed"
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
-        borrowed.mkdir()
-        for path in Path(str(distribution("flwr").locate_file(""))).iterdir():
-            if "fewfed" not in path.name:
-                (borrowed / path.name).symlink_to(path)
-        (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(str(borrowed))
-        scripts = Path(sysconfig.get_path("scripts"))
-        for script in [*scripts.glob("flower-*"), *scripts.glob("flwr*"), scripts / "pip"]:
-            own = environment / "bin" / script.name
-            own.write_text(script.read_text().replace(str(scripts), str(own.parent)))
-            own.chmod(0o755)
-        return environment
+    def install(self, what: str, environment: str = ".venv") -> None:
+        """With uv, for speed, into an environment that starts with pip alone."""
+        uv, place = f"{sys.executable} -m uv --quiet", self.home / environment
+        if not place.exists():
+            self.run(f"{uv} venv --seed --python {sys.executable} {place}")
+        self.run(f"{uv} pip install --python {place} {what}")
 
     def run(self, line: str, status: int = 0) -> str:
         """Standard output or, from a command that should fail, standard error."""

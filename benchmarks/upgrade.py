@@ -89,8 +89,8 @@ def install_kit(machine: Machine, name: str, kit: str) -> None:
 
 def make_fleet(machine: Machine, release: Path) -> None:
     home = machine.home
-    machine.make_environment(), machine.make_environment("board")
-    machine.run(f"pip install git+file://{release.resolve()}")
+    machine.install(f"git+file://{release}")
+    machine.install(f"-r {release}/pyproject.toml", "board")
     write_model(home / "tiny-model"), write_texts(home / "labels.csv", 40)
     (home / "recipe.toml").write_text(_RECIPE)
     machine.run(f"fewfed fleet init fleet --address {machine.address} --control-port {machine.control_port}")
@@ -142,6 +142,7 @@ def upgrade(machine: Machine, apps: dict[str, App]) -> None:
     alerts = [(each["kind"], each["devices"]) for each in status(machine)["alerts"]]
     machine.check(alerts == [("version", _DEVICES)], "The old devices join the new server, which names them")
     machine.check(refusal.count("runs fewfed 0.1.0") == len(_DEVICES), "A run refuses them, and says why")
+    machine.install(f"-r {CHECKOUT}/pyproject.toml", "board")
     for name, app in apps.items():
         machine.run(f"fewfed fleet add fleet {name} --board pi4 --out {name}-0.2.tar.gz")
         with app.paused():
@@ -157,7 +158,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/upgrade"), help="for the logs")
     arguments = parser.parse_args()
     with ExitStack() as stack:
-        make_fleet(machine := Machine(stack, arguments.out), arguments.release)
+        make_fleet(machine := Machine(stack, arguments.out), arguments.release.resolve())
         before, [published] = holdings(machine), status(machine)["publications"]
         apps = {name: App(machine.home / name / "device") for name in _DEVICES}
         for app in apps.values():
