@@ -18,6 +18,7 @@ _WAITS = {
     "flwr.client.grpc_rere_client.connection": {"HEARTBEAT_DEFAULT_INTERVAL": 6},  # offline after twice that
     "flwr.server.superlink.fleet.message_handler.message_handler": {"HEARTBEAT_MIN_INTERVAL": 6},
     "flwr.supercore.heartbeat": {"HEARTBEAT_DEFAULT_INTERVAL": 9},  # a beat every 3.2 s
+    "flwr.supercore.corestate.sql_corestate": {"OBJECT_PUSH_SESSION_TTL_SECONDS": 8},  # for a broken upload
     "flwr.supercore.retry.grpc_retry": {"MAX_RETRY_DELAY": 2},
     "flwr.supercore.retry.http_retry": {"MAX_RETRY_DELAY": 2},
     "fewfed.deploy.processes.group": {"_RESTART_S": 5, "_LATER_RESTART_S": 5},
