@@ -71,7 +71,7 @@ def activity(bench: Bench) -> None:
 
 
 def defaults(bench: Bench) -> None:
-    """The same users, with no rate tuned. `adapt` keeps a model only where the owner's labels support it."""
+    """The same users, with no rate tuned. `adapt` drops a model that the owner's labels speak against."""
     bench, rows = bench.cut("uci_har", 2000, 3000), []
     for name, settings in {
         "`cnn1d` under `fedavg`": ["method=fedavg", *_BASE],

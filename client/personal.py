@@ -13,7 +13,7 @@ from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import Features
 from fewfed.common.models.saved import finite
-from fewfed.common.portable.head import apply_head
+from fewfed.common.portable.head import apply_head, softmax
 from fewfed.common.progress import ProgressCallback
 from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Arrays
@@ -21,6 +21,7 @@ from fewfed.common.recipe.schema import Personal, Update
 from fewfed.common.stats.logistic import correction
 
 FEWEST_LABELS = 4
+_FEWEST_OF_A_CLASS = 2  # one to learn from while another is held out
 _FOLDS = 4
 _ENOUGH_HELD_OUT = 100  # after so many, further folds cost more than they tell
 _PENALTIES = 0.3, 0.05, 0.005
@@ -53,10 +54,22 @@ class Comparison:
         return self.clear and self.after > self.before
 
 
-def first_good_enough(hits: np.ndarray) -> int:
-    """Of [ways, labels]: the first way that is within a standard error of the best."""
-    best = hits[hits.sum(axis=1).argmax()]
-    return int(np.argmax((best.sum() - hits.sum(axis=1)) ** 2 <= (hits != best).sum(axis=1)))
+@dataclass(frozen=True)
+class Verdict:
+    way: Way
+    evidence: Comparison
+    adapted: bool  # whether that way's model is the one to keep
+
+
+def brier_scores(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Of each label. They tell apart models that get the same few labels right. One that diverged scores 2."""
+    with np.errstate(invalid="ignore"):
+        gaps = softmax(logits) - np.eye(logits.shape[-1])[labels]
+    return np.nan_to_num((gaps**2).sum(axis=-1), nan=2)
+
+
+def _hits(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return (logits.argmax(axis=1) == labels) & np.isfinite(logits).all(axis=1)
 
 
 @dataclass(frozen=True)
@@ -85,34 +98,50 @@ class Personaliser:
         """Those that change the model least come first."""
         return [partial(self._corrected, penalty) for penalty in _PENALTIES]
 
-    def chosen(self, examples: Sequence[Example]) -> tuple[Arrays, Comparison]:
-        """The adapted model if held-out labels clearly favour it, and otherwise the run's own."""
-        way, comparison = self._cross_validated(examples)
-        return way(examples) if comparison.helped else self.model, comparison
+    def chosen(self, examples: Sequence[Example]) -> tuple[Arrays, Verdict]:
+        """The adapted model if the verdict is for it, and otherwise the run's own."""
+        verdict = self._verdict(examples)
+        return verdict.way(examples) if verdict.adapted else self.model, verdict
 
     def tried(self, support: Sequence[Example], query: Sequence[Example]) -> tuple[Comparison, bool]:
         """Adapted whatever the evidence; and whether `chosen` would have kept that model."""
-        way, evidence = self._cross_validated(support)
-        return Comparison.of(self._hits(self.model, query), self._hits(way(support), query)), evidence.helped
+        verdict, labels = self._verdict(support), np.array(self._labels(query))
+        hits = [_hits(self._predicted(model, query), labels) for model in (self.model, verdict.way(support))]
+        return Comparison.of(*hits), verdict.adapted
 
-    def _cross_validated(self, examples: Sequence[Example]) -> tuple[Way, Comparison]:
-        """Each fold counts under the way that the others choose, or the best of several would flatter."""
+    def _verdict(self, examples: Sequence[Example]) -> Verdict:
+        """With labels of every class adapting seldom harms, so it need only do no worse on them.
+
+        Held-out labels cannot show harm to a class that they lack. Then only the mildest way is tried, and
+        its gain must be clear.
+        """
         # A row's twin in another fold would vouch for it.
         distinct, ways = list({example.inputs: example for example in examples}.values()), self.ways()
         if len(distinct) < FEWEST_LABELS:
-            return ways[0], Comparison()
-        folds, before, after = self._folds(distinct), list[np.ndarray](), list[np.ndarray]()
+            return Verdict(ways[0], Comparison(), adapted=False)
+        counts = np.bincount(self._labels(distinct), minlength=len(self.encoder.task.classes))
+        way, evidence = self._cross_validated(distinct, ways if counts.all() else ways[:1])
+        harmless = counts.min() >= _FEWEST_OF_A_CLASS and evidence.after >= evidence.before
+        return Verdict(way, evidence, adapted=evidence.helped or bool(harmless))
+
+    def _cross_validated(self, examples: Sequence[Example], ways: Sequence[Way]) -> tuple[Way, Comparison]:
+        """Each fold counts under the way that the others choose, or the best of several would flatter."""
+        folds = self._folds(examples)
+        before, after, errors = list[np.ndarray](), list[list[np.ndarray]](), list[np.ndarray]()
         for fold in np.unique(folds):
-            support, query = (list(compress(distinct, side)) for side in (folds != fold, folds == fold))
+            support, query = (list(compress(examples, side)) for side in (folds != fold, folds == fold))
             if sum(map(len, before)) < _ENOUGH_HELD_OUT:
-                before.append(self._hits(self.model, query))
-                after.append(np.array([self._hits(way(support), query) for way in ways]))
+                labels = np.array(self._labels(query))
+                logits = np.array([self._predicted(way(support), query) for way in ways])
+                before.append(_hits(self._predicted(self.model, query), labels))
+                after.append([_hits(each, labels) for each in logits])
+                errors.append(brier_scores(logits, labels).sum(axis=1))
         total = Comparison()
         for at, own in enumerate(after):
-            others = np.hstack([own[:, :0], *after[:at], *after[at + 1 :]])
             # A fold that is alone has so many labels that its own choice hardly flatters it.
-            total += Comparison.of(before[at], own[first_good_enough(others if others.size else own)])
-        return ways[first_good_enough(np.hstack(after))], total
+            others = [*errors[:at], *errors[at + 1 :]] or errors
+            total += Comparison.of(before[at], own[np.sum(others, axis=0).argmin()])
+        return ways[np.sum(errors, axis=0).argmin()], total
 
     def _folds(self, examples: Sequence[Example]) -> np.ndarray:
         """A fold is a stretch of each class in the order given, since neighbouring rows may be near twins."""
@@ -134,13 +163,12 @@ class Personaliser:
             head["head_bias"] = trust * head.get("head_bias", 0) + bias / len(heads)
         return model.with_heads(heads)
 
-    def _hits(self, model: Arrays, examples: Sequence[Example]) -> np.ndarray:
+    def _predicted(self, model: Arrays, examples: Sequence[Example]) -> np.ndarray:
+        """Logits, which are not finite if tuning has diverged."""
         if model["weights"] is self.model["weights"]:
-            logits = self._logits(Parameters(model), self._outputs(examples))
-        else:  # one that has diverged only loses
-            self.encoder.load(model)
-            logits = self._features(examples).logits(model)
-        return (logits.argmax(axis=1) == self._labels(examples)) & np.isfinite(logits).all(axis=1)
+            return self._logits(Parameters(model), self._outputs(examples))
+        self.encoder.load(model)
+        return self._features(examples).logits(model)
 
     def _outputs(self, examples: Sequence[Example]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each member's own logits and its features, under the run's weights. A row is read once."""

@@ -21,7 +21,8 @@ def adapt(request: Adapt, context: RequestContext) -> AdaptSums:
         context.cache,
         context.callback,
     ).loosened()
-    model, tried = personaliser.chosen(examples)
+    model, verdict = personaliser.chosen(examples)
+    tried = verdict.evidence
     save_model(context.store.folder / "personal" / "model", personaliser.encoder, model)
     return AdaptSums(
         devices=bool(tried.held_out), held_out=tried.held_out, before=tried.before, after=tried.after

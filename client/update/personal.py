@@ -20,7 +20,7 @@ from fewfed.common.recipe.schema import Tune, Update
 from fewfed.common.seeds import generator
 
 _RATE_UNDER_A_HEAD = 1e-3  # which magnifies every change in the features
-_RATE_OF_A_SMALL_NETWORK = 3e-3
+_RATE_OF_A_SMALL_NETWORK = 1e-3
 
 
 @dataclass(frozen=True)

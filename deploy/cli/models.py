@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from fewfed.common.errors import InputError
+from fewfed.common.errors import InputError, listed
 from fewfed.deploy.cli.destination import (
     check_output,
     holds_audit,
@@ -168,10 +168,19 @@ def adapt(
 def adapt_text(result: "Adaptation", run: Path, out: Path) -> str:
     if result.helped:
         verdict = f"It helped: use {out}, which is fitted on all {result.labels:,} labels."
+    elif result.adapted:
+        verdict = (
+            f"It did no harm, and usually helps: use {out}, which is fitted on all {result.labels:,} labels."
+        )
     else:
         gained = result.personal_accuracy > result.accuracy
         reason = "That gain may be chance, and more labels would tell" if gained else "It did not help"
         verdict = f"{reason}: keep using {run}. {out} holds the same model, not adapted."
+    if result.unseen_classes:
+        verdict += (
+            f"\nNo label is of {listed(result.unseen_classes)}, and adapting can unlearn a class that it "
+            "does not see. Label two or more rows of each class that you meet."
+        )
     return (
         f"On {result.held_out:,} held-out labels: {result.accuracy:.1%} before adapting, "
         f"{result.personal_accuracy:.1%} after.\n{verdict}"

@@ -36,6 +36,8 @@ class Adaptation:
     personal_accuracy: float
     helped: bool
     clear: bool
+    adapted: bool  # if not, the saved model is the run's own
+    unseen_classes: list[str]  # of which the owner has no label
 
 
 def adapt(
@@ -58,13 +60,20 @@ def adapt(
     with writing(out):
         folder.make()
     with _personaliser(run, recipe, observer, level) as personaliser:
-        model, comparison = personaliser.chosen(examples)
+        model, verdict = personaliser.chosen(examples)
         save_model(folder.model, personaliser.encoder, model)
     folder.write_fitted(
-        fitted | tags if comparison.helped else fitted, complete=RunFolder(run).records_all_fitted()
+        fitted | tags if verdict.adapted else fitted, complete=RunFolder(run).records_all_fitted()
     )
+    evidence, seen = verdict.evidence, {example.label for example in examples}
     result = Adaptation(
-        FORMAT, len(examples), **_figures(comparison), helped=comparison.helped, clear=comparison.clear
+        FORMAT,
+        len(examples),
+        **_figures(evidence),
+        helped=evidence.helped,
+        clear=evidence.clear,
+        adapted=verdict.adapted,
+        unseen_classes=[name for name in task.classes if name not in seen],
     )
     write_atomically(folder.recipe, recipe_text(recipe).encode())
     write_atomically(out / "personal.json", json.dumps(asdict(result), indent=2).encode() + b"\n")

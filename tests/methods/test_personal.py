@@ -125,11 +125,24 @@ def test_adapt_says_whether_it_helped_and_predict_takes_the_result(numbers, tmp_
         adapt(tmp_path / "mine", easy, tmp_path / "again", "utf-8")
 
 
-def test_a_gain_that_may_be_chance_is_neither_recommended_nor_kept(run, tmp_path):
+def test_with_two_labels_of_every_class_a_model_that_does_no_worse_is_kept(numbers, tmp_path):
+    numbers("method=moments")
+    rows = read(tmp_path / "test.jsonl")
+    for count, adapted in {1: False, 3: True}.items():
+        own = [[row for row in rows if row["label"] == name] for name in "abc"]
+        mine = write(tmp_path / "mine.jsonl", [*own[0][:count], *own[1][:3], *own[2][:3]])
+        result = adapt(tmp_path / "run", mine, out := tmp_path / f"mine-{count}", "utf-8")
+        assert (result.adapted, result.helped, result.unseen_classes) == (adapted, False, [])
+        assert ("no harm" in adapt_text(result, Path("run"), Path("mine"))) == adapted
+        assert (fewfed.load(out).predict(rows) != fewfed.load(tmp_path / "run").predict(rows)) == adapted
+
+
+def test_where_classes_lack_labels_a_gain_that_may_be_chance_is_not_kept(run, tmp_path):
     run("method=moments")
     rows = [{"text": text, "label": "animal"} for text in ["apple pear", "fig lime", "cat", "dog owl"] * 3]
     summary = adapt(tmp_path / "run", write(tmp_path / "mine.jsonl", rows), tmp_path / "mine", "utf-8")
-    assert summary.personal_accuracy > summary.accuracy and not summary.helped
+    assert summary.personal_accuracy > summary.accuracy and not summary.adapted
+    assert set(summary.unseen_classes) == {"fruit", "colour"}
     assert "keep using run" in adapt_text(summary, Path("run"), Path("mine"))
     before, after = (fewfed.load(tmp_path / name).predict(rows) for name in ("run", "mine"))
     assert before == [row | {"confidence": pytest.approx(row["confidence"])} for row in after]

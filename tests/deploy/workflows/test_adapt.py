@@ -7,7 +7,7 @@ import pytest
 from helpers import read_rows
 
 import fewfed
-from fewfed.client.personal import first_good_enough
+from fewfed.client.personal import brier_scores
 from fewfed.common.models.bundle import read_members
 from fewfed.common.portable.head import softmax
 from fewfed.common.stats.logistic import correction
@@ -15,9 +15,9 @@ from fewfed.deploy.simulation.tiny import write_model, write_project
 from fewfed.deploy.workflows.adapt import adapt
 
 
-@pytest.mark.parametrize(("more", "way"), [(0, 0), (1, 0), (2, 1)])
-def test_a_bolder_way_must_lead_by_more_than_a_standard_error(more, way):
-    assert first_good_enough(np.arange(10) < np.array([[5], [5 + more]])) == way
+def test_a_surer_right_answer_scores_better_and_a_diverged_one_worst():
+    logits = np.array([[9, 0], [0, 0], [0, 9], [np.inf, 0], [np.nan, 0]])
+    np.testing.assert_allclose(brier_scores(logits, np.zeros(5, int)), [0, 0.5, 2, 2, 2], atol=1e-3)
 
 
 def test_the_correction_is_the_penalised_optimum_and_shrinks_to_the_fleets_head():
@@ -48,7 +48,7 @@ def test_an_ensemble_adapts_whole_and_is_left_as_it_was_without_evidence(tmp_pat
         with (tmp_path / f"{name}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("text", "label"), *own])
         result = adapt(run, str(tmp_path / f"{name}.csv"), tmp_path / name, "utf-8")
-        assert result.helped == (name == "many") and read_members(tmp_path / name) == read_members(run)
+        assert result.adapted == (name == "many") and read_members(tmp_path / name) == read_members(run)
     later = [{"text": text, "label": label} for text, label in rows[40:]]
     answers = fewfed.load(tmp_path / "many").predict(later)
     assert np.mean([row["prediction"] == row["label"] for row in answers]) > 0.8
