@@ -31,7 +31,7 @@ from fewfed.client.local_api import LocalApi
 from fewfed.client.model_cache import ModelCache
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.statistics.recorder import Recorder
-from fewfed.client.statistics.tally import Tally
+from fewfed.client.statistics.tally import Change, Tally
 from fewfed.client.storage.served import Served
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.inputs import stored_inputs
@@ -183,8 +183,9 @@ class Traffic:
 
 
 class _Unstored(Tally):
-    def add(self, model: str, source: Source, sums: Sequence[float]) -> None:
-        self.last = Sums.of(np.array(sums))
+    def add(self, model: str, source: Source, size: int, change: Change) -> None:
+        change(total := [0.0] * size)
+        self.last = Sums.of(np.array(total))
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import logging
 import math
 import zlib
 from collections.abc import Sequence
-from operator import add
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from fewfed.client.statistics.tally import Tally
+from fewfed.client.statistics.tally import Change, Tally
 from fewfed.common.data.examples import Inputs
 from fewfed.common.models.bundle import read_task, read_tensors
 from fewfed.common.models.model import Prediction
@@ -22,6 +22,7 @@ from fewfed.common.stats.serving import WIDTH, Source, Sums
 log = logging.getLogger(__name__)
 _FARTHEST = 4.0  # standard deviations, so that one absurd row cannot move a mean far
 _KEPT_FILES, _FILE_SAMPLE = 32, 1000
+_COUNT, _ROWS, _CONFIDENCE, _UNFAMILIAR, _SQUARES, _AGREED, _UNKNOWN, _MIX = range(8)  # in `Sums.vector`
 
 
 class Recorder:
@@ -30,7 +31,7 @@ class Recorder:
         self._tally, self._model, self._task = tally, model.name, read_task(model)
         self._places = {name: at for at, name in enumerate(self._task.classes)}
         self._classes, self._complained = len(self._places) or PARTS, False
-        tensors = read_tensors(model)
+        self._size, tensors = Sums.size(self._classes), read_tensors(model)
         self._centre, self._axes = tensors.get("usual_centre"), tensors.get("usual_axes")
         if self._centre is not None and self._axes is not None:  # as the features are, or each row would cast
             self._centre, self._axes = self._centre.astype(np.float32), self._axes[:, :WIDTH]
@@ -39,20 +40,22 @@ class Recorder:
     def record(self, source: Source, predictions: Sequence[Prediction], count: int | None = None) -> None:
         """Of all the rows, or of a sample of `count`."""
         if predictions:
-            self._add(source, self._sums(predictions, count or len(predictions)))
+            self._add(source, partial(self._sum, predictions, count or len(predictions)))
 
     def record_labels(
         self, predictions: Sequence[Prediction], labels: Sequence[str | None], count: int
     ) -> None:
         """A label is None if the model lacks its class. A number agrees if it is in the same part."""
-        pairs = zip(predictions, labels, strict=True)
-        agreed = sum(
-            label is not None and self._place(each.value) == self._place(label) for each, label in pairs
-        )
-        blank = Sums.of(np.zeros(Sums.size(self._classes)))
-        own = {"count": count, "rows": len(labels), "agreed": agreed, "unknown": labels.count(None)}
+
+        def change(total: list[float]) -> None:
+            total[_COUNT] += count
+            total[_ROWS] += len(labels)
+            total[_UNKNOWN] += labels.count(None)
+            for each, label in zip(predictions, labels, strict=True):
+                total[_AGREED] += label is not None and self._place(each.value) == self._place(label)
+
         if labels:
-            self._add("labelled", blank.model_copy(update=own).vector.tolist())
+            self._add("labelled", change)
 
     def sample_of_file(self, rows: Sequence[Inputs]) -> tuple[list[int], int]:
         """The positions to sum, among the rows that an earlier file did not begin with, and their number.
@@ -78,27 +81,27 @@ class Recorder:
             return len(checksums) - 1
         return max(known)[0] if known else 0
 
-    def _sums(self, predictions: Sequence[Prediction], count: int) -> list[float]:
-        """As `Sums.vector`. It is plain Python, since on one row numpy's overhead would cost more."""
-        mix, features = [0] * self._classes, [0.0] * WIDTH
-        confidence = unfamiliar = squares = 0.0
+    def _sum(self, predictions: Sequence[Prediction], count: int, total: list[float]) -> None:
+        """It is plain Python, since on one row numpy's overhead would cost more."""
+        total[_COUNT] += count
+        total[_ROWS] += len(predictions)
         for each in predictions:
-            mix[self._place(each.value)] += 1
-            confidence += 0 if each.probabilities is None else max(each.probabilities.tolist())
-            unfamiliar += bool(each.unfamiliar)
+            total[_MIX + self._place(each.value)] += 1
+            total[_CONFIDENCE] += 0 if each.probabilities is None else max(each.probabilities.tolist())
+            total[_UNFAMILIAR] += bool(each.unfamiliar)
             if each.features is not None and not self._levelled:
-                row = self._reduced(each.features)
-                squares += math.hypot(*row) ** 2
-                features[: len(row)] = map(add, features, row)
-        return [count, len(predictions), confidence, unfamiliar, squares, 0, 0, *mix, *features]
+                for at, value in enumerate(self._reduced(each.features), _MIX + self._classes):
+                    if not -_FARTHEST < value < _FARTHEST:
+                        value = math.copysign(_FARTHEST, value)
+                    total[at] += value
+                    total[_SQUARES] += value * value
 
     def _reduced(self, features: np.ndarray) -> list[float]:
         """Without a reference, along random axes that every device draws alike."""
         if self._axes is None:
             self._axes = generator("statistics").standard_normal((len(features), WIDTH))
         features = unit_rows(features[None])[0] if self._centre is None else features - self._centre
-        row = (features @ self._axes).tolist()
-        return [each if abs(each) < _FARTHEST else math.copysign(_FARTHEST, each) for each in row]
+        return (features @ self._axes).tolist()
 
     def _place(self, value: str | float) -> int:
         if not self._task.range:
@@ -106,9 +109,9 @@ class Recorder:
         low, high = self._task.range
         return min(PARTS - 1, max(0, int(PARTS * (float(value) - low) / (high - low))))
 
-    def _add(self, source: Source, sums: Sequence[float]) -> None:
+    def _add(self, source: Source, change: Change) -> None:
         try:
-            self._tally.add(self._model, source, sums)
+            self._tally.add(self._model, source, self._size, change)
         except OSError as error:  # a full disk must not cost an app its answer
             self._complain(error)
 

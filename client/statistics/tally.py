@@ -5,7 +5,6 @@ process being killed. A power cut may lose the last seconds, or the day whose fi
 """
 
 import fcntl
-import operator
 import os
 import secrets
 import struct
@@ -28,6 +27,7 @@ from fewfed.common.stats.serving import SOURCES, Source, Sums, day_of
 
 _KEPT_FILES = 180
 _UNSENT, _CHECK_BYTES = "unsent", 4
+Change = Callable[[list[float]], None]  # adds to a `Sums.vector` in place, which spares building another
 
 
 class Notes(BaseModel):
@@ -68,8 +68,8 @@ class _OwnSums:
         before = _vector_in(os.read(self._file, self._layout.size + _CHECK_BYTES))
         self._total = before.tolist() if len(before) == size else [0.0] * size
 
-    def add(self, sums: Sequence[float]) -> None:
-        self._total = list(map(operator.add, self._total, sums))
+    def add(self, change: Change) -> None:
+        change(self._total)
         content = self._layout.pack(*self._total)
         os.pwrite(self._file, content + _check(content), 0)
 
@@ -84,15 +84,15 @@ class Tally:
     def today(self) -> int:
         return day_of(self._clock())
 
-    def add(self, model: str, source: Source, sums: Sequence[float]) -> None:
-        """A `Sums.vector`. Never to a file that has been sent, whatever the clock says."""
+    def add(self, model: str, source: Source, size: int, change: Change) -> None:
+        """Never to a file that has been sent, whatever the clock says."""
         with self._adding:
             if not (own := self._own.get(key := (self.today, model, source))):
                 with self.locked():
-                    own = _OwnSums(self._folder / ".".join(map(str, key)), len(sums))
+                    own = _OwnSums(self._folder / ".".join(map(str, key)), size)
                     self._own = {key: own}
                     self._prune()
-            own.add(sums)
+            own.add(change)
 
     def let_go(self) -> None:
         """Of the file that it holds, before that is renamed or deleted."""
