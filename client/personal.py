@@ -62,7 +62,7 @@ class Verdict:
 
 
 def brier_scores(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Of each label. They tell apart models that get the same few labels right. One that diverged scores 2."""
+    """Of each label, and 2 at worst. They tell apart models that get the same few labels right."""
     with np.errstate(invalid="ignore"):
         gaps = softmax(logits) - np.eye(logits.shape[-1])[labels]
     return np.nan_to_num((gaps**2).sum(axis=-1), nan=2)
