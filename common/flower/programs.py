@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from flwr.supercore.constant import TaskType
 from flwr.supercore.exit.exit_handler import registered_exit_handlers
+from flwr.supercore.run import RunNotRunningException
 from flwr.supercore.superexec.executor.types import ExecutionSpec, LaunchResult
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -113,11 +114,33 @@ def _device() -> None:
         return ring
 
     _replace(_NODE_LOOP, "time", lambda _: SimpleNamespace(sleep=sleep))
+    _replace(_NODE_LOOP, "_pull_and_store_message", _dropping_stopped)
     _replace(_NODE_LOOP, "_pull_and_store_message", paced)
     _replace(_NODE_LOOP, "_push_messages", _until_answered)
     _replace(_NODE_LOOP, "_push_messages", ringing)
     with closing(bell):
         _supernode()
+
+
+def _dropping_stopped(receive: Callable[..., int | None]) -> Callable[..., int | None]:
+    """A stock SuperNode keeps a message whose run stopped while it came, and `_until_answered` would wait for
+    ever. After an ordinary error it drops the message.
+    """
+
+    def failing(call: Callable[..., object]) -> Callable[..., object]:
+        def fail(*arguments: object) -> object:
+            try:
+                return call(*arguments)
+            except RunNotRunningException:
+                raise ConnectionError("its run has stopped") from None
+
+        return fail
+
+    def drop(**arguments: Any) -> int | None:
+        steps = {name: failing(arguments[name]) for name in ("pull_object", "confirm_message_received")}
+        return receive(**arguments | steps)
+
+    return drop
 
 
 def _until_answered(push_replies: Callable[..., None]) -> Callable[..., None]:

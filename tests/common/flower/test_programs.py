@@ -7,6 +7,11 @@ from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
+from flwr.app import Message, Metadata, RecordDict
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
+from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectStore
+from flwr.supercore.run import Run, RunNotRunningException
+from flwr.supernode import start_client_internal
 from flwr.supernode.nodestate.in_memory_nodestate import InMemoryNodeState
 from helpers import ROOT
 
@@ -68,6 +73,25 @@ def test_a_stray_reply_does_not_leave_a_supernode_one_answer_behind():
     stored("current")
     programs._until_answered(push_one)(state=state)
     assert replies == ["next"]
+
+
+@pytest.mark.parametrize("step", ["pull_object", "confirm_message_received"])
+def test_a_message_whose_run_stops_while_it_comes_is_not_awaited(step):
+    def stop(*_):
+        raise RunNotRunningException
+
+    message = Message(RecordDict(), metadata=Metadata(1, "", 1, 2, "", "", 0.0, 60.0, "train"))
+    state = InMemoryNodeState(objects := InMemoryObjectStore())
+    message.metadata.__dict__["_message_id"] = message.object_id
+    state.store_run(Run.create_empty(message.metadata.run_id))
+    parts = get_all_nested_objects(message)
+    steps = dict.fromkeys(["node_config", "get_run", "get_fab", "trusted_entities"])
+    steps |= {"receive": lambda: (message, get_object_tree(message)), "confirm_message_received": print}
+    steps |= {"pull_object": lambda _, key: parts[key].deflate(), step: stop}
+    receive = programs._dropping_stopped(start_client_internal._pull_and_store_message)
+    assert receive(state=state, object_store=objects, **steps) is None
+    assert not state.get_messages(is_reply=False)
+    assert [bool(task.finished_at) for task in state.get_tasks()] == [True]
 
 
 def test_a_child_that_is_not_forked_has_the_same_guard(monkeypatch, tmp_path):
