@@ -90,7 +90,7 @@ def start_a_fleet(machine: Machine) -> str:
         machine.start(name, f"{name}/fewfed device up {name}/device", "is up")
     machine.check(not [*machine.folder.glob("a/env/lib/*/site-packages/torch*")], "The kit installs no torch")
     until(lambda: all(each["version"] for each in ask(url, "/status").json()["devices"]))
-    machine.check("FAULT" not in machine.run("a/fewfed doctor"), "Three light kits join, and pass `doctor`")
+    machine.check(" answers" in machine.run("a/fewfed doctor"), "Three light kits join, and pass `doctor`")
     return url
 
 

@@ -38,7 +38,7 @@ class TutorialFleet:
         """A step that takes this board for the tutorial's first."""
         (root := Path(name).resolve()).joinpath("srv").mkdir(parents=True, exist_ok=True)
         shutil.copy("new.csv", root / "srv")
-        self._monkeypatch.setattr("fewfed.deploy.doctor.examination._INSTALLED", root / "device")
+        self._monkeypatch.setenv("FEWFED_DEVICE", str(root / "device"))
 
         def moved(text):
             return text.replace("/srv", f"{root}/srv").replace("/var/lib/fewfed", f"{root}/device")

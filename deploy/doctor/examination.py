@@ -10,11 +10,10 @@ from fewfed.deploy.doctor.device import device_findings
 from fewfed.deploy.doctor.link import link_findings
 from fewfed.deploy.doctor.machine import Finding, machine_findings
 
-_INSTALLED = Path("/var/lib/fewfed")
-
 
 def examine(folder: Path | None) -> list[Finding]:
-    folder = folder or (_INSTALLED if _INSTALLED.exists() else None)
+    installed = Path(os.environ.get("FEWFED_DEVICE", "/var/lib/fewfed"))  # a kit's command sets it
+    folder = folder or (installed if installed.exists() else None)
     if folder is None:
         return list(machine_findings(Path.cwd()))
     if os.access(folder / "fleet.json", os.R_OK):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import tarfile
@@ -24,8 +25,16 @@ HEAVY = {"torch", "transformers", "peft", "datasets", "pyarrow", "onnx"}
 
 
 @pytest.fixture
-def kit_of(tmp_path):
-    enrolment.create(fleet := FleetFolder(tmp_path / "fleet"), "127.0.0.1:9092", None, None)
+def address():
+    """One at which nothing answers."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield "{}:{}".format(*held.getsockname())
+
+
+@pytest.fixture
+def kit_of(tmp_path, address):
+    enrolment.create(fleet := FleetFolder(tmp_path / "fleet"), address, None, None)
 
     def write(board="pi4", models=("kernel",), **options):
         out = tmp_path / f"{len([*tmp_path.glob('*.tar.gz')])}.tar.gz"
@@ -75,7 +84,7 @@ def test_only_the_flag_lets_a_device_reply_unmasked(kit_of):
     assert "allow_clear" not in plain and consenting == plain | {"allow_clear": ["all"]}
 
 
-def test_doctor_asks_no_torch_of_a_light_device(kit_of, tmp_path):
+def test_a_light_kits_doctor_examines_its_own_device_and_asks_no_torch(kit_of, address, tmp_path):
     prefix = tmp_path / "prefix"
     subprocess.run(
         [kit_of("zero2") / "install.sh", "--prefix", prefix, "--environment", sys.prefix], check=True
@@ -83,6 +92,7 @@ def test_doctor_asks_no_torch_of_a_light_device(kit_of, tmp_path):
     done = subprocess.run([prefix / "fewfed", "doctor", "--json"], capture_output=True, cwd=tmp_path)
     findings = {each["check"]: each for each in json.loads(done.stdout)}
     assert "light device" in findings["torch"]["found"] and findings["onnxruntime"]["state"] == "ok"
+    assert findings["server"]["state"] == "fault" and address in findings["server"]["found"]
     assert memory_finding(0.44e9, light=True).state == "ok"
     assert "--light" in memory_finding(0.44e9, light=False).remedy
 
