@@ -15,6 +15,7 @@ from fewfed.deploy.processes.group import ProcessGroup, reserve_port
 from tests.rig import until
 
 CHECKOUT = Path(__file__).resolve().parents[1]
+_LEFT_OUT = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # uv compiles nothing, so the first import must
 
 
 class Machine:
@@ -25,7 +26,7 @@ class Machine:
         self.group, self.failed = stack.enter_context(ProcessGroup(logs.resolve())), 0
         self.home = self.folder = self.group.scratch
         self.address, self.control_port = f"{LOOPBACK}:{reserve_port(stack)}", reserve_port(stack)
-        self.variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | {
+        self.variables = {key: value for key, value in os.environ.items() if key not in _LEFT_OUT} | {
             "PATH": f"{self.home}/.venv/bin:{Path(sys.executable).resolve().parent}:{os.defpath}",
             "FEWFED_CACHE": str(logs.resolve().parent / "graphs"),
         }
