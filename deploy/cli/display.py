@@ -180,7 +180,7 @@ def result_text(summary: Mapping[str, Any], out: Path, program: str) -> str:
         + (f"; stopped by the {summary['stopped_by']}" if summary["stopped_by"] else ""),
         "Masks": "the server read only sums over three or more devices"
         if summary.get("masked")
-        else "none, or not on every reply",
+        else "not on every reply, so the server could read a device's own",
         "Privacy": summary.get("epsilon")
         and "at most epsilon {epsilon:g} at delta {delta:g}; real devices withhold their meters".format(
             **summary

@@ -163,10 +163,10 @@ def findings_text(found: Findings) -> str:
         labels = "The label is a number from {:g} to {:g}.".format(*task.range)
     else:
         labels = table_text(["Class", "Rows"], [[name, f"{counts[name]:,}"] for name in task.classes])
-    marks = "".join(f" or {mark!r}" for mark in task.unlabelled)
+    marks = f", as does {' or '.join(map(repr, task.unlabelled))}" if task.unlabelled else ""
     summary = (
         f"Of {counts.total():,} rows, {counts.total() - counts[None]:,} have a label. "
-        f"An empty cell{marks} means unlabelled. "
+        f"An empty cell means unlabelled{marks}. "
         f"The model reads {'images' if task.kind == 'image' else task.kind}."
     )
     return "\n".join([columns, "", labels, "", *_sizes(found), summary, *notes])

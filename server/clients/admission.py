@@ -105,7 +105,7 @@ class Admission:
         clear = [name for name in loose if name in self.cohort.clear or levels.get(name) not in masked_levels]
         unwilling = [name for name in clear if not devices[name].consent.allows_clear(ALL)]
         cause = (
-            f"Masks need a pod of at least {self._min_pod} devices with examples"
+            f"Masks need a group, or pod, of at least {self._min_pod} devices with examples"
             f"{' in a level' * bool(levels)}, and there is none for {listed(clear)}"
         )
         excused = self.cohort.clear or (self._joining.skip_misfits and len(unwilling) < len(devices))
