@@ -28,7 +28,7 @@ CASES = [*presets(), *OTHERS]
 def short(method):
     """Few rows and steps, since every preset runs many times. The tiny model has three layers."""
     levels = ["levels.depths=[3, 2]", "split.devices=4"] if "levels" in presets()[method] else []
-    tunable = ["split.rows=96", "split.labels=80"] if "heads" in presets()[method]["stages"] else []
+    tunable = ["split.rows=112", "split.labels=104"] if "heads" in presets()[method]["stages"] else []
     return [f"method={method}", *SHORT, *FEW, *levels, *tunable]
 
 

@@ -13,7 +13,7 @@ from fewfed.strategies.core.state import State, fork, note
 from fewfed.strategies.life.heads import Heads
 from fewfed.strategies.life.stage import Levelled, Resting
 
-_FEWEST_GOLD = 32  # among a level's judges: a quarter are held out, and under 8 cannot tell gain from luck
+_FEWEST_GOLD = 48  # among a level's judges: a quarter are held out, and under 12 cannot tell gain from luck
 _FIRST_CHECK = 2  # rounds; each later check waits as long again as tuning has lasted
 _PROMISE, _EVIDENCE = 0.5, 1.5  # standard errors: to go on tuning, and to keep the result
 _SPREAD, _IMAGINED_LABELS = 0.3, 2  # of one label's gain, as assumed before any is seen

@@ -73,9 +73,9 @@ def test_a_level_with_one_class_serves_the_model_below_and_harm_is_not_kept(run,
 
 
 def test_a_level_is_tuned_only_if_devices_that_can_run_it_have_labels_enough_to_judge(run, tmp_path):
-    summary = run("split.labels=30")
+    summary = run("split.labels=47")
     assert (summary["rounds"], summary["tuning_kept"]) == (1, None)
-    run("split.labels=40", "levels.share=0", "rounds=1", out="shallow")
+    run("split.labels=48", "levels.share=0", "rounds=1", out="shallow")
     phases = {each["level"]: each["phases"] for each in lines_of(tmp_path / "shallow")[1]["devices"]}
     assert "train" in phases[1] and "train" not in phases[3] and phases[3]["score"]["flops"]
 
