@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.arm import PROCESSORS, install, python_on, unpack_debian
 from fewfed.client.settings import DeviceSettings
 from fewfed.common.backends.torch.build import build_classifier
@@ -100,7 +102,7 @@ def train_a_round(board: str, out: Path, scratch: Path) -> None:
         )
         until(lambda: socket.exists() or worker.poll() is not None, 1800)
         reply = Payload.from_bytes(relayed(socket, Payload(fields, {"weights": weights}).to_bytes(), 1800))
-    if "error" in reply.fields or not reply.finite or "delta" not in reply.arrays:
+    if "error" in reply.fields or not np.isfinite(reply.arrays.get("delta", np.nan)).all():
         raise SystemExit(
             f"{board}: {reply.fields.get('error', 'the weights did not move')}. See {group.log(board)}."
         )

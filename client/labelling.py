@@ -27,6 +27,7 @@ from fewfed.common.protocol.payload import Payload
 from fewfed.common.recipe.reading import build_recipe, settled
 from fewfed.common.recipe.schema import CLOSED_FORM, Task, Tune
 
+_METHODS = "open", "close", "read", "write", "get", "search", "embed", "names"
 _ROWS_A_TURN = 4  # of a pretrained model, so that a label never waits long to be stored
 # Notes in the store, which erasing it takes away.
 _SEAL, _PAGE = "labelling seal", "labelling"
@@ -41,18 +42,8 @@ class LabellingApi:
 
     def answer(self, request: bytes) -> bytes:
         arguments = json.loads(request)
-        methods = (
-            self.open,
-            self.close,
-            self.read,
-            self.write,
-            self.get,
-            self.search,
-            self.embed,
-            self.names,
-        )
-        method = {each.__name__: each for each in methods}[arguments.pop("method")]
-        return method(**arguments).to_bytes()
+        methods = {name: getattr(self, name) for name in _METHODS}
+        return methods[arguments.pop("method")](**arguments).to_bytes()
 
     def open(self) -> Payload:
         """The seal holds until the rows are erased or read differently, when their ids may go to others."""
@@ -105,7 +96,8 @@ class LabellingApi:
                 return Payload({"ids": list(islice(found, most))})
 
     def embed(self, seal: str, ids: list[int]) -> Payload:
-        found, step = dict[int, np.ndarray](), max(1, len(ids)) if self._is_quick(seal) else _ROWS_A_TURN
+        quick = seal in self._encoders and not self._encoders[seal].source.pretrained
+        found, step = dict[int, np.ndarray](), max(1, len(ids)) if quick else _ROWS_A_TURN
         for first in range(0, len(ids), step):
             with self._opened(seal) as (store, task), closing(self._cache()) as cache:
                 rows = _stored(store, task, ids[first : first + step])
@@ -131,9 +123,6 @@ class LabellingApi:
     def _cache(self) -> FeatureCache:
         """A connection of this thread's own, since a run may have given way with the device's open."""
         return FeatureCache(self._settings.folder / "cache", self._settings.cache_limit_bytes)
-
-    def _is_quick(self, seal: str) -> bool:
-        return seal in self._encoders and not self._encoders[seal].source.pretrained
 
     def _encoder(self, seal: str, store: Store, task: Task) -> Encoder:
         """Its own, since training may hold the other."""

@@ -6,7 +6,7 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from fewfed.client.device import Device
@@ -20,7 +20,7 @@ from fewfed.client.storage.served import Served
 from fewfed.common.data.examples import END, START, class_finder
 from fewfed.common.errors import InputError, RunError
 from fewfed.common.models.bundle import read_members
-from fewfed.common.models.model import TrainedModel
+from fewfed.common.models.model import TrainedModel, answer_of
 
 log = logging.getLogger(__name__)
 _REVIEW_EVERY_S = 3600
@@ -33,7 +33,7 @@ class LocalApi:
         self._device = device
         self._loaded: dict[tuple[Path, int | None], tuple[TrainedModel, Recorder]] = {}
         self._review_at = 0.0
-        self._predicting, self._complaint = FairLock(), ""
+        self._predicting, self._warn = FairLock(), lru_cache(1)(log.warning)  # not twice in a row
 
     def feed(self, request: bytes) -> bytes:
         """Returns once every row has been judged, which is what slows a producer down."""
@@ -74,8 +74,9 @@ class LocalApi:
             if recording:
                 recorder.record("classified", [each for _, each in found if each])
         keys = [START, END, *model.task.window.by] if model.task.window else []
+        spans = ({key: row[key] for key in keys if key in row} for row, _ in found)
         reply = [
-            {key: row[key] for key in keys if key in row} | model.answer(each, top) for row, each in found
+            span | answer_of(each, model.task, top) for span, (_, each) in zip(spans, found, strict=True)
         ]
         return json.dumps(reply).encode()
 
@@ -89,9 +90,7 @@ class LocalApi:
             if device.settings.consent.statistics and time.monotonic() >= self._review_at:
                 self._review()
         except (InputError, RunError, OSError, sqlite3.Error) as error:
-            if self._complaint != str(error):
-                log.warning("%s", error)
-            self._complaint = str(error)
+            self._warn("%s", str(error))
 
     def _review(self) -> None:
         """Between the server's requests, and never at the cost of the owner's limits."""

@@ -2,24 +2,21 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
 
 import psutil
-from pydantic import BaseModel, BeforeValidator
+from pydantic import BaseModel
 
 from fewfed.common.boards import Board, profile_of
 from fewfed.common.models.source import Source
 from fewfed.common.protocol.config import ClientConfig
 from fewfed.common.protocol.consent import Consent
-from fewfed.common.recipe.schema import Positive, Section, Share
+from fewfed.common.recipe.schema import Positive, PositiveOrNone, Section, Share
 
 
 class Limits(Section):
     cpu_share: Share = 1.0  # of all cores
     max_celsius: Positive = 80.0
-    daily_energy_j: Annotated[
-        Positive | None, BeforeValidator(lambda given: None if given == math.inf else given)
-    ] = None
+    daily_energy_j: PositiveOrNone = None
     train_when_underpowered: bool = False
 
     def lifted_unsaid(self, before: "Limits") -> list[str]:

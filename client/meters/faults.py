@@ -5,27 +5,24 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewfed.common.files import write_atomically
+from fewfed.common.files import Subpath, write_atomically
 
 
 @dataclass(frozen=True)
 class NotedFaults:
     """They are written for the server, so they hold no path and nothing from the data."""
 
-    device: Path
+    path: Path  # the device's folder
+    _file = Subpath("faults.json")
 
     def read(self) -> list[str]:
         with suppress(OSError, ValueError):
-            return json.loads(self._path.read_bytes())
+            return json.loads(self._file.read_bytes())
         return []
 
     def write(self, faults: list[str]) -> None:
         with suppress(OSError):  # a device goes on serving from a disk that is full or has become read-only
             if not faults:
-                self._path.unlink(missing_ok=True)
+                self._file.unlink(missing_ok=True)
             elif faults != self.read():
-                write_atomically(self._path, json.dumps(faults).encode())
-
-    @property
-    def _path(self) -> Path:
-        return self.device / "faults.json"
+                write_atomically(self._file, json.dumps(faults).encode())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewfed.common.errors import InputError
-from fewfed.common.files import reading, sync, write_atomically
+from fewfed.common.files import Subpath, reading, sync, write_atomically
 from fewfed.common.models.bundle import bundle_id, read_task, read_tensors, unbundle
 from fewfed.common.models.source import Source
 from fewfed.common.protocol.payload import Payload
@@ -18,7 +18,8 @@ _REMEDY = "Leave the device up, and its fleet sends the model again."
 
 @dataclass(frozen=True)
 class Served:
-    device: Path
+    path: Path  # the device's folder
+    _link = Subpath("served")
 
     @property
     def id(self) -> str | None:
@@ -44,17 +45,13 @@ class Served:
 
     def switch(self, bundle: Payload, source: Source, level: int | None) -> None:
         """The model before it stays, since a prediction may be reading it."""
-        models, name, before = self.device / "models", bundle_id(bundle), self.id
+        models, name, before = self.path / "models", bundle_id(bundle), self.id
         unbundle(bundle, source, models / name)
         write_atomically(models / name / "served.json", json.dumps({"level": level}).encode())
-        (draft := self.device / ".served").unlink(missing_ok=True)
+        (draft := self.path / ".served").unlink(missing_ok=True)
         draft.symlink_to(Path("models") / name)
         draft.replace(self._link)
-        sync(self.device)  # before the model that the old link named can go
+        sync(self.path)  # before the model that the old link named can go
         for folder in models.iterdir():
             if folder.name not in (name, before):
                 shutil.rmtree(folder)
-
-    @property
-    def _link(self) -> Path:
-        return self.device / "served"

@@ -21,9 +21,9 @@ _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"  # a piece that borrows its first let
 _FILES = ["tokenizer.json", "vocab.txt"]
 
 
-def unreadable_share(model: Source | str, texts: Sequence[str], revision: str | None = None) -> float:
+def unreadable_share(model: Source | str, texts: Sequence[str]) -> float:
     """Of the characters. Given a Hub name, it downloads only the tokenizer. With no tokenizer it is 0."""
-    folder = model.folder if isinstance(model, Source) else find_files(model, revision, _FILES)
+    folder = model.folder if isinstance(model, Source) else find_files(model, None, _FILES)
     if not (tokenizer := _tokenizer(folder)):
         return 0.0
     sample = [texts[at][:_CHARACTERS] for at in range(0, len(texts), len(texts) // SAMPLE + 1)]
@@ -33,14 +33,11 @@ def unreadable_share(model: Source | str, texts: Sequence[str], revision: str | 
 
 def refusal(model: str, share: float, *, prompted: bool) -> str:
     """What to say of a share above `MOST_UNREADABLE`."""
+    other = MULTILINGUAL_MASKED if prompted else MULTILINGUAL_ENCODER
     return (
         f"{public_name(model)} cannot read {share:.0%} of the text, which is outside its vocabulary. "
-        f'Choose a model that knows the script, such as "{multilingual(prompted=prompted)}".'
+        f'Choose a model that knows the script, such as "{other}".'
     )
-
-
-def multilingual(*, prompted: bool) -> str:
-    return MULTILINGUAL_MASKED if prompted else MULTILINGUAL_ENCODER
 
 
 @lru_cache(1)

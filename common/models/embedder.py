@@ -8,7 +8,7 @@ import numpy as np
 from fewfed.common.data.examples import Inputs
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.encoder import Encoder
-from fewfed.common.models.features import EXACT, Features
+from fewfed.common.models.features import EXACT, Features, Outputs
 from fewfed.common.progress import ProgressCallback
 from fewfed.common.stats.spread import exact_sums, input_scale, pooled, spread_sums
 
@@ -22,10 +22,13 @@ class Embedder:
     cache: FeatureCache | None = None
     precision: str = "auto"
 
+    def outputs(self, examples: Sequence[Inputs], bar: ProgressCallback | None = None) -> list[Outputs]:
+        features = Features(self.encoder, examples, self.precision, self.cache, bar, shared_cache=True)
+        return list(features.outputs(cache_outputs=self.cache is not None))
+
     def rows(self, examples: Sequence[Inputs], bar: ProgressCallback | None = None) -> np.ndarray:
         """[examples, width]"""
-        features = Features(self.encoder, examples, self.precision, self.cache, bar, shared_cache=True)
-        blocks = [block.features for block in features.outputs(cache_outputs=self.cache is not None)]
+        blocks = (block.features for block in self.outputs(examples, bar))
         return np.concatenate([np.empty((0, self.encoder.feature_width), np.float32), *blocks])
 
     def names(self, phrases: Sequence[str]) -> np.ndarray:

@@ -133,10 +133,7 @@ class TrainedModel(Predictor):
         A row with no input gets None for all.
         A model of a raw log takes readings, and answers for each window, with its `start` and `end`.
         """
-        return [{**row, **self.answer(each, top)} for row, each in self.predictions(rows)]
-
-    def answer(self, prediction: Prediction | None, top: int = 1) -> dict[str, Any]:
-        return answer_of(prediction, self.task, top)
+        return [{**row, **answer_of(each, self.task, top)} for row, each in self.predictions(rows)]
 
     def predictions(
         self, rows: Iterable[Mapping[str, Any]], *, keep_features: bool = False

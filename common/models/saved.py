@@ -23,7 +23,6 @@ from fewfed.common.models.bundle import (
     write_model,
 )
 from fewfed.common.models.encoder import Encoder
-from fewfed.common.models.features import Features
 from fewfed.common.models.source import Pretrained, Source, find_recorded
 from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import LEVEL, Arrays
@@ -52,11 +51,6 @@ def save_model(folder: Path, encoder: Encoder, model: Arrays) -> None:
     }
     rest = {name: array for name, array in model.items() if name != "weights"}
     write_model(folder, description, encoder.named(model["weights"]) | rest)
-
-
-def logits_of(features: Features, model: Arrays, *, cache_outputs: bool = False) -> np.ndarray:
-    """`Features.logits`, for predictions that a person will see."""
-    return finite(features.logits(model, cache_outputs=cache_outputs))
 
 
 def finite(logits: np.ndarray) -> np.ndarray:

@@ -1,11 +1,10 @@
 """What a device's owner lets the server read. The device enforces it, and tells the server of it."""
 
-import math
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from fewfed.common.recipe.schema import Delta, Positive, Section
+from fewfed.common.recipe.schema import Delta, PositiveOrNone, Section
 
 SMALLEST_POD = 3  # of two devices, each can subtract itself from the total
 ALL = "all"
@@ -18,9 +17,7 @@ class Consent(Section):
     allow_clear: list[_Verb] = Field(default=[])  # or ALL
     pod_mates: list[Key] = Field(default=[])  # the only devices that may share its pod, if any are given
     # The device's budget of differential privacy, over all runs. With one, nothing leaves it without noise.
-    epsilon: Annotated[
-        Positive | None, BeforeValidator(lambda given: None if given == math.inf else given)
-    ] = None
+    epsilon: PositiveOrNone = None
     delta: Delta = 1e-6
     statistics: bool = True  # whether it keeps sums of what it serves, and adds them to masked totals
 

@@ -61,8 +61,3 @@ class Payload:
 
     def _json(self) -> bytes:
         return json.dumps(self.fields, separators=(",", ":")).encode()
-
-    @property
-    def finite(self) -> bool:
-        numbers = np.array([value for value in self.fields.values() if isinstance(value, float)])
-        return all(np.isfinite(values).all() for values in [numbers, *self.arrays.values()])

@@ -1,5 +1,6 @@
 """Every key of a recipe, with its type, default and meaning."""
 
+import math
 import re
 from functools import partial
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +13,7 @@ from fewfed.common.rules import all_checked, checked
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+PositiveOrNone = Annotated[Positive | None, BeforeValidator(lambda each: None if each == math.inf else each)]
 Share = Annotated[float, Field(gt=0, le=1)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Names = Annotated[list[str], OneOrMore, Field(min_length=1)]

@@ -6,6 +6,7 @@ what is none of the task's classes. For a number it is [count, summed squared er
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,23 @@ _CALIBRATION_BINS = 10
 _SET_ASIDE = 0, 0.05, 0.1, 0.2, 0.3, 0.5
 # The lower ends of bins of confidence, which narrow toward both ends.
 CONFIDENCES = np.concatenate([[0], 1 / (1 + np.exp(-np.linspace(-5, 10, 61)))])
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Accuracy estimated by cross-validation on ``labels`` gold labels, with a 95% interval.
+
+    It describes examples that are drawn as the gold ones were.
+    """
+
+    accuracy: float
+    low: float
+    high: float
+    labels: int
+
+    @classmethod
+    def of(cls, accuracy: float, labels: int) -> "Estimate":
+        return cls(accuracy, *wilson(accuracy, labels), labels)
 
 
 def scores(probabilities: np.ndarray, truth: np.ndarray) -> dict[str, Any]:

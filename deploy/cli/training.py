@@ -9,6 +9,7 @@ from typer import Argument, Option
 from fewfed.common.errors import InputError, PodError, RunError
 from fewfed.common.wording import table_text
 from fewfed.deploy.cli.fleet import opened
+from fewfed.deploy.cli.labelling import InputColumns
 from fewfed.deploy.cli.options import AsJson, Authority, Encoding, OnFleet, Overrides
 from fewfed.deploy.cli.terminal import json_text, program, say
 
@@ -38,9 +39,7 @@ def init(
     classes: Annotated[
         str | None, Option(metavar="A,B,...", help="Every class. Default: the labels in the data.")
     ] = None,
-    inputs: Annotated[
-        str | None, Option(metavar="A,B,...", help="The columns to read. Default: by their roles.")
-    ] = None,
+    inputs: InputColumns = None,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Write a commented recipe that fits your data. With --fleet, the data is the server's labels."""
@@ -108,6 +107,7 @@ def run(
     from fewfed.deploy.workflows.estimate import estimate
     from fewfed.deploy.workflows.run import launch, prepared
     from fewfed.server.run.folder import RunFolder
+    from fewfed.server.run.job import Joining
 
     if sum(map(bool, [engine, fleet, superlink])) > 1:
         raise InputError("Give one of --engine, --fleet and --superlink.")
@@ -117,10 +117,11 @@ def run(
         )
     if regroup and not (resume and (fleet or superlink)):
         raise InputError("--regroup needs --resume, and --fleet or --superlink.")
+    asked = Joining(awaited=wait_for or 0, wait_s=wait, real=True, skip_misfits=skip_misfits, regroup=regroup)
     if fleet:
-        where: Engine = FleetEngine(opened(fleet), wait_for, wait, skip_misfits, regroup)
+        where: Engine = FleetEngine(opened(fleet), asked)
     elif superlink:
-        where = SuperLink(Control(superlink, authority), wait_for, wait, skip_misfits, regroup)
+        where = SuperLink(Control(superlink, authority), asked)
     else:
         where = engine_named(engine or "local")
     settings = read_recipe(recipe, overrides or ())

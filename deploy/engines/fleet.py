@@ -1,15 +1,14 @@
 """Real devices, behind a SuperLink on this machine: your own, or a fleet's."""
 
 import shlex
-from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Collection
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from filelock import Timeout
-
 from fewfed.common.errors import InputError, PodError, RunError
+from fewfed.common.files import acquired
 from fewfed.common.flower.control import Control
 from fewfed.common.models.bundle import bundle_id, bundle_of, graphs_in, read_members, read_task
 from fewfed.common.protocol.consent import SMALLEST_POD
@@ -37,10 +36,7 @@ from fewfed.strategies.core.exchange import Total
 @dataclass
 class SuperLink(Engine):
     control: Control  # on loopback, since the ServerApp shares the run folder with us
-    awaited: int | None = None
-    wait_s: float = 120
-    skip_misfits: bool = False
-    regroup: bool = False
+    asked: Joining  # on the command line, where to await none means the default
 
     def dataset(self, recipe: Recipe) -> Dataset:
         return fleet_dataset(recipe)
@@ -53,13 +49,7 @@ class SuperLink(Engine):
             )
 
     def joining(self, dataset: Dataset) -> Joining:
-        return Joining(
-            awaited=self.awaited or 1,
-            wait_s=self.wait_s,
-            real=True,
-            skip_misfits=self.skip_misfits,
-            regroup=self.regroup,
-        )
+        return self.asked.model_copy(update={"awaited": self.asked.awaited or 1})
 
     def run(self, folder: RunFolder, job: Job, models: Models) -> None:
         with ProcessGroup(folder.logs) as group:
@@ -83,15 +73,8 @@ class SuperLink(Engine):
 
 
 class FleetEngine(SuperLink):
-    def __init__(
-        self,
-        folder: FleetFolder,
-        awaited: int | None,
-        wait_s: float,
-        skip_misfits: bool,
-        regroup: bool = False,
-    ) -> None:
-        super().__init__(enrolment.control_of(folder), awaited, wait_s, skip_misfits, regroup)
+    def __init__(self, folder: FleetFolder, asked: Joining) -> None:
+        super().__init__(enrolment.control_of(folder), asked)
         self._fleet = folder
 
     def check(self, dataset: Dataset, models: Models) -> None:
@@ -99,14 +82,8 @@ class FleetEngine(SuperLink):
             raise InputError(f"{self._fleet.path} has no devices. Add one with `fewfed fleet add`.")
         require_up(self._fleet)
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        try:
-            lock = self._fleet.lock("run").acquire(timeout=2)
-        except Timeout:
-            raise InputError(f"Another run is using {self._fleet.path}. Wait for it.") from None
-        with lock:
-            yield
+    def claimed(self) -> AbstractContextManager[object]:
+        return acquired(self._fleet.lock("run"), f"Another run is using {self._fleet.path}. Wait for it.")
 
     def recorded(self, folder: RunFolder, job: Job) -> AbstractContextManager[object]:
         return recorded(self._fleet, folder, job)
@@ -114,14 +91,14 @@ class FleetEngine(SuperLink):
     def joining(self, dataset: Dataset) -> Joining:
         roster, reserved = self._fleet.roster(), dataset.recipe.publish.held_out
         own = {
-            "awaited": self.awaited or len(roster),
+            "awaited": self.asked.awaited or len(roster),
             "roster": roster,
             "reserved": reserved,
             "pods": self._fleet.pods() if _in_fleets_pods(dataset.recipe) else [],
         }
         enrolled = self._fleet.enrolled().values()
         own["light"] = sorted(each.name for each in enrolled if each.light and not each.revoked)
-        return super().joining(dataset).model_copy(update=own)
+        return self.asked.model_copy(update=own)
 
     def run(self, folder: RunFolder, job: Job, models: Models) -> None:
         try:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal, get_args
 
-from fewfed.common.stats import drift
 from fewfed.common.stats.serving import DAY_S
 from fewfed.common.wording import duration
 from fewfed.deploy.fleet.devices import Trouble
@@ -53,10 +52,6 @@ def fleet_alerts(
     if expires.timestamp() < now + _CERTIFICATE_DAYS * DAY_S:
         what = f"The server's certificate lasts only until {expires.date()}."
         yield Alert("certificate", what, "Run `fewfed fleet renew`.")
-
-
-def drift_alert(found: drift.Alert) -> Alert:
-    return Alert("drift", found.what, found.advice)
 
 
 def device_alerts(troubles: Iterable[tuple[str, Trouble, str]]) -> list[Alert]:

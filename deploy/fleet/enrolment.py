@@ -53,7 +53,6 @@ def add(
     allow_clear: bool = False,
 ) -> bool:
     """Write a kit, and say whether it has a key. An enrolled device has its own, of which we keep no copy."""
-    address = folder.settings.address
     check_device(name, board)
     if name == SERVER:
         raise InputError(f"The name {SERVER!r} is kept for the server's own labels. Choose another.")
@@ -78,7 +77,7 @@ def add(
                 "A device with no internet cannot fetch a model. Name yours, as in "
                 "--model intfloat/e5-small-v2, or --model mlp for a built-in network."
             )
-        write_kit(out, record, address, folder.authority, key, offline=offline, allow_clear=allow_clear)
+        write_kit(out, record, folder, key, offline=offline, allow_clear=allow_clear)
         folder.save(record)
     _tell_superlink(folder)
     return key is not None

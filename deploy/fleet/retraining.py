@@ -6,7 +6,6 @@ from fewfed.common.errors import listed
 from fewfed.common.recipe.schema import Recipe
 from fewfed.common.wording import counted
 from fewfed.server.fleet.folder import FleetFolder
-from fewfed.server.fleet.statistics import drift_alerts
 
 
 def reasons_to_retrain(folder: FleetFolder, recipe: Recipe) -> list[str]:
@@ -26,4 +25,4 @@ def reasons_to_retrain(folder: FleetFolder, recipe: Recipe) -> list[str]:
     for path in map(Path, [files] if isinstance(files, str) else files):
         if any(each.exists() and each.stat().st_mtime > last.began_at for each in [path, *path.rglob("*")]):
             reasons.append(f"The server's labels in {path} have changed.")
-    return reasons + [alert.what for alert in drift_alerts(folder)]
+    return reasons + [alert.what for alert in folder.statistics_in_force().alerts]

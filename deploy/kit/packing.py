@@ -22,7 +22,7 @@ from fewfed.common.models.choice import graph_for
 from fewfed.common.models.source import Source, find_model, model_files, weights_id
 from fewfed.common.recipe.reading import DEFAULT_MODELS, LIGHT_MODEL
 from fewfed.common.recipe.schema import CLOSED_FORM, NETWORKS
-from fewfed.server.fleet.folder import Enrolled
+from fewfed.server.fleet.folder import Enrolled, FleetFolder
 
 _HERE = Path(__file__).parent
 _FILES = _HERE / "files"
@@ -35,19 +35,13 @@ CONSENT = 'allow_clear = ["all"]'
 
 
 def write_kit(
-    out: Path,
-    device: Enrolled,
-    address: str,
-    authority: Path,
-    key: bytes | None,
-    *,
-    offline: bool,
-    allow_clear: bool,
+    out: Path, device: Enrolled, fleet: FleetFolder, key: bytes | None, *, offline: bool, allow_clear: bool
 ) -> None:
     """Only its owner can read it."""
     try:
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=out.parent) as scratch:
-            contents = dict(_contents(device, address, offline)) | dict(_code()) | {Path("ca.crt"): authority}
+            contents = dict(_contents(device, fleet.settings.address, offline)) | dict(_code())
+            contents[Path("ca.crt")] = fleet.authority
             if key:
                 contents[Path("node.key")] = key
             if allow_clear:

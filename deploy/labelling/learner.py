@@ -11,7 +11,7 @@ import numpy as np
 from fewfed.common.data.examples import FOLDS
 from fewfed.common.seeds import generator, seed_of
 from fewfed.common.stats.doubt import held_out_probabilities, name_logits
-from fewfed.common.stats.measures import wilson
+from fewfed.common.stats.measures import Estimate
 from fewfed.deploy.labelling.head import Head, fit_head, phrases_of
 from fewfed.deploy.labelling.labels import Labels
 from fewfed.deploy.labelling.order import Sample
@@ -27,15 +27,6 @@ _DOUBTFUL = 0.25  # a label's held-out probability, as a share of the likeliest 
 _LEVEL_GAIN = 0.005
 
 Answers = tuple[tuple[int, str], ...]  # keys and labels
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """Of the accuracy, with its 95% interval."""
-
-    accuracy: float
-    low: float
-    high: float
 
 
 @dataclass(frozen=True)
@@ -184,7 +175,7 @@ class Learner:
             head,
             dict(zip(self.sample.keys, (1 - first + second).tolist(), strict=True)),
             len(hits),
-            Estimate(rate, *wilson(rate, len(hits))) if len(hits) >= FEWEST_CHECKS else None,
+            Estimate.of(rate, len(hits)) if len(hits) >= FEWEST_CHECKS else None,
             self._doubtful(labels, head, answers),
             self._idle_labels(labels, answers, features, chances),
         )

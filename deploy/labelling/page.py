@@ -40,7 +40,7 @@ def label_app(session: Session, program: str) -> FastAPI:
     @app.get("/api/status")
     def status(key: int | None = None) -> Json:
         session.refresh()
-        return {"status": views.status(), "guesses": [] if key is None else views.guesses(key)}
+        return {"status": views.status(), "guesses": [] if key is None else session.guesses(key)}
 
     @app.post("/api/next")
     def next_row(tab: Text) -> Json:

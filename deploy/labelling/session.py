@@ -91,7 +91,7 @@ class Session:
         free = (key for key in learner.order if key not in taken and key not in learner.unusable)
         return next(((key, "random") for key in free), None)
 
-    def guesses(self, key: int, most: int) -> list[tuple[str, float]]:
+    def guesses(self, key: int, most: int = 9) -> list[tuple[str, float]]:
         """The likeliest classes, with their probabilities. A row that is not encoded yet is done next."""
         head, features = self.learner.fitted.head, self.learner.features.get(key)
         if features is None and key in self.rows.keys:

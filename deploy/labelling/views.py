@@ -16,7 +16,6 @@ from fewfed.deploy.labelling.session import CHECK_EVERY, Session
 
 Json = dict[str, Any]
 MOST_LISTED = 48
-_GUESSES = 9
 _CHARACTERS, _BRIEF_CHARACTERS = 20_000, 240
 _CELLS, _BRIEF_CELLS = 200, 6
 _PLOTS, _BRIEF_PLOTS = 16, 3
@@ -49,12 +48,9 @@ class Views:
             "notes": session.rows.notes,
         }
 
-    def guesses(self, key: int) -> list[tuple[str, float]]:
-        return self._session.guesses(key, _GUESSES)
-
     def row(self, key: int, row: Row, origin: Origin) -> Json:
         about = [(name, _cut(cell, _ABOUT_CHARACTERS)) for name, cell in row.about.items() if cell.strip()]
-        shown = {"origin": origin, "about": about[:_ABOUT], "guesses": self.guesses(key)}
+        shown = {"origin": origin, "about": about[:_ABOUT], "guesses": self._session.guesses(key)}
         return self._row(key, row, brief=False) | shown
 
     def groups(self) -> list[Json]:

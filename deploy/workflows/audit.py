@@ -17,16 +17,16 @@ from fewfed.common.data.table import Table
 from fewfed.common.data.windows import read_for
 from fewfed.common.errors import InputError, listed
 from fewfed.common.models.bundle import read_task
+from fewfed.common.models.embedder import Embedder
 from fewfed.common.models.encoder import Encoder
-from fewfed.common.models.features import Features
-from fewfed.common.models.saved import Members, build_encoder, finite, logits_of
+from fewfed.common.models.features import EXACT, Features
+from fewfed.common.models.saved import Members, build_encoder, finite
 from fewfed.common.models.source import find_model
 from fewfed.common.portable.head import apply_head
 from fewfed.common.progress import ProgressCallback
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.recipe.schema import Task, Tune
 from fewfed.common.stats.doubt import held_out_probabilities, held_out_values, name_logits
-from fewfed.common.stats.spread import spread_sums
 from fewfed.common.wording import counted
 from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.deploy.workflows.predict import without_readings
@@ -90,7 +90,7 @@ def _evidence(
     trained: Encoder, model: Arrays, rows: Sequence[Inputs], any_new: bool, bar: ProgressCallback
 ) -> _Evidence:
     encoder, task = _untaught(trained, rows), trained.task
-    blocks = list(Features(encoder, rows, callback=bar).outputs())
+    blocks = Embedder(encoder, precision=EXACT).outputs(rows, bar)
     features = finite(np.concatenate([block.features for block in blocks]))
     prior, priors = np.concatenate([block.logits for block in blocks]), []
     if task.prompted:
@@ -101,7 +101,7 @@ def _evidence(
         return _Evidence(features, priors, np.zeros_like(prior))
     if encoder is trained:
         return _Evidence(features, priors, apply_head(model, prior, features))
-    return _Evidence(features, priors, logits_of(Features(trained, rows, callback=bar), model))
+    return _Evidence(features, priors, finite(Features(trained, rows, callback=bar).logits(model)))
 
 
 def _untaught(trained: Encoder, rows: Sequence[Inputs]) -> Encoder:
@@ -111,14 +111,9 @@ def _untaught(trained: Encoder, rows: Sequence[Inputs]) -> Encoder:
         return trained
     if task.kind != "numbers":
         return build_encoder(source, task, trained.tune)
-    encoder = build_encoder(
-        find_model("summary" if (task.length or 1) > 1 else "kernel"), task, Tune(rule="head")
-    )
-    for name in ("input_logs", "input_scale"):
-        counts, means, squares = spread_sums(encoder.unscaled(rows, logs=name == "input_logs"))
-        spreads = np.sqrt(squares / np.maximum(counts, 1))
-        scale = np.stack([means, spreads * (spreads > 1e-7 * abs(means))])
-        encoder.load(encoder.loaded() | {name: scale})
+    fixed = find_model("summary" if (task.length or 1) > 1 else "kernel")
+    encoder = build_encoder(fixed, task, Tune(rule="head"))
+    Embedder(encoder).scale_to(rows)
     return encoder
 
 

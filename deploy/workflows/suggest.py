@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,8 @@ from fewfed.common.files import located
 from fewfed.common.models.bundle import read_task
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.choice import source_for
-from fewfed.common.models.encoder import Encoder
-from fewfed.common.models.features import Features, ProgressCallback
+from fewfed.common.models.embedder import Embedder
+from fewfed.common.models.features import ProgressCallback
 from fewfed.common.models.saved import Members, build_encoder
 from fewfed.common.portable.head import apply_head
 from fewfed.common.protocol.payload import Arrays
@@ -39,21 +40,13 @@ class Suggestions:
     rows: list[list[str]]
 
 
-@dataclass(frozen=True)
-class Reader:
-    encoder: Encoder
-    model: Arrays
-    precision: str
-    cache: FeatureCache | None
-    bar: ProgressCallback
-
-    def __call__(self, examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
-        """Features and logits."""
-        inputs = [example.inputs for example in examples]
-        features = Features(self.encoder, inputs, self.precision, self.cache, self.bar, shared_cache=True)
-        blocks = list(features.outputs(cache_outputs=self.cache is not None))
-        logits = np.concatenate([apply_head(self.model, block.logits, block.features) for block in blocks])
-        return np.concatenate([block.features for block in blocks]), logits
+def _read(
+    embedder: Embedder, model: Arrays, examples: Sequence[Example], bar: ProgressCallback | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Features and logits."""
+    blocks = embedder.outputs([example.inputs for example in examples], bar)
+    logits = np.concatenate([apply_head(model, block.logits, block.features) for block in blocks])
+    return np.concatenate([block.features for block in blocks]), logits
 
 
 def saved_reader(run: Path, level: int | None, cache: FeatureCache | None, bar: ProgressCallback) -> Read:
@@ -61,7 +54,7 @@ def saved_reader(run: Path, level: int | None, cache: FeatureCache | None, bar: 
     members = Members(run, level)
 
     def read(examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
-        own = members.each(lambda encoder, model: Reader(encoder, model, "auto", cache, bar)(examples))
+        own = members.each(lambda encoder, model: _read(Embedder(encoder, cache), model, examples, bar))
         features, logits = zip(*own, strict=True)
         return np.hstack(features), np.sum(logits, axis=0)
 
@@ -107,7 +100,7 @@ def picked_gold(recipe: Recipe, examples: Sequence[Example], count: int) -> list
     """By the untrained model, which sees no label."""
     encoder = build_encoder(source_for(recipe), recipe.task, recipe.tune, recipe.seed)
     cache = FeatureCache(Path(recipe.cache.folder), recipe.cache.limit_bytes) if recipe.cache.folder else None
-    reader = Reader(encoder, encoder.loaded(), recipe.precision, cache, ProgressCallback())
+    reader = partial(_read, Embedder(encoder, cache, recipe.precision), encoder.loaded())
     unlabelled = [Example(each.inputs) for each in examples]
     with closing(cache) if cache else nullcontext():
         return picked(unlabelled, count, recipe.split.pick, reader, recipe.seed)

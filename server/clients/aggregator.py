@@ -83,10 +83,10 @@ class Aggregation(Generic[R]):
             for name, reply in self._replies.items()
             if (fault := self._fault(name, reply))
         }
-        clear = {
-            name: self._magnitudes(self._clear(name), [name]) for name in self.clear - self.faults.keys()
-        }
-        self.faults |= {name: Payload.failure(why) for name, why in self._outliers(clear).items()}
+        sound = self.clear - self.faults.keys()
+        clear = {name: self._magnitudes(self._clear(name), [name]) for name in sound}
+        absurd = outliers(clear, self._weights_length)
+        self.faults |= {name: Payload.failure(why) for name, why in absurd.items()}
         self._masked_sum = self._added(pods := self._repaired(ask, opening=False))
         if not pods:
             return
@@ -166,13 +166,10 @@ class Aggregation(Generic[R]):
 
     def _compare(self, pods: Sequence[Pod]) -> None:
         found = {min(pod): self._examined(self._added([pod]), [pod]) for pod in pods}
-        absurd = self._outliers({first: each for first, each in found.items() if each})
+        absurd = outliers({first: each for first, each in found.items() if each}, self._weights_length)
         for pod in pods:
             if fault := absurd.get(min(pod)) if found[min(pod)] else "its total failed the checks":
                 self.faults |= dict.fromkeys(pod, Payload.failure(f"its pod was left out, since {fault}"))
-
-    def _outliers(self, peers: Mapping[str, Magnitudes]) -> dict[str, str]:
-        return outliers(peers, self._weights_length)
 
     def _magnitudes(self, reply: R, names: Collection[str]) -> Magnitudes:
         return Magnitudes.of(reply, sum(rows_of(envelope_of(self._replies[name])) for name in names))

@@ -5,6 +5,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
@@ -14,6 +15,7 @@ from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
 from fewfed.common.flower.messages import MESSAGE_TYPE, cause_of, unwrap, wrap
+from fewfed.common.protocol.checks import UNREADABLE
 from fewfed.common.protocol.payload import MOST_MESSAGE_BYTES, Arrays, Payload
 
 Value = TypeVar("Value")
@@ -132,17 +134,16 @@ def _unwrapped(message: Message) -> Payload:
     try:
         return _opened(unwrap(message.content))
     except KeyError:
-        return Payload.failure("its reply was unreadable")
+        return Payload.failure(UNREADABLE)
 
 
 def _opened(content: bytes) -> Payload:
     if len(content) > MOST_MESSAGE_BYTES:
         return Payload.failure("its reply was too large")
-    try:
-        reply = Payload.from_bytes(content)
-    except (KeyError, ValueError, RecursionError, SafetensorError):
-        return Payload.failure("its reply was unreadable")
-    return reply if isinstance(reply.fields, dict) else Payload.failure("its reply was unreadable")
+    with suppress(KeyError, ValueError, RecursionError, SafetensorError):
+        if isinstance((reply := Payload.from_bytes(content)).fields, dict):
+            return reply
+    return Payload.failure(UNREADABLE)
 
 
 class _SpillFile:

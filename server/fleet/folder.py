@@ -14,7 +14,7 @@ from fewfed.common.files import FORMAT, Subpath, check_format, write_atomically
 from fewfed.common.models.bundle import DESCRIPTION, TENSORS, bundle_id, bundle_of
 from fewfed.common.protocol.description import Description
 from fewfed.common.protocol.payload import Payload
-from fewfed.common.stats.drift import Monitor
+from fewfed.common.stats.drift import Alert, Monitor
 from fewfed.common.stats.serving import Figures, Source
 
 
@@ -75,9 +75,10 @@ class Reports(Record):
     awaited: list[str] = []  # the devices that are at work on its task
 
 
-class RunEntry(BaseModel):
+class RunFacts(BaseModel):
+    """What the fleet both records and shows of a run."""
+
     id: str
-    path: Path
     method: str
     began_at: float  # or was last resumed
     ended_at: float | None = None
@@ -85,13 +86,17 @@ class RunEntry(BaseModel):
     reason: str | None = None  # why it failed, or why its model was or was not published
     # Of one that has finished.
     published: bool | None = None
-    model: str | None = None  # its id
     rounds: int | None = None
     devices_contributed: int | None = None
     accuracy: float | None = None
     estimated_accuracy: float | None = None
     masked: bool | None = None
     epsilon: float | None = None
+
+
+class RunEntry(RunFacts):
+    path: Path
+    model: str | None = None  # its id
     gold: dict[str, int] = {}  # how many labels each device had
     corrections: dict[str, str | None] = {}  # and its token of the last that was corrected
 
@@ -122,7 +127,11 @@ class Statistics(Record):
     # Of the model that was in force then.
     model: str | None = None
     monitors: dict[Source, Monitor] = {}
-    blind_spots: list[str] = []
+    blind_spots: list[str] = []  # sentences on what is not being watched, and why
+
+    @property
+    def alerts(self) -> list[Alert]:
+        return [monitor.alert for monitor in self.monitors.values() if monitor.alert]
 
 
 Kind = TypeVar("Kind", bound=Record)
@@ -214,6 +223,11 @@ class FleetFolder:
 
     def statistics(self) -> Statistics:
         return _read(Statistics, self.path / "statistics.json")
+
+    def statistics_in_force(self) -> Statistics:
+        """Every model's periods, but only the published one's drift and blind spots."""
+        kept, published = self.statistics(), self.published()
+        return kept if published and published.id == kept.model else Statistics(periods=kept.periods)
 
     def save(self, record: Record) -> None:
         names = {Settings: "fleet", History: "published", Reports: "status", Pods: "pods"}

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import NoReturn
 
 from flwr.serverapp import Grid
@@ -38,7 +38,8 @@ class FleetService:
     def __init__(self, folder: FleetFolder, grid: Grid) -> None:
         self._folder, self._watcher = folder, Watcher(folder, Transport(grid))
         self._transport = Transport(grid, folder.path, on_wait=self._watch_meanwhile)
-        self._look_at, self._collect_at, self._complaint = 0.0, time.monotonic() + _COLLECT_EVERY_S, ""
+        self._look_at, self._collect_at = 0.0, time.monotonic() + _COLLECT_EVERY_S
+        self._warn = lru_cache(1)(log.warning)  # not twice in a row
 
     def run(self) -> NoReturn:
         with self._folder.lock("service"):
@@ -96,9 +97,7 @@ class FleetService:
                     self._folder, self._described(nodes), partial(self._ask, nodes, _COLLECT_S), time.time()
                 )
         except InputError as error:
-            if self._complaint != str(error):
-                log.warning("%s", error)
-            self._complaint = str(error)
+            self._warn("%s", str(error))
 
     def _run_tasks(self) -> None:
         for path in sorted(self._folder.tasks.glob("*/request")):

@@ -10,7 +10,7 @@ from fewfed.common.models.bundle import model_sha256
 from fewfed.common.models.cache import FeatureCache
 from fewfed.common.models.encoder import Encoder
 from fewfed.common.models.features import EXACT, Features
-from fewfed.common.models.saved import logits_of
+from fewfed.common.models.saved import finite
 from fewfed.common.portable.head import softmax
 from fewfed.common.progress import ProgressFile
 from fewfed.common.protocol.model import Parameters
@@ -48,7 +48,7 @@ class Evaluator:
             cache_outputs, logits = settled or np.array_equal(model["weights"], self._untrained), []
             for at, features in enumerate(self._features):
                 features.encoder.load(own := Parameters(model).member(at))
-                logits.append(logits_of(features, own, cache_outputs=cache_outputs))
+                logits.append(finite(features.logits(own, cache_outputs=cache_outputs)))
             self._known[key] = self._scores(np.sum(logits, axis=0))
         return self._known[key]
 

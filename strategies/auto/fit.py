@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fewfed.common.protocol.auto import GROUPS, SPLITS, ClassSums, Track
+from fewfed.common.stats.measures import Estimate
 from fewfed.strategies.auto import discriminant, guard
 from fewfed.strategies.core.state import array, number
 
@@ -101,7 +102,7 @@ def gold_only(fit: Fit) -> np.ndarray:
     return linear
 
 
-def estimate(fit: Fit) -> guard.Estimate | None:
+def estimate(fit: Fit) -> Estimate | None:
     """The estimated accuracy of `taught`; None until held-out gold labels have been scored."""
     if not fit.scored:
         return None

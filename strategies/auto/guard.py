@@ -12,7 +12,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from fewfed.common.portable.head import softmax
-from fewfed.common.stats.measures import wilson
+from fewfed.common.stats.measures import Estimate
 
 SCALES = np.array([0.0, 0.06, 0.12, 0.2, 0.3, 0.45, 0.65, 1.0, 1.5, 2.3])
 PRIOR_WEIGHTS = np.array([0.0, 0.2, 0.4, 0.7, 1.0, 1.5, 2.2])
@@ -32,19 +32,6 @@ class Mix:
 
     scales: np.ndarray
     prior_weight: float
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """Accuracy estimated by cross-validation on ``labels`` gold labels, with a 95% interval.
-
-    It describes examples that are drawn as the gold ones were.
-    """
-
-    accuracy: float
-    low: float
-    high: float
-    labels: int
 
 
 def posterior(log_likelihood: np.ndarray, untaught: int) -> np.ndarray:
@@ -89,5 +76,4 @@ def estimate_accuracy(belief: np.ndarray, hits: np.ndarray, labels: int) -> Esti
     Weighing and scoring on the same labels flatters a little; fitting on three quarters of them does the
     opposite.
     """
-    rate = min(float((belief * hits).sum()) / labels, 1.0)
-    return Estimate(rate, *wilson(rate, labels), labels)
+    return Estimate.of(min(float((belief * hits).sum()) / labels, 1.0), labels)

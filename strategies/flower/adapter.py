@@ -16,7 +16,6 @@ from fewfed.common.errors import RunError
 from fewfed.common.protocol.fedavg import Training, Update
 from fewfed.common.protocol.message import Envelope
 from fewfed.common.protocol.model import Parameters
-from fewfed.common.protocol.payload import Payload
 from fewfed.common.seeds import generator
 from fewfed.strategies.core.exchange import Each, Query, Round, Total, sample
 from fewfed.strategies.core.stage import Stage
@@ -246,7 +245,7 @@ def _update_in(reply: Message, sent: Mapping[str, Array]) -> _NodeUpdate:
         raise ValueError("its arrays are not numbers in the shapes that were sent")
     dtype = np.result_type(np.float32, *(like.dtype for like in sent.values()))
     update = _NodeUpdate(np.concatenate([array.ravel() for array in arrays], dtype=dtype), metrics)
-    if not Payload(update.numbers, {"weights": update.weights}).finite:
+    if not (np.isfinite(update.weights).all() and all(map(math.isfinite, update.numbers.values()))):
         raise ValueError("it is not finite")
     return update
 

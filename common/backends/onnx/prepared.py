@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from pydantic import TypeAdapter
+
 from fewfed.common.errors import DamagedError, InputError
 from fewfed.common.files import check_format, reading
 from fewfed.common.portable.reading import Reading
@@ -89,20 +91,13 @@ def open_prepared(folder: Path, expected: str | None) -> Prepared:
         settings = json.loads((folder / MANIFEST).read_bytes())
         check_format(settings["format"], folder / MANIFEST, _FORMAT)
         recorded = settings.pop("fingerprint")
-        fields = _with_tuples(settings)
-        fields["reading"] = Reading(**_with_tuples(fields["reading"]))
-        del fields["format"]
-        manifest = Manifest(**fields)
+        manifest = TypeAdapter(Manifest).validate_python(settings)
     found = _fingerprint(settings, _pinned(folder, manifest))
     if found != recorded:
         raise DamagedError(f"The files in {folder} have changed since they were prepared. {REMEDY}")
     if expected not in (None, found):
         raise DamagedError(f"{folder} holds the model {found}, not the expected {expected}. {REMEDY}")
     return Prepared(folder, found, manifest)
-
-
-def _with_tuples(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()}
 
 
 def _pinned(folder: Path, manifest: Manifest) -> list[Path]:

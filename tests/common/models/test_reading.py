@@ -18,7 +18,7 @@ from fewfed.common.backends.torch.build import build_classifier
 from fewfed.common.data.pictures import pixels_of, stored_picture
 from fewfed.common.errors import InputError
 from fewfed.common.models.features import EXACT, Features
-from fewfed.common.models.saved import logits_of, save_model
+from fewfed.common.models.saved import save_model
 from fewfed.common.models.source import Source, find_model, model_files, weights_id
 from fewfed.common.portable.head import softmax
 from fewfed.common.portable.model import Model
@@ -100,7 +100,7 @@ def test_a_prompt_a_length_a_dense_layer_and_normalisation_reach_the_export(tmp_
     export(tmp_path / "run", tmp_path / "out")
     [answer] = Model(tmp_path / "out").predict([{"text": rows[0][0]}])
     assert answer["confidence"] == pytest.approx(
-        softmax(logits_of(Features(classifier, rows), {})).max(), abs=1e-4
+        softmax(Features(classifier, rows).logits({})).max(), abs=1e-4
     )
 
 

@@ -19,7 +19,6 @@ from fewfed.common.stats.serving import DAY_S
 from fewfed.deploy.cli.device import status_text
 from fewfed.server.clients.pods import maskings_of, new_token
 from fewfed.server.fleet.collector import collection_due
-from fewfed.server.fleet.statistics import blind_spots, drift_alerts
 
 LOST = Payload.failure("it did not answer", absent=True)
 
@@ -171,22 +170,27 @@ def test_rows_of_two_models_are_never_added_and_one_with_no_reference_is_watched
         site.classify("xyz", 60)
         [period] = site.collect()
         assert (period.count, period.model, period.unfamiliar, period.alert) == (180, site.model, None, False)
-    assert "its own first weeks" in blind_spots(site.fleet)[0]
+    assert "its own first weeks" in site.fleet.statistics_in_force().blind_spots[0]
     site.classify("xyz", 60, unit=1000)
-    assert site.collect()[0].alert and drift_alerts(site.fleet)
+    assert site.collect()[0].alert and site.fleet.statistics_in_force().alerts
     site.publish(runs / "default")
-    assert drift_alerts(site.fleet) == []
+    assert site.fleet.statistics_in_force().alerts == []
 
 
 def test_two_devices_report_only_with_their_owners_consent(site):
     site = site("xy")
     site.classify("xy", 20)
-    assert site.counts(days=4) == [] and "allow_clear" in blind_spots(site.fleet)[0]
+    assert site.counts(days=4) == [] and "allow_clear" in site.fleet.statistics_in_force().blind_spots[0]
     clear = SumServed(served=site.model, source="classified", classes=3, tickets=tickets_of(site, "xy"))
     assert "allow_clear" in site.ask({"x": clear.payload()})["x"].error
     site.start("y", allow_clear=["statistics"])
     [period] = site.collect()
-    assert (period.devices, period.count, period.masked, blind_spots(site.fleet)) == (1, 20, False, [])
+    assert (period.devices, period.count, period.masked, site.fleet.statistics_in_force().blind_spots) == (
+        1,
+        20,
+        False,
+        [],
+    )
     site.collect()
     assert site.devices["x"].tally.notes(site.model).fleet == {}  # that consent is for the server alone
 
@@ -197,7 +201,7 @@ def test_an_owner_turns_them_off_and_a_budget_withholds_them(site):
     site.now += DAY_S
     assert tickets_of(site, "vw") == []
     assert all(reply.error for reply in site.ask(forged(site, "vwx", [])).values())
-    assert site.counts(days=0) == [(3, 30)] and len(blind_spots(site.fleet)) == 2
+    assert site.counts(days=0) == [(3, 30)] and len(site.fleet.statistics_in_force().blind_spots) == 2
     assert not (site.path / "v" / "statistics").exists() and "off" in status_text(site.status("v"))
     assert site.status("w").figures["classified"]["7 days"].count == 10
     assert not (site.path / "w" / "privacy.db").exists()
@@ -208,7 +212,7 @@ def test_the_model_of_a_private_run_is_not_watched(site):
     (history := site.fleet.history()).publications[-1].private = True
     site.fleet.save(history)
     site.classify("xyz", 10)
-    assert site.counts() == [] and "privacy.epsilon" in blind_spots(site.fleet)[0]
+    assert site.counts() == [] and "privacy.epsilon" in site.fleet.statistics_in_force().blind_spots[0]
 
 
 def test_fed_rows_and_later_labels_are_watched_too(site):
@@ -226,7 +230,7 @@ def test_fed_rows_and_later_labels_are_watched_too(site):
     )
     [period] = site.collect()  # x may have fed the rows that it classified, so two devices are left
     assert (period.source, period.count, period.agreement) == ("labelled", 90, pytest.approx(5 / 9, abs=0.03))
-    [alert] = drift_alerts(site.fleet)
+    [alert] = site.fleet.statistics_in_force().alerts
     assert alert.what.startswith("20 recent labels") and "[task.labels]" in alert.advice
 
 
