@@ -19,13 +19,11 @@ from fewfed.client.approved_models import ApprovedModels
 from fewfed.client.budget import Budget
 from fewfed.client.context import RequestContext
 from fewfed.client.handlers.serving import FleetContext
-from fewfed.client.held import HeldStore
 from fewfed.client.lock import FairLock
 from fewfed.client.masking import Masker
 from fewfed.client.meters.capacity import capacity
 from fewfed.client.meters.clock import CancelledError, Clock
-from fewfed.client.meters.faults import NotedFaults
-from fewfed.client.meters.health import Health, reason_to_rest, spend, watching_supply
+from fewfed.client.meters.health import Health, NotedFaults, reason_to_rest, spend, watching_supply
 from fewfed.client.meters.meter import Meter, PeakMemory
 from fewfed.client.meters.sensors import Gauge, find_sensor
 from fewfed.client.model_cache import ModelCache
@@ -35,7 +33,7 @@ from fewfed.client.statistics.tally import Tally
 from fewfed.client.storage.local_data import LocalData
 from fewfed.client.storage.served import Served
 from fewfed.client.storage.snapshots import Snapshots
-from fewfed.client.storage.store import Labels, Store
+from fewfed.client.storage.store import HeldStore, Labels, Store
 from fewfed.client.stream.live import LiveStream
 from fewfed.common.boards import FLOWER_BYTES
 from fewfed.common.errors import DamagedError, InputError, RefusalError, reason_for_server

@@ -8,8 +8,7 @@ import numpy as np
 from fewfed.client.context import RequestContext
 from fewfed.client.handlers.fes import relabel
 from fewfed.client.update import loop
-from fewfed.client.update.context import Labelled, TrainContext
-from fewfed.client.update.skew import unskewed
+from fewfed.client.update.context import Labelled, TrainContext, unskewed
 from fewfed.common.protocol.fedavg import GoldGradient, GoldGradientSum, Training, U
 from fewfed.common.protocol.message import Envelope
 from fewfed.common.protocol.model import NONE, Parameters

@@ -10,9 +10,8 @@ from fewfed.client.context import RequestContext
 from fewfed.client.handlers.ode import buffered, caught_up
 from fewfed.client.stream.policy import StreamState
 from fewfed.client.update import loop
-from fewfed.client.update.context import Labelled, TrainContext
+from fewfed.client.update.context import Labelled, TrainContext, unskewed
 from fewfed.client.update.losses import Distillation
-from fewfed.client.update.skew import unskewed
 from fewfed.common.data.examples import HELD_OUT_FOLDS
 from fewfed.common.models.features import Features
 from fewfed.common.models.ref import ModelRef

@@ -1,4 +1,4 @@
-"""A board's temperature and supply, and whether its owner wants it to work now."""
+"""A board's temperature, supply and noted faults, and whether its owner wants it to work now."""
 
 import json
 import time
@@ -11,6 +11,7 @@ from pathlib import Path
 from fewfed.client.meters.sensors import number_in, polling, vcgencmd
 from fewfed.client.settings import DeviceSettings, Limits
 from fewfed.client.storage.store import Store
+from fewfed.common.files import Subpath, write_atomically
 
 _CONDITIONS = ("under-voltage", "frequency capped", "throttled", "soft temperature limit")  # by bit
 _SINCE_BOOT = 16  # bits further on, each says whether its condition has ever held
@@ -80,3 +81,23 @@ def _conditions(bits: int) -> Iterator[str]:
             yield name
         elif bits >> (_SINCE_BOOT + bit) & 1:
             yield f"{name} earlier"
+
+
+@dataclass(frozen=True)
+class NotedFaults:
+    """Those that `device up` found. They are for the server, so they hold no path and none of the data."""
+
+    path: Path  # the device's folder
+    _file = Subpath("faults.json")
+
+    def read(self) -> list[str]:
+        with suppress(OSError, ValueError):
+            return json.loads(self._file.read_bytes())
+        return []
+
+    def write(self, faults: list[str]) -> None:
+        with suppress(OSError):  # a device goes on serving from a disk that is full or has become read-only
+            if not faults:
+                self._file.unlink(missing_ok=True)
+            elif faults != self.read():
+                write_atomically(self._file, json.dumps(faults).encode())

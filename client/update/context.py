@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from fewfed.common.backends.torch.batches import MOST_TOKEN_LAYERS, Batch, in_pa
 from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.models.features import Features
 from fewfed.common.portable.head import apply_head
+from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import Arrays
 from fewfed.common.recipe.schema import Update, View
 
@@ -99,3 +100,26 @@ def episode_of(examples: Sequence[Labelled], shots: int) -> tuple[list[Labelled]
         (support if room[example.label] > 0 else query).append(example)
         room[example.label] -= 1
     return support, query
+
+
+def unskewed(training: TrainContext, shares: np.ndarray) -> TrainContext:
+    """Given the fleet's class `shares`, the device's own are added to the logits, so it need not learn them.
+
+    On a device of one class the gradient is then tiny but still all one way, and AdamW would scale it up to
+    a full step. So the rate also falls with the variety of its labels.
+    """
+    if not shares.size:
+        return training
+    labels, weights = zip(*((int(each.label), each.weight) for each in training.examples), strict=True)
+    counts = np.bincount(labels, weights, len(shares))
+    own, bias = counts / counts.sum(), np.log((counts / shares + 1) / (counts.sum() + 1))
+    variety = np.clip((1 - own @ own) / (1 - shares @ shares), 0, 1)
+    return replace(
+        training,
+        examples=[
+            each if each.taught is None else replace(each, taught=each.taught + bias)
+            for each in training.examples
+        ],
+        received=Parameters(training.received).with_bias(bias),
+        rate_factor=training.rate_factor * float(variety) ** 0.5,
+    )

@@ -10,7 +10,7 @@ from typing import NoReturn
 from filelock import FileLock
 
 from fewfed.client.masking import Masker
-from fewfed.client.meters.faults import NotedFaults
+from fewfed.client.meters.health import NotedFaults
 from fewfed.client.settings import DeviceSettings
 from fewfed.client.storage.local_data import mismatch
 from fewfed.common.errors import DamagedError, InputError

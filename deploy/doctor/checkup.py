@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import Iterator
 
-from fewfed.client.meters.faults import NotedFaults
+from fewfed.client.meters.health import NotedFaults
 from fewfed.deploy.device.folder import DeviceFolder
 from fewfed.deploy.doctor.device import device_damage
 from fewfed.deploy.doctor.machine import library_findings, room_findings

@@ -30,10 +30,9 @@ from fewfed.deploy.doctor.device import store_damage
 from fewfed.deploy.engines.engine import Engine, engine_named
 from fewfed.deploy.simulation.emulated import create_devices, keep_caches
 from fewfed.deploy.workflows.chance import mark_chance
+from fewfed.deploy.workflows.constraints import for_light_devices, untuned, within_budget
 from fewfed.deploy.workflows.dataset import Dataset
 from fewfed.deploy.workflows.earlier import continuing, inherited, sources_of
-from fewfed.deploy.workflows.light import for_light_devices, untuned
-from fewfed.deploy.workflows.memory import within_budget
 from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.server.clients.pods import new_token
 from fewfed.server.driver import begin

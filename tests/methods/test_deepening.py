@@ -11,8 +11,8 @@ from fewfed.common.recipe.reading import build_recipe, read_recipe
 from fewfed.common.recipe.schema import Tune
 from fewfed.common.seeds import generator
 from fewfed.deploy.simulation.tiny import TOPICS
+from fewfed.deploy.workflows.constraints import within_budget
 from fewfed.deploy.workflows.earlier import continuing
-from fewfed.deploy.workflows.memory import within_budget
 from fewfed.server.run.checkpoint import Checkpoint
 
 FES = ["method=fes", "tune.layers=1", "split.rows=30", "split.labels=21", "split.devices=3", "rounds=0"]

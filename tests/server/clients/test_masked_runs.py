@@ -11,8 +11,8 @@ from link import ROWS, TABLE, Link, device_named
 
 import fewfed
 from fewfed.client.device import Device
-from fewfed.client.held import HeldStore
 from fewfed.client.local_api import LocalApi
+from fewfed.client.storage.store import HeldStore
 from fewfed.common.errors import PodError, RunError
 from fewfed.common.flower.messages import unwrap, wrap
 from fewfed.common.protocol.payload import Payload

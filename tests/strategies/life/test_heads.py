@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from fewfed.client.update.context import Labelled, TrainContext
-from fewfed.client.update.skew import unskewed
+from fewfed.client.update.context import Labelled, TrainContext, unskewed
 from fewfed.common.protocol.auto import SPLITS, ClassSums, MomentSums
 from fewfed.common.protocol.life import Gains
 from fewfed.common.stats.moments import covariance_of, pack, unpack

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fewfed.common.backends.torch.batches import MOST_TOKEN_LAYERS, SCORING_TOKENS, Batch
+from fewfed.common.backends.torch.batches import MOST_TOKEN_LAYERS, SCORING_TOKENS, Batch, in_parts
 from fewfed.common.backends.torch.classifier import Classifier
 from fewfed.common.backends.torch.loading import (
     choose_trainable,
@@ -21,10 +21,9 @@ from fewfed.common.backends.torch.loading import (
     load_tokenizer,
     save_stock,
 )
-from fewfed.common.backends.torch.text.depths import Depths
 from fewfed.common.backends.torch.text.packed import PackedLayers, StockLayers, family_of
 from fewfed.common.data.examples import Inputs
-from fewfed.common.models.encoder import Encoder
+from fewfed.common.models.encoder import Embedded, Encoder
 from fewfed.common.models.source import Source
 from fewfed.common.models.tokens import TextEncoder, varied
 from fewfed.common.portable.filling import Tokens
@@ -168,3 +167,25 @@ class TextClassifier(Classifier):
     def _pool(self, texts: Sequence[Tensor]) -> Tensor:
         with torch.autocast(self.device.type, enabled=False):
             return pooled(texts, self.source.reading, self._dense)
+
+
+class Depths(Encoder):
+    """Its features are those of the classifier cut to each of `depths`, side by side, the deepest first."""
+
+    def __init__(self, classifier: TextClassifier, depths: Sequence[int]) -> None:
+        super().__init__(classifier.source, classifier.task, classifier.tune)
+        self._classifier, self._depths = classifier, list(depths)
+        self.feature_width = len(depths) * classifier.feature_width
+
+    def embed(self, rows: Sequence[Inputs], precision: str) -> Embedded:
+        classifier, items = self._classifier, list(map(self._classifier.encode, rows))
+        with classifier.autocast(precision):
+            parts = [classifier.at_depths(items[at], self._depths) for at in in_parts(items, SCORING_TOKENS)]
+        logits, features = (torch.cat(each).float().cpu().numpy() for each in zip(*parts, strict=True))
+        return features, logits
+
+    def weights(self) -> np.ndarray:
+        return self._classifier.weights()
+
+    def cache_space(self, precision: str) -> str:
+        return f"{self._classifier.cache_space(precision)} {self._depths}"
