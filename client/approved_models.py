@@ -50,9 +50,8 @@ class ApprovedModels:
 
     def under(self, bundle: Payload) -> Source:
         """What a saved model was trained on."""
-        return ensemble(
-            map(self._recorded, Pretrained.model_validate(bundle.fields["model"]["pretrained"]).members)
-        )
+        pretrained = Pretrained.model_validate(bundle.fields["model"]["pretrained"])
+        return ensemble(map(self._recorded, pretrained.members))
 
     def find(self, fingerprint: str, name: str | None, needs: Needed | None) -> Source:
         """It is read as the request says, since a copy in a kit's folder has lost its name."""

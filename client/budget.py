@@ -47,11 +47,8 @@ class Budget:
             raise RefusalError(
                 f"it answers {SumPrivately.verb!r} in a run with privacy.epsilon, and then nothing else"
             )
-        if (
-            most
-            and spending
-            and spending.rho > (left := rho_of(most, delta) - self._rho("run != ?", spending.run))
-        ):
+        left = rho_of(most, delta) - self._rho("run != ?", spending.run) if most and spending else math.inf
+        if spending and spending.rho > left:
             room = math.floor(100 * epsilon_of(max(0, left), delta)) / 100
             raise RefusalError(
                 f"its owner's budget of epsilon = {most:g} has room for privacy.epsilon = {room:g} at most, "

@@ -193,9 +193,8 @@ class Device:
             pod = admitted.masking.pod if admitted else []
             reply = self._budget.noised(request, reply, spending, run.turn, pod)
         if not admitted:
-            return (
-                reply if reply.declared() else reply.but(envelope=reply.envelope.but(status=None))
-            ).payload()
+            envelope = reply.envelope if reply.declared() else reply.envelope.but(status=None)
+            return reply.but(envelope=envelope).payload()
         layout = Confusions.layout_for(request.task) if isinstance(request, Assess) else request.layout(scope)
         with self.meter.phase("mask"):
             return self._masker.masked(admitted, request, model, layout, reply)

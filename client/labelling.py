@@ -67,12 +67,10 @@ class LabellingApi:
     def read(self, seal: str) -> Payload:
         with self._opened(seal) as (store, task):
             class_of, unlabelled = class_finder(task), is_unlabelled(task)
-            labels = [
-                (at, class_of(each) or each) for at, each in store.gold().items() if not unlabelled(each)
-            ]
-            return Payload(
-                {"classes": task.classes, "labels": labels, "page": json.loads(store.note(_PAGE) or "{}")}
-            )
+            gold = ((at, each) for at, each in store.gold().items() if not unlabelled(each))
+            labels = [(at, class_of(each) or each) for at, each in gold]
+            page = json.loads(store.note(_PAGE) or "{}")
+            return Payload({"classes": task.classes, "labels": labels, "page": page})
 
     def write(self, seal: str, labels: list[tuple[int, str | None]], page: dict[str, Any]) -> Payload:
         """All or nothing. `page` is the page's own record."""

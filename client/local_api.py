@@ -112,10 +112,8 @@ class LocalApi:
         """One of its own, since training may hold the other."""
         if not (loaded := self._loaded.get(served)):
             self._loaded = {}  # to make room first
-            loaded = (
-                TrainedModel(*served, self._device.settings.thread_count),
-                Recorder(self._device.tally, *served),
-            )
+            model = TrainedModel(*served, self._device.settings.thread_count)
+            loaded = model, Recorder(self._device.tally, *served)
             self._loaded = {served: loaded} if keep else {}
         return loaded
 

@@ -156,9 +156,8 @@ def _digests(masking: Masking, payload: Payload) -> tuple[bytes, str]:
     shared = {name: value for name, value in payload.fields.items() if name not in _PERSONAL}
     arrays = dict(sorted(payload.arrays.items()))
     shapes = [[name, str(array.dtype), array.shape] for name, array in arrays.items()]
-    context = hashlib.sha256(
-        json.dumps([masking.run, masking.nonce, shared, shapes], sort_keys=True).encode()
-    )
+    described = json.dumps([masking.run, masking.nonce, shared, shapes], sort_keys=True)
+    context = hashlib.sha256(described.encode())
     for array in arrays.values():
         context.update(array.reshape(-1).data)
     whole = context.digest() + json.dumps(payload.fields, sort_keys=True).encode()

@@ -21,13 +21,10 @@ class Limits(Section):
 
     def lifted_unsaid(self, before: "Limits") -> list[str]:
         """For each limit that these lift only by leaving it out, a line of TOML that would say so."""
-        usual = {
-            key: getattr(self, key) or math.inf for key in ("cpu_share", "max_celsius", "daily_energy_j")
-        }
+        keys = "cpu_share", "max_celsius", "daily_energy_j"
+        usual = {key: getattr(self, key) or math.inf for key in keys if key not in self.model_fields_set}
         return [
-            f"{key} = {value}"
-            for key, value in usual.items()
-            if key not in self.model_fields_set and (getattr(before, key) or math.inf) < value
+            f"{key} = {value}" for key, value in usual.items() if (getattr(before, key) or math.inf) < value
         ]
 
 

@@ -44,9 +44,8 @@ def serve_run(folder: RunFolder, grid: Grid, own_worker: Path | None = None) -> 
             Driver(folder, job, grid, Models.of(job.source, job.recipe), own).run()
     except Exception as error:
         expected = isinstance(error, RunError | InputError | OSError)
-        write_atomically(
-            folder.failure, (str(error) if expected else f"The server failed: {error!r}.").encode()
-        )
+        reason = str(error) if expected else f"The server failed: {error!r}."
+        write_atomically(folder.failure, reason.encode())
         raise
 
 

@@ -74,13 +74,7 @@ class Driver:
             min_pod=recipe.privacy.min_pod,
         )
         self._clients = ClientManager(
-            transport,
-            job.setup,
-            recipe.round,
-            job.joining,
-            folder.say,
-            lambda ref: models[ref].feature_width,
-            admission,
+            transport, job.setup, recipe.round, job.joining, folder.say, models.width_of, admission
         )
         self._cache = FeatureCache(Path(recipe.cache.folder or folder.test_cache), recipe.cache.limit_bytes)
         progress = ProgressFile(folder.progress / "the server")

@@ -15,7 +15,6 @@ import numpy as np
 
 from fewfed.common.portable.head import softmax
 from fewfed.common.protocol.auto import GROUPS, SPLITS, FeatureMoments, Panel, ScoreBlends, Scores
-from fewfed.common.protocol.model import Parameters
 from fewfed.common.protocol.payload import SERVER, Arrays
 from fewfed.common.protocol.private import SENSITIVITY, SumPrivately
 from fewfed.common.recipe.schema import Privacy
@@ -76,9 +75,8 @@ class Private(Stage):
         known = replace(known, rho=max(known.rho, *(each.rho or 0 for each in said)))
         if known.own.any():
             experts = self._experts(known)
-            panel = Panel(
-                np.zeros_like(known.axis), _projection(known.axis), True, experts, [0] * len(experts)
-            )
+            origin, projection = np.zeros_like(known.axis), _projection(known.axis)
+            panel = Panel(origin, projection, True, experts, [0] * len(experts))
             asked = ScoreBlends.of([panel], [state.ref], _settings(len(experts)))
             scores: Scores = (yield from ask_sum(state, asked, [SERVER])).sums
             known = replace(known, log_likelihood=scores.log_likelihood if scores.scored else np.empty(0))
@@ -96,9 +94,8 @@ class Private(Stage):
         settings = _settings(len(known.own_experts) + 1)
         alone = settings[:, -1] == 0
         weights = softmax(known.log_likelihood[alone]) @ settings[alone, :-1]
-        return Parameters(state.model).with_head(
-            _head(known.axis, np.tensordot(weights, known.own_experts[:, -1], 1))
-        )
+        linear = np.tensordot(weights, known.own_experts[:, -1], 1)
+        return state.model.with_head(_head(known.axis, linear))
 
     def findings(self, state: State) -> dict[str, Any]:
         delta = self._privacy.delta
@@ -154,9 +151,8 @@ class Private(Stage):
             expected = expected + _NAME_LENGTH * names
         means = (sums[..., :-1] + _DOUBT * expected) / (counts + _DOUBT)
         taught = _DAMPING * width * np.concatenate([means, -(means**2).sum(-1, keepdims=True) / 2], axis=-1)
-        taught[..., -1] += discriminant.log_shares(
-            discriminant.tempered_counts(sums + 1e-9, known.own + gold)
-        )
+        tempered = discriminant.tempered_counts(sums + 1e-9, known.own + gold)
+        taught[..., -1] += discriminant.log_shares(tempered)
         return np.stack([*known.own_experts, taught.swapaxes(1, 2)])
 
     def _blend(self, known: _Memory) -> np.ndarray:

@@ -83,10 +83,8 @@ class LiveStream:
         if stream.received and setup.keep.rule != self.setup.keep.rule:
             stream = replace(stream, scores=policy.keys(stream, len(stream.ids)))
         stream = replace(policy, setup=setup).inform(stream, received)
-        self.setup, (self.stream, report) = (
-            setup,
-            stream.reported(clock, len(setup.task.classes), summed=summed),
-        )
+        self.setup = setup
+        self.stream, report = stream.reported(clock, len(setup.task.classes), summed=summed)
         self._save(before, {}, True)
         return report
 

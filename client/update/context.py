@@ -114,12 +114,7 @@ def unskewed(training: TrainContext, shares: np.ndarray) -> TrainContext:
     counts = np.bincount(labels, weights, len(shares))
     own, bias = counts / counts.sum(), np.log((counts / shares + 1) / (counts.sum() + 1))
     variety = np.clip((1 - own @ own) / (1 - shares @ shares), 0, 1)
-    return replace(
-        training,
-        examples=[
-            each if each.taught is None else replace(each, taught=each.taught + bias)
-            for each in training.examples
-        ],
-        received=Parameters(training.received).with_bias(bias),
-        rate_factor=training.rate_factor * float(variety) ** 0.5,
-    )
+    examples = [it if it.taught is None else replace(it, taught=it.taught + bias) for it in training.examples]
+    received = Parameters(training.received).with_bias(bias)
+    rate_factor = training.rate_factor * float(variety) ** 0.5
+    return replace(training, examples=examples, received=received, rate_factor=rate_factor)

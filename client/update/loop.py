@@ -46,11 +46,8 @@ def train(
     sampler = Sampler(training, steps_per_epoch) if update.delta == "posterior" else None
     first_epoch_loss, first_epoch_examples = 0.0, 0
     classifier.zero_grad()  # a cancelled request may have left some
-    batches = (
-        positions
-        for _ in range(update.epochs)
-        for positions in np.array_split(training.random.permutation(len(examples)), steps_per_epoch)
-    )
+    epochs = (training.random.permutation(len(examples)) for _ in range(update.epochs))
+    batches = (positions for order in epochs for positions in np.array_split(order, steps_per_epoch))
     for step, positions in enumerate(batches, 1):
         batch_loss = loss.backward([examples[at] for at in positions])
         if step <= steps_per_epoch:

@@ -50,9 +50,8 @@ def recordings_in(folder: Path, needed: Sequence[str], split: str) -> tuple[dict
     """If it holds mostly tables: each with its subfolder's name, and a sentence on what was left out."""
     files = [path.relative_to(folder) for path in files_under(folder) if not _ABOUT.fullmatch(path.name)]
     tables = {file for file in files if file.name.casefold().removesuffix(".gz").endswith(_TABLES)}
-    if 2 * len(tables) <= len(files) or (
-        {"image", "text"} & set(map(spelling, needed)) and len(tables) < len(files)
-    ):
+    examples_asked = {"image", "text"} & set(map(spelling, needed))
+    if 2 * len(tables) <= len(files) or (examples_asked and len(tables) < len(files)):
         return None
     root, notes = _split_folder(folder, files, split)
     if left := set(files) - tables:

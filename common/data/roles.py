@@ -274,9 +274,8 @@ def _of_numbers(name: str, cells: Sequence[str]) -> tuple[Role, str]:
     ordered = len(steps) >= 3 and max(rising, len(steps) - rising) >= 0.85 * len(steps)
     whole, low, high = all(map(float.is_integer, values)), min(values, default=0), max(values, default=0)
     usual = statistics.median(steps) if ordered and len(steps) >= max(9, 0.9 * len(values)) else 0
-    even = bool(usual) and sum(
-        abs(step / usual - 1) <= (0.5 if whole else 0.05) for step in steps
-    ) >= 0.8 * len(steps)
+    near = sum(abs(step / usual - 1) <= (0.5 if whole else 0.05) for step in steps) if usual else 0
+    even = bool(usual) and near >= 0.8 * len(steps)
     gaps = {round(after - before, 6) for before, after in pairwise(sorted(values))}
     unique = len(values) >= 10 and 0 not in gaps
     since_1970 = any(low / unit >= 9e8 and high / unit <= 2.2e9 for unit in (1, 1e3, 1e6, 1e9))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fewfed.common.backends.onnx.prepare import prepare
-from fewfed.common.backends.onnx.prepared import Prepared
+from fewfed.common.backends.onnx.prepared import Precision, Prepared
 from fewfed.common.errors import InputError, listed
 from fewfed.common.models.source import Source, ensemble, find_model, graph_cache
 from fewfed.common.recipe.schema import Recipe
@@ -38,14 +38,11 @@ def graph_for(name: str) -> Prepared:
 def is_masked(folder: Path) -> bool:
     """A sentence encoder's configuration may name a language-model head that its weights lack."""
     config = folder / "config.json"
-    return (
-        config.is_file() and b"ForMaskedLM" in config.read_bytes() and not (folder / "modules.json").exists()
-    )
+    named_so = config.is_file() and b"ForMaskedLM" in config.read_bytes()
+    return named_so and not (folder / "modules.json").exists()
 
 
 def _on_onnx(source: Source, recipe: Recipe) -> Source:
     masked, depth = recipe.task.prompted and source.prompt, recipe.tune.depth
-    exact = recipe.precision == "fp32"
-    return source.on(
-        prepare(source, graph_cache(), masked=masked, depth=depth, precision="fp32" if exact else "int8")
-    )
+    precision: Precision = "fp32" if recipe.precision == "fp32" else "int8"
+    return source.on(prepare(source, graph_cache(), masked=masked, depth=depth, precision=precision))

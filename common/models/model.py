@@ -103,9 +103,8 @@ class Predictor:
             for block in rows.outputs(cache_outputs=cache is not None):
                 logits.append(apply_head(model, block.logits, block.features))
                 flags += unfamiliar(model, block.features)
-                kept += [
-                    row.copy() if at in wanted else None for at, row in enumerate(block.features, block.start)
-                ]
+                places = enumerate(block.features, block.start)
+                kept += [row.copy() if at in wanted else None for at, row in places]
             return finite(np.concatenate(logits)), flags, kept
 
         each = self._members.each(own_logits)

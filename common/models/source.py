@@ -22,20 +22,10 @@ CACHE_VARIABLE = "FEWFED_CACHE"
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
 _MODULE_FILES = ["config.json", "model.safetensors"]
-_PROCESSING = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.txt",
-    "vocab.json",
-    "merges.txt",
-    "*.model",
-    PROCESSOR,
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-]
+_TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+_VOCABULARY = ["vocab.txt", "vocab.json", "merges.txt", "*.model"]
+_SENTENCE_ENCODER = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+_PROCESSING = [*_TOKENIZER, *_VOCABULARY, PROCESSOR, *_SENTENCE_ENCODER]
 
 
 @dataclass(frozen=True)
@@ -66,9 +56,8 @@ class Source:
 
     def on(self, prepared: Prepared) -> "Source":
         """The same model, as this graph of it."""
-        return replace(
-            self, folder=prepared.folder, backend=prepared.manifest.backend, graph=prepared.fingerprint
-        )
+        backend = prepared.manifest.backend
+        return replace(self, folder=prepared.folder, backend=backend, graph=prepared.fingerprint)
 
 
 class Pretrained(BaseModel, frozen=True):

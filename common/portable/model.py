@@ -71,9 +71,8 @@ class Member(nn.Module):
         elif "ids" in feeds:
             outputs = features = self._pooled(feeds["ids"], feeds["types"])
         else:
-            outputs = features = (
-                self._seen(feeds["pixels"]) if "pixels" in feeds else self.body(feeds["values"])
-            )
+            features = self._seen(feeds["pixels"]) if "pixels" in feeds else self.body(feeds["values"])
+            outputs = features
         return functional.linear(outputs, self._tensors["weight"], self._tensors["bias"]), features
 
     def _pooled(self, ids: Tensor, types: Tensor) -> Tensor:

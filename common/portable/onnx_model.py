@@ -48,6 +48,5 @@ def _preprocessor(folder: Path) -> Preprocessor:
             raise ImportError(f'This model cannot use tokenizers {version}. Run: pip install "tokenizers<1"')
         backend = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
         tokenizer = SimpleNamespace(backend_tokenizer=backend, **settings["special_tokens"])
-    return Preprocessor(
-        settings, dict(np.load(folder / ARRAYS)) if settings["kind"] == "numbers" else {}, tokenizer
-    )
+    arrays = dict(np.load(folder / ARRAYS)) if settings["kind"] == "numbers" else {}
+    return Preprocessor(settings, arrays, tokenizer)

@@ -30,8 +30,6 @@ class Consent(Section):
     def lifted_unsaid(self, before: "Consent") -> list[str]:
         """For each safeguard that this lifts only by leaving it out, a line of TOML that would say so."""
         usual = {"min_pod": SMALLEST_POD, "pod_mates": [], "epsilon": "inf", "delta": self.delta}
-        return [
-            f"{key} = {value}"
-            for key, value in (usual | {"statistics": "true"}).items()
-            if key not in self.model_fields_set and getattr(before, key) != getattr(self, key)
-        ]
+        usual |= {"statistics": "true"}
+        unsaid = (key for key in usual if key not in self.model_fields_set)
+        return [f"{key} = {usual[key]}" for key in unsaid if getattr(before, key) != getattr(self, key)]

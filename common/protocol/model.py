@@ -43,9 +43,8 @@ class Parameters(Arrays):
         """Of an ensemble, under the names that one model's arrays have. A frozen one may have none."""
         prefix = _prefix(place)
         own = (name for name in self if name.startswith(prefix) and (place or not name.startswith(_MEMBER)))
-        return type(self)(
-            {"weights": np.empty(0, np.float32)} | {name[len(prefix) :]: self[name] for name in own}
-        )
+        arrays = {name[len(prefix) :]: self[name] for name in own}
+        return type(self)({"weights": np.empty(0, np.float32)} | arrays)
 
     def with_heads(self, heads: Sequence[Arrays]) -> Self:
         """One for each member, in place of any that it has."""

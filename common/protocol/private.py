@@ -32,7 +32,5 @@ class SumPrivately(Request[NoisySums]):
     teacher: np.ndarray = NONE  # [width + 1, classes]
 
     def sizes(self, scope: Scope) -> Sizes:
-        return {
-            "groups": 2 * len(scope.setup.task.classes) if self.teacher.size else 1,
-            "row": scope.width + 1,
-        }
+        groups = 2 * len(scope.setup.task.classes) if self.teacher.size else 1
+        return {"groups": groups, "row": scope.width + 1}

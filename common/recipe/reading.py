@@ -230,8 +230,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"The recipe lacks {key!r}. Add it; docs/recipes.md lists the keys."
     if problem["type"] == "value_error":
-        return f"In the recipe{f' under [{key}]' if key else ''}: {problem['ctx']['error']}.".replace(
-            "?.", "?"
-        )
+        place = f" under [{key}]" if key else ""
+        return f"In the recipe{place}: {problem['ctx']['error']}.".replace("?.", "?")
     wanted = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
     return f"The recipe's {key} cannot be {problem['input']!r}. {wanted.replace('Input', 'It', 1)}."

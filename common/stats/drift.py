@@ -99,9 +99,8 @@ class Means:
             gap = abs(rise) if change == "mix" else rise if change == "unfamiliar" else -rise
             found[change] = gap - tolerances[change] - margin * (change not in proven)
         if (shift := self.shift(usual)) is not None:  # a mean over many features strays less than one does
-            found["features"] = np.array(
-                [shift - tolerances["features"] - margin / 2 * ("features" not in proven)]
-            )
+            gap = shift - tolerances["features"]
+            found["features"] = np.array([gap - margin / 2 * ("features" not in proven)])
         return found
 
 
@@ -133,9 +132,8 @@ class Monitor(BaseModel, frozen=True):
             alert = Alert(change="unknown", source=self.source, since=since, what=what, advice=_NEW_CLASS)
         baseline = self.baseline
         if len(baseline) < _BASELINE_PERIODS and all(math.isinf(each.usual.rows) for each in found):
-            missed = [
-                each for each in recent[:-1] if recent[0].day <= since <= each.day and each not in baseline
-            ]
+            under_alert = (each for each in recent[:-1] if recent[0].day <= since <= each.day)
+            missed = [each for each in under_alert if each not in baseline]
             baseline = [*baseline, *(each.model_copy(update={"swing": True}) for each in missed), recent[-1]]
         return Monitor(source=self.source, baseline=baseline, recent=recent, alert=alert)
 
@@ -144,9 +142,8 @@ class Monitor(BaseModel, frozen=True):
         return Sums.total(each.sums for each in self.recent[-_LATEST:])
 
     def usual(self, reference: Reference) -> Means:
-        return (
-            _pooled(self.baseline) if self.baseline and not reference.whitened else Means.expected(reference)
-        )
+        own = self.baseline and not reference.whitened
+        return _pooled(self.baseline) if own else Means.expected(reference)
 
 
 @dataclass(frozen=True)
@@ -173,11 +170,8 @@ class _Finding:
     def alert(self, source: Source, since: int, reference: Reference) -> Alert:
         where = "in training" if math.isinf(self.usual.rows) else "in the model's first weeks"
         what = self.sentence(source, reference, where)
-        advice = (
-            _SENSORS
-            if reference.numbers and self.change in ("features", "unfamiliar")
-            else _ADVICE[self.change]
-        )
+        of_sensors = reference.numbers and self.change in ("features", "unfamiliar")
+        advice = _SENSORS if of_sensors else _ADVICE[self.change]
         return Alert(change=self.change, source=source, since=since, what=what, advice=advice)
 
 

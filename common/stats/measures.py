@@ -99,14 +99,8 @@ def set_aside(confidences: np.ndarray, rows: np.ndarray, hits: np.ndarray) -> li
     kept, right = (np.bincount(places, each[rows > 0])[::-1].cumsum()[::-1] for each in (rows, hits))
     shares = 1 - kept / kept[:1]
     chosen = sorted({int(abs(shares - share).argmin()) for share in _SET_ASIDE}) if len(levels) else []
-    return [
-        {
-            "share": shares[at].item(),
-            "below": levels[at].item() * bool(at),
-            "accuracy": (right / kept)[at].item(),
-        }
-        for at in chosen
-    ]
+    points = np.column_stack([shares, levels, right / kept])[chosen].tolist()
+    return [{"share": share, "below": below * bool(share), "accuracy": rest} for share, below, rest in points]
 
 
 def count_of(confusion: np.ndarray) -> int:

@@ -42,11 +42,8 @@ class Sums(BaseModel, frozen=True, allow_inf_nan=False):
     @classmethod
     def of(cls, vector: np.ndarray) -> "Sums":
         values = vector.tolist()
-        return cls(
-            **dict(zip(_NUMBERS, values, strict=False)),
-            mix=values[len(_NUMBERS) : -WIDTH],
-            features=values[-WIDTH:],
-        )
+        numbers = dict(zip(_NUMBERS, values, strict=False))
+        return cls(**numbers, mix=values[len(_NUMBERS) : -WIDTH], features=values[-WIDTH:])
 
     @classmethod
     def total(cls, parts: Iterable["Sums"]) -> "Sums":

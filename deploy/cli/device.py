@@ -202,9 +202,8 @@ def predict(
 
     (device := DeviceFolder(folder)).read_settings()
     model, level = Served(folder).current()
-    found = classify(
-        model, source, encoding, level, Terminal(), recorder=recorder_of(device, model, level), top=top
-    )
+    recorder = recorder_of(device, model, level)
+    found = classify(model, source, encoding, level, Terminal(), recorder, top)
     write_predictions(predictions_csv(found), output)
 
 

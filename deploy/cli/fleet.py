@@ -106,11 +106,8 @@ def add(
         light=light,
         allow_clear=allow_clear,
     )
-    kind = (
-        "It holds the device's key: keep it private."
-        if keyed
-        else f"It upgrades {name}, and has no key. For a new key, revoke it first."
-    )
+    upgrade = f"It upgrades {name}, and has no key. For a new key, revoke it first."
+    kind = "It holds the device's key: keep it private." if keyed else upgrade
     if allow_clear and not keyed:
         kind += f" An installed device keeps its owner.toml: its owner adds {CONSENT} at the top of it."
     unpack = shlex.join(["tar", "-xzf", out.name])

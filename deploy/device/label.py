@@ -44,9 +44,8 @@ class DeviceRows:
 
     def _ask(self, method: str, **arguments: Any) -> Payload:
         try:
-            return Payload.from_bytes(
-                self._call(json.dumps({"method": method, **self._seal, **arguments}).encode())
-            )
+            request = json.dumps({"method": method, **self._seal, **arguments})
+            return Payload.from_bytes(self._call(request.encode()))
         except ConnectionError as error:
             raise InputError(
                 f"Cannot reach {self.name}: {error}. Start it with `fewfed device up`, "
@@ -107,6 +106,5 @@ class DeviceRows:
         new = [name for name in self._own_classes(labels) if labels.counts[name]]
         adding = f" First add {listed(new)} to the recipe's [task.labels]." if new else ""
         text = f"The labels stay on {self.name}, and its next run trains on them.{adding}"
-        return [
-            Step(f"{text} On the server, with its own paths:", "fewfed run RECIPE --fleet FLEET --out RUN")
-        ]
+        command = "fewfed run RECIPE --fleet FLEET --out RUN"
+        return [Step(f"{text} On the server, with its own paths:", command)]

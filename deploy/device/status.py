@@ -43,17 +43,12 @@ def status_of(device: DeviceFolder, tally: Tally | None = None) -> OwnStatus:
     for source in SOURCES:
         if not (own := [entry for entry in entries if entry.source == source]):
             continue
-        figures[source] = {
-            span: Figures.of(sums, source, reference)
-            for span, days in _SPANS.items()
-            if (sums := _total(own, tally.today, days)).rows
-        }
+        spans = {span: _total(own, tally.today, days) for span, days in _SPANS.items()}
+        figures[source] = {span: Figures.of(it, source, reference) for span, it in spans.items() if it.rows}
         alert = _alert(own, source, reference) if "7 days" in figures[source] else None
         alerts += [alert] if alert else []
-        if (
-            source in notes.fleet
-            and (then := _total(own, notes.fleet_day, _COMPARED_DAYS)).rows >= FEWEST_ROWS
-        ):
+        then = _total(own, notes.fleet_day, _COMPARED_DAYS)
+        if source in notes.fleet and then.rows >= FEWEST_ROWS:
             differences.append(difference_from_fleet(then, notes.fleet[source], source, reference, alert))
     said = [each for each in differences if each]
     odd = bool(said) if differences else None

@@ -46,9 +46,8 @@ class Checkup:
     def _faults(self) -> Iterator[str]:
         """A finding's own text may hold a path, so only fixed words leave."""
         try:
-            yield from (
-                _PROBLEMS[each.check] for each in room_findings(self._device.path) if each.state == "fault"
-            )
+            room = room_findings(self._device.path)
+            yield from (_PROBLEMS[each.check] for each in room if each.state == "fault")
             for damage in device_damage(self._device, store=False):
                 name = min((name for name in _FILES if name in damage), key=damage.index, default=None)
                 yield f"its {name} is damaged or wrong" if name else "one of its stored files is damaged"

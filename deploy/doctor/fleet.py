@@ -43,13 +43,8 @@ def fleet_damage(fleet: FleetFolder, *, everything: bool = False) -> Iterator[st
     checks.append(partial(_verify_state, fleet.database))
     if everything:
         yield from unparsed(fleet.path / "ca.key", key, "Restore it from a backup, or make a new fleet.")
-        checks += [
-            fleet.reports,
-            fleet.pods,
-            fleet.runs,
-            fleet.statistics,
-            lambda: (published := fleet.published()) and fleet.bundle(published.id),
-        ]
+        checks += [fleet.reports, fleet.pods, fleet.runs, fleet.statistics]
+        checks.append(lambda: (published := fleet.published()) and fleet.bundle(published.id))
     yield from dict.fromkeys(failures(checks))
 
 

@@ -43,9 +43,8 @@ def link_findings(uplink: Uplink) -> Iterator[Finding]:
     with connection:
         yield Finding("server", f"{uplink.address} answers")
         if uplink.authority is None:
-            yield note(
-                "certificate", "none: the link is not encrypted", "Use a kit, which has TLS and a key."
-            )
+            remedy = "Use a kit, which has TLS and a key."
+            yield note("certificate", "none: the link is not encrypted", remedy)
             return
         yield (secured := _certificate_finding(connection, host, uplink))
     if secured.state == "ok" and uplink.key:
@@ -61,9 +60,8 @@ def _certificate_finding(connection: socket.socket, host: str, uplink: Uplink) -
     except ssl.SSLCertVerificationError as error:
         return fault(*_BY_OPENSSL_CODE.get(error.verify_code, _WRONG_AUTHORITY))
     except OSError as error:
-        return fault(
-            "certificate", f"no TLS: {error}", f"Check {uplink.authority}, and that this is the fleet's port."
-        )
+        remedy = f"Check {uplink.authority}, and that this is the fleet's port."
+        return fault("certificate", f"no TLS: {error}", remedy)
 
 
 def _key_finding(uplink: Uplink) -> Finding:
@@ -72,9 +70,8 @@ def _key_finding(uplink: Uplink) -> Finding:
     try:
         refusal = control.refusal(uplink.address, uplink.authority, uplink.key, _PATIENCE_S)
     except (OSError, ValueError) as error:
-        return fault(
-            "key", f"{uplink.key}: {error}", "Revoke the device, add it again, and install the new kit."
-        )
+        remedy = "Revoke the device, add it again, and install the new kit."
+        return fault("key", f"{uplink.key}: {error}", remedy)
     if control.WRONG_TIME in refusal:
         return fault("clock", "over 5 s ahead of the server's, or 5 minutes behind", SET_CLOCK)
     if refusal == control.WRONG_NODE:

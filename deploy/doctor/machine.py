@@ -106,10 +106,8 @@ def library_finding(name: str, command: Sequence[str]) -> Finding:
     except subprocess.TimeoutExpired:
         return fault(name, "no answer in five minutes", "Stop whatever is using the memory, and try again.")
     if done.returncode == -signal.SIGILL:
-        remedy = (
-            f"On a Pi 4 or a TX2, that is known of {_CRASHING[name]}. Install the board's kit, "
-            "which pins another."
-        )
+        known = f"On a Pi 4 or a TX2, that is known of {_CRASHING[name]}."
+        remedy = f"{known} Install the board's kit, which pins another."
         return fault(name, "it died of an illegal instruction", remedy)
     last = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
     remedy = "Install it again, with the kit's installer or `make setup`."
@@ -118,16 +116,12 @@ def library_finding(name: str, command: Sequence[str]) -> Finding:
 
 def _sensor_finding(system: Path) -> Finding:
     if (sensor := find_sensor(system)) is None:
-        return note(
-            "sensor",
-            "none, so energy is modelled",
-            "To measure it, put an INA219 or INA226 in the supply line and bind its driver: docs/meters.md.",
-        )
+        how = "put an INA219 or INA226 in the supply line and bind its driver: docs/meters.md"
+        return note("sensor", "none, so energy is modelled", f"To measure it, {how}.")
     try:
         sensor.read()
     except (OSError, ValueError) as error:
-        return note(
-            "sensor", f"unreadable, so energy is modelled: {error}", f"To measure it, {sensor.remedy}."
-        )
+        found = f"unreadable, so energy is modelled: {error}"
+        return note("sensor", found, f"To measure it, {sensor.remedy}.")
     found = f"{sensor.source}, on {sensor.coverage}"
     return note("sensor", found, sensor.doubt) if sensor.doubt else Finding("sensor", found)

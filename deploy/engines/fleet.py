@@ -127,12 +127,8 @@ class FleetEngine(SuperLink):
         """Whether to publish, why, and the model's skill on all gold labels."""
         task, current = job.recipe.task, self._fleet.published()
         if job.recipe.privacy.epsilon:  # scores on devices' labels would leave without noise
-            first = current is None
-            return (
-                first,
-                "the fleet had no other model" if first else "a private run compares no models",
-                None,
-            )
+            reason = "a private run compares no models" if current else "the fleet had no other model"
+            return current is None, reason, None
         assessed = partial(self._assessed, folder, job)
         ours = assessed(folder.path, levels_in(folder))
         skill = kappa_of(ours.sums.fitted + ours.sums.reserved)

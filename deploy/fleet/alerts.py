@@ -62,9 +62,8 @@ def device_alerts(troubles: Iterable[tuple[str, Trouble, str]]) -> list[Alert]:
     alerts = []
     for (kind, shared), each in sorted(alike.items(), key=lambda item: KINDS.index(item[0][0])):
         names = [name for name, _ in each]
-        alerts.append(
-            Alert(kind, _sentence(names, shared if names[1:] else each[0][1]), _ADVICE[kind], names)
-        )
+        what = _sentence(names, shared if names[1:] else each[0][1])
+        alerts.append(Alert(kind, what, _ADVICE[kind], names))
     return alerts
 
 

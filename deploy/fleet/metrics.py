@@ -66,15 +66,12 @@ def _gauge(name: str, text: str, samples: Samples) -> Metric:
 
 
 def _of_fleet(fleet: FleetStatus) -> Iterator[Metric]:
-    alerts = Counter(each.kind for each in fleet.alerts)
-    expires = datetime.fromisoformat(fleet.certificate_expires).replace(tzinfo=UTC).timestamp()
+    counts = Counter(each.kind for each in fleet.alerts)
+    alerts = (({"kind": kind}, counts[kind]) for kind in KINDS)
+    end = datetime.fromisoformat(fleet.certificate_expires).replace(tzinfo=UTC).timestamp()
     yield _gauge("fleet_up", "Whether the fleet's service runs.", [({}, fleet.up)])
-    yield _gauge(
-        "alerts", "Those of `fewfed fleet status`.", (({"kind": kind}, alerts[kind]) for kind in KINDS)
-    )
-    yield _gauge(
-        "certificate_expiry_timestamp_seconds", "The day on which the server's ends.", [({}, expires)]
-    )
+    yield _gauge("alerts", "Those of `fewfed fleet status`.", alerts)
+    yield _gauge("certificate_expiry_timestamp_seconds", "The day on which the server's ends.", [({}, end)])
 
 
 def _of_devices(fleet: FleetStatus) -> Iterator[Metric]:
@@ -88,50 +85,29 @@ def _of_devices(fleet: FleetStatus) -> Iterator[Metric]:
         return {key: str(value or "") for key, value in known.items()}
 
     yield _gauge("device_info", "Always 1.", ((labels | facts(each), 1) for labels, each in devices))
-    yield _gauge(
-        "device_serves_published",
-        "Whether it serves the model in force.",
-        ((labels, each.served == last.id) for last in fleet.publications[-1:] for labels, each in devices),
-    )
+    serves = ((labels, it.served == last.id) for last in fleet.publications[-1:] for labels, it in devices)
+    yield _gauge("device_serves_published", "Whether it serves the model in force.", serves)
 
 
 def _of_runs(fleet: FleetStatus) -> Iterator[Metric]:
     progress, ended = fleet.progress, [each for each in fleet.runs if each.state != "running"][-1:]
-    awaited = progress.awaited if progress else []
+    awaited = (({"device": each}, 1) for each in (progress.awaited if progress else ()))
+    failed = (({"run": each.name}, each.state != "finished") for each in ended)
     yield _gauge("run_in_progress", "Whether a run is under way.", [({}, progress is not None)])
     yield _gauge("run_round", "The round that it is in.", [({}, progress.round if progress else None)])
-    yield _gauge(
-        "run_awaits", "1 for each device that holds it up.", (({"device": each}, 1) for each in awaited)
-    )
-    yield _gauge(
-        "last_run_failed",
-        "Whether the last run to end did not finish.",
-        (({"run": each.name}, each.state != "finished") for each in ended),
-    )
+    yield _gauge("run_awaits", "1 for each device that holds it up.", awaited)
+    yield _gauge("last_run_failed", "Whether the last run to end did not finish.", failed)
 
 
 def _of_model(fleet: FleetStatus) -> Iterator[Metric]:
     in_force = [({"model": each.id, "run": each.run}, each) for each in fleet.publications[-1:]]
-    yield _gauge(
-        "model_published_timestamp_seconds",
-        "When the model in force was published.",
-        ((labels, each.at) for labels, each in in_force),
-    )
-    yield _gauge(
-        "model_skill",
-        "Its kappa on the fleet's labels then.",
-        ((labels, each.skill) for labels, each in in_force),
-    )
+    times = ((labels, each.at) for labels, each in in_force)
+    yield _gauge("model_published_timestamp_seconds", "When the model in force was published.", times)
+    skills = ((labels, each.skill) for labels, each in in_force)
+    yield _gauge("model_skill", "Its kappa on the fleet's labels then.", skills)
     latest = {each.source: each for each in fleet.periods for _, model in in_force if each.model == model.id}
     periods = [({"source": str(source)}, each) for source, each in latest.items()]
     for name, (text, read) in _OF_PERIODS.items():
         yield _gauge(f"serving_{name}", text, ((labels, read(each)) for labels, each in periods))
-    yield _gauge(
-        "serving_class_ratio",
-        "The share of them in each of the commonest predicted classes.",
-        (
-            (labels | {"class": name}, share)
-            for labels, each in periods
-            for name, share in each.shares.items()
-        ),
-    )
+    mix = ((labels | {"class": name}, it.shares[name]) for labels, it in periods for name in it.shares)
+    yield _gauge("serving_class_ratio", "The share of them in each of the commonest predicted classes.", mix)

@@ -100,9 +100,8 @@ class FileRows:
         """A row's key comes from what the model reads of it, or from a picture's path. Twins share one."""
         table, task = self._pile.table, self.task
         if task.kind == "image":  # which are opened only when needed
-            self._inputs = {
-                row: cells for row, cells in enumerate(inputs_of(table, task.columns)) if cells[0]
-            }
+            rows = enumerate(inputs_of(table, task.columns))
+            self._inputs = {row: cells for row, cells in rows if cells[0]}
         else:
             self._inputs, faults = stored_inputs(table, task)
             self.notes += [f"Skipped {fault}" for fault in faults]
@@ -191,11 +190,8 @@ class FileRows:
 
     def get(self, keys: Sequence[int]) -> dict[int, Row]:
         table, task, found = self._pile.table, self.task, {}
-        unshown = {
-            "",
-            spelling(task.label_column),
-            *(map(spelling, task.columns) if task.kind != "image" else ()),
-        }
+        inputs_shown = task.columns if task.kind != "image" else []
+        unshown = {"", *map(spelling, [task.label_column, *inputs_shown])}
         for key, inputs in self._stored(keys).items():
             cells = zip(table.header, table.rows[self.keys[key]], strict=True)
             about = {name: cell for name, cell in cells if spelling(name) not in unshown}
@@ -259,13 +255,9 @@ class FileRows:
         data = [self._source if hub else os.path.abspath(self._source)]  # noqa: PTH100
         data += ["--encoding", self._encoding] * (self._encoding != "utf-8")
         predict = ["predict", run, "--input", *data, "--output", self.folder / "predictions.csv"]
-        return [
-            Step(
-                f"Train on these labels. {copy.name} has every row with its label:",
-                _command(program, "run", recipe, "--out", run),
-            ),
-            Step("Then classify all the rows:", _command(program, *predict)),
-        ]
+        advice = f"Train on these labels. {copy.name} has every row with its label:"
+        training = Step(advice, _command(program, "run", recipe, "--out", run))
+        return [training, Step("Then classify all the rows:", _command(program, *predict))]
 
     def _labelled_rows(self, labels: Labels) -> Iterator[list[str]]:
         """Only the first of some twins gets a label from the page, or it would count many times."""
@@ -285,10 +277,8 @@ class FileRows:
         """A file that the user has edited is left alone."""
         saved = self._current()[0]
         with writing(self.folder, "Make room there, or allow it, and try again."):
-            paths = self._numbered(stem, suffix)
-            path = next(
-                each for each in paths if not each.exists() or _digest(each.read_bytes()) in saved.written
-            )
+            paths, own = self._numbered(stem, suffix), saved.written
+            path = next(each for each in paths if not each.exists() or _digest(each.read_bytes()) in own)
             self._save(saved, written=[*dict.fromkeys([*saved.written, _digest(content)])])
             write_atomically(path, content)
         return path

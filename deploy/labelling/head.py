@@ -18,9 +18,7 @@ from fewfed.strategies.auto.names import Member, in_words
 class Head:
     classes: Sequence[str]
     arrays: Arrays
-    held_out: (
-        np.ndarray
-    )  # [labelled rows, classes]: probabilities, from fits that did not see the row's label
+    held_out: np.ndarray  # [labelled rows, classes]: probabilities, from fits without the row's label
 
     def probabilities(self, features: np.ndarray) -> np.ndarray:
         return softmax(apply_head(self.arrays, np.zeros((len(features), len(self.classes))), features))

@@ -38,9 +38,7 @@ class Fitted:
     doubt: dict[int, float] = field(default_factory=dict)  # of the guess for each row of the sample
     checks: int = 0  # labels in the random sample
     estimate: Estimate | None = None
-    doubtful: dict[int, str] = field(
-        default_factory=dict
-    )  # the likeliest mistakes first, with a better class
+    doubtful: dict[int, str] = field(default_factory=dict)  # better classes, the likeliest mistakes first
     idle_labels: int = 0  # so many of the newest have added next to nothing
 
 
@@ -100,9 +98,8 @@ class Learner:
 
     def _draw(self, labels: Labels) -> None:
         """Labelled rows are in it, so that the next ones are unlike them."""
-        known = list(
-            islice((key for key in reversed([*labels.marks]) if key in self.features), _SAMPLE_ROWS // 4)
-        )
+        newest = (key for key in reversed([*labels.marks]) if key in self.features)
+        known = list(islice(newest, _SAMPLE_ROWS // 4))
         free = [key for key in self.order[: self.passed] if key in self.features and key not in labels.marks]
         drawn = generator(self._seed, len(labels.marks)).permutation(len(free))[: _SAMPLE_ROWS - len(known)]
         keys = [*known, *(free[at] for at in drawn)]
@@ -131,11 +128,9 @@ class Learner:
         numbers = {name: number for number, name in enumerate(classes)}
         gold = {key: numbers[label] for key, label in answers}
         keys = [*gold, *(key for key in self.sample.keys if key not in gold)]
-        names = self._names(classes)
         folds = np.array([seed_of("fold", key) % FOLDS if key in gold else 0 for key in keys])
-        return fit_head(
-            classes, names, self._stacked(keys), np.array([gold.get(key, -1) for key in keys]), folds
-        )
+        given = np.array([gold.get(key, -1) for key in keys])
+        return fit_head(classes, self._names(classes), self._stacked(keys), given, folds)
 
     def _names(self, classes: Sequence[str]) -> np.ndarray:
         return np.concatenate([self._name(phrase) for phrase in phrases_of(classes)])
@@ -145,11 +140,8 @@ class Learner:
         if len(answers) < _FEWEST_TO_DOUBT:
             return {}
         classes, (keys, given) = labels.classes, zip(*answers, strict=True)
-        features, gold, names = (
-            self._stacked(keys),
-            np.array([*map(classes.index, given)]),
-            self._names(classes),
-        )
+        features, names = self._stacked(keys), self._names(classes)
+        gold = np.array([*map(classes.index, given)])
         priors = [name_logits(features, names)] if names.size else []
         chances = held_out_probabilities(features, gold, len(classes), priors)
         own, best = chances[np.arange(len(gold)), gold], chances.argmax(axis=1)
@@ -199,9 +191,8 @@ class Learner:
         That is a mean over the whole sample, so it is far steadier than a change in the estimate.
         """
         earlier = answers[: 2 * len(answers) // 3 // 8 * 8]
-        if len(earlier) < max(32, 4 * len(labels.classes)) or len(
-            dict.fromkeys(dict(earlier).values())
-        ) < len(labels.classes):
+        classes = len(labels.classes)
+        if len(earlier) < max(32, 4 * classes) or len({label for _, label in earlier}) < classes:
             return 0
         head = self._earlier_head(labels.classes, earlier)
         assert head

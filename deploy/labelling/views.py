@@ -55,9 +55,8 @@ class Views:
 
     def groups(self) -> list[Json]:
         sample = self._session.learner.sample
-        return (
-            [{"share": share, "rows": self._listed(keys)} for share, keys in sample.groups] if sample else []
-        )
+        groups = sample.groups if sample else []
+        return [{"share": share, "rows": self._listed(keys)} for share, keys in groups]
 
     def listing(self, which: str, query: str) -> Json:
         """`query` is the words to search for, or the class whose rows are wanted."""
@@ -83,11 +82,8 @@ class Views:
     def _row(self, key: int, row: Row, *, brief: bool) -> Json:
         label, task = self._session.labels.given.get(key), self._task
         suggested = self._session.learner.fitted.doubtful.get(key)
-        shown: Json = {
-            "key": str(key),
-            "label": label,
-            "suggested": suggested if suggested != label else None,
-        }
+        suggested = suggested if suggested != label else None
+        shown: Json = {"key": str(key), "label": label, "suggested": suggested}
         cells = dict(zip(task.columns, row.inputs, strict=True))
         if task.kind == "image":
             return shown | {"image": for_browser(row.inputs[0], whole=not brief)}

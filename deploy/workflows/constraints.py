@@ -37,9 +37,8 @@ def for_light_devices(dataset: Dataset, joining: Joining) -> Recipe:
 
 
 def untuned(recipe: Recipe) -> Recipe:
-    return (
-        recipe.changed(rounds=0, tune=Tune(rule="head", depth=recipe.tune.depth)) if recipe.frozen else recipe
-    )
+    head_only = Tune(rule="head", depth=recipe.tune.depth)
+    return recipe.changed(rounds=0, tune=head_only) if recipe.frozen else recipe
 
 
 def within_budget(recipe: Recipe, source: Source) -> Recipe:

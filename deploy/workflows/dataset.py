@@ -146,10 +146,8 @@ def _tests(recipe: Recipe) -> list[Table]:
         for table in tests:
             _require_labels(table, task)
         return tests
-    logs, unlabelled = (
-        read_tables(data.test or [], task.columns, label, data.encoding, "test"),
-        is_unlabelled(task),
-    )
+    logs = read_tables(data.test or [], task.columns, label, data.encoding, "test")
+    unlabelled = is_unlabelled(task)
     tests = with_labels(windowed(logs, task, by=recipe.split.by), label)
     tests = [
         each.only([at for at, cell in enumerate(each.column(label)) if not unlabelled(cell)])

@@ -40,9 +40,8 @@ def sources_of(
         source = ensemble(_again(each, graphs) for each in resumed.source.members)
         return source, resumed.encoder and _again(resumed.encoder, ())
     encoder = find_model(recipe.keep.encoder) if recipe.keep.encoder else None
-    return source_for(
-        recipe, [_under(earlier, recipe, name) for name in recipe.models] if earlier else ()
-    ), encoder
+    found = [_under(earlier, recipe, name) for name in recipe.models] if earlier else []
+    return source_for(recipe, found), encoder
 
 
 def _again(before: Source, graphs: Sequence[Path]) -> Source:

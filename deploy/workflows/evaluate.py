@@ -167,9 +167,8 @@ def _scores(confusion: np.ndarray, task: Task, curve: Sequence[dict[str, float]]
     accuracy, classes = 1 - error_of(confusion) / count, class_scores(confusion, task.classes)
     macro_f1 = statistics.mean([each["f1"] for each in classes if each["f1"] is not None] or [0.0])
     confused = confused_pairs(confusion, task.classes)
-    return ClassifierScores(
-        count, accuracy, wilson(accuracy, count), macro_f1, classes, confused, list(curve)
-    )
+    interval = wilson(accuracy, count)
+    return ClassifierScores(count, accuracy, interval, macro_f1, classes, confused, list(curve))
 
 
 def _excerpt(table: Table, row: int, task: Task) -> str:

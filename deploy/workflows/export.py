@@ -91,9 +91,8 @@ def _write_stock(folder: Path, encoder: Encoder, model: Arrays, settings: dict[s
     own_settings, head = encoder.export(folder)
     head |= {name: array for name, array in model.items() if name not in ("weights", "statistics")}
     (folder / SETTINGS).write_text(json.dumps(settings | own_settings, indent=2))
-    (folder / HEAD).write_bytes(
-        safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in head.items()})
-    )
+    arrays = {name: np.ascontiguousarray(array) for name, array in head.items()}
+    (folder / HEAD).write_bytes(safetensors.numpy.save(arrays))
 
 
 def _write_onnx(folder: Path, encoder: Encoder, model: Arrays, settings: dict[str, Any]) -> GraphProto:
@@ -111,8 +110,7 @@ def _write_onnx(folder: Path, encoder: Encoder, model: Arrays, settings: dict[st
 def _copy_code(folder: Path, onnx: bool) -> None:
     """In either format, `classifier.model` has the `Model`."""
     unused = _NEED_TORCH if onnx else ("onnx_model.py",)
-    shutil.copytree(
-        Path(portable.__file__).parent, folder, ignore=shutil.ignore_patterns("__pycache__", *unused)
-    )
+    ignored = shutil.ignore_patterns("__pycache__", *unused)
+    shutil.copytree(Path(portable.__file__).parent, folder, ignore=ignored)
     if onnx:
         (folder / "onnx_model.py").rename(folder / "model.py")

@@ -51,9 +51,8 @@ def traced(stock: Path, folder: Path) -> tuple[dict[str, Any], GraphProto]:
     settings = member.settings
     if settings["kind"] == "text":
         tokenizer = member.tokenizer
-        settings["special_tokens"] = {
-            key: getattr(tokenizer, key) for key in ("mask_token_id", "sep_token_id")
-        }
+        special = "mask_token_id", "sep_token_id"
+        settings["special_tokens"] = {key: getattr(tokenizer, key) for key in special}
         (folder / TOKENIZER).write_bytes(tokenizer.backend_tokenizer.to_str().encode())
     elif settings["kind"] == "numbers":
         np.savez(folder / ARRAYS, allow_pickle=False, **without_usual(member.head))
@@ -114,10 +113,8 @@ def _head_terms(graph: Graph, arrays: Arrays, features: str, logits: str | None 
         logits = graph.op("Cast", logits, to=TensorProto.DOUBLE)
         terms.append(graph.op("Mul", logits, head.get("prompt_weight", np.ones(1))))
     if "head_projection" in head:
-        projected = graph.op(
-            "MatMul", graph.op("Sub", features, head["head_centre"]), head["head_projection"]
-        )
-        features = graph.op("LpNormalization", projected)
+        centred = graph.op("Sub", features, head["head_centre"])
+        features = graph.op("LpNormalization", graph.op("MatMul", centred, head["head_projection"]))
     if "head_weight" in head:
         terms.append(graph.op("MatMul", features, head["head_weight"].T))
     if "head_bias" in head:

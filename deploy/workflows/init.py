@@ -60,9 +60,8 @@ class Draft:
         """As `run` will read it, so that what `run` would refuse is refused here."""
         model = self.models if len(self.models) > 1 else "".join(self.models)
         table = {"method": self.method, "model": model, "task": self.task}
-        return settled(
-            build_recipe(table | ({"backend": "onnx"} if self.costs else {})), kind=self.task["kind"]
-        )
+        recipe = build_recipe(table | ({"backend": "onnx"} if self.costs else {}))
+        return settled(recipe, kind=self.task["kind"])
 
     def content(self, out: Path, sources: Sequence[str], encoding: str, left_out: Sequence[Column]) -> bytes:
         """Of a file at `out`."""

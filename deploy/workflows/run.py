@@ -76,9 +76,8 @@ def launch(
     if earlier and fresh:
         fitted |= RunFolder(earlier).read_fitted()
         complete &= RunFolder(earlier).records_all_fitted()
-    source, encoder = sources_of(
-        recipe, None if fresh else _stored_job(folder), earlier, graphs_in(folder.path)
-    )
+    stored = None if fresh else _stored_job(folder)
+    source, encoder = sources_of(recipe, stored, earlier, graphs_in(folder.path))
     if fresh and recipe.task.kind == "text":
         for member in source.members:
             _require_readable(dataset, member)

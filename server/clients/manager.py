@@ -146,9 +146,8 @@ class ClientManager:
         while lifeless := self._lifeless(requests):
             away = [name for name, own in faults.items() if own.absent]
             if not (self._joining.real and away and time.monotonic() < give_up):
-                raise self._admission.stopped(
-                    lifeless, {name: str(own.error) for name, own in faults.items()}
-                )
+                reasons = {name: str(own.error) for name, own in faults.items()}
+                raise self._admission.stopped(lifeless, reasons)
             self._transport.on_wait([self._nodes[name] for name in away if name in self._nodes])
             time.sleep(_RETRY_S)
             self._greeted(ledger, [], _LATER_GREETING_S, newcomers=False)
@@ -235,9 +234,8 @@ class ClientManager:
         enough = (self._rules.extra and exchange.enough) or 0
         replies = self._sent(due, ledger, phases, groups if enough else [], enough)
         for query, part in parts:
-            part.settle(
-                replies, lambda repairs: self._sent(repairs, ledger), self._moves.get(query.ref.depth)
-            )
+            last_move = self._moves.get(query.ref.depth)
+            part.settle(replies, lambda repairs: self._sent(repairs, ledger), last_move)
             self._moves |= {query.ref.depth: part.move} if part.move else {}
             if part.opened:
                 self._say("A total looked wrong, so the server read each pod's own, to compare them.")

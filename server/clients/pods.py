@@ -68,9 +68,8 @@ def maskings_of(run: str, pods: Sequence[Pod], summands: int) -> dict[str, Maski
     for at, (name, pod) in enumerate(ring):
         near = (ring[(at + step) % len(ring)] for step in range(-_REACH, _REACH + 1))
         keys = sorted({theirs[other] for other, theirs in near if theirs is not pod})
-        maskings[name] = Masking(
-            run=run, nonce=nonce, pod=[*pod.values()], neighbours=keys, summands=summands
-        )
+        own = [*pod.values()]
+        maskings[name] = Masking(run=run, nonce=nonce, pod=own, neighbours=keys, summands=summands)
     return maskings
 
 

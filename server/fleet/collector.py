@@ -62,12 +62,8 @@ def collect(folder: FleetFolder, devices: Mapping[str, Description], ask: Ask, n
         if folder.is_held("run"):  # a device keeps only its last reply, which the run may ask for again
             break
         tickets = {name: each.tickets[source] for name, each in ready.items() if source in each.tickets}
-        request = SumServed(
-            served=published.id,
-            source=source,
-            classes=len(reference.classes),
-            tickets=sorted(tickets.values()),
-        )
+        classes, every = len(reference.classes), sorted(tickets.values())
+        request = SumServed(served=published.id, source=source, classes=classes, tickets=every)
         if total := _total(request, {name: serving[name] for name in tickets}, ask):
             _record(kept, source, day, total, reference)
             folder.save(kept)

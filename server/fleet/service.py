@@ -93,9 +93,8 @@ class FleetService:
         try:
             if collection_due(self._folder, time.time()):
                 nodes = self._online()
-                collect(
-                    self._folder, self._described(nodes), partial(self._ask, nodes, _COLLECT_S), time.time()
-                )
+                ask = partial(self._ask, nodes, _COLLECT_S)
+                collect(self._folder, self._described(nodes), ask, time.time())
         except InputError as error:
             self._warn("%s", str(error))
 

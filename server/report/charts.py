@@ -35,17 +35,15 @@ class Chart:
 
 def energy_note(runs: Sequence[Run]) -> str:
     sources = {part for run in runs for part in run.summary["energy_source"].split("+")}
-    return (
-        "modelled" if sources == {"modelled"} else "partly modelled" if "modelled" in sources else "measured"
-    )
+    measured = "partly modelled" if "modelled" in sources else "measured"
+    return "modelled" if sources == {"modelled"} else measured
 
 
 def charts_of(groups: Mapping[str, Sequence[Run]]) -> list[Chart]:
     """Of the first score that any run has."""
     runs = [run for group in groups.values() for run in group]
-    score = next(
-        (key for key in _SCORES if any(line.get(key) is not None for run in runs for line in run.lines)), None
-    )
+    lines = [line for run in runs for line in run.lines]
+    score = next((key for key in _SCORES if any(line.get(key) is not None for line in lines)), None)
     costs: dict[str, tuple[Cost, dict[str, float]]] = {  # with units, the smallest first
         "Rounds{}": (lambda line: 1, {"": 1}),
         "Elapsed time, {}": (lambda line: line["wall_s"], {"s": 1, "min": 60, "h": 3600}),

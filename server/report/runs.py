@@ -79,9 +79,8 @@ def timeline(run: Run) -> dict[str, Any]:
             late = "work_done" in record or (seconds > _STRAGGLER * usual and seconds > 0.05)
             state = "out" if record["excluded"] else "slow" if late else "fine"
             share = f", {record['work_done']:.0%} of its work" if "work_done" in record else ""
-            title = (
-                f"Round {line['round']}, {line['stage']}: {record['excluded'] or f'{seconds:.3g} s{share}'}"
-            )
+            outcome = record["excluded"] or f"{seconds:.3g} s{share}"
+            title = f"Round {line['round']}, {line['stage']}: {outcome}"
             length = width if state == "out" else seconds
             bars[record["name"]].append({"start": start, "width": length, "state": state, "title": title})
         start += width
@@ -98,9 +97,8 @@ def timeline(run: Run) -> dict[str, Any]:
 
 def phases(run: Run) -> dict[str, dict[str, float]]:
     """Summed over devices, the dearest in CPU first."""
-    sums: dict[str, dict[str, float]] = defaultdict(
-        lambda: dict.fromkeys(["cpu_s", "flops", "bytes_up", "bytes_down", "energy_j"], 0)
-    )
+    blank = dict.fromkeys(["cpu_s", "flops", "bytes_up", "bytes_down", "energy_j"], 0)
+    sums: dict[str, dict[str, float]] = defaultdict(lambda: dict(blank))
     for record in (record for line in run.lines for record in line["devices"]):
         for phase, cost in record["phases"].items():
             sums[phase] = {key: total + cost.get(key, 0) for key, total in sums[phase].items()}

@@ -81,12 +81,8 @@ class Ledger:
         """A reply to a labelling also says how it went."""
         record = self._record(name)
         record["contributed"] = True
-        keys = {
-            "work_done",
-            "status",
-            *(["pseudo", "pool", "snapshot"] if said.pseudo is not None and said.pool else []),
-        }
-        record |= said.model_dump(include=keys, exclude_none=True)
+        labelled = {"pseudo", "pool", "snapshot"} if said.pseudo is not None and said.pool else set()
+        record |= said.model_dump(include={"work_done", "status", *labelled}, exclude_none=True)
 
     def place(self, name: str, level: int | None) -> None:
         if level:

@@ -39,9 +39,8 @@ class Models:
         lower = {depth: each[depth] for depth in recipe.levels.trained[1:]}
         deepens = recipe.may_deepen and main.tuned_depth == recipe.tune.layers  # or all are tuned already
         deep = build_encoder(source, recipe.task, recipe.tune.deepened()) if deepens else None
-        return cls(
-            main, lower, levels, others, deep if deep and deep.weights().size > main.weights().size else None
-        )
+        deep = deep if deep and deep.weights().size > main.weights().size else None
+        return cls(main, lower, levels, others, deep)
 
     @property
     def members(self) -> list[Encoder]:
@@ -64,6 +63,9 @@ class Models:
         if ref.deepened and self.deep:
             return self.deep
         return {_ref(each): each for each in self.every if each is not self.deep}[ref]
+
+    def width_of(self, ref: ModelRef) -> int:
+        return self[ref].feature_width
 
     def ref_of(self, model: Arrays) -> ModelRef:
         """Its weights say whether the run has deepened."""

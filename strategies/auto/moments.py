@@ -90,20 +90,17 @@ class Moments(Stage):
         state = state.but(model=state.model.with_heads(heads))
         if done:  # in an ensemble the first member may have no say, so its rows are classed by it alone
             own = heads if len(members) == 1 else Blend.of(members[:1], self._classes).heads(Scores())
-            about = state.but(
-                model=state.model.member(0).with_head(own[0]), ref=self._members[0].ref or state.ref
-            )
-            state = (yield from surveyed(state, state.clients, state.recall(_Raw).sums, about)).keeping(
-                _Raw()
-            )
+            first = state.model.member(0).with_head(own[0])
+            about = state.but(model=first, ref=self._members[0].ref or state.ref)
+            state = yield from surveyed(state, state.clients, state.recall(_Raw).sums, about)
+            state = state.keeping(_Raw())
         kept = {
             f"{member}.{track}": State(Parameters()).keeping(each)
             for member, fits in enumerate(members)
             for track, each in enumerate(fits)
         }
-        return state.keeping(_Memory(kept, scores.scored, scores.log_likelihood, scores.hits)).but(
-            round=state.round + 1, done=done
-        )
+        memory = _Memory(kept, scores.scored, scores.log_likelihood, scores.hits)
+        return state.keeping(memory).but(round=state.round + 1, done=done)
 
     def rounds_expected(self, state: State) -> int:
         """Without the spare exchange, until late labels call for it."""

@@ -45,9 +45,8 @@ class Deepening:
         accuracy, chance = scored.sum / scored.count, 1 / len(gold.sums.counts)
         needed = accuracy < chance + _ENOUGH * (1 - chance)
         devices = (client for name, client in state.clients.items() if name != SERVER)
-        fits = not self.memory_bytes or all(
-            self.memory_bytes + FLOWER_BYTES <= client.memory_bytes for client in devices
-        )
+        room = (self.memory_bytes + FLOWER_BYTES <= client.memory_bytes for client in devices)
+        fits = not self.memory_bytes or all(room)
         state = state.keeping(Verdict({"accuracy": accuracy, "needed": needed, "done": needed and fits}))
         if not (needed and fits):
             return state

@@ -93,10 +93,8 @@ class Levelled(Stage):
         return state
 
     def tuned(self, state: State) -> list[int]:
-        depths = (level.depth for level in self.trained_levels)
-        return [
-            at for at in depths if at not in state.recall(Resting).depths and state.model.serving(at) == at
-        ]
+        depths, resting = (level.depth for level in self.trained_levels), state.recall(Resting).depths
+        return [at for at in depths if at not in resting and state.model.serving(at) == at]
 
     def estimate(self, device: Workload) -> Work:
         return Gold(self.most_rounds, self._averaging).estimate(device)
@@ -199,11 +197,8 @@ class Levelled(Stage):
     def with_level(self, model: Parameters, depth: int, own: Parameters) -> Parameters:
         """The inverse of `at`."""
         model = model.but(**self.parameters({depth: own.weights}))
-        return (
-            model.with_head(own.head)
-            if depth == self.trained_levels[0].depth
-            else model.with_level_head(depth, own.head)
-        )
+        deepest = depth == self.trained_levels[0].depth
+        return model.with_head(own.head) if deepest else model.with_level_head(depth, own.head)
 
     def _with(self, state: State, models: Models) -> State:
         return state.but(model=state.model.but(**self.parameters(models)))

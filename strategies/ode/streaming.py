@@ -91,9 +91,8 @@ class Streaming(Stage):
     def heard(self, state: State, asked: Iterable[str], each: Each) -> State:
         """With no new arrivals, a device's last gradient stands."""
         known = state.recall(Reports)
-        misses = known.misses | {
-            name: 0 if name in each.senders else known.misses.get(name, 0) + 1 for name in asked
-        }
+        missed = {name: 0 if name in each.senders else known.misses.get(name, 0) + 1 for name in asked}
+        misses = known.misses | missed
         velocities, gradients = dict(known.velocities), dict(known.gradients)
         for name, reply in each.replies.items():
             velocities[name] = reply.velocities

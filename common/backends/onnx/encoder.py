@@ -67,9 +67,8 @@ class OnnxTextEncoder(OnnxEncoder):
     def embed(self, rows: Sequence[Inputs], precision: str) -> Embedded:
         texts, words = [self.text.encode(row) for row in rows], self._verbalizer
         self.work.flops += sum(self.session.flops(text.length) for text in texts)
-        features, logits = zip(
-            *(self.session.text(text, words.token_ids if words else ()) for text in texts), strict=True
-        )
+        token_ids = words.token_ids if words else ()
+        features, logits = zip(*(self.session.text(text, token_ids) for text in texts), strict=True)
         return np.stack(features), np.stack([words.shares @ each for each in logits]) if words else None
 
 
@@ -78,9 +77,8 @@ class OnnxImageEncoder(OnnxEncoder):
         side = self.session.manifest.side
         assert side
         self.work.flops += len(rows) * self.session.flops()
-        return np.stack(
-            [self.session.image(pixels_of(row[0], side, self.source.reading)) for row in rows]
-        ), None
+        pictures = (pixels_of(row[0], side, self.source.reading) for row in rows)
+        return np.stack([self.session.image(pixels) for pixels in pictures]), None
 
 
 def _use(kind: str, prompted: bool, depth: int | None) -> str:

@@ -105,11 +105,8 @@ class Graph:
     def activation(self, states: str, name: str) -> str:
         """FastGelu's error is far below that of int8."""
         operators = dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "FastGelu")
-        operators |= {
-            "gelu": "Gelu" if self.precision == "fp32" else "FastGelu",
-            "relu": "Relu",
-            "tanh": "Tanh",
-        }
+        gelu = "Gelu" if self.precision == "fp32" else "FastGelu"
+        operators |= {"gelu": gelu, "relu": "Relu", "tanh": "Tanh"}
         if name not in operators:
             raise UnsupportedError(f"the activation {name}")
         return self.op(operators[name], states)

@@ -61,9 +61,8 @@ class ImageModel:
             first_norm, second_norm = parts_of(layer, nn.LayerNorm, 2)
             if config.model_type == "dinov2":
                 merge, narrow = _scaled(merge, layer.layer_scale1), _scaled(narrow, layer.layer_scale2)
-            attended = graph.attention(
-                graph.norm(states, first_norm), projections, config.num_attention_heads
-            )
+            normed = graph.norm(states, first_norm)
+            attended = graph.attention(normed, projections, config.num_attention_heads)
             states = graph.op("Add", states, graph.linear(attended, merge))
             change = graph.feed_forward(graph.norm(states, second_norm), widen, config.hidden_act, narrow)
             states = graph.op("Add", states, change)

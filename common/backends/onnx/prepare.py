@@ -90,9 +90,8 @@ def _write(
     try:
         if not source.pretrained:
             raise UnsupportedError("no pretrained weights")
-        model = (
-            ImageModel(source) if (source.folder / PROCESSOR).is_file() else TextModel(source, masked, depth)
-        )
+        of_images = (source.folder / PROCESSOR).is_file()
+        model = ImageModel(source) if of_images else TextModel(source, masked, depth)
         feeds, wanted = zip(*model.probes(), strict=True)
         drifted: list[Precision] = []
         for precision in precisions if model.quantises else PRECISIONS[-1:]:
@@ -113,9 +112,8 @@ def _write(
         ) from None
     model.write_files(folder)
     origin = name, source.revision, source.fingerprint, source.reading, masked, depth
-    write_manifest(
-        folder, Manifest(*origin, precision, tuple(drifted), found.shape[1], flops, **model.settings)
-    )
+    manifest = Manifest(*origin, precision, tuple(drifted), found.shape[1], flops, **model.settings)
+    write_manifest(folder, manifest)
 
 
 if __name__ == "__main__":

@@ -74,9 +74,8 @@ def form_of(backend: str) -> dict[str, Any]:
 
 
 def is_prepared(folder: Path) -> bool:
-    return not (folder / "config.json").exists() and any(
-        (folder / each).exists() for each in (GRAPH, MANIFEST)
-    )
+    begun = (folder / GRAPH).exists() or (folder / MANIFEST).exists()
+    return begun and not (folder / "config.json").exists()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -74,9 +74,8 @@ class TextModel:
         if self._masked:
             at_mask = graph.token(states, 0)
             transformed = self._transform(graph, at_mask, activation)
-            features = graph.op(
-                "Concat", transformed if self._transformed else at_mask, graph.mean(below), axis=1
-            )
+            own = transformed if self._transformed else at_mask
+            features = graph.op("Concat", own, graph.mean(below), axis=1)
             outputs = {"features": features, "logits": self._logits(graph, transformed, words)}
         else:
             outputs = {"features": self._pool(graph, states)}
@@ -88,9 +87,8 @@ class TextModel:
         added = graph.op("Gather", array(embeddings.position_embeddings.weight)[first:], positions)
         types = np.int64(0) if self._masked else graph.input("types", ["tokens"])
         if hasattr(embeddings, "token_type_embeddings"):
-            added = graph.op(
-                "Add", added, graph.op("Gather", array(embeddings.token_type_embeddings.weight), types)
-            )
+            by_type = graph.op("Gather", array(embeddings.token_type_embeddings.weight), types)
+            added = graph.op("Add", added, by_type)
         return graph.norm(graph.op("Add", words, added), embeddings.LayerNorm)
 
     def _position_bias(self, graph: Graph, positions: str) -> str:
@@ -111,9 +109,8 @@ class TextModel:
         output, words = self._model.get_output_embeddings(), graph.input("words", ["words"])
         tied = torch.equal(output.weight, self._model.get_input_embeddings().weight)
         rows = graph.op("Transpose", (embed if tied else graph.table(output.weight))(words))
-        return graph.op(
-            "Add", graph.op("MatMul", transformed, rows), graph.op("Gather", array(output.bias), words)
-        )
+        product = graph.op("MatMul", transformed, rows)
+        return graph.op("Add", product, graph.op("Gather", array(output.bias), words))
 
     def _pool(self, graph: Graph, states: str) -> str:
         features = {
@@ -127,9 +124,8 @@ class TextModel:
             weight = array(self._dense[f"dense_{at}_weight"])
             bias = self._dense.get(f"dense_{at}_bias", torch.zeros(width := len(weight)))
             features = graph.exact(features, weight, array(bias))
-            features = (
-                features if activation == "Identity" else graph.activation(features, activation.lower())
-            )
+            if activation != "Identity":
+                features = graph.activation(features, activation.lower())
         if self._reading.normalised:
             return graph.op("Mul", graph.op("LpNormalization", features), np.float32(width**0.5))
         return features
