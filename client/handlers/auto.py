@@ -8,15 +8,7 @@ from fewfed.client.context import RequestContext
 from fewfed.client.handlers.fes import relabel
 from fewfed.client.handlers.validation import note_teacher
 from fewfed.common.models.features import Features
-from fewfed.common.protocol.auto import (
-    ClassSums,
-    FeatureMoments,
-    MomentSums,
-    ScoreBlends,
-    Scores,
-    SumClasses,
-    Teach,
-)
+from fewfed.common.protocol import auto
 from fewfed.common.protocol.message import Reply
 from fewfed.common.protocol.model import Parameters
 from fewfed.common.stats import moments
@@ -24,15 +16,15 @@ from fewfed.common.stats import moments
 _GOLD_AT_ONCE = 2048  # rows whose logits are kept while each of an ensemble's models has its turn
 
 
-def feature_moments(request: FeatureMoments, context: RequestContext) -> MomentSums:
+def feature_moments(request: auto.FeatureMoments, context: RequestContext) -> auto.MomentSums:
     return moments.feature_moments(every_block(context), len(context.setup.task.classes))
 
 
-def sum_classes(request: SumClasses, context: RequestContext) -> ClassSums:
+def sum_classes(request: auto.SumClasses, context: RequestContext) -> auto.ClassSums:
     return moments.class_sums(request, every_block(context))
 
 
-def score_blends(request: ScoreBlends, context: RequestContext) -> Scores:
+def score_blends(request: auto.ScoreBlends, context: RequestContext) -> auto.Scores:
     def logits(member: int, rows: slice) -> np.ndarray:
         own = context.under(request.refs[member], Parameters(context.model).member(member))
         gold = own.features(context.gold_ids[rows]), context.gold_labels[rows], context.gold_folds[rows]
@@ -47,7 +39,7 @@ def score_blends(request: ScoreBlends, context: RequestContext) -> Scores:
     return moments.blend_scores(request.blends, batches())
 
 
-def teach(request: Teach, context: RequestContext) -> Reply:
+def teach(request: auto.Teach, context: RequestContext) -> Reply:
     note_teacher(context)
     teaching = context.name in request.pools and context.setup.label.rule != "none"
     return Reply(envelope=relabel(context, cache_outputs=True)) if teaching else Reply()

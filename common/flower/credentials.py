@@ -12,27 +12,20 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import NameOID
 
 from fewfed.common.files import reading, write_atomically
-from fewfed.common.flower.commands import (
-    AUTHORITY,
-    CERTIFICATE,
-    CONTROL_TOKEN,
-    EXECUTOR_SECRET,
-    KEY,
-    LOOPBACK,
-)
+from fewfed.common.flower import commands
 
 _SECRET_BYTES = 32
 
 
 def write_secrets(folder: Path) -> None:
     """New at each start, so that none is ever missing, damaged or old."""
-    for name in (CONTROL_TOKEN, EXECUTOR_SECRET):
+    for name in (commands.CONTROL_TOKEN, commands.EXECUTOR_SECRET):
         write_atomically(folder / name, secrets.token_hex(_SECRET_BYTES).encode(), 0o600)
 
 
 def control_token(authority: Path | None) -> str | None:
     """A SuperLink of ours has one beside its authority's certificate."""
-    if authority is None or not (path := authority.with_name(CONTROL_TOKEN)).exists():
+    if authority is None or not (path := authority.with_name(commands.CONTROL_TOKEN)).exists():
         return None
     with reading(path, "Restart `fewfed fleet up`, which writes a new one."):
         if len(bytes.fromhex(token := path.read_text("ascii"))) != _SECRET_BYTES:
@@ -51,11 +44,11 @@ def loopback_credentials(folder: Path) -> Path:
     lasting = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *lasting)
-        .add_extension(x509.SubjectAlternativeName([alternative_name(LOOPBACK)]), False)
+        .add_extension(x509.SubjectAlternativeName([alternative_name(commands.LOOPBACK)]), False)
         .sign(key, hashes.SHA256())
     )
-    write_key(folder / KEY, key)
-    for file in (AUTHORITY, CERTIFICATE):
+    write_key(folder / commands.KEY, key)
+    for file in (commands.AUTHORITY, commands.CERTIFICATE):
         write_atomically(folder / file, certificate.public_bytes(Encoding.PEM))
     write_secrets(folder)
     return folder

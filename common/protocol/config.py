@@ -5,18 +5,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from fewfed.common.portable.reading import Reading
-from fewfed.common.recipe.schema import (
-    Keep,
-    Label,
-    Personal,
-    Positive,
-    Recipe,
-    Section,
-    Stream,
-    Task,
-    Tune,
-    Update,
-)
+from fewfed.common.recipe import schema
 
 COMMIT = "^[0-9a-f]{40}$"
 
@@ -42,20 +31,20 @@ class Spending(BaseModel, frozen=True):
     """What a run with `privacy.epsilon` may cost a device, however often it is resumed."""
 
     run: Annotated[str, Field(max_length=32)]
-    rho: Positive
+    rho: schema.Positive
 
 
-class ClientConfig(Section):
+class ClientConfig(schema.Section):
     fingerprint: str  # of the pretrained model, which the device must already have
     seed: int
     precision: str
-    task: Task
-    stream: Stream
-    keep: Keep
-    label: Label
-    tune: Tune
-    update: Update
-    personal: Personal = Personal()
+    task: schema.Task
+    stream: schema.Stream
+    keep: schema.Keep
+    label: schema.Label
+    tune: schema.Tune
+    update: schema.Update
+    personal: schema.Personal = schema.Personal()
     model: str | None = None  # its name, by which a device can tell whether its owner approves of fetching it
     encoder: str | None = None  # likewise, of `keep.encoder`
     reserved: float | None = None  # the share of gold labels that is kept back for publishing
@@ -66,7 +55,9 @@ class ClientConfig(Section):
     spending: Spending | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe, fingerprint: str, encoder_fingerprint: str | None = None) -> "ClientConfig":
+    def of(
+        cls, recipe: schema.Recipe, fingerprint: str, encoder_fingerprint: str | None = None
+    ) -> "ClientConfig":
         shared = [name for name, field in cls.model_fields.items() if field.default is not None]
         sections = {name: getattr(recipe, name) for name in shared if name != "fingerprint"}
         sections["keep"] = recipe.keep.model_copy(update={"encoder": encoder_fingerprint})
@@ -74,5 +65,5 @@ class ClientConfig(Section):
         return cls(fingerprint=fingerprint, **sections)
 
 
-def period_of(recipe: Recipe) -> int:
+def period_of(recipe: schema.Recipe) -> int:
     return recipe.stream.period or recipe.rounds or 1

@@ -23,14 +23,7 @@ from fewfed.common.models.embedder import SCALING_ROWS, Embedder
 from fewfed.common.models.saved import build_encoder
 from fewfed.common.recipe.schema import CLOSED_FORM, NETWORKS, Task
 from fewfed.common.seeds import sample
-from fewfed.deploy.workflows.init import (
-    Draft,
-    described,
-    drafted,
-    model_named,
-    option_text,
-    usual_label_column,
-)
+from fewfed.deploy.workflows import init
 from fewfed.deploy.workflows.observer import SILENT, Observer
 from fewfed.deploy.workflows.suggest import Suggestions, picked, suggestions_of
 
@@ -58,14 +51,16 @@ class Pile:
         """Described as `init` would."""
         model, tables = _with_features(model), read_tables([source], inputs, None, encoding)
         guessed, label = not label, label or _label_column(tables[0], classes, inputs)
-        [table], _, keys = described(tables, label, inputs, model)
-        if guessed and label != usual_label_column(tables):
+        [table], _, keys = init.described(tables, label, inputs, model)
+        if guessed and label != init.usual_label_column(tables):
             note = f"{label!r} is taken for the labels. If it is not, give --label a name for a new column."
             table = replace(table, notes=(*table.notes, note))
         if not classes and range_of(table.column(label)):
             raise InputError(f"{label!r} holds numbers, not classes. Give --label a name for a new column.")
         task = Task(label_column=keys["label_column"], labels={name: [name] for name in classes})
-        found, marks = find_classes([table], task, lambda names: f"give {option_text('--classes', names)}", 0)
+        found, marks = find_classes(
+            [table], task, lambda names: f"give {init.option_text('--classes', names)}", 0
+        )
         return cls(table, keys | {"labels": {name: name for name in found}, "unlabelled": marks}, model)
 
     @classmethod
@@ -79,10 +74,10 @@ class Pile:
     def task(self) -> Task:
         return Task.model_validate(self.keys)
 
-    def draft(self, classes: Sequence[str]) -> Draft:
+    def draft(self, classes: Sequence[str]) -> init.Draft:
         """Of the recipe that `init` would write for it, if an empty cell were its only mark for no label."""
         keys = self.keys | {"labels": {name: name for name in classes}, "unlabelled": []}
-        return drafted([self.table], keys, [], model=self.model)
+        return init.drafted([self.table], keys, [], model=self.model)
 
     def embedder(self, examples: Sequence[Inputs], cache: FeatureCache | None = None) -> Embedder:
         """That recipe's. Numbers are scaled by these of its rows."""
@@ -112,14 +107,14 @@ def suggest_without_run(pile: Pile, count: int, observer: Observer = SILENT) -> 
 
 
 def _with_features(model: str | None) -> str | None:
-    if (model := model_named(model)) in NETWORKS and model not in CLOSED_FORM:
+    if (model := init.model_named(model)) in NETWORKS and model not in CLOSED_FORM:
         raise InputError(f"{model} tells rows apart only once it is trained. Leave --model out.")
     return model
 
 
 def _label_column(table: Table, classes: Sequence[str], inputs: Sequence[str]) -> str:
     """Whoever asks for rows to label has few labels, so a full column of few values is not taken for them."""
-    if table.has(usual := usual_label_column([table])):
+    if table.has(usual := init.usual_label_column([table])):
         return usual
     with suppress(InputError):
         cells = table.column(name := label_column([table]))

@@ -13,16 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewfed.common.backends.torch import loading
 from fewfed.common.backends.torch.batches import Batch
 from fewfed.common.backends.torch.classifier import Classifier, counted
 from fewfed.common.backends.torch.image.views import viewed
-from fewfed.common.backends.torch.loading import (
-    choose_trainable,
-    find_layers,
-    frozen_depth,
-    load_pretrained,
-    save_stock,
-)
 from fewfed.common.data.examples import Inputs
 from fewfed.common.data.pictures import pixels_of
 from fewfed.common.errors import InputError
@@ -56,15 +50,15 @@ class ImageClassifier(Classifier):
     def __init__(self, source: Source, task: Task, tune: Tune) -> None:
         super().__init__(source, task, tune)
         self._side, self._mean, self._spread = _preprocessing(source)
-        self.model = load_pretrained(source, masked=False)
+        self.model = loading.load_pretrained(source, masked=False)
         self.family = self.model.config.model_type
         self._convolutional = self.family == "resnet"
         if self._convolutional:
             self._layers = [layer for stage in self.model.encoder.stages for layer in stage.layers]
         else:
-            self._layers = find_layers(self.model)
-        choose_trainable(self.model, self._layers, tune)
-        self.cut = frozen_depth(tune, len(self._layers))
+            self._layers = loading.find_layers(self.model)
+        loading.choose_trainable(self.model, self._layers, tune)
+        self.cut = loading.frozen_depth(tune, len(self._layers))
         self.tuned_depth = len(self._layers) - self.cut
 
         blank = torch.zeros(1, 3, self._side, self._side)
@@ -108,7 +102,7 @@ class ImageClassifier(Classifier):
         return self._under_head(self._upper(tensor))
 
     def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
-        save_stock(self.model, folder)
+        loading.save_stock(self.model, folder)
         shutil.copyfile(self.source.folder / PROCESSOR, folder / PROCESSOR)
         scale = torch.stack([self._mean, self._spread]).numpy()
         settings = {"side": self._side, "reading": asdict(self.source.reading)}

@@ -10,17 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewfed.common.backends.torch import loading
 from fewfed.common.backends.torch.batches import MOST_TOKEN_LAYERS, SCORING_TOKENS, Batch, in_parts
 from fewfed.common.backends.torch.classifier import Classifier
-from fewfed.common.backends.torch.loading import (
-    choose_trainable,
-    find_layers,
-    frozen_depth,
-    load_dense,
-    load_pretrained,
-    load_tokenizer,
-    save_stock,
-)
 from fewfed.common.backends.torch.text.packed import PackedLayers, StockLayers, family_of
 from fewfed.common.data.examples import Inputs
 from fewfed.common.models.encoder import Embedded, Encoder
@@ -37,13 +29,17 @@ _DROPPED_TOKENS = 0.4  # in a strong view
 class TextClassifier(Classifier):
     def __init__(self, source: Source, task: Task, tune: Tune) -> None:
         super().__init__(source, task, tune)
-        self.model = load_pretrained(source, masked=task.prompted, depth=tune.depth)
-        tokenizer, config, layers = load_tokenizer(source), self.model.config, find_layers(self.model)
+        self.model = loading.load_pretrained(source, masked=task.prompted, depth=tune.depth)
+        tokenizer, config, layers = (
+            loading.load_tokenizer(source),
+            self.model.config,
+            loading.find_layers(self.model),
+        )
         positions = getattr(config, "max_position_embeddings", 514) - 2  # RoBERTa spends two on padding
         token_types = getattr(config, "type_vocab_size", 1)
         self.text = TextEncoder(tokenizer, task, positions, source.reading, token_types)
-        self._dense = {name: tensor.to(self.device) for name, tensor in load_dense(source).items()}
-        choose_trainable(self.model, layers, tune)
+        self._dense = {name: tensor.to(self.device) for name, tensor in loading.load_dense(source).items()}
+        loading.choose_trainable(self.model, layers, tune)
         self.frozen_width = config.hidden_size
         self._token_ids: Tensor | None = None
         if task.prompted:
@@ -58,7 +54,7 @@ class TextClassifier(Classifier):
             self._add_head()
         self._settle()
 
-        family, frozen = family_of(config), frozen_depth(tune, len(layers))
+        family, frozen = family_of(config), loading.frozen_depth(tune, len(layers))
         packed = family and PackedLayers(self.model, layers, family, frozen, self._pool)
         self.layers = packed or StockLayers(self.model, self._pool)
         self.fast, self.cut, self.tuned_depth = family is not None, self.layers.cut, len(layers) - frozen
@@ -127,8 +123,8 @@ class TextClassifier(Classifier):
         return self._flops(self._sizes[self.cut :], length, backward=True)
 
     def export(self, folder: Path) -> tuple[dict[str, Any], Arrays]:
-        save_stock(self.model, folder)
-        load_tokenizer(self.source).save_pretrained(folder)
+        loading.save_stock(self.model, folder)
+        loading.load_tokenizer(self.source).save_pretrained(folder)
         settings = {"max_length": self.text.max_length, "reading": asdict(self.source.reading)}
         if self._token_ids is None:
             dense = {name: tensor.cpu().numpy() for name, tensor in self._dense.items()}
