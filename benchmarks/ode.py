@@ -5,7 +5,7 @@ python -m benchmarks.ode [--data FOLDER] [--table NAME]...
 A rate is tuned on other data than is scored: another draw of the synthetic task, or held-out train rows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from benchmarks.frame import (
@@ -26,6 +26,7 @@ from benchmarks.synthetic import write_synthetic
 from fewfed.common.seeds import generator
 
 Curve = dict[int, float]
+_VALUING = ["method=ode", "keep.rule=valuable"]
 RULES = {
     "Reservoir": ["method=reservoir"],
     "FIFO": ["method=reservoir", "keep.rule=fifo"],
@@ -33,13 +34,13 @@ RULES = {
     "Gradient norm": ["method=reservoir", "keep.rule=gradient-norm"],
     "FedBalancer": ["method=reservoir", "keep.rule=fedbalancer"],
     "SLD": ["method=reservoir", "keep.rule=sld"],
-    "ODE-Est, as published": ["method=ode", "keep.weights=class"],
-    "ODE-Exact, as published": ["method=ode", "keep.weights=class", "keep.gradient=exact"],
-    "`ode`": ["method=ode"],
+    "ODE-Est, as published": [*_VALUING, "keep.weights=class"],
+    "ODE-Exact, as published": [*_VALUING, "keep.weights=class", "keep.gradient=exact"],
+    "`ode` with `valuable`": _VALUING,
     "Unlimited": ["method=reservoir", "keep.rule=all"],
 }
 PARTS = {
-    "Valuing alone": ["method=ode", "keep.plan=false", "keep.weights=equal"],
+    "Valuing alone": [*_VALUING, "keep.plan=false", "keep.weights=equal"],
     "Coordination alone": ["method=ode", "keep.rule=reservoir"],
 }
 # In the order of RULES. The paper's activity and traffic data are not ours.
@@ -110,7 +111,7 @@ def synthetic(bench: Bench) -> None:
     slow = [*PAPER_RATE, *_schedule(bench, 500), "data.test_every=10"]
     results = {}
     for name, settings in (RULES | PARTS).items():
-        seeds = 5 if name in ("Reservoir", "`ode`", "Valuing alone") else 3
+        seeds = 5 if name in ("Reservoir", "`ode` with `valuable`", "Valuing alone") else 3
         wanted = bench.paper_scale or seeds == 5 or name in ("ODE-Est, as published", "Coordination alone")
         slowly = [_synthetic(bench, [*settings, *slow], seed) for seed in bench.seeds(seeds) if wanted]
         results[name] = slowly, _tuned(bench, settings, seeds)
@@ -123,7 +124,7 @@ def synthetic(bench: Bench) -> None:
     print_table(["", "Seeds", "Rate 1e-4", "Each rate tuned", "Published"], rows)
 
 
-def _real(bench: Bench, task: str) -> list[str]:
+def _real(bench: Bench, task: str, rules: Mapping[str, list[str]]) -> list[str]:
     """Every rule trains at the rate that suits reservoir best."""
     base = [*_schedule(bench, 80), *FLEETS[task], "round.devices=3"]
     bench = bench.cut(task, 2000 if task == "uci_har" else 4000, 1000)
@@ -133,14 +134,21 @@ def _real(bench: Bench, task: str) -> list[str]:
 
     tuning = bench.tuning(task)
     rate = climb(lambda rate: final(at(tuning, RULES["Reservoir"], rate)), RATES, 0.03)
-    results = {name: [at(bench, each, rate, seed) for seed in bench.seeds(3)] for name, each in RULES.items()}
+    results = {name: [at(bench, each, rate, seed) for seed in bench.seeds(3)] for name, each in rules.items()}
     return [_cell(curves, results["Reservoir"]) for curves in results.values()]
 
 
 def real(bench: Bench) -> None:
-    columns = [column for task in FLEETS for column in (_real(bench, task), PUBLISHED[task])]
+    columns = [column for task in FLEETS for column in (_real(bench, task, RULES), PUBLISHED[task])]
     header = [cell for task in FLEETS for cell in (f"`{task}`", "Published")]
     print_table(["", *header], zip(RULES, *columns, strict=True))
+
+
+def preset(bench: Bench) -> None:
+    rules = {"Reservoir": RULES["Reservoir"], "`ode`": ["method=ode"]}
+    curves = [_tuned(bench, settings, 5) for settings in rules.values()]
+    columns = [[_cell(each, curves[0]) for each in curves], *(_real(bench, task, rules) for task in FLEETS)]
+    print_table(["", "Synthetic", *(f"`{task}`" for task in FLEETS)], zip(rules, *columns, strict=True))
 
 
 def regimes(bench: Bench) -> None:
@@ -157,7 +165,7 @@ def regimes(bench: Bench) -> None:
         "Rare classes": ([], _rare),
         "10% wrong labels": ([], _wrong),
     }
-    rules = ["Reservoir", "`ode`"]
+    rules = ["Reservoir", "`ode` with `valuable`"]
     rows = []
     for name, (changes, spoil) in variants.items():
         seeds = 10 if name in ("As above", "Capacity 2", "Drifting classes", "Rare classes") else 3
@@ -167,4 +175,4 @@ def regimes(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {table.__name__: table for table in (synthetic, real, regimes, cost)})
+    main(__doc__, {table.__name__: table for table in (preset, synthetic, real, regimes, cost)})

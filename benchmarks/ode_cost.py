@@ -23,8 +23,8 @@ from fewfed.deploy.device.up import settings_for
 
 SHAPES = {"linear": (1, 60), "mlp": (23, 1), "cnn1d": (6, 128)}  # columns, and values in each
 RULES = {
-    "`valuable`": ["method=ode"],
-    "`valuable`, last layer": ["method=ode", "keep.gradient=head"],
+    "`valuable`": ["method=ode", "keep.rule=valuable"],
+    "`valuable`, last layer": ["method=ode", "keep.rule=valuable", "keep.gradient=head"],
     **{
         f"`{rule}`": ["method=reservoir", f"keep.rule={rule}"]
         for rule in ("reservoir", "fifo", "loss", "gradient-norm", "fedbalancer", "sld")

@@ -19,7 +19,7 @@ OTHERS = {
     "median": ["method=fedavg", "rounds=2", "merge.rule=median", "split.devices=3", *FEW],
     "pace search": ["method=fes", "round.gold_rounds=2", "rounds=5", "label.search=quick", *FEW],
     "numbers": ["method=fedavg", "rounds=2", "personal.on_devices=true"],
-    "numbers as a stream": ["method=ode", "rounds=4"],
+    "numbers as a stream": ["method=ode", "keep.rule=valuable", "rounds=4"],
     "images": ["method=fl2", "rounds=2", "split.rows=60"],
 }
 CASES = [*presets(), *OTHERS]

@@ -96,7 +96,7 @@ def _of_streams(recipe: Recipe, method: str, streamed: bool) -> Iterator[str]:
     if keep.weights == "class" and not keep.plan:
         yield "class weights come from the storage plan; set keep.plan = true"
     if keep.gradient != "estimate" and keep.rule != "valuable" and "levels" not in recipe.stages:
-        yield 'only keep.rule = "valuable" uses a gradient; remove keep.gradient'
+        yield 'only keep.rule = "valuable" uses a gradient; set that, or remove keep.gradient'
     if keep.gradient == "head" and recipe.task.prompted and "levels" not in recipe.stages:
         yield "a prompt has no last layer of its own to value by; remove keep.gradient"
     if recipe.label.rule not in ("none", "fixed-threshold", "adaptive-threshold"):

@@ -35,6 +35,7 @@ RECIPE = {
     "threads": 1,
     "task": {"inputs": ["x", "y"], "labels": {"a": "a", "b": "b"}},
     "stream": {"capacity": 4},
+    "keep": {"rule": "valuable"},
 }
 TRAINING = {"epochs": 5, "hold_out": False, "examples": "all", "gold_weight": 1, "progress": 0}
 
@@ -211,8 +212,8 @@ def test_arrivals_that_are_not_stored_are_summed_once_and_never_a_few_alone(tiny
 
 
 def test_without_a_stream_every_row_is_stored(board):
-    table = {key: value for key, value in RECIPE.items() if key != "stream"} | {"method": "fedavg"}
-    board = Board(board.folder.path, table)
+    table = {key: value for key, value in RECIPE.items() if key not in ("stream", "keep")}
+    board = Board(board.folder.path, table | {"method": "fedavg"})
     assert board.feed(rows(range(9)) + rows([9], ""))["stored"] == 10
     assert board.ask("train").arrays["count"] == 9
     assert "has no stream" in board.ask("listen", "method=ode").fields["error"]

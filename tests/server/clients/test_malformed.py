@@ -33,7 +33,11 @@ CASES = {  # settings, the number of devices, and the requests that they are the
     "alone": (["method=moments"], 1, "scale moments sums"),
     "fes": (["method=fes", "rounds=1", "round.gold_rounds=1", "stop.patience=0"], 2, "centre sketch label"),
     "fedmatch": (["method=fedmatch", "rounds=1", "round.gold_rounds=1"], 2, "train_with_peers"),
-    "ode": (["method=ode", "rounds=2", "keep.gradient=exact"], 2, "listen foresee rehearse"),
+    "ode": (
+        ["method=ode", "rounds=2", "keep={rule='valuable', gradient='exact'}"],
+        2,
+        "listen foresee rehearse",
+    ),
     "personal": (["method=fedavg", "rounds=1", "personal.on_devices=true", "personal.epochs=1"], 2, "adapt"),
     "life": (
         ["method=life", "rounds=1", "levels.depths=[2, 1]", "split={devices=4, labels=90}"],
