@@ -2,7 +2,7 @@
 
 python -m benchmarks.life [--data FOLDER] [--table NAME]...
 
-All tables but `skew` run LIFE without the preset's closed-form heads. The small scale tunes
+All tables but `skew` and `heads` run LIFE without the preset's closed-form heads. The small scale tunes
 biases, for one pass over the rows. The paper tunes every weight.
 """
 
@@ -70,6 +70,12 @@ def _fleet(bench: Bench, name: str, methods: list[str], seeds: int) -> list[list
 
 def even(bench: Bench) -> None:
     print_table(["Fleet", "", *DEPTHS, "TFLOP", "Published"], _fleet(bench, "1:1:1", METHODS[:3], 3))
+
+
+def heads(bench: Bench) -> None:
+    """The preset with no tuning, on the rows of `even`."""
+    settings = [*_size(bench, 3000), "method=life", "rounds=0"]
+    print_table([*DEPTHS, "TFLOP"], [_row(bench.over_seeds("life/heads", "glue/sst2", settings, 3))])
 
 
 def longer(bench: Bench) -> None:
@@ -150,4 +156,7 @@ def cost(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {table.__name__: table for table in (skew, even, longer, fleets, glue, ablation, cost)})
+    main(
+        __doc__,
+        {table.__name__: table for table in (skew, heads, even, longer, fleets, glue, ablation, cost)},
+    )
