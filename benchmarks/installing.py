@@ -73,8 +73,17 @@ def make_a_model(machine: Machine) -> None:
     label_a_row(machine, "fewfed label phone-a.csv --classes money,work", "`label`")
 
 
+def save_as_a_spreadsheet(path: Path) -> None:
+    """With a title, a counter, a padded header, semicolons and an empty row."""
+    _, *rows = csv.reader(path.read_text(encoding="utf-8").splitlines())
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        table = [["Notifications"], [], ["No", " Text "], *enumerate((text for [text] in rows), 1), ["", ""]]
+        csv.writer(file, delimiter=";").writerows(table)
+
+
 def start_a_fleet(machine: Machine) -> str:
     """Gives the dashboard's address."""
+    save_as_a_spreadsheet(machine.folder / "phone-b.csv")
     machine.run(f"fewfed fleet init fleet --address {machine.address} --control-port {machine.control_port}")
     for name in _DEVICES:
         own = f"--data $PWD/phone-{name}.csv --out phone-{name}.tar.gz"
