@@ -107,9 +107,9 @@ def write_recipe(
         raise InputError("A size stands for a model. Give either --size or --model.")
     named, model = names_in(inputs), model_named(model)
     tables = read_tables(sources, named, label, encoding)
-    guessed, label = not (label or classes), label or _label_column(tables, names_in(classes))
+    guessed, label = not (label or classes), label or _label_column(tables, names_in(classes), encoding)
     tables, found, task = described(tables, label, named, model)
-    task |= _answers(tables, task["label_column"], names_in(classes))
+    task |= _answers(tables, task["label_column"], names_in(classes), encoding)
     if on_fleet and "labels" in task:  # devices' files are not here to be looked at
         taken = set(map(spelling, [*task["labels"], *task["unlabelled"]]))
         task["unlabelled"] += [mark for mark in _USUAL_MARKS if spelling(mark) not in taken]
@@ -118,9 +118,11 @@ def write_recipe(
     recipe = draft.recipe
     counts, twins = _checked_rows(tables, recipe.task, notes)
     if counts.total() == counts[None] and not on_fleet:
-        notes.append(f"{_NEEDS_LABELS if recipe.needs_labels else _NAMES_ALONE} {_ways_to_label(tables)}")
+        notes.append(
+            f"{_NEEDS_LABELS if recipe.needs_labels else _NAMES_ALONE} {_ways_to_label(tables, encoding)}"
+        )
     if guessed and not counts[None] and spelling(label) not in LABEL_COLUMNS:
-        notes.append(f"If {label!r} is not what you want to predict: {_ways_to_label(tables)}")
+        notes.append(f"If {label!r} is not what you want to predict: {_ways_to_label(tables, encoding)}")
     content = draft.content(out, sources, encoding, [column for column in found.columns if column.why])
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -176,7 +178,7 @@ def names_in(option: str | None) -> list[str]:
     return [name.strip() for name in names if name.strip()]
 
 
-def _label_column(tables: Sequence[Table], classes: list[str]) -> str:
+def _label_column(tables: Sequence[Table], classes: list[str], encoding: str) -> str:
     """Given the classes, the files need have none: a column that holds no class is not guessed to be it."""
     if not classes or holds_labels(tables, classes):
         try:
@@ -184,7 +186,9 @@ def _label_column(tables: Sequence[Table], classes: list[str]) -> str:
         except NoLabelColumnError as error:
             if not error.candidates:
                 return Task().label_column
-            raise InputError(f"{error} Or does it have no labels? {_ways_to_label(tables)}") from None
+            raise InputError(
+                f"{error} Or does it have no labels? {_ways_to_label(tables, encoding)}"
+            ) from None
     return usual_label_column(tables)
 
 
@@ -195,8 +199,8 @@ def usual_label_column(tables: Sequence[Table]) -> str:
     return next(usual, Task().label_column)
 
 
-def _ways_to_label(tables: Sequence[Table]) -> str:
-    data = shlex.quote(tables[0].source)
+def _ways_to_label(tables: Sequence[Table], encoding: str) -> str:
+    data = shlex.join([tables[0].source, *["--encoding", encoding] * (encoding != "utf-8")])
     return (
         f"Label some rows in a page with `fewfed label {data}`, or in a spreadsheet: "
         f"`fewfed suggest {data} --output picked.csv` picks them, and init takes both files."
@@ -208,11 +212,11 @@ def option_text(flag: str, names: Sequence[str]) -> str:
     return f"{flag}={shlex.quote(','.join(quoted))}" if len(names) <= 30 else f"{flag} with all their names"
 
 
-def _answers(tables: Sequence[Table], label: str, classes: list[str]) -> dict[str, Any]:
+def _answers(tables: Sequence[Table], label: str, classes: list[str], encoding: str) -> dict[str, Any]:
     cells = [cell for table in tables for cell in table.column(label)]
     if not classes and all(NO_VALUE.fullmatch(cell.strip()) for cell in set(cells)):
         raise InputError(
-            f"{tables[0].source} has no labels. {_ways_to_label(tables)} Or give --classes, for a "
+            f"{tables[0].source} has no labels. {_ways_to_label(tables, encoding)} Or give --classes, for a "
             "model of text that goes by their names alone. If a column has labels, name it with --label."
         )
     if not classes and (numbers := range_of(cells)):

@@ -255,6 +255,8 @@ def test_pictures_can_be_labelled_even_if_the_model_fails(tmp_path):
 def test_init_points_to_the_page_where_it_takes_a_full_column_for_the_labels(data, cli):
     output = cli("init", data, "--out", data.with_suffix(".toml"))[1]
     assert "If 'site' is not what you want to predict" in output and "fewfed label" in output
+    output = cli("init", data, "--out", data.with_suffix(".2.toml"), "--encoding", "cp1252")[1]
+    assert output.count(f"{data} --encoding cp1252") == 2
 
 
 @pytest.mark.parametrize("column", [[], ["label"]])
