@@ -3,14 +3,17 @@
 python -m benchmarks.fl2 [--data FOLDER] [--table NAME]...
 """
 
-from benchmarks.frame import Bench, main, percent, print_table
-from benchmarks.sets import RECIPES
+from dataclasses import replace
+
+from benchmarks.frame import TUNING_SEED, Bench, main, percent, print_table
+from benchmarks.sets import RECIPES, folder_of, rows_of, write_set
 from fewfed.common.recipe.reading import read_recipe
 from fewfed.deploy.cli.display import Display
 from fewfed.deploy.workflows.run import launch
 
 AT_SERVER = ["split.labels_at=server"]
 FORTY = [*AT_SERVER, "split.labels=40", "split.balanced=true"]
+AS_PUBLISHED = "update.gold_view=weak"
 # By set and number of labels: (FL)² and its best baseline, at Dirichlet 0.1, Dirichlet 0.3 and IID.
 PUBLISHED = {
     ("cifar10", 10): ["19.2 / 16.6", "24.3 / 16.9", "38.9 / 16.7"],
@@ -41,14 +44,40 @@ def fashion(bench: Bench) -> None:
     variants = {
         "`server-only`, weak views": alone,
         "`server-only`, strong views": [*alone, "update.gold_view=strong"],
+        "`fl2`, weak views at the server": ["method=fl2", AS_PUBLISHED],
         "`fl2`": ["method=fl2"],
     }
     print_table(["", "IID"], [[name, _on_fashion(bench, each, seeds=3)] for name, each in variants.items()])
 
 
+def attempts(bench: Bench) -> None:
+    """Scored on train rows that no device holds."""
+    train, data = rows_of(folder_of("fashion_mnist", bench.data), "train"), bench.out / "fl2-tuning"
+    write_set(data / "fashion_mnist", train[:10_000], train[-2000:])
+    bench, base = replace(bench, data=data), [*FORTY, "split.devices=50", f"seed={TUNING_SEED}", "threads=1"]
+    five_epochs = ["update.epochs=5", "update.schedule=constant", "rounds=20", "data.test_every=5"]
+    variants = {
+        "`server-only`, strong views": ["method=server-only", "rounds=150", "update.gold_view=strong"],
+        "`fl2`": ["method=fl2"],
+        "five epochs, constant rate": ["method=fl2", *five_epochs],
+        "centred": ["method=fl2", "label.centred=true"],
+    }
+    rows = []
+    for name, settings in variants.items():
+        curve = bench.curve("fl2-attempts", "fashion_mnist", [*base, "data.test_every=25", *settings])
+        rows.append([name, ", ".join(f"{at}: {100 * score:.1f}" for at, score in curve.items())])
+    print_table(["", "Accuracy by round"], rows)
+
+
 def baselines(bench: Bench) -> None:
     rows = [
-        [f"`{method}`", *(_on_fashion(bench, [f"method={method}", *dirichlet(each)]) for each in (None, 0.3))]
+        [
+            f"`{method}`",
+            *(
+                _on_fashion(bench, [f"method={method}", AS_PUBLISHED, *dirichlet(each)])
+                for each in (None, 0.3)
+            ),
+        ]
         for method in ("fl2", "semifl", "fedmatch", "fedcon")
     ]
     print_table(["", "IID", "Dirichlet 0.3"], rows)
@@ -62,7 +91,8 @@ def ablation(bench: Bench) -> None:
         "equal weights": ["merge.weights=uniform"],
     }
     print_table(
-        ["", "IID"], [[name, _on_fashion(bench, ["method=fl2", *each])] for name, each in variants.items()]
+        ["", "IID"],
+        [[name, _on_fashion(bench, ["method=fl2", AS_PUBLISHED, *each])] for name, each in variants.items()],
     )
 
 
@@ -103,5 +133,9 @@ def paper(bench: Bench) -> None:
 
 if __name__ == "__main__":
     main(
-        __doc__, {table.__name__: table for table in (fashion, baselines, ablation, pretrained, text, paper)}
+        __doc__,
+        {
+            table.__name__: table
+            for table in (fashion, attempts, baselines, ablation, pretrained, text, paper)
+        },
     )
