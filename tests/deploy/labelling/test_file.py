@@ -256,7 +256,7 @@ def test_init_points_to_the_page_where_it_takes_a_full_column_for_the_labels(dat
     output = cli("init", data, "--out", data.with_suffix(".toml"))[1]
     assert "If 'site' is not what you want to predict" in output and "fewfed label" in output
     output = cli("init", data, "--out", data.with_suffix(".2.toml"), "--encoding", "cp1252")[1]
-    assert output.count(f"{data} --encoding cp1252") == 2
+    assert output.count("data.csv' --encoding cp1252") == 2
 
 
 @pytest.mark.parametrize("column", [[], ["label"]])
