@@ -66,12 +66,13 @@ def stages_of(
 
 def clear_verbs(recipe: Recipe) -> list[str]:
     """The requests to which its stages need each device's own reply."""
+    led = "levels" in recipe.stages and recipe.levels.rule == "life" and recipe.levels.share
     needed = {
         Train.verb: recipe.merge.rule != "mean" and bool(recipe.rounds) and not recipe.stream.capacity,
         TrainWithPeers.verb: recipe.update.loss == "fedmatch",
         StreamReport.verb: recipe.stream.capacity,
         StreamTrain.verb: recipe.stream.capacity,
-        Distil.verb: "levels" in recipe.stages and recipe.levels.rule == "life" and recipe.levels.share,
+        Distil.verb: led and recipe.rounds,
     }
     return [verb for verb, wanted in needed.items() if wanted and not _streams_by_sums(recipe)]
 

@@ -9,7 +9,9 @@ from fewfed.client.device import Device
 from fewfed.common.models.features import Features
 from fewfed.common.models.saved import load_model
 from fewfed.common.protocol.payload import Payload
+from fewfed.common.recipe.reading import read_recipe
 from fewfed.deploy.simulation.tiny import write_project, write_texts
+from fewfed.strategies.method import clear_verbs
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +40,10 @@ def test_heads_cost_each_device_one_pass(run, tmp_path):
     assert min(accuracies(summary)) > 0.9 and deep["sums"]["flops"] == pytest.approx(
         3 * shallow["sums"]["flops"], rel=0.1
     )
+
+
+def test_heads_alone_need_no_reply_in_clear(recipe):
+    assert [clear_verbs(read_recipe(recipe, [f"rounds={count}"])) for count in (0, 1)] == [[], ["lead"]]
 
 
 def test_combined_sends_nothing_but_masked_sums_and_uses_all_its_parts(run, tmp_path, monkeypatch):
