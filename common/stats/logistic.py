@@ -19,7 +19,9 @@ def correction(
     `penalty` shrinks the rest to nothing. It is on rows of mean square length 1, shared evenly by the kinds.
     """
     truth = np.eye(logits.shape[1])[labels]
-    trust = max(_TRUSTS, key=lambda each: (truth * np.log(softmax(each * logits) + 1e-300)).sum())
+    # A class with no label has only its logits to keep it.
+    trusts = _TRUSTS if truth.any(axis=0).all() else _TRUSTS[:1]
+    trust = max(trusts, key=lambda each: (truth * np.log(softmax(each * logits) + 1e-300)).sum())
     widths, centre = [each.shape[1] for each in features], np.hstack(features).mean(axis=0)
     sizes = np.repeat([(each.var(axis=0).sum() * len(features)) ** 0.5 or 1 for each in features], widths)
     inputs = np.hstack([(np.hstack(features) - centre) / sizes, np.ones((len(labels), 1))])

@@ -178,8 +178,8 @@ def adapt_text(result: "Adaptation", run: Path, out: Path) -> str:
         verdict = f"{reason}: keep using {run}. {out} holds the same model, not adapted."
     if result.unseen_classes:
         verdict += (
-            f"\nNo label is of {listed(result.unseen_classes)}, and adapting can unlearn a class that it "
-            "does not see. Label two or more rows of each class that you meet."
+            f"\nNo label is of {listed(result.unseen_classes)}, so only a mild change was tried. "
+            "Label two or more rows of each class that you meet."
         )
     return (
         f"On {result.held_out:,} held-out labels: {result.accuracy:.1%} before adapting, "

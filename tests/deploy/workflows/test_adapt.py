@@ -37,6 +37,13 @@ def test_the_correction_is_the_penalised_optimum_and_shrinks_to_the_fleets_head(
     assert trust == 1 and abs(bias + sum(map(np.inner, features, weights))).max() < 1e-6
 
 
+def test_a_class_without_labels_keeps_its_rows_while_two_others_are_swapped():
+    features = np.repeat([[1.0, 0], [-1, 0], [3, 3]], 5, axis=0)
+    logits, labels = np.repeat([[1.0, -1, -9], [-1, 1, -9], [-9, -9, 9]], 5, axis=0), np.repeat([1, 0, 2], 5)
+    trust, [weight], bias = correction(logits[:10], [features[:10]], labels[:10], 0.3)
+    assert ((trust * logits + features @ weight.T + bias).argmax(axis=1) == labels).all()
+
+
 @pytest.mark.slow
 def test_an_ensemble_adapts_whole_and_is_left_as_it_was_without_evidence(tmp_path):
     write_model(tmp_path / "second", "bert", hidden_size=48)
