@@ -91,6 +91,7 @@ def _write_runs(fleet: FleetFolder, names: list[str], days: int) -> None:
         ended |= score | {"published": at < 2, "devices_contributed": len(names)}
         runs.append(entry.model_copy(update=ended if reason else {}))
         if at < 2:
+            fleet.model(f"model-{at}").mkdir(parents=True)
             publications.append(records.Publication(id=f"model-{at}", run=name, at=entry.began_at, **score))
     fleet.save(records.Runs(runs=runs))
     fleet.save(records.History(publications=publications))

@@ -11,6 +11,7 @@ from fewfed.deploy.device.folder import DeviceFolder
 from fewfed.deploy.device.up import settings_for
 from fewfed.deploy.engines.fleet import SuperLink
 from fewfed.server.driver import Driver
+from fewfed.server.run.job import Joining
 
 TASK = {"inputs": ["x"], "labels": {"a": "a", "b": "b"}}
 TABLE = {"method": "fedavg", "model": "linear", "rounds": 4, "threads": 1, "task": TASK}
@@ -20,8 +21,8 @@ ROWS = json.dumps([{"x": 0, "label": "a"}, {"x": 1, "label": "b"}]).encode()
 class Link(SuperLink):
     """Stands in for a SuperLink."""
 
-    def __init__(self, nodes):
-        super().__init__(None, len(nodes), 0)
+    def __init__(self, nodes, regroup=False):
+        super().__init__(None, Joining(awaited=len(nodes), wait_s=0, real=True, regroup=regroup))
         self.nodes = nodes
 
     def check(self, dataset, classifiers):

@@ -90,7 +90,7 @@ class Fleet:
         self.nodes = list(map(self._node, self.devices))
 
     def train(self, *overrides, regroup=False):
-        (link := Link(self.nodes)).regroup = regroup
+        link = Link(self.nodes, regroup)
         return launch(build_recipe(TABLE, overrides), self.run, link, resume=True)
 
     def _node(self, device):

@@ -41,6 +41,7 @@ from fewfed.server.driver import Driver
 from fewfed.server.fleet import publishing
 from fewfed.server.fleet.folder import Enrolled, FleetFolder
 from fewfed.server.fleet.service import FleetService
+from fewfed.server.run.job import Joining
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +51,7 @@ INA219 = {"sys/class/hwmon/hwmon0/name": "ina219", "sys/class/hwmon/hwmon0/power
 class Site(FleetEngine):
     def __init__(self, path, model):
         enrolment.create(FleetFolder(path / "fleet"), "127.0.0.1:1", None, None)
-        super().__init__(FleetFolder(path / "fleet"), None, 0, False)
+        super().__init__(FleetFolder(path / "fleet"), Joining(wait_s=0, real=True))
         self.path, self.model, self.fleet, self.devices, self.traffic = path, model, self._fleet, [], []
         self.rows, self.steward_grid = read_rows(write_texts(path / "all.csv", 400)), InlineGrid([])
         write_rows(path / "labels.csv", [["text", "label"], *self.rows[:64]])
@@ -243,7 +244,7 @@ def test_devices_that_do_not_fit_are_named_before_any_work(site, monkeypatch):
     assert [(each.state, each.reason) for each in status_of(site.fleet).runs] == [
         ("failed", str(raised.value))
     ]
-    site.skip_misfits = True
+    site.asked = site.asked.model_copy(update={"skip_misfits": True})
     assert site.train("run")["devices_joined"] == 1
     assert [each.state for each in status_of(site.fleet).runs] == ["finished"]
     assert "lacks the published model: its owner has not" in status_text(status_of(site.fleet))
@@ -320,7 +321,7 @@ def test_a_device_of_the_first_protocol_is_named_and_is_sent_nothing_else(site, 
     site.add("new"), site.add("old")
     with pytest.raises(RunError, match=r"old runs fewfed \S+ \(protocol 1\).*new kit"):
         site.train("run")
-    site.skip_misfits = True
+    site.asked = site.asked.model_copy(update={"skip_misfits": True})
     assert "old did not take it: it runs fewfed" in site.train("run")["publication"]["verdict"]
     assert set(asked) == {("describe", False)} and site.reported("(protocol 1)")
     [finding] = fleet_findings(site.fleet)
