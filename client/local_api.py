@@ -74,9 +74,9 @@ class LocalApi:
             if recording:
                 recorder.record("classified", [each for _, each in found if each])
         keys = [START, END, *model.task.window.by] if model.task.window else []
-        spans = ({key: row[key] for key in keys if key in row} for row, _ in found)
         reply = [
-            span | answer_of(each, model.task, top) for span, (_, each) in zip(spans, found, strict=True)
+            {key: row[key] for key in keys if key in row} | answer_of(each, model.task, top)
+            for row, each in found
         ]
         return json.dumps(reply).encode()
 

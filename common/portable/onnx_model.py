@@ -29,14 +29,15 @@ class Model(Exported):
         )
 
     def outputs(self, feeds: Sequence[Feeds]) -> tuple[np.ndarray, bool | None]:
-        prefixes = ["", *(f"member{at}." for at in range(1, len(feeds)))]
-        given = {
-            prefix + name: own[name] for prefix, own in zip(prefixes, feeds, strict=True) for name in own
-        }
+        given = {input_name(at, name): own[name] for at, own in enumerate(feeds) for name in own}
         wanted = {each.name: given[each.name] for each in self._session.get_inputs()}
         names = [each.name for each in self._session.get_outputs()]
         found = dict(zip(names, self._session.run(names, wanted), strict=True))
         return found["logits"][0], bool(found["unfamiliar"].item()) if "unfamiliar" in found else None
+
+
+def input_name(member: int, name: str) -> str:
+    return f"member{member}.{name}" if member else name
 
 
 def _preprocessor(folder: Path) -> Preprocessor:

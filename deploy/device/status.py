@@ -47,8 +47,9 @@ def status_of(device: DeviceFolder, tally: Tally | None = None) -> OwnStatus:
         figures[source] = {span: Figures.of(it, source, reference) for span, it in spans.items() if it.rows}
         alert = _alert(own, source, reference) if "7 days" in figures[source] else None
         alerts += [alert] if alert else []
-        then = _total(own, notes.fleet_day, _COMPARED_DAYS)
-        if source in notes.fleet and then.rows >= FEWEST_ROWS:
+        if source not in notes.fleet:
+            continue
+        if (then := _total(own, notes.fleet_day, _COMPARED_DAYS)).rows >= FEWEST_ROWS:
             differences.append(difference_from_fleet(then, notes.fleet[source], source, reference, alert))
     said = [each for each in differences if each]
     odd = bool(said) if differences else None

@@ -36,6 +36,7 @@ from fewfed.common.recipe.schema import Cache
 from fewfed.common.wording import counted
 from fewfed.deploy.labelling.labels import Labels, Mark, Origin, class_name
 from fewfed.deploy.labelling.rows import Row, Step
+from fewfed.deploy.workflows.init import encoding_option
 from fewfed.deploy.workflows.unlabelled import Pile
 
 _ELSEWHERE = "Give --out another folder for the labels."
@@ -253,7 +254,7 @@ class FileRows:
         run = next(path for path in self._numbered("run", "") if not path.exists())
         hub = self._source.startswith(HUB_PREFIX)
         data = [self._source if hub else os.path.abspath(self._source)]  # noqa: PTH100
-        data += ["--encoding", self._encoding] * (self._encoding != "utf-8")
+        data += encoding_option(self._encoding)
         predict = ["predict", run, "--input", *data, "--output", self.folder / "predictions.csv"]
         advice = f"Train on these labels. {copy.name} has every row with its label:"
         training = Step(advice, _command(program, "run", recipe, "--out", run))

@@ -200,11 +200,15 @@ def usual_label_column(tables: Sequence[Table]) -> str:
 
 
 def _ways_to_label(tables: Sequence[Table], encoding: str) -> str:
-    data = shlex.join([tables[0].source, *["--encoding", encoding] * (encoding != "utf-8")])
+    data = shlex.join([tables[0].source, *encoding_option(encoding)])
     return (
         f"Label some rows in a page with `fewfed label {data}`, or in a spreadsheet: "
         f"`fewfed suggest {data} --output picked.csv` picks them, and init takes both files."
     )
+
+
+def encoding_option(encoding: str) -> list[str]:
+    return [] if encoding == "utf-8" else ["--encoding", encoding]
 
 
 def option_text(flag: str, names: Sequence[str]) -> str:

@@ -41,10 +41,15 @@ class Checkpoint:
     def load(cls, folder: RunFolder, ref_of: Callable[[Arrays], ModelRef]) -> "Checkpoint":
         """`ref_of` says which of its job's models the stored arrays are of."""
         stored = folder.read_checkpoint()
-        stored.fields["cohort"] = Cohort(**stored.fields.get("cohort", {}))  # none, if it began without masks
+        stored.fields["cohort"] = _cohort(stored)
         state = State.unpacked(stored.fields.pop("state"), stored.arrays, ref_of(stored.arrays))
         return cls(state, **stored.fields)
 
 
 def cohort_of(folder: RunFolder) -> Cohort:
-    return Cohort(**folder.read_checkpoint().fields.get("cohort", {}))
+    return _cohort(folder.read_checkpoint())
+
+
+def _cohort(stored: Payload) -> Cohort:
+    """A checkpoint that has none is of a run that began without masks."""
+    return Cohort.model_validate(stored.fields.get("cohort", {}))

@@ -45,9 +45,14 @@ class Job(BaseModel, frozen=True):
         source, encoder = self.source, self.encoder
         known: dict[str, object] = {"layouts": self.layouts}
         known |= {"needs": _needed(source), "encoder_needs": encoder and _needed(encoder)}
-        names = {it: public_name(it.name) if self.joining.real else None for it in source.others}
-        others = [Member(fingerprint=it.fingerprint, model=names[it], needs=_needed(it)) for it in names]
-        known["others"] = others or None
+        known["others"] = [
+            Member(
+                fingerprint=each.fingerprint,
+                model=public_name(each.name) if self.joining.real else None,
+                needs=_needed(each),
+            )
+            for each in source.others
+        ] or None
         if self.joining.real:
             known |= {"model": public_name(source.name), "encoder": encoder and public_name(encoder.name)}
             known |= {"reserved": self.joining.reserved}

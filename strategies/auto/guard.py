@@ -8,6 +8,7 @@ judged by likelihood, so they also calibrate the confidence.
 
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,14 @@ class Mix:
 
     scales: np.ndarray
     prior_weight: float
+
+
+def findings_of(estimate: Estimate | None) -> dict[str, Any]:
+    """Under a summary's names."""
+    return {
+        "estimated_accuracy": estimate and estimate.accuracy,
+        "estimated_accuracy_interval": estimate and [estimate.low, estimate.high],
+    }
 
 
 def posterior(log_likelihood: np.ndarray, untaught: int) -> np.ndarray:

@@ -125,11 +125,7 @@ class Moments(Stage):
         estimate = fit.estimate(members[0][-1])
         if scores.scored:
             estimate = guard.estimate_accuracy(blend.belief(scores), scores.hits, round(scores.scored))
-        return {
-            "estimated_accuracy": estimate and estimate.accuracy,
-            "estimated_accuracy_interval": estimate and [estimate.low, estimate.high],
-            "class_shares": blend.class_shares(scores),
-        }
+        return guard.findings_of(estimate) | {"class_shares": blend.class_shares(scores)}
 
     def estimate(self, device: Workload) -> Work:
         """Of one member."""

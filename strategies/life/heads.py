@@ -23,6 +23,7 @@ from fewfed.common.stats.moments import pack, unpack
 from fewfed.strategies.auto import discriminant, fit, tracks
 from fewfed.strategies.auto.basis import fit_basis
 from fewfed.strategies.auto.fit import Fit
+from fewfed.strategies.auto.guard import findings_of
 from fewfed.strategies.core.exchange import Query, Steps, ask_sums
 from fewfed.strategies.core.stage import Stage, Work, Workload
 from fewfed.strategies.core.state import State, note
@@ -217,11 +218,7 @@ class Heads(Stage):
 def _estimate(own: Fit, gold: np.ndarray) -> dict[str, Any]:
     if (estimate := fit.estimate(own)) is None:
         return {}
-    return {
-        "estimated_accuracy": estimate.accuracy,
-        "estimated_accuracy_interval": [estimate.low, estimate.high],
-        "class_shares": (gold / gold.sum()).tolist(),
-    }
+    return findings_of(estimate) | {"class_shares": (gold / gold.sum()).tolist()}
 
 
 def stand_ins(gold: dict[int, np.ndarray], *, prompted: bool = False) -> dict[int, int]:

@@ -30,11 +30,8 @@ class TextClassifier(Classifier):
     def __init__(self, source: Source, task: Task, tune: Tune) -> None:
         super().__init__(source, task, tune)
         self.model = loading.load_pretrained(source, masked=task.prompted, depth=tune.depth)
-        tokenizer, config, layers = (
-            loading.load_tokenizer(source),
-            self.model.config,
-            loading.find_layers(self.model),
-        )
+        tokenizer = loading.load_tokenizer(source)
+        config, layers = self.model.config, loading.find_layers(self.model)
         positions = getattr(config, "max_position_embeddings", 514) - 2  # RoBERTa spends two on padding
         token_types = getattr(config, "type_vocab_size", 1)
         self.text = TextEncoder(tokenizer, task, positions, source.reading, token_types)
